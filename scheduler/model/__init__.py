@@ -1,0 +1,1 @@
+"""Typed values, parsed and checked once at the edge."""

@@ -1,0 +1,68 @@
+"""A claim on a host's resources.
+
+    select_destinations --> pending --- confirm, or its node lists it --> active
+                               |                                            |
+               release, claim_alternate or expiry              release or claim_alternate
+                               +------------------> ended <-----------------+
+
+An ended claim is forgotten. No timer ends an active one, because its instance may be running.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from scheduler.model.amounts import Allocations
+from scheduler.model.request import Instance
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    id: str
+    instance_uuid: str
+    host: str
+    allocations: Allocations
+    #: It holds its amounts from `starts_at` until `ends_at`, or for good if that is None.
+    starts_at: float = 0.0
+    ends_at: float | None = None
+    state: Literal["pending", "active"] = "pending"
+    expires_at: float | None = None
+    aggregate: str = ""
+    project_id: str | None = None
+    #: The ledger's revision when the host was chosen: providers that are younger are new to it.
+    revision: int = 0
+    #: An encoded `Origin`. Few claims are ever asked about again, so it is decoded on demand.
+    origin: str = ""
+
+    def parts(self) -> Iterator[tuple[str, str, int]]:
+        """Each provider path, resource class and amount."""
+        for path, amounts in self.allocations.items():
+            for resource_class, amount in amounts.items():
+                yield path, resource_class, amount
+
+    def activated(self) -> "Claim":
+        return replace(self, state="active", expires_at=None)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """How a claim came about: enough to repeat its answer, or to recheck it on another host."""
+
+    instance: Instance
+    fingerprint: str
+    alternates: tuple[str, ...]
+    hints: dict[str, str]
+    warnings: tuple[str, ...]
+    replaces: str | None = None
+
+    def encode(self) -> str:
+        return _ORIGIN.dump_json(self, exclude_defaults=True).decode()
+
+    @staticmethod
+    def of(claim: Claim) -> "Origin":
+        return _ORIGIN.validate_json(claim.origin, extra="ignore")
+
+
+_ORIGIN = TypeAdapter(Origin)

@@ -1,0 +1,181 @@
+"""What operators decide: stacks, aggregates, flavors, and which hosts are disabled."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from scheduler.errors import InvalidPolicy
+from scheduler.model.amounts import MAX_AMOUNT
+from scheduler.model.flavor import Flavor
+from scheduler.model.parsing import Name, NotBoolean, Properties, Text, Value, suggest
+from scheduler.model.report import Report
+
+DEFAULT = "default"
+# AMQP allows 255 bytes in a queue's name, and oslo.messaging appends a host name to the topic.
+_MAX_ENCODED_NAME = 170
+
+
+def encode_name(aggregate: str) -> str:
+    """An aggregate's name as it appears in its topic."""
+    return re.sub(
+        "[^A-Za-z0-9_-]",
+        lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()),
+        aggregate,
+    )
+
+
+def fits_a_topic(aggregate: str) -> str:
+    if len(encode_name(aggregate)) > _MAX_ENCODED_NAME:
+        raise ValueError(f"is too long for a topic: over {_MAX_ENCODED_NAME} characters, encoded")
+    return aggregate
+
+
+def _as_list(raw: object) -> object:
+    return [raw] if isinstance(raw, str | int | float) else raw
+
+
+def _split_options(raw: object, own: str) -> object:
+    """A plugin is written as one flat mapping, or as just the value of its `own` key."""
+    if not isinstance(raw, Mapping):
+        return {own: raw}
+    if isinstance(raw.get("options"), Mapping) and set(raw) <= {own, "options"}:
+        return raw
+    options = dict(raw)
+    return {own: options.pop(own, None), "options": options}
+
+
+AggregateName = Annotated[Name, AfterValidator(fits_a_topic)]
+Patterns = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
+
+
+class FilterEntry(Value):
+    name: Name
+    options: Properties = Field(default_factory=dict)
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        return _split_options(raw, "name")
+
+
+class WeigherEntry(Value):
+    multiplier: Annotated[float, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean] = 1.0
+    options: Properties = Field(default_factory=dict)
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        return _split_options(raw, "multiplier")
+
+
+class StackSpec(Value):
+    driver: Literal["filter"] = "filter"
+    filters: tuple[FilterEntry, ...] = ()
+    weighers: dict[Name, WeigherEntry] = Field(default_factory=dict)
+
+
+_BUILT_IN = StackSpec.model_validate(
+    {
+        "filters": [
+            "ComputeCapabilitiesFilter",
+            "ImagePropertiesFilter",
+            "SameHostFilter",
+            "DifferentHostFilter",
+        ],
+        "weighers": {"RAMWeigher": 1.0},
+    }
+)
+
+
+class Accepts(Value):
+    """The requests that an aggregate takes: every key given must match one of its patterns."""
+
+    projects: Patterns | None = None
+    flavors: Patterns | None = None
+    extra_specs: dict[Name, Patterns] = Field(default_factory=dict)
+
+
+class Aggregate(Value):
+    hosts: Patterns = ()
+    stack: Name | None = None
+    metadata: dict[Name, Text] = Field(default_factory=dict)
+    accepts: Accepts | None = None
+    priority: Annotated[int, NotBoolean] = 0
+
+
+class Fleet(Value):
+    """A fleet file: the entries to create or replace."""
+
+    stacks: dict[Name, StackSpec] = Field(default_factory=dict)
+    aggregates: dict[AggregateName, Aggregate] = Field(default_factory=dict)
+    flavors: dict[Name, Flavor] = Field(default_factory=dict)
+    #: A host's reason, or None to enable it again.
+    disabled: dict[Name, Text | None] = Field(default_factory=dict)
+    hosts: tuple[Report, ...] = ()
+
+    @field_validator("disabled", mode="before")
+    @classmethod
+    def _false_enables(cls, raw: Any) -> Any:
+        if not isinstance(raw, Mapping):
+            return raw
+        for host, reason in raw.items():
+            if reason is None:
+                raise ValueError(f"{host} needs a reason, or false to enable it")
+        return {host: None if reason is False else reason for host, reason in raw.items()}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for name, times in Counter(host.name for host in self.hosts).most_common(1):
+            if times > 1:
+                raise ValueError(f"hosts: {name!r} is listed {times} times")
+        for name, flavor in self.flavors.items():
+            if flavor.name not in (None, name):
+                raise ValueError(f"flavors.{name}.name: is {flavor.name!r}, unlike its key")
+        return self
+
+
+class Policy(Value):
+    """One whole version of the policy."""
+
+    version: int = 0
+    stacks: dict[str, StackSpec] = Field(default_factory=dict)
+    aggregates: dict[str, Aggregate] = Field(default_factory=dict)
+    flavors: dict[str, Flavor] = Field(default_factory=dict)
+    disabled: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def aggregate_names(self) -> set[str]:
+        return {DEFAULT, *self.aggregates}
+
+    def aggregate(self, name: str) -> Aggregate:
+        return self.aggregates.get(name) or Aggregate()
+
+    def governs(self, name: str) -> bool:
+        """Whether an aggregate decides for its hosts, or is only a label on them."""
+        aggregate = self.aggregate(name)
+        return name == DEFAULT or aggregate.stack is not None or aggregate.accepts is not None
+
+    def stack_of(self, aggregate: str) -> tuple[str, StackSpec]:
+        name = self.aggregate(aggregate).stack or DEFAULT
+        return name, self.stacks.get(name, _BUILT_IN)
+
+    def updated(self, fleet: Fleet, prune: bool) -> "Policy":
+        """This policy with a fleet file's entries in it, under the same version number."""
+        kept = Policy() if prune else self
+        flavors = {name: f.model_copy(update={"name": name}) for name, f in fleet.flavors.items()}
+        disabled = self.disabled | fleet.disabled
+        policy = Policy(
+            version=self.version,
+            stacks=kept.stacks | fleet.stacks,
+            aggregates=kept.aggregates | fleet.aggregates,
+            flavors=kept.flavors | flavors,
+            disabled={host: reason for host, reason in disabled.items() if reason is not None},
+        )
+        for name, aggregate in policy.aggregates.items():
+            if aggregate.stack and aggregate.stack not in (DEFAULT, *policy.stacks):
+                raise InvalidPolicy(
+                    f"aggregates.{name}.stack: no stack is named {aggregate.stack!r}"
+                    + suggest(aggregate.stack, [DEFAULT, *policy.stacks])
+                )
+        return policy

@@ -1,0 +1,41 @@
+"""What the ledger keeps of a host, and what one of its transactions changes."""
+
+from dataclasses import dataclass, field
+
+from scheduler.model.amounts import Allocations, Amounts
+from scheduler.model.claim import Claim
+from scheduler.model.policy import Policy
+from scheduler.model.report import Report
+
+
+@dataclass(frozen=True, slots=True)
+class HostRecord:
+    name: str
+    #: Its entry in a fleet file.
+    declared: Report | None = None
+    #: Its last broadcast.
+    report: Report | None = None
+    down: bool = False
+    #: The capacity inferred for the classes that it broadcasts only as a free count.
+    counted: Amounts = field(default_factory=dict)
+    #: The use that no claim of ours explained when the last broadcast arrived.
+    foreign: Allocations = field(default_factory=dict)
+    #: The revision at which each class appeared on each path, unless it was there from the first.
+    appeared: dict[str, dict[str, int]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Changes:
+    """One revision of the ledger. Applying it twice is the same as applying it once."""
+
+    revision: int
+    #: It holds the whole ledger, and replaces whatever was known.
+    is_snapshot: bool = False
+    policy: Policy | None = None
+    hosts: list[HostRecord] = field(default_factory=list)
+    claimed: list[Claim] = field(default_factory=list)
+    activated: list[str] = field(default_factory=list)
+    ended: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return any((self.policy, self.hosts, self.claimed, self.activated, self.ended))

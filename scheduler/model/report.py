@@ -1,0 +1,133 @@
+"""What a compute node says about itself: a tree of providers, and plain facts."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Self
+
+from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
+
+from scheduler.errors import InvalidRequest
+from scheduler.model.amounts import ONE, Amounts, ClassName, Countable, Quantity, Unit, Whole
+from scheduler.model.parsing import (
+    MAX_DEPTH,
+    Name,
+    NameSet,
+    NotBoolean,
+    Properties,
+    Text,
+    Value,
+    describe,
+    field_of,
+)
+
+_WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
+
+
+class Inventory(Value):
+    total: Whole
+    reserved: Whole = 0
+    allocation_ratio: Annotated[float, Field(gt=0, le=1000), NotBoolean] = 1.0
+    min_unit: Unit | None = None
+    max_unit: Unit | None = None
+    step_size: Unit = 1
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        return raw if isinstance(raw, Mapping) else {"total": raw}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.reserved > self.total:
+            raise ValueError(f"reserved ({self.reserved}) exceeds total ({self.total})")
+        if self.min_unit and self.max_unit and self.min_unit > self.max_unit:
+            raise ValueError(f"min_unit ({self.min_unit:g}) exceeds max_unit ({self.max_unit:g})")
+        return self
+
+
+class Provider(Value):
+    name: Name
+    inventory: dict[ClassName, Inventory] = Field(default_factory=dict)
+    used: dict[ClassName, Quantity] = Field(default_factory=dict)
+    traits: NameSet = ()
+    fault: Text = ""
+    children: tuple["Provider", ...] = ()
+
+    @field_validator("name")
+    @classmethod
+    def _is_one_step_of_a_path(cls, name: str) -> str:
+        if "/" in name:
+            raise ValueError(f"must not contain '/', unlike {name!r}")
+        return name
+
+    @field_validator("fault", mode="before")
+    @classmethod
+    def _false_is_no_fault(cls, fault: object) -> object:
+        return "" if fault is False else fault
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        for resource_class, amount in self.used.items():
+            # Dropping it would make something busy look free.
+            if amount and resource_class not in self.inventory:
+                raise ValueError(f"used.{resource_class}: {self.name} has no such inventory")
+        if self.children:
+            name, times = Counter(child.name for child in self.children).most_common(1)[0]
+            if times > 1:
+                raise ValueError(f"children: {name!r} is listed {times} times")
+        return self
+
+    def walk(self, above: str = "", fault: str = "") -> Iterator[tuple[str, "Provider", str]]:
+        """Each provider from here down, with its path and its own or inherited fault."""
+        path, fault = above + self.name, self.fault or fault
+        yield path, self, fault
+        for child in self.children:
+            yield from child.walk(f"{path}/", fault)
+
+
+class Report(Provider):
+    boot_id: Name | None = None
+    seq: Annotated[int, Field(ge=0, lt=2**63), NotBoolean] | None = None
+    topology: dict[Name, Name] = Field(default_factory=dict)
+    capabilities: Properties = Field(default_factory=dict)
+    instances: NameSet | None = None
+
+    @model_validator(mode="after")
+    def _is_not_too_deep(self) -> Self:
+        if self.children and any(path.count("/") > MAX_DEPTH for path, _, _ in self.walk()):
+            raise ValueError(f"children: nested more than {MAX_DEPTH} deep")
+        return self
+
+    def content(self) -> Self:
+        """The report without its place in a sequence, for telling whether anything changed."""
+        return self.model_copy(update={"boot_id": None, "seq": None})
+
+    def counts(self, countable: Countable) -> Amounts:
+        """What the countable capabilities say is free, of the classes that have no inventory."""
+        counts = {}
+        for key, resource_class in countable.items():
+            count = self.capabilities.get(key)
+            if count is None or any(resource_class in p.inventory for _, p, _ in self.walk()):
+                continue
+            try:
+                counts[resource_class] = _WHOLE.validate_python(count) * ONE
+            except ValidationError as problem:
+                raise ValueError(f"capabilities.{key}: {describe(problem.errors())}") from None
+        return counts
+
+
+def parse_broadcast(raw: object, countable: Countable) -> tuple[Report, list[str]]:
+    """A node's report and its unknown keys, which are let through so nodes can upgrade first."""
+    unknown: list[str] = []
+    try:
+        try:
+            report = Report.model_validate(raw)
+        except ValidationError as problem:
+            unknown = [field_of(e) for e in problem.errors() if e["type"] == "extra_forbidden"]
+            report = Report.model_validate(raw, extra="ignore")
+        report.counts(countable)
+    except ValueError as problem:
+        cause = describe(problem.errors()) if isinstance(problem, ValidationError) else problem
+        name = raw.get("name") if isinstance(raw, Mapping) else None
+        sender = f" of {name[:80]!r}" if isinstance(name, str) else ""
+        raise InvalidRequest(f"report{sender}: {cause}") from None
+    return report, unknown

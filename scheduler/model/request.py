@@ -1,0 +1,165 @@
+"""A request for hosts, and the instances that it stands for."""
+
+import hashlib
+import json
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
+
+from scheduler.errors import InvalidRequest
+from scheduler.model.amounts import Amounts, Countable
+from scheduler.model.flavor import Flavor
+from scheduler.model.parsing import Name, NameSet, NotBoolean, Properties, Value, suggest
+
+MAX_INSTANCES = 10_000
+
+Count = Annotated[int, Field(ge=1, le=MAX_INSTANCES), NotBoolean]
+FlavorOrName = Annotated[
+    Annotated[Flavor, Tag("[flavor]")] | Annotated[Name, Tag("[name]")],
+    Discriminator(lambda raw: "[name]" if isinstance(raw, str | int) else "[flavor]"),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """One instance of a request, as filters and weighers see it."""
+
+    uuid: str
+    index: int
+    properties: dict[str, Any]
+    hints: dict[str, Any]
+    flavor: Flavor
+    image_properties: dict[str, Any]
+    project_id: str | None
+    demand: Amounts
+    aggregate: str | None
+    availability_zone: str | None
+    ignore_hosts: tuple[str, ...]
+    force_hosts: tuple[str, ...]
+
+
+class Member(Value):
+    """An entry of a request's `instances`."""
+
+    uuid: Name = Field(default_factory=lambda: new_id())
+    properties: Properties = Field(default_factory=dict)
+    flavor: FlavorOrName | None = None
+
+
+class Image(Value):
+    properties: Properties = Field(default_factory=dict)
+
+
+class _Counted(Value):
+    count: Count | None = None
+    instances: list[dict[Any, Any]] | None = None
+
+
+class Request(Value):
+    flavor: FlavorOrName | None = None
+    count: Count | None = None
+    instances: tuple[Member, ...] | None = None
+    image: Image = Image()
+    project_id: Name | None = None
+    aggregate: Name | None = None
+    availability_zone: Name | None = None
+    hints: Properties = Field(default_factory=dict)
+    ignore_hosts: NameSet = ()
+    force_hosts: NameSet = ()
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.instances is not None:
+            listed = len(self.instances)
+            if not 1 <= listed <= MAX_INSTANCES:
+                raise ValueError(f"instances: must list 1 to {MAX_INSTANCES}, not {listed}")
+            if self.count not in (None, listed):
+                raise ValueError(f"count: is {self.count}, but instances lists {listed}")
+            name, times = Counter(member.uuid for member in self.instances).most_common(1)[0]
+            if times > 1:
+                raise ValueError(f"instances: {name!r} is listed {times} times")
+        if not self.flavor and not (self.instances and all(m.flavor for m in self.instances)):
+            raise ValueError("flavor: is required")
+        return self
+
+    def identified(self) -> Self:
+        """The request with every instance listed under an id, which makes it safe to repeat."""
+        members = self.instances or tuple(Member() for _ in range(self.count or 1))
+        return self.model_copy(update={"instances": members, "count": None})
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def fingerprints(self) -> dict[str, str]:
+        """A digest of what is asked for each instance, to tell a repeat from another request."""
+        shared = self.to_json()
+        digests = {}
+        for member in shared.pop("instances"):
+            asked = json.dumps(shared | member, sort_keys=True)
+            digests[member["uuid"]] = hashlib.sha256(asked.encode()).hexdigest()[:32]
+        return digests
+
+    def resolve(self, flavors: Mapping[str, Flavor], countable: Countable) -> list[Instance]:
+        """The listed instances, each with its flavor looked up and its amounts worked out."""
+        shared = self.flavor and _size(self.flavor, "request.flavor", flavors, countable)
+        instances = []
+        for index, member in enumerate(self.instances or ()):
+            field = f"request.instances[{index}].flavor"
+            size = _size(member.flavor, field, flavors, countable) if member.flavor else shared
+            assert size, "checked on parsing"
+            instances.append(
+                Instance(
+                    uuid=member.uuid,
+                    index=index,
+                    properties=member.properties,
+                    hints=self.hints,
+                    flavor=size[0],
+                    image_properties=self.image.properties,
+                    project_id=self.project_id,
+                    demand=size[1],
+                    aggregate=self.aggregate,
+                    availability_zone=self.availability_zone,
+                    ignore_hosts=self.ignore_hosts,
+                    force_hosts=self.force_hosts,
+                )
+            )
+        return instances
+
+
+def with_ids(request: Any) -> Any:
+    """An unparsed request with an id for each instance. What is malformed is left to the worker."""
+    if not isinstance(request, Mapping):
+        return request
+    try:
+        counted = _Counted.model_validate(dict(request), extra="ignore")
+    except ValidationError:
+        return dict(request)
+    members = [{}] * (counted.count or 1) if counted.instances is None else counted.instances
+    if counted.count not in (None, len(members)):
+        return dict(request)
+    rest = {key: value for key, value in request.items() if key != "count"}
+    identified = [m if m.get("uuid") is not None else m | {"uuid": new_id()} for m in members]
+    return rest | {"instances": identified}
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
+
+
+def _size(
+    flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor], countable: Countable
+) -> tuple[Flavor, Amounts]:
+    if isinstance(flavor, str):
+        if flavor not in flavors:
+            raise InvalidRequest(
+                f"{field}: no flavor is named {flavor!r}{suggest(flavor, flavors)}"
+            )
+        flavor = flavors[flavor]
+    try:
+        return flavor, flavor.demand(countable)
+    except ValueError as problem:
+        raise InvalidRequest(f"{field}: {problem}") from None

@@ -1,0 +1,15 @@
+"""The `[scheduler]` options, as the plain value that is passed to whatever needs them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from scheduler.model.amounts import Countable
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    host_timeout: float
+    claim_timeout: float
+    max_alternates: int
+    countable_capabilities: Countable
+    plugin_modules: Collection[str]

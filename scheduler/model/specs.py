@@ -1,0 +1,91 @@
+"""The language of extra specs: `s== fermi`, `>= 2`, `<or> a <or> b`."""
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_NUMERIC: dict[str, Callable[[float, float], bool]] = {
+    "=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    "<=": operator.le,
+    ">": operator.gt,
+    "<": operator.lt,
+}
+_LEXICAL: dict[str, Callable[[str, str], bool]] = {
+    "s==": operator.eq,
+    "s!=": operator.ne,
+    "s>=": operator.ge,
+    "s<=": operator.le,
+    "s>": operator.gt,
+    "s<": operator.lt,
+}
+_LONGEST_FIRST = sorted([*_NUMERIC, *_LEXICAL, "<or>", "<in>", "<all-in>"], key=len, reverse=True)
+_OPERATOR = re.compile(rf"\s*({'|'.join(_LONGEST_FIRST)})(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Requirement:
+    """A parsed extra spec. The operator of plain text is empty."""
+
+    operator: str
+    operands: tuple[str, ...]
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.operator in _NUMERIC
+
+    def matches(self, value: str) -> bool:
+        operands = self.operands
+        if value in ("True", "False"):
+            # Nova spells a boolean as Python does; YAML and JSON users do not.
+            operands = tuple(o.title() if o in ("true", "false") else o for o in operands)
+        if self.is_numeric:
+            number = to_number(value)
+            return number is not None and _NUMERIC[self.operator](number, float(operands[0]))
+        if self.operator in _LEXICAL:
+            return _LEXICAL[self.operator](value, operands[0])
+        if self.operator in ("<in>", "<all-in>"):
+            return all(operand in value for operand in operands)
+        return value in operands
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_requirement(text: str) -> Requirement:
+    """Raises ValueError for an operator that lacks a usable operand."""
+    found = _OPERATOR.fullmatch(text)
+    if not found:
+        return Requirement("", (text,))
+    symbol, rest = found.groups()
+    operands = [rest.strip()]
+    if symbol == "<or>":
+        operands = [alternative.strip() for alternative in rest.split("<or>")]
+    elif symbol == "<all-in>":
+        operands = rest.split()
+    if not operands or not all(operands):
+        raise ValueError(f"{symbol!r} needs a value after it, in {text!r}")
+    if symbol in _NUMERIC and to_number(rest) is None:
+        if symbol in ("<", ">", "=") and not rest[0].isspace():
+            return Requirement("", (text,))  # such as "<none>": text, not a comparison
+        raise ValueError(f"{symbol!r} needs a number, not {operands[0]!r}; 's==' compares text")
+    return Requirement(symbol, tuple(operands))
+
+
+def capability_path(key: str) -> tuple[str, ...] | None:
+    """The capability that an extra spec's key names, or None if it is in another scope."""
+    scope, *path = key.split(":")
+    if not path:
+        return (scope,)
+    return tuple(path) if scope == "capabilities" else None
+
+
+def to_number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
