@@ -1,0 +1,1 @@
+"""Decides where instances go. No I/O, clock, configuration or threads."""

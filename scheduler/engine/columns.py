@@ -1,0 +1,84 @@
+"""Arrays with a value for each host, built on first use and then refreshed row by row."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler.engine.host import Host
+
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.float64]
+Rows = NDArray[np.intp]
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
+
+
+class Recent(dict[Hashable, T]):
+    """A cache that drops what was least recently used, since callers choose its keys."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+
+    def fetch(self, key: Hashable, make: Callable[[], T]) -> T:
+        self[key] = value = self.pop(key) if key in self else make()
+        if len(self) > self._size:
+            del self[next(iter(self))]
+        return value
+
+
+class Column:
+    def __init__(self, read: Callable[[Host], float], dtype: type[np.generic]) -> None:
+        self._read = read
+        self._values: NDArray[Any] = np.empty(0, dtype)
+        self.stale: set[int] = set()
+
+    def refresh(self, hosts: Sequence[Host]) -> NDArray[Any]:
+        known = len(self._values)
+        if known < len(hosts):
+            added = np.array([self._read(host) for host in hosts[known:]], self._values.dtype)
+            self._values = np.concatenate([self._values, added])
+        for row in self.stale:
+            self._values[row] = self._read(hosts[row])
+        self.stale.clear()
+        return self._values
+
+
+class Coded(Generic[H]):
+    """A dictionary-coded column: a question is put to each distinct value once, not each host."""
+
+    def __init__(self, read: Callable[[Host], H]) -> None:
+        self._dictionary: dict[H, int] = {}
+        self._answers: Recent[list[NDArray[Any]]] = Recent(256)
+        self._codes: Rows = np.empty(0, np.intp)
+        self.column = Column(lambda host: self._encode(read(host)), np.intp)
+
+    @property
+    def is_bloated(self) -> bool:
+        """Whether it is mostly values that no host has any more, as happens to a load figure."""
+        return len(self._dictionary) > 2 * len(self._codes) + 64
+
+    def refresh(self, hosts: Sequence[Host]) -> None:
+        self._codes = self.column.refresh(hosts)
+
+    def where(self, question: Hashable, holds: Callable[[H], bool]) -> Mask:
+        """The hosts whose value `holds`. Equal `question`s must mean the same test."""
+        return self._ask(question, holds, np.bool_)
+
+    def map(self, question: Hashable, convert: Callable[[H], float]) -> Numbers:
+        return self._ask(question, convert, np.float64)
+
+    def _ask(
+        self, question: Hashable, answer: Callable[[H], float], dtype: type[np.generic]
+    ) -> NDArray[Any]:
+        cell = self._answers.fetch(question, lambda: [np.empty(0, dtype)])
+        if len(cell[0]) < len(self._dictionary):
+            unasked = list(self._dictionary)[len(cell[0]) :]
+            cell[0] = np.concatenate([cell[0], np.array([answer(v) for v in unasked], dtype)])
+        return cell[0].take(self._codes)
+
+    def _encode(self, value: H) -> int:
+        return self._dictionary.setdefault(value, len(self._dictionary))

@@ -1,0 +1,33 @@
+"""Which aggregates a host is in, under one version of the policy."""
+
+import fnmatch
+import re
+from collections import defaultdict
+
+from scheduler.model.policy import DEFAULT, Policy
+
+
+def is_pattern(entry: str) -> bool:
+    return any(character in entry for character in "*?[")
+
+
+class Membership:
+    def __init__(self, policy: Policy) -> None:
+        self._governing = {name for name in policy.aggregates if policy.governs(name)}
+        self._named: dict[str, set[str]] = defaultdict(set)
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        self._known: dict[str, frozenset[str]] = {}
+        for name, aggregate in policy.aggregates.items():
+            for entry in aggregate.hosts:
+                self._named[entry].add(name)
+            if globs := [fnmatch.translate(e) for e in aggregate.hosts if is_pattern(e)]:
+                self._patterns[name] = re.compile("|".join(globs))
+
+    def of(self, host: str) -> frozenset[str]:
+        if host not in self._known:
+            names = {name for name, pattern in self._patterns.items() if pattern.match(host)}
+            names.update(self._named.get(host, ()))
+            if names.isdisjoint(self._governing):
+                names.add(DEFAULT)
+            self._known[host] = frozenset(names)
+        return self._known[host]

@@ -1,0 +1,94 @@
+"""Which aggregates a request tries, and in what order."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from scheduler.engine.columns import Mask
+from scheduler.engine.table import HostTable
+from scheduler.errors import InvalidRequest
+from scheduler.model.parsing import suggest
+from scheduler.model.policy import DEFAULT, Accepts, Policy
+from scheduler.model.request import Instance
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    #: The governing aggregates to try.
+    aggregates: list[str]
+    #: Why there are none, if so.
+    dead_end: str = ""
+    #: Narrows each aggregate to the hosts that are also in this one.
+    label: str | None = None
+
+    def scope(self, table: HostTable, aggregate: str) -> Mask:
+        members = table.members(aggregate)
+        return members & table.members(self.label) if self.label else members
+
+
+def route(table: HostTable, instances: Sequence[Instance], topic: str | None) -> Route:
+    """The route of a request that arrived on the topic of the aggregate `topic`, if any."""
+    policy = table.policy
+    governing, label = _named(policy, instances[0].aggregate, topic)
+    if governing:
+        if objection := _objection(policy.aggregate(governing).accepts, instances):
+            return Route([], f"aggregate {governing!r} does not accept {objection}")
+        return Route([governing], label=label)
+
+    everywhere = Route([], label=label)
+    names = sorted(filter(policy.governs, policy.aggregate_names), key=lambda n: _turn(policy, n))
+    # An empty aggregate could only refuse, so it needs no worker.
+    stocked = [name for name in names if everywhere.scope(table, name).any()]
+    if not stocked:
+        return Route([], f"aggregate {label!r} has no hosts" if label else "no host is known yet")
+    objections = {name: _objection(policy.aggregate(name).accepts, instances) for name in stocked}
+    if willing := [name for name in stocked if not objections[name]]:
+        return Route(willing, label=label)
+    return Route([], f"no aggregate with hosts accepts {objections[stocked[0]]}")
+
+
+def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:
+    """The governing aggregate and the label that a request and its topic name between them."""
+    named: dict[bool, str] = {}
+    for name in filter(None, (asked, topic)):
+        if name not in policy.aggregate_names:
+            raise InvalidRequest(
+                f"request.aggregate: no aggregate is named {name!r}"
+                + suggest(name, policy.aggregate_names)
+            )
+        if named.setdefault(policy.governs(name), name) != name:
+            raise InvalidRequest(f"request.aggregate: is {asked!r}, but it was sent to {topic!r}")
+    return named.get(True), named.get(False)
+
+
+def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
+    aggregate = policy.aggregate(name)
+    tier = 1 if name == DEFAULT else 0 if aggregate.accepts is not None else 2
+    return tier, -aggregate.priority, name
+
+
+def _objection(accepts: Accepts | None, instances: Sequence[Instance]) -> str | None:
+    """The part of the request that an aggregate does not accept."""
+    if accepts is None:
+        return None
+    for instance in instances:
+        flavor = instance.flavor
+        if not _matches(instance.project_id, accepts.projects):
+            return (
+                f"project {instance.project_id!r}"
+                if instance.project_id
+                else "a request with no project"
+            )
+        if not _matches(flavor.name, accepts.flavors):
+            return f"flavor {flavor.name!r}" if flavor.name else "a flavor with no name"
+        for key, patterns in accepts.extra_specs.items():
+            value = flavor.extra_specs.get(key, flavor.extra_specs.get(f"capabilities:{key}"))
+            if not _matches(value, patterns):
+                return f"a flavor without {key}" if value is None else f"{key} {value!r}"
+    return None
+
+
+def _matches(value: str | None, patterns: Iterable[str] | None) -> bool:
+    if patterns is None:
+        return True
+    return value is not None and any(fnmatchcase(value, pattern) for pattern in patterns)

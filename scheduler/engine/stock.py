@@ -1,0 +1,113 @@
+"""One resource class on one provider, and how claims are charged to it."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from scheduler.model.amounts import ONE, Countable, thousandths
+from scheduler.model.claim import Claim
+from scheduler.model.records import HostRecord
+from scheduler.model.report import Inventory
+
+#: A provider's path and a resource class.
+Place = tuple[str, str]
+
+
+@dataclass(slots=True, eq=False)
+class Stock:
+    """Amounts are thousandths."""
+
+    path: str
+    resource_class: str
+    inventory: Inventory
+    fault: str
+    #: All use that the node saw, ours included.
+    reported: int
+    foreign: int
+    appeared: int
+    claimed: int = 0
+
+    @property
+    def capacity(self) -> int:
+        inventory = self.inventory
+        return math.floor((inventory.total - inventory.reserved) * inventory.allocation_ratio) * ONE
+
+    @property
+    def used(self) -> int:
+        return self.claimed + self.foreign
+
+    @property
+    def free(self) -> int:
+        return 0 if self.fault else max(0, self.capacity - self.used)
+
+
+def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
+    """A host's stocks, with nothing claimed. A broadcast overrides the fleet file whole."""
+    source = record.report or record.declared
+    if source is None:
+        return {}
+    stocks = {}
+
+    def add(path: str, resource_class: str, inventory: Inventory, fault: str, used: int) -> None:
+        foreign = record.foreign.get(path, {}).get(resource_class, 0) if record.report else used
+        appeared = record.appeared.get(path, {}).get(resource_class, 0)
+        stocks[path, resource_class] = Stock(
+            path, resource_class, inventory, fault, used, foreign, appeared
+        )
+
+    for path, provider, fault in source.walk():
+        for resource_class, inventory in provider.inventory.items():
+            used = thousandths(provider.used.get(resource_class, 0))
+            add(path, resource_class, inventory, fault, used)
+    try:
+        counts = source.counts(countable)
+    except ValueError:
+        counts = {}  # stored before that key was made countable, and not a count
+    for resource_class, count in counts.items():
+        total = record.counted.get(resource_class, count)
+        inventory = Inventory.model_construct(total=total // ONE)
+        add(source.name, resource_class, inventory, source.fault, total - count)
+    return stocks
+
+
+def charge(stocks: dict[Place, Stock], claims: Iterable[Claim]) -> None:
+    """Set each stock's `claimed` to the most that `claims` hold of it at any one moment."""
+    spans: dict[Place, list[tuple[Claim, int]]] = defaultdict(list)
+    for claim in claims:
+        for path, resource_class, amount in claim.parts():
+            spans[path, resource_class].append((claim, amount))
+    for place, stock in stocks.items():
+        stock.claimed = _peak(spans.pop(place)) if place in spans else 0
+    for (_, resource_class), stranded in spans.items():
+        for claim, amount in stranded:
+            _spread(amount, heirs(stocks, claim, resource_class))
+
+
+def heirs(stocks: dict[Place, Stock], claim: Claim, resource_class: str) -> list[Stock]:
+    """Where a claim may really be once its path has vanished: under a path that is new to it."""
+    return [
+        stock
+        for stock in stocks.values()
+        if stock.resource_class == resource_class and stock.appeared > claim.revision
+    ]
+
+
+def _peak(spans: list[tuple[Claim, int]]) -> int:
+    ends = [(claim.ends_at, -amount) for claim, amount in spans if claim.ends_at is not None]
+    if not ends:
+        return sum(amount for _, amount in spans)
+    # Ends sort before starts of the same moment, so claims that only touch do not overlap.
+    steps = sorted([*ends, *((claim.starts_at, amount) for claim, amount in spans)])
+    return max(itertools.accumulate(amount for _, amount in steps))
+
+
+def _spread(amount: int, stocks: list[Stock]) -> None:
+    """Charge first where the node sees use that nothing explains, then wherever there is room."""
+    for only_unexplained in (True, False):
+        for stock in stocks:
+            room = stock.reported - stock.used if only_unexplained else stock.free
+            taken = min(amount, max(0, room))
+            stock.claimed += taken
+            amount -= taken

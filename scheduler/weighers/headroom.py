@@ -1,0 +1,63 @@
+"""Weighers on what a host has left. A positive multiplier spreads, and a negative one packs."""
+
+import abc
+from typing import ClassVar
+
+from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.host import Host
+from scheduler.engine.plugins import ColumnWeigher
+from scheduler.engine.stock import Stock
+from scheduler.engine.table import HostTable
+from scheduler.model.amounts import MEMORY_MB, ONE, PGPU, VCPU
+from scheduler.model.request import Instance
+
+
+class _HeadroomWeigher(ColumnWeigher):
+    """Weighs a host by its headroom as a fraction of the largest."""
+
+    resource_class: ClassVar[str]
+
+    @abc.abstractmethod
+    def headroom(self, stock: Stock) -> float: ...
+
+    def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
+        headroom = table.numbers(type(self), self._of_host).take(rows)
+        largest = headroom.max()
+        return headroom / largest if largest else headroom
+
+    def _of_host(self, host: Host) -> float:
+        stocks = host.stocks_in(self.resource_class)
+        return max(0, sum(self.headroom(stock) for stock in stocks if not stock.fault))
+
+
+class RAMWeigher(_HeadroomWeigher):
+    """Free physical memory. As in Nova, overcommit does not count."""
+
+    resource_class = MEMORY_MB
+    multiplier_key = "ram_weight_multiplier"
+
+    def headroom(self, stock: Stock) -> float:
+        return (stock.inventory.total - stock.inventory.reserved) * ONE - stock.used
+
+
+class CPUWeigher(_HeadroomWeigher):
+    """Free vCPUs. As in Nova, overcommit applies before the reserve is taken off."""
+
+    resource_class = VCPU
+    multiplier_key = "cpu_weight_multiplier"
+
+    def headroom(self, stock: Stock) -> float:
+        inventory = stock.inventory
+        return (
+            inventory.total * inventory.allocation_ratio - inventory.reserved
+        ) * ONE - stock.used
+
+
+class GPUWeigher(_HeadroomWeigher):
+    """Free GPUs."""
+
+    resource_class = PGPU
+    multiplier_key = "gpu_weight_multiplier"
+
+    def headroom(self, stock: Stock) -> float:
+        return stock.free
