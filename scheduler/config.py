@@ -1,0 +1,82 @@
+"""Reads the configuration. Entry points do that once, and pass on plain values."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import platformdirs
+from oslo_config import cfg
+from oslo_messaging import opts as messaging
+
+from scheduler import options
+from scheduler.errors import InvalidConfig
+from scheduler.model.parsing import suggest
+from scheduler.model.settings import Settings
+
+PROJECT = "scheduler"
+
+_Path = str | os.PathLike[str]
+#: One file, several, or None for the usual places.
+Files = _Path | Sequence[_Path] | None
+
+
+def load(
+    files: Files, register: Callable[[cfg.ConfigOpts], None] = lambda _: None
+) -> cfg.ConfigOpts:
+    """Read `files` and the environment, and check every value. `register` adds more options."""
+    if isinstance(files, str | os.PathLike):
+        files = [files]
+    conf = cfg.ConfigOpts()
+    for group, group_options in options.list_opts():
+        conf.register_opts(group_options, group)
+    register(conf)
+    # oslo.messaging's own default is a broker on localhost. Here, unset means no broker.
+    conf.register_opts([o for o in dict(messaging.list_opts())[None] if o.name == "transport_url"])
+    conf.set_default("transport_url", None)
+    try:
+        conf(
+            [f"--config-file={os.fspath(file)}" for file in files or ()],
+            project=PROJECT,
+            default_config_files=None if files is None else [],
+            default_config_dirs=None if files is None else [],
+        )
+        for group, group_options in options.list_opts():
+            for option in group_options:
+                (conf[group] if group else conf)[option.dest]
+        conf["transport_url"]
+    except cfg.ConfigFileParseError as problem:
+        # oslo.config quotes the line, which may hold a password.
+        raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
+    except (cfg.Error, OSError, UnicodeError) as problem:
+        raise InvalidConfig(f"configuration: {problem}") from None
+    except SystemExit:
+        raise InvalidConfig("configuration: a value in it cannot be used") from None
+    return conf
+
+
+def override(conf: cfg.ConfigOpts, group: str, values: Mapping[str, Any]) -> None:
+    """Set options from keyword arguments."""
+    for name, value in values.items():
+        if name not in list(conf[group]):
+            raise InvalidConfig(f"[{group}] has no option {name!r}{suggest(name, conf[group])}")
+        try:
+            conf.set_override(name, value, group)
+        except (ValueError, TypeError, AttributeError) as problem:
+            raise InvalidConfig(f"[{group}] {name}: {problem}") from None
+
+
+def settings(conf: cfg.ConfigOpts) -> Settings:
+    return Settings(**{field.name: conf.scheduler[field.name] for field in fields(Settings)})
+
+
+def ledger_url(conf: cfg.ConfigOpts) -> str:
+    if conf.database.connection:
+        return str(conf.database.connection)
+    try:
+        folder = platformdirs.user_state_path("aggregate-scheduler", ensure_exists=True)
+    except OSError as problem:
+        raise InvalidConfig(
+            f"set [database] connection, for there is no state directory: {problem}"
+        ) from None
+    return f"sqlite:///{folder / 'ledger.db'}"

@@ -1,0 +1,1 @@
+"""The SQL database that settles who gets what. Every worker on a bus shares one."""

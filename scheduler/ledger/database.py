@@ -1,0 +1,115 @@
+"""Connects to SQLite, PostgreSQL or MariaDB so that all three lock and fail alike."""
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+import tenacity
+
+from scheduler.errors import InvalidConfig, Unavailable
+
+_LOCK_WAIT_S = 10
+# The server ends the transaction of a worker that freezes while it holds the lock.
+_IDLE_IN_TRANSACTION_S = 15
+_NETWORK_WAIT_S = 30
+
+_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
+_POSTGRESQL_SESSION = (
+    f"SET lock_timeout = '{_LOCK_WAIT_S}s'",
+    f"SET idle_in_transaction_session_timeout = '{_IDLE_IN_TRANSACTION_S}s'",
+)
+_MARIADB_SESSION = (
+    f"SET SESSION innodb_lock_wait_timeout = {_LOCK_WAIT_S}",
+    f"SET SESSION idle_transaction_timeout = {_IDLE_IN_TRANSACTION_S}",
+)
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            parsed = sa.make_url(url)
+        except (sa.exc.ArgumentError, ValueError):
+            raise InvalidConfig(
+                "[database] connection: is not a URL such as sqlite:///state.db"
+            ) from None
+        if parsed.drivername in _DRIVERS:
+            parsed = parsed.set(drivername=f"{parsed.drivername}+{_DRIVERS[parsed.drivername]}")
+        #: For messages. A password may hide in the query as well as in its usual place.
+        self.name = parsed.set(query={}).render_as_string(hide_password=True)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        try:
+            self._engine = _create_engine(parsed)
+        except ImportError as problem:
+            extra = "postgresql" if parsed.get_backend_name() == "postgresql" else "mariadb"
+            raise InvalidConfig(
+                f"[database] connection: {problem}; install this package with its [{extra}] extra"
+            ) from None
+        except sa.exc.ArgumentError as problem:
+            raise InvalidConfig(f"[database] connection: {_first_line(problem)}") from None
+
+    @contextlib.contextmanager
+    def connect(self, writing: bool = False) -> Iterator[sa.Connection]:
+        """A connection that rolls back unless told to commit. Any failure is `Unavailable`."""
+        try:
+            with self._engine.connect() as connection:
+                if writing and self.is_sqlite:
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                yield connection
+        except sa.exc.DBAPIError as problem:
+            raise Unavailable(
+                f"the ledger at {self.name} cannot be used: {_first_line(problem.orig)}"
+            ) from problem
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def _create_engine(url: sa.URL) -> sa.Engine:
+    backend = url.get_backend_name()
+    if backend == "sqlite":
+        # One connection, which an in-memory database needs. The service's lock guards it.
+        arguments = {"timeout": _LOCK_WAIT_S, "check_same_thread": False, "isolation_level": None}
+        engine = sa.create_engine(url, connect_args=arguments, poolclass=sa.StaticPool)
+        sa.event.listen(engine, "connect", _prepare_sqlite)
+        return engine
+    if backend not in _DRIVERS:
+        raise sa.exc.ArgumentError(f"must be SQLite, PostgreSQL or MariaDB, not {backend!r}")
+
+    if backend == "postgresql":
+        session, patience = _POSTGRESQL_SESSION, {"tcp_user_timeout": _NETWORK_WAIT_S * 1000}
+    else:
+        session, patience = _MARIADB_SESSION, {"read_timeout": _NETWORK_WAIT_S}
+    defaults = {"connect_timeout": 5, **patience}
+    engine = sa.create_engine(
+        url,
+        connect_args={name: value for name, value in defaults.items() if name not in url.query},
+        # After waiting for the lock, a writer must see what its last holder wrote.
+        isolation_level="READ COMMITTED",
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _: object) -> None:
+        with connection.cursor() as cursor:
+            for statement in session:
+                cursor.execute(statement)
+        connection.commit()
+
+    return engine
+
+
+# Turning WAL on ignores the busy timeout, so it fails when two processes create the file at once.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_message(match="database is locked"),
+    wait=tenacity.wait_random(0.01, 0.1),
+    stop=tenacity.stop_after_delay(_LOCK_WAIT_S),
+    reraise=True,
+)
+def _prepare_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA journal_mode = WAL")
+    connection.execute("PRAGMA synchronous = FULL")
+
+
+def _first_line(problem: object) -> str:
+    return str(problem).strip().partition("\n")[0]

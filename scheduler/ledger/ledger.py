@@ -1,0 +1,56 @@
+"""Opens a ledger, and hands out sessions on it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from scheduler.errors import InvalidConfig, Unavailable
+from scheduler.ledger.database import Database
+from scheduler.ledger.schema import FORMAT, head
+from scheduler.ledger.session import Session
+from scheduler.ledger.upgrade import stored_format, upgrade
+
+_READ_HEAD = sa.select(head)
+_LOCK_HEAD = _READ_HEAD.with_for_update()
+
+
+class Ledger:
+    def __init__(self, url: str) -> None:
+        self._database = Database(url)
+        self.name = self._database.name
+        try:
+            self.id = self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def session(self, locked: bool = False) -> Iterator[Session]:
+        """A session. Only a locked one may write, and there is one of those at a time."""
+        with self._database.connect(writing=locked) as connection:
+            row = connection.execute(_LOCK_HEAD if locked else _READ_HEAD).one_or_none()
+            if row is None or row.ledger_id != self.id:
+                raise Unavailable(f"the ledger at {self.name} was replaced: restart to use it")
+            if row.oldest_usable_format > FORMAT:
+                raise Unavailable(
+                    f"the ledger at {self.name} needs a newer release: "
+                    f"its format is {row.oldest_usable_format} or later, and this one's is {FORMAT}"
+                )
+            yield Session(connection, row.revision)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _open(self) -> str:
+        with self._database.connect() as connection:
+            found = stored_format(connection)
+        if found < FORMAT:
+            if not self._database.is_sqlite:
+                state = f"has format {found}, not {FORMAT}" if found else "has no tables yet"
+                raise InvalidConfig(
+                    f"the ledger at {self.name} {state}: run 'scheduler db upgrade'"
+                )
+            upgrade(self._database)
+        with self._database.connect() as connection:
+            return str(connection.scalar(sa.select(head.c.ledger_id)))

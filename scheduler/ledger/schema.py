@@ -1,0 +1,74 @@
+"""The tables, as the newest migration leaves them. Times are Unix seconds; bodies are JSON."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+#: The newest migration that this release knows.
+FORMAT = 1
+
+metadata = sa.MetaData()
+
+_NAME = sa.String(255)
+_BODY = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+
+
+def _column(name: str, kind: Any, nullable: bool = False) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=nullable)
+
+
+def _key(name: str, kind: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+
+#: One row. Locking it locks out all other writers, and so orders the change log.
+head = sa.Table(
+    "head",
+    metadata,
+    _key("ledger_id", sa.String(36)),
+    _column("revision", sa.BigInteger),
+    # A later migration that only adds leaves this alone, so that older workers keep serving.
+    _column("oldest_usable_format", sa.Integer),
+)
+
+#: Recent changes in full, so that a worker catches up with one query.
+changes = sa.Table(
+    "changes",
+    metadata,
+    _key("revision", sa.BigInteger),
+    _key("position", sa.Integer),
+    _column("kind", sa.String(32)),
+    _column("body", _BODY),
+)
+
+policies = sa.Table(
+    "policies",
+    metadata,
+    _key("version", sa.Integer),
+    _column("applied_at", sa.Double),
+    _column("body", _BODY),
+)
+
+hosts = sa.Table("hosts", metadata, _key("name", _NAME), _column("body", _BODY))
+
+#: Rewritten as hosts are heard, which would swamp the change log, so it is read when needed.
+contacts = sa.Table("contacts", metadata, _key("name", _NAME), _column("body", _BODY))
+
+#: The claims that hold capacity. Amounts in `allocations` are thousandths.
+claims = sa.Table(
+    "claims",
+    metadata,
+    _key("id", sa.String(36)),
+    _column("instance_uuid", _NAME),
+    _column("host", _NAME),
+    _column("allocations", _BODY),
+    _column("starts_at", sa.Double),
+    _column("ends_at", sa.Double, nullable=True),
+    _column("state", sa.String(16)),
+    _column("expires_at", sa.Double, nullable=True),
+    _column("aggregate", _NAME),
+    _column("project_id", _NAME, nullable=True),
+    _column("revision", sa.BigInteger),
+    _column("origin", _BODY),
+)

@@ -1,0 +1,105 @@
+"""The configuration options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oslo_config import cfg, types
+
+SCHEDULER = [
+    cfg.FloatOpt(
+        "host_timeout",
+        default=90,
+        min=0.1,
+        help="Seconds of silence after which a host that has broadcast is down. Silence counts "
+        "only while the scheduler is listening. Keep it at three report intervals or more.",
+    ),
+    cfg.FloatOpt(
+        "claim_timeout",
+        default=300,
+        min=0.1,
+        max=10**9,
+        help="Seconds after which a claim that nobody confirmed expires.",
+    ),
+    cfg.IntOpt(
+        "max_alternates",
+        default=2,
+        min=0,
+        help="How many other hosts each selection offers, for when a build fails.",
+    ),
+    cfg.Opt(
+        "countable_capabilities",
+        type=types.Dict(types.String(regex="^[A-Z0-9_]+$")),
+        default={"gpus": "PGPU"},
+        help="Capabilities that are amounts, each with its resource class. A flavor that names "
+        "one claims that amount. Give all workers and agents the same value.",
+    ),
+    cfg.ListOpt(
+        "plugin_modules",
+        default=[],
+        help="Modules whose classes a stack may name by dotted path. Plugins that are installed "
+        "with an entry point need no listing.",
+    ),
+    cfg.IntOpt(
+        "broadcast_queue_length",
+        default=20_000,
+        min=1,
+        help="The most reports that may wait on the broker for one worker. Past it the oldest are "
+        "dropped, which later reports make good. Keep it above the number of hosts.",
+    ),
+]
+
+DATABASE = [
+    cfg.StrOpt(
+        "connection",
+        secret=True,
+        help="The ledger: sqlite:////var/lib/scheduler/ledger.db, "
+        "postgresql://USER:PASSWORD@HOST/DB or mariadb://USER:PASSWORD@HOST/DB. All workers on one "
+        "bus must share it. The default is a SQLite file in the user's state directory.",
+    ),
+]
+
+EXTRA_SPECS = cfg.DictOpt(
+    "instance_type_extra_specs",
+    default={},
+    help="Capabilities to report, as in cpu_arch:x86_64, gpu_arch:fermi, gpus:2. A countable one "
+    "is the node's total, and is reported as inventory. It is read from [DEFAULT] and from "
+    "[agent], which wins for a key that is in both.",
+)
+
+AGENT = [
+    cfg.StrOpt("host", help="The name to report under. The default is the machine's host name."),
+    cfg.FloatOpt(
+        "report_interval",
+        default=30,
+        min=0.05,
+        max=86_400,
+        help="The most seconds between two reports. Each wait is shortened by up to a quarter, at "
+        "random, so that nodes do not report in step.",
+    ),
+    cfg.DictOpt("topology", default={}, help="Where the node stands, as in zone:z1, rack:r7."),
+    EXTRA_SPECS,
+    cfg.ListOpt(
+        "supported_instances",
+        item_type=types.String(regex="^[^:]+:[^:]+:[^:]+$"),
+        default=[],
+        help="What the node can run, for ImagePropertiesFilter: each an architecture, a "
+        "hypervisor and a VM mode, as in x86_64:kvm:hvm.",
+    ),
+    cfg.StrOpt("disk_path", default="/", help="A path on the file system that holds instances."),
+    cfg.IntOpt("reserved_cpus", default=0, min=0, help="CPUs that are never given out."),
+    cfg.IntOpt("reserved_memory_mb", default=0, min=0, help="Memory that is never given out."),
+    cfg.IntOpt("reserved_disk_gb", default=0, min=0, help="Disk that is never given out."),
+    cfg.FloatOpt("cpu_allocation_ratio", default=1.0, help="vCPUs given out for each CPU."),
+    cfg.FloatOpt("ram_allocation_ratio", default=1.0, help="How far memory is overcommitted."),
+    cfg.FloatOpt("disk_allocation_ratio", default=1.0, help="How far disk is overcommitted."),
+]
+
+
+def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
+    """Every option by section, also for oslo-config-generator."""
+    return [
+        (None, [EXTRA_SPECS]),
+        ("scheduler", SCHEDULER),
+        ("database", DATABASE),
+        ("agent", AGENT),
+    ]

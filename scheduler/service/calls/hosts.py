@@ -1,0 +1,28 @@
+"""The calls on hosts."""
+
+from typing import Any
+
+from scheduler.model.parsing import Name
+from scheduler.service.registry import Call, declare
+from scheduler.service.views import Json, host_detail, host_summary
+
+
+@declare(operators_only=True)
+def get_host(call: Call, name: Name) -> Json:
+    replica = call.core.replica
+    with call.core.lock:
+        return host_detail(replica.table, replica.host(name))
+
+
+@declare(operators_only=True)
+def list_hosts(call: Call) -> list[Json]:
+    with call.core.lock:
+        table = call.core.replica.table
+        return [host_summary(table, host) for host in sorted(table.hosts, key=lambda h: h.name)]
+
+
+@declare(operators_only=True)
+def update_capabilities(call: Call, report: Any) -> None:
+    parsed = call.core.intake.parse(report)
+    with call.core.lock:
+        call.core.intake.receive([parsed], direct=call.bus is None)

@@ -1,0 +1,145 @@
+"""This process's copy of the ledger. It changes only by applying the ledger's revisions."""
+
+import contextlib
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import tenacity
+
+from scheduler.engine.host import Host
+from scheduler.engine.table import HostTable
+from scheduler.errors import NotFound
+from scheduler.ledger.ledger import Ledger
+from scheduler.ledger.session import Session
+from scheduler.model.claim import Claim
+from scheduler.model.contact import Contact
+from scheduler.model.parsing import suggest
+from scheduler.model.policy import Policy
+from scheduler.model.records import Changes
+from scheduler.model.settings import Settings
+
+
+@dataclass(slots=True)
+class Transaction:
+    session: Session
+    #: The hosts that other writers changed since the last catch-up.
+    touched: set[str]
+    #: To be written when the transaction ends.
+    changes: Changes
+    contacts: dict[str, Contact] = field(default_factory=dict)
+
+
+def _lost_its_connection(problem: BaseException) -> bool:
+    return bool(getattr(problem.__cause__, "connection_invalidated", False))
+
+
+class Replica:
+    def __init__(self, ledger: Ledger, settings: Settings, clock: Callable[[], float]) -> None:
+        self.ledger = ledger
+        self.settings = settings
+        self.clock = clock
+        #: None while the copy is to be read afresh.
+        self._revision: int | None = None
+        self._forget()
+
+    @property
+    def policy(self) -> Policy:
+        return self.table.policy
+
+    @property
+    def revision(self) -> int:
+        return self._revision or 0
+
+    def reconfigure(self, settings: Settings) -> None:
+        recount = settings.countable_capabilities != self.settings.countable_capabilities
+        self.settings = settings
+        if recount:
+            self._revision = None
+
+    def host(self, name: str) -> Host:
+        host = self.table.get(name)
+        if host is None:
+            known = (host.name for host in self.table.hosts)
+            raise NotFound(f"no host is named {name!r}{suggest(name, known)}")
+        return host
+
+    def claim_of(self, instance_uuid: str) -> Claim | None:
+        return self.claims.get(self._claim_ids.get(instance_uuid, ""))
+
+    def expired(self) -> list[Claim]:
+        """The pending claims whose time is up."""
+        now, expiries = self.clock(), self._expiries
+        while expiries and not self._is_pending(expiries[0][1]):
+            heapq.heappop(expiries)
+        if not expiries or expiries[0][0] > now:
+            return []
+        due = {key for expires_at, key in expiries if expires_at <= now and self._is_pending(key)}
+        return [self.claims[key] for key in due]
+
+    # Every call begins here, so this is where a connection that went stale is replaced.
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_lost_its_connection),
+        stop=tenacity.stop_after_attempt(2),
+        reraise=True,
+    )
+    def catch_up(self) -> None:
+        with self.ledger.session() as session:
+            missed = session.since(self._revision)
+        self._apply(missed)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        """Lock out other writers, catch up, and on leaving commit whatever the caller put in.
+
+        Memory changes only after the commit. If the commit's outcome is lost, the next catch-up
+        finds it in the log.
+        """
+        with self.ledger.session(locked=True) as session:
+            touched = self._apply(session.since(self._revision))
+            transaction = Transaction(session, touched, Changes(session.revision + 1))
+            yield transaction
+            session.commit(transaction.changes, transaction.contacts.values(), self.clock())
+        if transaction.changes:
+            self._apply([transaction.changes])
+
+    def _is_pending(self, claim_id: str) -> bool:
+        return claim_id in self.claims and self.claims[claim_id].state == "pending"
+
+    def _forget(self) -> None:
+        self.table = HostTable(self.settings.countable_capabilities)
+        self.claims: dict[str, Claim] = {}
+        self._claim_ids: dict[str, str] = {}
+        self._expiries: list[tuple[float, str]] = []
+        self._revision = None
+
+    def _apply(self, revisions: list[Changes]) -> set[str]:
+        touched: set[str] = set()
+        for changes in revisions:
+            if changes.is_snapshot:
+                self._forget()
+            # Should this be interrupted, half a revision is worse than none: start afresh.
+            self._revision = None
+            if changes.policy:
+                self.table.set_policy(changes.policy)
+            for record in changes.hosts:
+                self.table.describe(record)
+                touched.add(record.name)
+            touched.update(claim.host for claim in self._apply_claims(changes))
+            self._revision = changes.revision
+        return touched
+
+    def _apply_claims(self, changes: Changes) -> list[Claim]:
+        ended = [self.claims.pop(key) for key in changes.ended if key in self.claims]
+        for claim in ended:
+            if self._claim_ids.get(claim.instance_uuid) == claim.id:
+                del self._claim_ids[claim.instance_uuid]
+        active = [self.claims[key].activated() for key in changes.activated if key in self.claims]
+        held = [*changes.claimed, *active]
+        for claim in held:
+            self.claims[claim.id] = claim
+            self._claim_ids[claim.instance_uuid] = claim.id
+            if claim.expires_at is not None:
+                heapq.heappush(self._expiries, (claim.expires_at, claim.id))
+        self.table.change_claims(put=held, drop=ended)
+        return [*held, *ended]

@@ -1,0 +1,96 @@
+"""Takes in hosts' reports. Only one that changes something costs a transaction."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from oslo_log import log
+
+from scheduler.engine.accounting import with_broadcast
+from scheduler.model.contact import Contact
+from scheduler.model.records import HostRecord
+from scheduler.model.report import Report, parse_broadcast
+from scheduler.service.contacts import Contacts
+from scheduler.service.replica import Replica
+
+LOG = log.getLogger(__name__)
+
+_WARNINGS_REMEMBERED = 1000
+
+
+class Intake:
+    def __init__(self, replica: Replica, contacts: Contacts) -> None:
+        self._replica = replica
+        self._contacts = contacts
+        self._warned_of: set[str] = set()
+
+    def parse(self, raw: object) -> Report:
+        countable = self._replica.settings.countable_capabilities
+        report, unknown = parse_broadcast(raw, countable)
+        for key in unknown:
+            # Once for each key: a whole fleet of newer nodes would drown the log.
+            if key not in self._warned_of and len(self._warned_of) < _WARNINGS_REMEMBERED:
+                self._warned_of.add(key)
+                LOG.warning("Ignoring the unknown key %s in reports, first of %s", key, report.name)
+        return report
+
+    def receive(self, reports: Iterable[Report], direct: bool) -> None:
+        """Take reports in order of arrival. `direct` ones did not come over the bus."""
+        now = self._replica.clock()
+        news: dict[str, list[Report]] = {}
+        for report in reports:
+            if direct or report.name in news or not self._pass_as_routine(report, now):
+                news.setdefault(report.name, []).append(report)
+        if news:
+            self._write(news, now, direct)
+
+    def _pass_as_routine(self, report: Report, now: float) -> bool:
+        """Note a report that only shows its host to be alive, and say whether it was one."""
+        host, contact = self._replica.table.get(report.name), self._contacts.known.get(report.name)
+        if not host or not contact or contact.direct or report.boot_id != contact.boot_id:
+            return False
+        if contact.outdates(report, now, self._replica.settings.host_timeout):
+            return True
+        if self._listed_pending(report) or self._fold(host.record, contact, report) != host.record:
+            return False
+        self._contacts.note(contact.after(report, now, direct=False))
+        return True
+
+    def _write(self, news: dict[str, list[Report]], now: float, direct: bool) -> None:
+        replica = self._replica
+        returned = []
+        with replica.transaction() as transaction:
+            self._contacts.load(transaction.session, news)
+            for name, reports in news.items():
+                host = replica.table.get(name)
+                held = record = host.record if host else HostRecord(name)
+                contact = self._contacts.known.get(name, Contact(name))
+                confirmed: set[str] = set()
+                for report in reports:
+                    if contact.outdates(report, now, replica.settings.host_timeout):
+                        LOG.debug("Dropping an outdated report of %s", name)
+                        continue
+                    record = self._fold(record, contact, report)
+                    contact = transaction.contacts[name] = contact.after(report, now, direct)
+                    confirmed.update(self._listed_pending(report))
+                transaction.changes.activated += confirmed
+                if record != held:
+                    transaction.changes.hosts.append(record)
+                    if held.down or not held.report:
+                        returned.append(name)
+        self._contacts.known.update(transaction.contacts)
+        for name in returned:
+            LOG.info("Host %s is reporting", name)
+
+    def _fold(self, record: HostRecord, contact: Contact, report: Report) -> HostRecord:
+        if contact.repeats(report) and report.content() == record.report:
+            # Another worker got there first, and settled it against the claims of that moment.
+            return replace(record, down=False)
+        table = self._replica.table
+        host = table.get(report.name)
+        claims = host.claims.values() if host else ()
+        return with_broadcast(record, report, claims, table.countable, self._replica.revision + 1)
+
+    def _listed_pending(self, report: Report) -> list[str]:
+        """The pending claims that a report confirms by listing their instances."""
+        claims = map(self._replica.claim_of, report.instances or ())
+        return [c.id for c in claims if c and c.state == "pending" and c.host == report.name]

@@ -1,0 +1,106 @@
+"""The service as its hosts see it: calls in, reports in, and upkeep between them."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from oslo_log import log
+
+from scheduler.errors import InvalidRequest, Unavailable
+from scheduler.ledger.ledger import Ledger
+from scheduler.model.settings import Settings
+from scheduler.service import calls as calls  # declares them
+from scheduler.service.access import Caller
+from scheduler.service.core import Core
+from scheduler.service.registry import CALLS, Call, Forward
+from scheduler.service.stacks import Stacks
+
+LOG = log.getLogger(__name__)
+
+
+class Service:
+    """Safe to use from several threads."""
+
+    methods: Collection[str] = CALLS.keys()
+
+    def __init__(
+        self,
+        connection: str,
+        settings: Settings,
+        *,
+        clock: Callable[[], float] = time.time,
+        aggregates: Collection[str] = (),
+        bus: Forward | None = None,
+    ) -> None:
+        self._ledger = Ledger(connection)
+        self._core = Core(self._ledger, settings, clock, aggregates)
+        self._bus = bus
+        self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
+
+    def call(
+        self,
+        context: Mapping[str, Any],
+        aggregate: str | None,
+        method: str,
+        arguments: Mapping[str, Any],
+    ) -> Any:
+        """Answer a call that came on the topic of `aggregate`, or on none."""
+        call = Call(self._core, Caller.of(context), aggregate, context, self._bus)
+        return CALLS[method].run(call, arguments)
+
+    def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
+        """Take in broadcast reports. If no others were waiting, say as of when."""
+        core, reports = self._core, []
+        for raw in broadcasts:
+            try:
+                reports.append(core.intake.parse(raw))
+            except InvalidRequest as problem:
+                LOG.error("Dropping a bad %s", problem)
+        with core.lock:
+            if reports:
+                core.replica.catch_up()
+                core.intake.receive(reports, direct=False)
+            if listened_until is not None:
+                core.contacts.listened(listened_until)
+
+    def stop_listening(self) -> None:
+        """Broadcasts are being missed, so silence means nothing until `hear` says otherwise."""
+        with self._core.lock:
+            self._core.contacts.listened(None)
+
+    def tend(self) -> set[str]:
+        """Do what falls due between calls, and return the aggregates to serve now."""
+        core = self._core
+        with core.lock:
+            core.refresh()
+            core.contacts.save()
+            return set(core.aggregates or core.replica.policy.aggregate_names)
+
+    def complaints(self) -> set[str]:
+        """Load the stacks of the aggregates served, and say which of those cannot be."""
+        core, complaints = self._core, set()
+        with core.lock:
+            policy = core.replica.policy
+            for name in core.aggregates or policy.aggregate_names:
+                try:
+                    if name not in policy.aggregate_names:
+                        complaints.add(f"aggregate {name!r} does not exist yet")
+                    elif policy.governs(name):
+                        core.stacks.serving(policy, name)
+                except Unavailable as problem:
+                    complaints.add(str(problem))
+        return complaints
+
+    def reconfigure(self, settings: Settings) -> None:
+        with self._core.lock:
+            self._core.replica.reconfigure(settings)
+            self._core.stacks = Stacks(settings.plugin_modules)
+            self._core.contacts.check_again()
+
+    def close(self) -> None:
+        with self._core.lock:
+            try:
+                self._core.contacts.save(everything=True)
+            except Unavailable as problem:
+                LOG.warning("Could not save when hosts were last heard: %s", problem)
+            self._ledger.close()
