@@ -1,0 +1,5 @@
+"""What runs on a compute node: it looks at the machine, and publishes what it sees."""
+
+from scheduler.agent.publisher import Publisher
+
+__all__ = ["Publisher"]

@@ -1,0 +1,101 @@
+"""Publishes a machine's report: at once when it changes, and otherwise on an interval."""
+
+import itertools
+import random
+import threading
+import time
+import uuid
+from typing import Any, Self
+
+from oslo_log import log
+
+from scheduler import config
+from scheduler.agent.machine import Instances, Machine
+from scheduler.client import Client
+from scheduler.errors import InvalidRequest, SchedulerError
+from scheduler.model.amounts import ClassName, Quantity
+from scheduler.model.parsing import Name, Value, parse
+
+LOG = log.getLogger(__name__)
+
+_LOOK_EVERY_S = 1.0
+_FIRST_WAIT_S = 1.0
+
+
+class _Defined(Value):
+    instances: dict[Name, dict[str, dict[ClassName, Quantity]]]
+
+
+class Publisher:
+    """Reports this machine through `client`. Keyword arguments set `[agent]` options."""
+
+    def __init__(self, client: Client, *, config_file: config.Files = (), **options: Any) -> None:
+        self._client = client
+        self._config_file, self._options = config_file, options
+        self._boot_id = uuid.uuid4().hex
+        self._seq = itertools.count(1)
+        self._instances: Instances | None = None
+        self._publishing = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._sent: dict[str, Any] | None = None
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the configuration again. If it is bad, raise and keep the old."""
+        conf = config.load(self._config_file)
+        config.override(conf, "agent", self._options)
+        self._machine = Machine(conf)
+        self._interval: float = conf.agent.report_interval
+        self._wake.set()
+
+    def set_instances(self, instances: Instances) -> None:
+        """Say what is defined here, running or stopped: each instance's id and `allocations`."""
+        self._instances = parse(_Defined, {"instances": instances}, InvalidRequest).instances
+        self._wake.set()
+
+    def publish(self) -> None:
+        """Send one report now."""
+        # Looking and numbering go together, or an older look could get the higher number.
+        with self._publishing:
+            report = self._machine.describe(self._instances)
+            self._client.update_capabilities(
+                report | {"boot_id": self._boot_id, "seq": next(self._seq)}
+            )
+            self._sent = report
+
+    def start(self) -> None:
+        """Keep publishing from a thread, through any outage, until `stop`."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="publisher", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        self._wake.set()
+        if thread:
+            thread.join()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _run(self) -> None:
+        LOG.info("Reports of %s go to %s", self._machine.name, self._client)
+        due, wait = 0.0, _FIRST_WAIT_S
+        while self._thread is threading.current_thread():
+            try:
+                if time.monotonic() >= due or self._machine.describe(self._instances) != self._sent:
+                    self.publish()
+                    # Waits start short and double: a broadcast is lost if no worker is there yet.
+                    due = time.monotonic() + min(wait, self._interval) * random.uniform(0.75, 1)
+                    wait = min(2 * wait, self._interval)
+                pause = min(_LOOK_EVERY_S, due - time.monotonic())
+            except (SchedulerError, OSError) as problem:
+                LOG.warning("Cannot report, retrying: %s", problem)
+                due, wait, pause = 0.0, _FIRST_WAIT_S, _FIRST_WAIT_S
+            self._wake.wait(pause)
+            self._wake.clear()

@@ -1,0 +1,1 @@
+"""RabbitMQ: oslo.messaging carries the calls, and kombu reads the broadcasts."""

@@ -1,0 +1,146 @@
+"""Reads the nodes' broadcasts with kombu: in order, in batches, and from a bounded queue."""
+
+import json
+import threading
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import amqp
+import tenacity
+from kombu import compression
+from oslo_log import log
+
+from scheduler.bus import topics
+from scheduler.bus.broker import FAILURES, Broker
+from scheduler.errors import Unavailable
+
+LOG = log.getLogger(__name__)
+
+# Calls wait while a batch is taken in, so it is kept small.
+_BATCH = 100
+_GATHER_S = 0.02
+_IDLE_S = 0.25
+_HEARTBEAT_S = 20
+
+
+class Audience(Protocol):
+    def hear(self, broadcasts: Sequence[object], listened_until: float | None) -> None: ...
+
+    def stop_listening(self) -> None: ...
+
+
+class Listener:
+    def __init__(
+        self,
+        broker: Broker,
+        audience: Audience,
+        queue_length: int,
+        on_connect: Callable[[Any], None],
+    ) -> None:
+        """`on_connect` gets a channel of each new connection, before anything is read."""
+        self._broker = broker
+        self._audience = audience
+        self._queue_length = queue_length
+        self._on_connect = on_connect
+        self.connected = threading.Event()
+
+    def run(self, stop: threading.Event) -> None:
+        """Listen until `stop`, however often the broker goes away."""
+        reconnecting = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(FAILURES),
+            wait=tenacity.wait_random(0.5, 1.5),
+            sleep=stop.wait,  # type: ignore[arg-type]
+            before_sleep=self._log_outage,
+        )
+        reconnecting(self._listen, stop)
+
+    def _log_outage(self, attempt: tenacity.RetryCallState) -> None:
+        assert attempt.outcome
+        if self.connected.is_set() or attempt.attempt_number % 30 == 1:
+            problem = attempt.outcome.exception()
+            LOG.warning("Cannot read broadcasts from %s, retrying: %s", self._broker.name, problem)
+        self.connected.clear()
+
+    def _listen(self, stop: threading.Event) -> None:
+        if stop.is_set():
+            return
+        connection = self._broker.connect(_HEARTBEAT_S)
+        try:
+            self._on_connect(connection.channel())
+            messages: list[Any] = []
+            channel = self._subscribe(connection.channel(), messages.append)
+            LOG.info("Reading broadcasts from %s", self._broker.name)
+            self.connected.set()
+            while not stop.is_set():
+                listened_until = _gather(connection, messages)
+                if self._deliver(messages, listened_until, stop) and messages:
+                    channel.basic_ack(messages[-1].delivery_tag, multiple=True)
+                    messages.clear()
+                connection.heartbeat_check()
+            connection.release()
+        finally:
+            connection.collect()
+            self._audience.stop_listening()
+
+    def _subscribe(self, channel: Any, on_message: Callable[[Any], None]) -> Any:
+        exchange = f"{topics.CAPABILITIES}_fanout"
+        try:
+            # Publishers fall back from a durable exchange to a transient one, never the reverse.
+            channel.exchange_declare(exchange, "fanout", durable=False, auto_delete=True)
+        except amqp.PreconditionFailed:
+            channel.exchange_declare(exchange, "fanout", durable=True, auto_delete=True)
+        queue = f"{exchange}_{uuid.uuid4().hex}"
+        arguments = {"x-queue-type": "classic", "x-max-length": self._queue_length}
+        channel.queue_declare(queue, exclusive=True, arguments=arguments)
+        channel.queue_bind(queue, exchange)
+        # Without acknowledgements the backlog would move into socket buffers, past the limit.
+        channel.basic_qos(0, _BATCH, False)
+        channel.basic_consume(queue, callback=on_message)
+        return channel
+
+    def _deliver(self, messages: list[Any], until: float | None, stop: threading.Event) -> bool:
+        """Whether the batch is done with. While the ledger is out, it is kept for another try."""
+        reports = []
+        for message in messages:
+            try:
+                reports.append(_unwrap(message))
+            except Exception as problem:
+                LOG.error(
+                    "Dropping a broadcast that is not update_capabilities(report): %r", problem
+                )
+        try:
+            self._audience.hear(reports, until)
+        except Unavailable as problem:
+            LOG.warning("Holding %d reports back: %s", len(reports), problem)
+            self._audience.stop_listening()
+            stop.wait(1)
+            return False
+        return True
+
+
+def _gather(connection: Any, messages: list[Any]) -> float | None:
+    """Read a batch. If that empties the queue, return a time before which all has been read."""
+    began, patience = time.time(), _IDLE_S
+    deadline = None
+    while len(messages) < _BATCH:
+        try:
+            connection.drain_events(timeout=patience)
+        except TimeoutError:
+            return began
+        deadline = deadline or time.monotonic() + _GATHER_S
+        patience = max(deadline - time.monotonic(), 0.001)
+    return None
+
+
+def _unwrap(message: Any) -> object:
+    body = message.body
+    if method := (message.headers or {}).get("compression"):
+        body = compression.decompress(body, method)
+    cast = json.loads(body)
+    if "oslo.message" in cast:
+        cast = json.loads(cast["oslo.message"])
+    if cast["method"] != "update_capabilities":
+        raise ValueError(f"its method is {str(cast['method'])[:80]!r}")
+    return cast["args"]["report"]

@@ -1,0 +1,42 @@
+"""`confirm`, `release` and `claim list`."""
+
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from scheduler.cli.base import Json, Lister, ShowOne
+
+if TYPE_CHECKING:
+    from scheduler.client import Client
+
+
+class _OnAClaim(ShowOne):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
+        parser.add_argument("--claim-id", metavar="ID", help="act on this claim, and no later one")
+
+
+class Confirm(_OnAClaim):
+    """Make an instance's claim permanent."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.confirm(args.instance, args.claim_id)
+
+
+class Release(_OnAClaim):
+    """End an instance's claim."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.release(args.instance, args.claim_id)
+
+
+class ListClaims(Lister):
+    """List the claims that hold capacity."""
+
+    keys = ("instance_uuid", "claim_id", "host", "state", "project_id", "allocations", "vanished")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--host", help="only those on this host")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.list_claims(args.host)

@@ -1,0 +1,147 @@
+"""`worker` and `agent`, which run until they are signalled."""
+
+import argparse
+import json
+import logging
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from scheduler.cli.base import Command
+from scheduler.errors import InvalidConfig, SchedulerError
+
+if TYPE_CHECKING:
+    from oslo_config import cfg
+
+LOG = logging.getLogger(__name__)
+
+_SHUTDOWN_LIMIT_S = 45
+
+
+class _Daemon(Command):
+    def configure(self, args: argparse.Namespace) -> "cfg.ConfigOpts":
+        """Read the configuration, and log as it says."""
+        from oslo_config import cfg
+        from oslo_log import log
+
+        from scheduler import config
+
+        conf = config.load(args.config_file, log.register_options)
+        conf.set_default("use_stderr", True)
+        if self.app.options.debug:
+            conf.set_override("debug", True)
+        try:
+            conf.set_default("default_log_levels", [*log.get_default_log_levels(), "alembic=WARN"])
+            log.setup(conf, config.PROJECT)
+        except (cfg.Error, log.LogConfigError, OSError, ValueError) as problem:
+            raise InvalidConfig(f"logging: {problem}") from None
+        # cliff would log a failure that is about to be printed as well.
+        self.app.LOG.disabled = not self.app.options.debug
+        return conf
+
+
+class Worker(_Daemon):
+    """Answer calls and read broadcasts, on the bus."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--aggregate",
+            action="append",
+            default=[],
+            metavar="NAME",
+            help="serve this one; repeatable. The default is all of them, as they come and go",
+        )
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        signals = _Signals()
+        from scheduler import worker
+
+        serving = worker.Worker(self.configure(parsed_args), parsed_args.aggregate)
+        signals.supervise(serving.run, lambda: serving.reconfigure(self.configure(parsed_args)))
+
+
+class Agent(_Daemon):
+    """Report this machine's resources and capabilities."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--once", action="store_true", help="send one report and exit")
+        parser.add_argument("--print", action="store_true", help="show the report; send nothing")
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        from scheduler import config
+        from scheduler.agent import Publisher
+        from scheduler.agent.machine import Machine
+
+        if parsed_args.print:
+            report = Machine(config.load(parsed_args.config_file)).describe(None)
+            print(json.dumps(report, indent=2), file=self.app.stdout)
+            return
+        with self.client(parsed_args) as client:
+            publisher = Publisher(client, config_file=parsed_args.config_file)
+            if parsed_args.once:
+                print(f"The report goes to {client}", file=self.app.stderr)
+                publisher.publish()
+                return
+
+            def run(stop: threading.Event) -> None:
+                with publisher:
+                    stop.wait()
+
+            def reload() -> None:
+                self.configure(parsed_args)
+                publisher.reload()
+
+            signals = _Signals()
+            self.configure(parsed_args)
+            signals.supervise(run, reload)
+
+
+class _Signals:
+    """Queues signals from the moment that it is created, for the main thread to act on."""
+
+    def __init__(self) -> None:
+        # Unlike an Event, a SimpleQueue is safe to use from a signal handler.
+        self._events: queue.SimpleQueue[int | BaseException | None] = queue.SimpleQueue()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda received, _: self._events.put(received))
+
+    def supervise(self, run: Callable[[threading.Event], None], reload: Callable[[], None]) -> None:
+        """Keep `run` going on a thread: SIGHUP reloads, and SIGTERM or SIGINT asks it to stop."""
+        stop = threading.Event()
+        threading.Thread(target=self._run, args=(run, stop), daemon=True).start()
+        while (event := self._events.get()) is not None:
+            if isinstance(event, BaseException):
+                raise event
+            if event == signal.SIGHUP:
+                try:
+                    reload()
+                    LOG.info("Reloaded the configuration")
+                except SchedulerError as problem:
+                    LOG.error("Keeping the old configuration: %s", problem)
+            elif not stop.is_set():
+                LOG.info("Stopping, once the work in hand is done")
+                stop.set()
+                _exit_after(_SHUTDOWN_LIMIT_S)
+
+    def _run(self, run: Callable[[threading.Event], None], stop: threading.Event) -> None:
+        try:
+            run(stop)
+        except BaseException as problem:
+            self._events.put(problem)
+        else:
+            self._events.put(None)
+
+
+def _exit_after(seconds: float) -> None:
+    """oslo.messaging waits for a lost broker without end, even to close."""
+
+    def give_up() -> None:
+        LOG.error("Still not stopped after %g s: exiting anyway", seconds)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,110 @@
+"""The caller's half of placing: select, confirm, build, and never leave a claim behind."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from oslo_log import log
+
+from scheduler.client import Client, Json
+from scheduler.errors import Conflict, NotFound, NoValidHost, SchedulerError
+from scheduler.model.request import with_ids
+
+__all__ = ["Outcome", "launch"]
+
+LOG = log.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How one instance ended: built under `selection`, or not built because of `error`."""
+
+    instance_uuid: str
+    #: The claim that the instance holds. After an error, one that could not be released.
+    selection: Json | None
+    error: Exception | None = None
+
+    @property
+    def built(self) -> bool:
+        return self.error is None
+
+
+def launch(
+    client: Client,
+    request: Mapping[str, Any],
+    build: Callable[[Json], object],
+    max_attempts: int = 3,
+) -> list[Outcome]:
+    """Place a request and call `build(selection)` for each instance, on up to `max_attempts` hosts.
+
+    `build` fails by raising, and must then leave nothing running. If the request itself is refused,
+    that is raised, and nothing is claimed.
+    """
+    if max_attempts < 1:
+        raise ValueError(f"max_attempts must be at least 1, not {max_attempts}")
+    request = with_ids(request)
+    selections = client.select_destinations(request)["selections"]
+    return [
+        _Launch(client, {**request, "instances": [member]}, selection).run(build, max_attempts)
+        for member, selection in zip(request["instances"], selections, strict=True)
+    ]
+
+
+class _Launch:
+    def __init__(self, client: Client, request: Json, selection: Json) -> None:
+        self._client = client
+        self._request = request
+        self._uuid: str = selection["instance_uuid"]
+        self._held: Json | None = selection
+        self._failed_hosts: list[str] = []
+
+    def run(self, build: Callable[[Json], object], attempts: int) -> Outcome:
+        error = None
+        try:
+            for _ in range(attempts):
+                selection = self._move_on() if error else self._held
+                assert selection
+                error = self._attempt(selection, build)
+                if error is None:
+                    return Outcome(self._uuid, selection)
+                LOG.warning("Instance %s failed on %s: %s", self._uuid, selection["host"], error)
+        except SchedulerError as problem:
+            problem.__cause__ = problem.__cause__ or error
+            error = problem
+        with contextlib.suppress(SchedulerError):
+            self._release()
+        return Outcome(self._uuid, self._held, error)
+
+    def _attempt(self, selection: Json, build: Callable[[Json], object]) -> Exception | None:
+        try:
+            self._client.confirm(self._uuid, selection["claim_id"])
+        except (NotFound, Conflict) as problem:
+            # The claim expired, or its device failed. The rest of that host may be fine.
+            self._release()
+            return problem
+        try:
+            build(selection)
+        except Exception as problem:
+            self._failed_hosts.append(selection["host"])
+            return problem
+        return None
+
+    def _move_on(self) -> Json:
+        """Claim the next alternate that still has room, or else ask afresh."""
+        if held := self._held:
+            for alternate in held["alternates"]:
+                with contextlib.suppress(NoValidHost, NotFound):
+                    host = alternate["host"]
+                    self._held = self._client.claim_alternate(self._uuid, host, held["claim_id"])
+                    return self._held
+        self._release()
+        ignored = [*(self._request.get("ignore_hosts") or ()), *self._failed_hosts]
+        answer = self._client.select_destinations({**self._request, "ignore_hosts": ignored})
+        self._held = selection = dict(answer["selections"][0])
+        return selection
+
+    def _release(self) -> None:
+        if self._held:
+            self._client.release(self._uuid, self._held["claim_id"])
+            self._held = None

@@ -1,0 +1,110 @@
+"""A worker: the service, on the bus."""
+
+import threading
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log
+from oslo_service import systemd
+
+from scheduler import config
+from scheduler.bus.broker import Broker
+from scheduler.bus.guard import hold_bus
+from scheduler.bus.listener import Listener
+from scheduler.bus.sender import Sender
+from scheduler.bus.servers import Servers
+from scheduler.errors import InvalidConfig, Unavailable
+from scheduler.service.service import Service
+
+LOG = log.getLogger(__name__)
+
+_TEND_EVERY_S = 0.25
+_FORWARD_TIMEOUT_S = 30
+# Callers have patience of their own, and should hear of an outage before it runs out.
+_FORWARD_PATIENCE_S = 0.7
+
+
+class Worker:
+    def __init__(self, conf: cfg.ConfigOpts, aggregates: Collection[str]) -> None:
+        if not conf.transport_url:
+            raise InvalidConfig(
+                "a worker needs [DEFAULT] transport_url; without a broker, the other commands "
+                "work with no worker"
+            )
+        broker = Broker(conf, conf.transport_url)
+        self._conf = conf
+        self._sender = Sender(broker, _FORWARD_TIMEOUT_S, _FORWARD_PATIENCE_S)
+        self._service = service = Service(
+            config.ledger_url(conf), config.settings(conf), aggregates=aggregates, bus=self._forward
+        )
+        self._servers = Servers(broker, service.methods, service.call)
+        self._listener = Listener(
+            broker,
+            service,
+            conf.scheduler.broadcast_queue_length,
+            on_connect=lambda channel: hold_bus(channel, service.ledger_id, service.ledger_name),
+        )
+        self._complaints: set[str] = set()
+
+    def run(self, stop: threading.Event) -> None:
+        """Serve until `stop`, then finish the calls in flight."""
+        LOG.info("The ledger is %s, at %s", self._service.ledger_id, self._service.ledger_name)
+        self._service.tend()
+        failures: list[Exception] = []
+        drained = threading.Event()
+
+        def listen() -> None:
+            try:
+                # It holds the bus for this ledger, so it outlasts the last call.
+                self._listener.run(drained)
+            except Exception as problem:
+                failures.append(problem)
+                stop.set()
+
+        listening = threading.Thread(target=listen, name="listener", daemon=True)
+        listening.start()
+        try:
+            while not stop.is_set():
+                self._tend()
+                stop.wait(_TEND_EVERY_S)
+        finally:
+            self._servers.drain()
+            drained.set()
+            listening.join()
+            self._sender.close()
+            self._service.close()
+        if failures:
+            raise failures[0]
+        LOG.info("Stopped")
+
+    def reconfigure(self, conf: cfg.ConfigOpts) -> None:
+        """Take up new options, and keep all state."""
+        self._service.reconfigure(config.settings(conf))
+        fixed: dict[str, Callable[[cfg.ConfigOpts], object]] = {
+            "transport_url": lambda c: c.transport_url,
+            "[database] connection": lambda c: c.database.connection,
+            "[scheduler] broadcast_queue_length": lambda c: c.scheduler.broadcast_queue_length,
+        }
+        for name, read in fixed.items():
+            if read(conf) != read(self._conf):
+                LOG.warning("%s has changed, which takes a restart", name)
+
+    def _tend(self) -> None:
+        try:
+            aggregates = self._service.tend()
+            complaints = self._service.complaints()
+        except Unavailable as problem:
+            complaints = {str(problem)}
+        else:
+            if self._listener.connected.is_set() and self._servers.serve([*aggregates, None]):
+                LOG.info("Serving %s", ", ".join(sorted(aggregates)))
+                systemd.notify_once()
+        for complaint in complaints - self._complaints:
+            LOG.error("%s", complaint)
+        self._complaints = complaints
+
+    def _forward(
+        self, context: Mapping[str, Any], aggregate: str, method: str, arguments: Mapping[str, Any]
+    ) -> Any:
+        return self._sender.call(context, [aggregate], method, arguments)
