@@ -82,7 +82,8 @@ class Machine:
         return self._last_seen[resource_class]
 
 
-def _total(key: str, text: str) -> int:
+def _total(key: str, value: object) -> int:
+    text = str(value)
     if not text.isdecimal():
         raise InvalidConfig(
             f"instance_type_extra_specs: {key} must be a whole number, not {text!r}"

@@ -1,9 +1,14 @@
 """Brings a database to this release's format."""
 
+import threading
+
 import sqlalchemy as sa
 
 from scheduler.ledger.database import Database
 from scheduler.ledger.schema import FORMAT
+
+# Alembic keeps the running migration in module globals.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def stored_format(connection: sa.Connection) -> int:
@@ -18,7 +23,7 @@ def upgrade(database: Database) -> tuple[int, int]:
     # Alembic takes longer to import than most commands take to run.
     from alembic import command, config
 
-    with database.connect(writing=True) as connection:
+    with _ONE_AT_A_TIME, database.connect(writing=True) as connection:
         before = stored_format(connection)
         if before < FORMAT:
             settings = config.Config(attributes={"connection": connection})

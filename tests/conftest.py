@@ -1,0 +1,63 @@
+import contextlib
+import os
+
+import pytest
+
+from scheduler import Client
+from scheduler.ledger.database import Database
+from scheduler.ledger.upgrade import upgrade
+from tests.support import plugins, servers
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test reads this machine's configuration, or writes to the user's own ledger."""
+    for name in [name for name in os.environ if name.startswith("OS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    # This file outranks /etc/scheduler/scheduler.conf.
+    (tmp_path / ".scheduler").mkdir()
+    (tmp_path / ".scheduler" / "scheduler.conf").touch()
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    with servers.RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with servers.PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with servers.MariaDB() as server:
+        yield server
+
+
+@pytest.fixture
+def sqlite_ledger(tmp_path):
+    return f"sqlite:///{tmp_path / 'ledger.db'}"
+
+
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+def ledger(request, sqlite_ledger):
+    """The URL of an empty ledger, on each kind of database."""
+    is_sqlite = request.param == "sqlite"
+    url = sqlite_ledger if is_sqlite else request.getfixturevalue(request.param).new_database()
+    with contextlib.closing(Database(url)) as database:
+        upgrade(database)
+    return url
+
+
+@pytest.fixture
+def connect():
+    """Opens brokerless clients, each of which has its own memory, as a worker does."""
+    with contextlib.ExitStack() as opened:
+        yield lambda url, **options: opened.enter_context(
+            Client(connection=url, plugin_modules=[plugins.MODULE], **options)
+        )

@@ -1,0 +1,44 @@
+"""Short ways to write hosts and requests."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def host(name, gpus=None, vcpus=64, ram=65536, **rest):
+    inventory = {"VCPU": vcpus, "MEMORY_MB": ram} | ({} if gpus is None else {"PGPU": gpus})
+    return {"name": name, "inventory": inventory, **rest}
+
+
+def ask(*uuids, gpus=None, vcpus=1, ram=1024, specs=None, **rest):
+    specs = (specs or {}) | ({} if gpus is None else {"gpus": f"= {gpus}"})
+    request = {"flavor": {"vcpus": vcpus, "memory_mb": ram, "extra_specs": specs}, **rest}
+    return request | {"instances": [{"uuid": uuid} for uuid in uuids]} if uuids else request
+
+
+def select(client, *uuids, **details):
+    """The selection of a request for one instance."""
+    (selection,) = client.select_destinations(ask(*uuids, **details))["selections"]
+    return selection
+
+
+def start(client, uuid, **details):
+    selection = select(client, uuid, **details)
+    client.confirm(uuid)
+    return selection
+
+
+def hosts_of(answer):
+    return [selection["host"] for selection in answer["selections"]]
+
+
+def passing(client, request):
+    return sorted(entry["host"] for entry in client.explain(request)["ranked"])
+
+
+def free(client, name, resource_class="PGPU"):
+    return client.get_host(name)["free"][resource_class]
+
+
+def governed(*hosts, stack="default", **rest):
+    return {"hosts": list(hosts), "stack": stack, **rest}

@@ -1,0 +1,139 @@
+"""free = capacity - claimed - foreign."""
+
+import pytest
+
+from scheduler import Simulation, errors
+from scheduler.engine.host import Host
+from scheduler.model.claim import Claim
+from scheduler.model.records import HostRecord
+from scheduler.model.report import Report
+from tests.support.shapes import free, host, select, start
+
+
+def cards(*names, **rest):
+    children = [{"name": name, "inventory": {"PGPU": 1}, **rest.get(name, {})} for name in names]
+    return host("h", children=children)
+
+
+@pytest.fixture
+def simulation():
+    simulation = Simulation()
+    simulation.update_capabilities(host("h", gpus=4))
+    return simulation
+
+
+def test_capacity_takes_off_the_reserve_and_then_applies_the_ratio():
+    inventory = {"VCPU": {"total": 8, "reserved": 1, "allocation_ratio": 1.5}}
+    assert free(Simulation({"hosts": [{"name": "h", "inventory": inventory}]}), "h", "VCPU") == 10
+
+
+def test_use_is_foreign_unless_a_listed_instance_explains_it(simulation):
+    start(simulation, "listed", gpus=1)
+    start(simulation, "not yet listed", gpus=1)
+    simulation.update_capabilities(host("h", gpus=4, used={"PGPU": 2}, instances=["listed"]))
+    stock = simulation.get_host("h")["providers"]["h"]["PGPU"]
+    assert stock == {"capacity": 4, "claimed": 2, "foreign": 1, "free": 1}
+
+
+def test_without_instances_a_report_includes_active_claims_but_not_pending_ones(simulation):
+    start(simulation, "active", gpus=1)
+    select(simulation, "pending", gpus=1)
+    simulation.update_capabilities(host("h", gpus=4, used={"PGPU": 2}))
+    assert free(simulation, "h") == 1
+
+
+def test_confirming_a_claim_does_not_explain_away_earlier_foreign_use(simulation):
+    simulation.update_capabilities(host("h", gpus=4, used={"PGPU": 3}))
+    start(simulation, "u1", gpus=1)
+    assert free(simulation, "h") == 0
+
+
+def test_a_released_instance_that_its_node_goes_on_listing_is_foreign(simulation):
+    start(simulation, "u1", gpus=1)
+    report = host("h", gpus=4, used={"PGPU": 1}, instances=["u1"])
+    simulation.update_capabilities(report)
+    simulation.release("u1")
+    assert free(simulation, "h") == 4
+    simulation.update_capabilities(report)
+    assert free(simulation, "h") == 3
+
+
+def test_a_fleet_files_use_is_all_foreign():
+    fleet = {"hosts": [host("h", gpus=4, used={"PGPU": 1})]}
+    simulation = Simulation(fleet)
+    start(simulation, "u1", gpus=1)
+    simulation.apply({"hosts": [host("h", gpus=4, used={"PGPU": 1}, instances=["u1"])]})
+    assert free(simulation, "h") == 2
+
+
+def test_a_count_with_instances_is_added_to_their_claims():
+    simulation = Simulation()
+    simulation.update_capabilities(host("h", capabilities={"gpus": 3}, instances=[]))
+    start(simulation, "u1", gpus=1)
+    simulation.update_capabilities(host("h", capabilities={"gpus": 1}, instances=["u1"]))
+    assert simulation.get_host("h")["providers"]["h"]["PGPU"]["capacity"] == 2
+    assert free(simulation, "h") == 1
+
+
+def test_a_count_that_falls_for_no_claim_of_ours_is_foreign_use():
+    simulation = Simulation()
+    for count in (4, 1, 2):
+        simulation.update_capabilities(host("h", capabilities={"gpus": count}))
+        assert free(simulation, "h") == count
+
+
+def test_a_broadcast_and_a_fleet_file_merge_except_in_what_is_counted():
+    declared = host("h", gpus=8, topology={"zone": "z1", "rack": "r1"})
+    simulation = Simulation({"hosts": [declared | {"capabilities": {"a": 1, "b": 1, "gpus": 8}}]})
+    simulation.update_capabilities(host("h", topology={"rack": "r2"}, capabilities={"b": 2}))
+    merged = simulation.get_host("h")
+    assert merged["topology"] == {"zone": "z1", "rack": "r2"}
+    assert merged["capabilities"] == {"a": 1, "b": 2}
+    assert "PGPU" not in merged["free"]
+
+
+def test_a_fault_covers_the_providers_below_it():
+    numa = {"name": "numa0", "fault": "too hot", "children": cards("gpu0")["children"]}
+    simulation = Simulation({"hosts": [host("h", children=[numa])]})
+    assert simulation.get_host("h")["faults"] == {"h/numa0/gpu0": "too hot"}
+    with pytest.raises(errors.NoValidHost):
+        select(simulation, gpus=1)
+
+
+def test_a_claim_whose_path_vanishes_counts_against_the_new_paths(simulation):
+    start(simulation, "old", gpus=3)
+    simulation.update_capabilities(cards("gpu0", "gpu1", "gpu2", "gpu3"))
+    assert simulation.list_claims()[0]["vanished"] == ["h"]
+    start(simulation, "new", gpus=1)
+    assert free(simulation, "h") == 0
+    simulation.release("old")
+    assert free(simulation, "h") == 3
+
+
+def test_such_a_claim_is_charged_where_the_node_sees_it(simulation):
+    start(simulation, "old", gpus=1)
+    report = cards("gpu0", "gpu1", gpu1={"used": {"PGPU": 1}})
+    simulation.update_capabilities(report | {"instances": ["old"]})
+    assert free(simulation, "h") == 1
+    assert "h/gpu0" in select(simulation, gpus=1)["allocations"]
+
+
+def test_a_lost_card_does_not_count_against_those_that_remain():
+    simulation = Simulation()
+    simulation.update_capabilities(cards("gpu0", "gpu1"))
+    assert "h/gpu0" in start(simulation, "u1", gpus=1)["allocations"]
+    simulation.update_capabilities(cards("gpu1"))
+    assert simulation.list_claims()[0]["vanished"] == ["h/gpu0"]
+    assert free(simulation, "h") == 1
+
+
+@pytest.mark.parametrize(
+    ("spans", "most"),
+    [([(0, 10), (10, 20)], 1), ([(0, 10), (9, 20)], 2), ([(0, None), (5, 6), (7, None)], 2)],
+)
+def test_claims_count_together_only_while_they_overlap(spans, most):
+    record = HostRecord("h", declared=Report.model_validate(host("h", gpus=4)))
+    claims = {
+        str(span): Claim(str(span), str(span), "h", {"h": {"PGPU": 1000}}, *span) for span in spans
+    }
+    assert Host(record, {}, claims).free("PGPU") == (4 - most) * 1000

@@ -1,0 +1,73 @@
+import pytest
+
+from scheduler import Simulation, errors
+from scheduler.conductor import launch
+from tests.support.shapes import ask, host, start
+
+
+class Builder:
+    def __init__(self, simulation, broken="", meanwhile=lambda: None):
+        self.simulation, self.broken, self.meanwhile, self.tried = simulation, broken, meanwhile, []
+
+    def __call__(self, selection):
+        states = {claim["claim_id"]: claim["state"] for claim in self.simulation.list_claims()}
+        self.tried.append((selection["host"], states[selection["claim_id"]]))
+        if len(self.tried) == 1:
+            self.meanwhile()
+        if selection["host"] in self.broken:
+            raise OSError(f"no disk on {selection['host']}")
+
+
+def cloud(names, **options):
+    return Simulation({"hosts": [host(name, gpus=1) for name in names]}, **options)
+
+
+def claims(simulation):
+    return {claim["instance_uuid"]: claim["host"] for claim in simulation.list_claims()}
+
+
+def test_a_failed_build_moves_to_an_alternate_and_each_is_confirmed_first():
+    simulation = cloud("abc")
+    build = Builder(simulation, broken="a")
+    (outcome,) = launch(simulation, ask("u1", gpus=1), build)
+    assert build.tried == [("a", "active"), ("b", "active")]
+    assert (outcome.built, outcome.selection["host"]) == (True, "b")
+    assert claims(simulation) == {"u1": "b"}
+
+
+def test_scenario_5_when_the_alternate_has_filled_it_asks_again_without_the_failed_host():
+    simulation = cloud("abc", max_alternates=1)
+    build = Builder(simulation, "a", meanwhile=lambda: start(simulation, "rival", gpus=1))
+    (outcome,) = launch(simulation, ask("u1", gpus=1), build)
+    assert [name for name, _ in build.tried] == ["a", "c"]
+    assert outcome.built
+    assert claims(simulation) == {"rival": "b", "u1": "c"}
+
+
+def test_scenario_5_with_nowhere_left_it_ends_refused_and_holding_nothing():
+    simulation = cloud("ab")
+    build = Builder(simulation, "a", meanwhile=lambda: start(simulation, "rival", gpus=1))
+    (outcome,) = launch(simulation, ask("u1", gpus=1), build)
+    assert (outcome.built, outcome.selection) == (False, None)
+    assert isinstance(outcome.error, errors.NoValidHost)
+    assert str(outcome.error.__cause__) == "no disk on a"
+    assert claims(simulation) == {"rival": "b"}
+
+
+def test_it_gives_up_after_its_attempts():
+    simulation = cloud("abcd")
+    (outcome,) = launch(simulation, ask(gpus=1), Builder(simulation, "abcd"), max_attempts=2)
+    assert (str(outcome.error), claims(simulation)) == ("no disk on b", {})
+
+
+def test_a_claim_that_expired_behind_a_slow_build_is_asked_for_again():
+    simulation = cloud("ab")
+    build = Builder(simulation, meanwhile=lambda: simulation.advance(301))
+    outcomes = launch(simulation, ask(gpus=1, count=2), build)
+    assert [outcome.built for outcome in outcomes] == [True, True]
+    assert sorted(claims(simulation).values()) == ["a", "b"]
+
+
+def test_a_refused_request_is_raised():
+    with pytest.raises(errors.NoValidHost):
+        launch(cloud("a"), ask(gpus=1, count=2), print)

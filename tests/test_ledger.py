@@ -1,0 +1,166 @@
+"""Several processes' worth of memory on one ledger, on each database."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from scheduler import errors
+from scheduler.ledger import schema, session
+from scheduler.ledger.database import Database
+from scheduler.ledger.upgrade import stored_format, upgrade
+from tests.support import plugins
+from tests.support.shapes import ask, free, governed, host, select, start
+
+
+def execute(url, statement):
+    with contextlib.closing(Database(url)) as database, database.connect(writing=True) as sql:
+        result = sql.execute(sa.text(statement))
+        rows = result.all() if result.returns_rows else None
+        sql.commit()
+        return rows
+
+
+def everything(client):
+    hosts = [client.get_host(entry["name"]) for entry in client.list_hosts()]
+    return hosts, client.list_claims(), client.explain({"flavor": "m1"}), client.apply({})
+
+
+def test_the_migrations_build_the_schema(ledger):
+    with contextlib.closing(Database(ledger)) as database:
+        assert upgrade(database) == (schema.FORMAT, schema.FORMAT)
+        with database.connect() as connection:
+            assert stored_format(connection) == schema.FORMAT
+            assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+
+
+def test_a_follower_and_a_newcomer_see_all_that_the_writer_does(ledger, connect):
+    writer, follower = connect(ledger), connect(ledger)
+    assert follower.list_hosts() == []
+    names = ["gpu01", "GPU01", "gpu01 ", "графика 🚀", "o'brien%"]
+    writer.apply(
+        {
+            "hosts": [host(name, gpus={"total": 2, "step_size": 0.25}) for name in names],
+            "stacks": {"s": {"filters": [{"name": f"{plugins.MODULE}.RoleFilter", "key": "k"}]}},
+            "aggregates": {"any": {"hosts": "*", "stack": "s", "accepts": {}}},
+            "flavors": {"m1": {"vcpus": 1, "extra_specs": {"gpus": "0.25"}}},
+            "disabled": {"GPU01": "nul \0 inside"},
+        }
+    )
+    writer.update_capabilities(host("counted", capabilities={"gpus": 2}, used={"VCPU": 3}))
+    answer = writer.select_destinations(ask(*names, gpus=0.25))
+    assert follower.select_destinations(ask(*names, gpus=0.25)) == answer
+    writer.confirm(names[0])
+    writer.release(names[1])
+    writer.claim_alternate(names[2], "o'brien%")
+    assert len(writer.list_claims()) == 4
+    assert everything(follower) == everything(connect(ledger)) == everything(writer)
+
+
+@pytest.fixture
+def rivals(ledger, connect):
+    """Two clients, where `plugins.interruptions` run between one's choosing and its commit."""
+    ours, theirs = connect(ledger), connect(ledger)
+    stack = {"filters": [f"{plugins.MODULE}.Interrupted"]}
+    ours.apply({"hosts": [host("a", gpus=1), host("b", gpus=1)], "stacks": {"default": stack}})
+    return ours, theirs
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        lambda rival: select(rival, "theirs", gpus=1),
+        lambda rival: rival.update_capabilities(host("a", gpus=1, used={"PGPU": 1})),
+        lambda rival: rival.apply({"disabled": {"a": "repair"}}),
+        lambda rival: rival.apply({"aggregates": {"private": governed("a")}}),
+    ],
+    ids=["claim", "report", "disabling", "routing"],
+)
+def test_a_choice_that_went_stale_before_its_commit_is_made_again(rivals, meanwhile):
+    ours, theirs = rivals
+    plugins.interruptions.append(lambda: meanwhile(theirs))
+    assert select(ours, "ours", gpus=1)["host"] == "b"
+
+
+def test_one_request_sent_to_two_workers_at_once_makes_one_claim(rivals):
+    ours, theirs = rivals
+    start(theirs, "leaving", gpus=1)
+    answers = []
+
+    def meanwhile():
+        theirs.release("leaving")  # so that the rival chooses another host than we did
+        answers.append(select(theirs, "u1", gpus=1))
+
+    plugins.interruptions.append(meanwhile)
+    assert [select(ours, "u1", gpus=1)] == answers
+    assert len(ours.list_claims()) == 1
+
+
+def test_a_worker_that_is_further_behind_than_the_log_reads_everything(
+    ledger, connect, monkeypatch
+):
+    monkeypatch.setattr(session, "REVISIONS_KEPT", 10)
+    busy, asleep = connect(ledger), connect(ledger)
+    busy.apply({"hosts": [host("h", gpus=200, vcpus=200, ram=10**6)]})
+    start(asleep, "gone", gpus=5)
+    busy.release("gone")
+    for _ in range(100):
+        select(busy, gpus=1)
+    assert execute(ledger, "SELECT count(*) FROM changes")[0][0] < 20
+    assert free(asleep, "h") == 100
+
+
+def test_a_failed_write_is_an_outage_and_leaves_memory_as_the_ledger_is(ledger, connect):
+    client = connect(ledger)
+    client.apply({"hosts": [host("h", gpus=1)]})
+    execute(ledger, "ALTER TABLE changes RENAME TO away")
+    with pytest.raises(errors.Unavailable):
+        select(client, gpus=1)
+    execute(ledger, "ALTER TABLE away RENAME TO changes")
+    assert (free(client, "h"), connect(ledger).list_claims()) == (1, [])
+
+
+@pytest.mark.parametrize("kind", ["postgresql", "mariadb"])
+def test_a_server_needs_db_upgrade_and_may_restart_under_a_client(kind, request, connect):
+    server = request.getfixturevalue(kind)
+    url = server.new_database()
+    with pytest.raises(errors.InvalidConfig, match="run 'scheduler db upgrade'"):
+        connect(url)
+    with contextlib.closing(Database(url)) as database:
+        assert upgrade(database) == (0, schema.FORMAT)
+    asks_meanwhile, sleeps_through = connect(url), connect(url)
+    asks_meanwhile.apply({"hosts": [host("h", gpus=2)]})
+    start(sleeps_through, "u1", gpus=1)
+    server.stop()
+    try:
+        with pytest.raises(errors.Unavailable, match="cannot be used"):
+            select(asks_meanwhile, gpus=1)
+    finally:
+        server.start()
+    assert free(asks_meanwhile, "h") == free(sleeps_through, "h") == 1
+
+
+def test_several_may_create_one_sqlite_file_at_once(sqlite_ledger, connect):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: connect(sqlite_ledger).apply({"hosts": [host(n)]}), "abcd"))
+    assert len(connect(sqlite_ledger).list_hosts()) == 4
+
+
+def test_a_later_format_is_used_only_if_it_allows_this_one(sqlite_ledger, connect):
+    connect(sqlite_ledger).apply({"hosts": [host("h")]})
+    execute(sqlite_ledger, "UPDATE alembic_version SET version_num = '0099'")
+    assert select(connect(sqlite_ledger))["host"] == "h"
+    execute(sqlite_ledger, "UPDATE head SET oldest_usable_format = 99")
+    with pytest.raises(errors.Unavailable, match="needs a newer release"):
+        select(connect(sqlite_ledger))
+
+
+def test_a_file_that_is_no_database_is_left_alone(tmp_path, connect):
+    file = tmp_path / "notes.txt"
+    file.write_text("these are somebody's notes" * 10)
+    with pytest.raises(errors.Unavailable, match="not a database"):
+        connect(f"sqlite:///{file}")
+    assert file.read_text() == "these are somebody's notes" * 10

@@ -1,0 +1,192 @@
+"""Ordering and silence. Listening workers are driven as the bus drives them, on a moved clock."""
+
+import contextlib
+
+import pytest
+
+from scheduler import Simulation, config
+from scheduler.ledger.ledger import Ledger
+from scheduler.service.service import Service
+from tests.support.shapes import ask, free, host, start
+
+
+def report(used, seq=None, boot_id="first", **rest):
+    return host("h", gpus=4, used={"PGPU": used}, seq=seq, boot_id=boot_id if seq else None, **rest)
+
+
+def free_after(simulation, *reports):
+    for one in reports:
+        simulation.update_capabilities(one)
+    return free(simulation, "h")
+
+
+def test_scenario_15_a_late_report_brings_no_capacity_back():
+    assert free_after(Simulation(), report(3, seq=8), report(0, seq=7)) == 1
+
+
+def test_scenario_15_nor_does_one_that_predates_a_claim():
+    simulation = Simulation()
+    simulation.update_capabilities(report(0, seq=6, instances=[]))
+    start(simulation, "u1", gpus=4)
+    assert free_after(simulation, report(0, seq=7, instances=[])) == 0
+
+
+def test_scenario_15_a_restarted_agent_counts_from_one_and_its_old_self_is_dropped():
+    simulation = Simulation()
+    assert free_after(simulation, report(0, seq=99), report(2, seq=1, boot_id="second")) == 2
+    assert free_after(simulation, report(0, seq=100)) == 2
+
+
+def test_scenario_15_an_agent_is_believed_again_after_a_single_run_beside_it():
+    simulation = Simulation()
+    free_after(simulation, report(0, seq=5), report(1, seq=1, boot_id="once"))
+    simulation.advance(29)
+    assert free_after(simulation, report(3, seq=6)) == 3
+    simulation.advance(1)
+    assert free_after(simulation, report(3, seq=7)) == 1
+    assert free_after(simulation, report(0, seq=6)) == 1
+
+
+def test_without_sequence_keys_arrival_order_counts():
+    assert free_after(Simulation(), report(3, seq=8), report(1), report(2)) == 2
+
+
+def test_a_silent_host_goes_down_and_comes_back_but_a_declared_one_never_does():
+    simulation = Simulation({"hosts": [host("declared")]})
+    simulation.update_capabilities(report(0, seq=1))
+    simulation.advance(89)
+    assert simulation.get_host("h")["up"]
+    simulation.advance(1)
+    assert [entry["up"] for entry in simulation.list_hosts()] == [True, False]
+    simulation.update_capabilities(report(0, seq=1))
+    assert simulation.get_host("h")["up"]
+
+
+def test_an_unknown_key_in_a_broadcast_is_a_warning_given_once(caplog):
+    newer = report(1, children=[{"name": "nic", "speed": 100}])
+    assert free_after(Simulation(), newer, newer) == 3
+    assert caplog.text.count("unknown key children[0].speed") == 1
+
+
+class World:
+    def __init__(self, ledger):
+        self.ledger, self.now, self.listening, self.started = ledger, 1000.0, [], []
+
+    def start_worker(self):
+        worker = Service(self.ledger, config.settings(config.load(())), clock=lambda: self.now)
+        self.started.append(worker)
+        self.listening.append(worker)
+        self.wait(0)
+        return worker
+
+    def wait(self, seconds):
+        for step in [0, *[1] * seconds]:
+            self.now += step
+            for worker in self.listening:
+                worker.hear([], self.now)
+                worker.tend()
+
+    def broadcast(self, *reports):
+        for worker in self.listening:
+            worker.hear(reports, self.now)
+
+
+@pytest.fixture
+def world(sqlite_ledger):
+    world = World(sqlite_ledger)
+    yield world
+    for worker in world.started:
+        worker.close()
+
+
+def call(worker, method, **arguments):
+    return worker.call({}, None, method, arguments)
+
+
+def is_up(worker, name="h"):
+    return call(worker, "get_host", name=name)["up"]
+
+
+def test_scenario_14_a_restarted_worker_answers_at_once_and_correctly(world):
+    killed = world.start_worker()
+    world.broadcast(host("dead", gpus=8))
+    for seq in (1, 2):
+        world.wait(60)
+        world.broadcast(report(1, seq=seq))
+    call(killed, "select_destinations", request=ask("u1", gpus=1))
+    world.wait(59)
+    world.listening.clear()
+    world.wait(200)
+
+    restarted = world.start_worker()
+    assert (is_up(restarted), is_up(restarted, "dead")) == (True, False)
+    assert call(restarted, "explain", request=ask(gpus=1, count=9))["fits"] == {"default": 2}
+    world.broadcast(report(0, seq=1))
+    assert call(restarted, "get_host", name="h")["free"]["PGPU"] == 2
+
+
+def test_silence_counts_only_while_listening(world):
+    worker = world.start_worker()
+    world.broadcast(report(0, seq=1))
+    world.listening.clear()
+    worker.stop_listening()
+    world.wait(500)
+    assert is_up(worker)
+    world.listening.append(worker)
+    world.wait(89)
+    assert is_up(worker)
+    world.wait(1)
+    assert not is_up(worker)
+
+
+def test_a_worker_that_wakes_from_a_freeze_reads_its_backlog_before_judging(world):
+    worker = world.start_worker()
+    world.broadcast(report(0, seq=1))
+    world.now += 500
+    assert is_up(worker)
+
+
+def test_a_host_that_another_worker_still_hears_is_not_marked_down(world):
+    hearing, unlucky = world.start_worker(), world.start_worker()
+    for seq in range(1, 8):
+        hearing.hear([report(0, seq=seq)], world.now)
+        world.wait(30)
+        assert is_up(unlucky)
+
+
+def test_a_command_on_a_workers_ledger_does_not_judge_the_bus(world, connect):
+    world.start_worker()
+    world.broadcast(report(0, seq=1))
+    assert connect(world.ledger).get_host("h")["up"]  # decades later, by the real clock
+
+
+def test_a_lagging_worker_neither_rewinds_a_host_nor_recounts_it(world):
+    quick, slow = world.start_worker(), world.start_worker()
+    backlog = [report(0, seq=1), report(3, seq=2)]
+    quick.hear(backlog, world.now)
+    call(quick, "select_destinations", request=ask("u1", gpus=1))
+    call(quick, "confirm", instance_uuid="u1")
+    for late in backlog:
+        slow.hear([late], world.now)
+        assert call(quick, "get_host", name="h")["free"]["PGPU"] == 0
+
+
+def test_every_report_of_a_batch_counts_and_a_bad_one_harms_no_other(world, caplog):
+    worker = world.start_worker()
+    counts = [host("h", capabilities={"gpus": count}) for count in (1, 3, 2)]
+    world.broadcast(counts[0], host("bad", gpus=-1), "nonsense", *counts[1:])
+    assert call(worker, "get_host", name="h")["providers"]["h"]["PGPU"]["capacity"] == 3
+    assert (
+        "report of 'bad': inventory.PGPU.total: must be greater than or equal to 0" in caplog.text
+    )
+
+
+def test_unchanged_reports_write_nothing_even_after_a_restart(world):
+    tree = report(1, capabilities={"a": [1.0, {"b": None}]}, children=[host("n", gpus=1)])
+    world.start_worker()
+    world.broadcast(tree)
+    world.listening.clear()
+    world.start_worker()
+    world.broadcast(tree, tree)
+    with contextlib.closing(Ledger(world.ledger)) as ledger, ledger.session() as session:
+        assert session.revision == 1
