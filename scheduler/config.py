@@ -48,6 +48,11 @@ def load(
     except cfg.ConfigFileParseError as problem:
         # oslo.config quotes the line, which may hold a password.
         raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
+    except cfg.NoSuchOptError:
+        # What follows the $ is most likely part of a password.
+        raise InvalidConfig(
+            "configuration: a $ in a value names no option; write it as $$"
+        ) from None
     except (cfg.Error, OSError, UnicodeError) as problem:
         raise InvalidConfig(f"configuration: {problem}") from None
     except SystemExit:

@@ -60,7 +60,7 @@ class Broker:
             connect_timeout=_PATIENCE_S,
             transport_options={"read_timeout": _PATIENCE_S, "write_timeout": _PATIENCE_S},
         )
-        connection.connect()
+        connection.ensure_connection(max_retries=0)
         return connection
 
     def _tls(self, hostname: str) -> Any:

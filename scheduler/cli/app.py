@@ -96,4 +96,4 @@ class Scheduler(App):
 
 
 def main(argv: list[str] | None = None) -> int:
-    return Scheduler().run(sys.argv[1:] if argv is None else argv)
+    return Scheduler().run((sys.argv[1:] if argv is None else argv) or ["help"])

@@ -1,0 +1,118 @@
+import contextlib
+import json
+import signal
+import sqlite3
+import sys
+
+import pytest
+
+from scheduler import errors
+from tests.support.cloud import write_config
+from tests.support.documents import example
+from tests.support.shapes import ask, free, governed, host, select, start
+from tests.support.waiting import wait_until
+
+FANOUT = "scheduler-capabilities_fanout"
+
+
+def publish_raw(cloud, *bodies):
+    with cloud.broker.connect() as connection:
+        producer = connection.Producer()
+        for body in bodies:
+            producer.publish(
+                body, exchange=FANOUT, content_type="application/json", content_encoding="utf-8"
+            )
+
+
+def cast(report):
+    return json.dumps({"method": "update_capabilities", "args": {"report": report}})
+
+
+def test_the_documented_node_and_conductor_need_only_oslo_messaging(cloud):
+    cloud.seed({"aggregates": {"gpu": governed("gpu-*")}})
+    cloud.worker("gpu")
+    without_us = "import sys; sys.modules['scheduler'] = None\n"
+
+    def run(heading):
+        return cloud.run(
+            sys.executable, "-c", without_us + example("docs/bus.md", heading), cloud.broker.url
+        )
+
+    run("A node")
+    wait_until(lambda: cloud.host("gpu-01"))
+    conductor = run("A conductor")
+    assert conductor.wait(60) == 0, conductor.log
+    assert conductor.log.count("starts on gpu-01") == 2
+    assert "NoValidHost: aggregate 'gpu': of 1 host, 1 short of PGPU" in conductor.log
+    assert [claim["state"] for claim in cloud.client.list_claims()] == ["active", "active"]
+
+
+def test_scenario_9_with_an_agent_that_is_reconfigured_and_then_falls_silent(cloud, tmp_path):
+    cloud.configure(host_timeout=2)
+    cloud.worker()
+
+    def configure(gpus):
+        pairs = f"cpu_arch:x86_64, gpu_arch:fermi, gpus:{gpus}, hypervisor_type:LXC"
+        options = {"host": "node", "report_interval": 0.2, "instance_type_extra_specs": pairs}
+        return write_config(tmp_path / "agent.conf", agent=options)
+
+    agent = cloud.spawn("agent", f"--config-file={configure(2)}")
+    agent.wait_for(f"Reports of node go to the broker at 127.0.0.1:{cloud.broker.port}")
+    wait_until(lambda: cloud.host("node"))
+    specs = {"cpu_arch": "s== x86_64", "gpu_arch": "s== fermi", "hypervisor_type": "s== LXC"}
+    wanted = {"gpus": 1, "vcpus": 0, "ram": 1, "specs": specs}
+    cloud.client.select_destinations(ask(count=2, **wanted))
+    with pytest.raises(errors.NoValidHost, match="short of PGPU"):
+        select(cloud.client, **wanted)
+
+    configure(3)
+    agent.send_signal(signal.SIGHUP)
+    wait_until(lambda: free(cloud.client, "node") == 1)
+    agent.terminate()
+    assert agent.wait(60) == 0
+    wait_until(lambda: not cloud.host("node")["up"])
+    assert len(cloud.client.list_claims("node")) == 2
+
+
+def test_scenario_14_a_worker_that_was_killed_answers_at_once_when_restarted(cloud):
+    worker = cloud.worker()
+    cloud.broadcast(host("h", gpus=3, used={"PGPU": 1}))
+    start(cloud.client, "u1", gpus=1)
+    worker.kill()
+    cloud.worker()
+    assert select(cloud.client, gpus=1)["host"] == "h"
+    with pytest.raises(errors.NoValidHost, match="short of PGPU"):
+        select(cloud.client, gpus=1)
+
+
+def test_scenario_15_late_reports_and_garbage_change_nothing(cloud):
+    worker = cloud.worker()
+    cloud.broadcast(host("h", gpus=2, used={"PGPU": 2}, boot_id="b", seq=8))
+    late, bad = host("h", gpus=2, boot_id="b", seq=7), host("h", gpus="two", boot_id="b", seq=9)
+    garbage = ["not json", "[]", "7", '{"method": "other"}', '{"oslo.message": 1}', "[" * 10**5]
+    publish_raw(cloud, *garbage, cast(late), cast(bad), cast(None), cast({"name": "\ud800"}))
+    cloud.broadcast(host("newer", novelty=1))
+    assert free(cloud.client, "h") == 0
+    assert worker.log.count("Dropping a broadcast") == len(garbage)
+    assert "report of 'h': inventory.PGPU.total: must be a valid integer, not 'two'" in worker.log
+    assert "unknown key novelty" in worker.log
+
+
+def test_a_stalled_workers_queue_keeps_only_the_newest_reports(cloud):
+    cloud.configure(broadcast_queue_length=50)
+    worker = cloud.worker()
+    worker.send_signal(signal.SIGSTOP)
+    publish_raw(cloud, *(cast({"name": f"h{number}"}) for number in range(1000)))
+    worker.send_signal(signal.SIGCONT)
+    wait_until(lambda: cloud.host("h999"))
+    assert len(cloud.client.list_hosts()) < 500
+
+
+def test_reports_wait_out_an_outage_of_the_ledger(cloud, tmp_path):
+    worker = cloud.worker()
+    with contextlib.closing(sqlite3.connect(tmp_path / "ledger.db", isolation_level=None)) as sql:
+        sql.execute("ALTER TABLE hosts RENAME TO away")
+        cloud.client.update_capabilities(host("h"))
+        worker.wait_for("Holding 1 reports back")
+        sql.execute("ALTER TABLE away RENAME TO hosts")
+    assert wait_until(lambda: cloud.host("h"))["up"]

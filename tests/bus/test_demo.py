@@ -1,0 +1,19 @@
+from tests.support.shapes import host
+from tests.test_commands import assert_tells_the_story
+
+
+def test_the_demo_runs_as_processes_on_a_broker_and_leaves_the_real_ledger_alone(cloud, tmp_path):
+    demo = cloud.spawn("demo")
+    assert demo.wait(120) == 0, demo.log
+    assert f"is a process on the broker at 127.0.0.1:{cloud.broker.port}" in demo.log
+    assert_tells_the_story(demo.log)
+    assert not (tmp_path / "ledger.db").exists()
+
+
+def test_the_demo_keeps_off_a_bus_that_is_in_use(cloud):
+    cloud.seed({"hosts": [host("real")]})
+    cloud.worker()
+    demo = cloud.spawn("demo")
+    assert demo.wait(120) == 1
+    assert "this bus belongs to another ledger" in demo.log
+    assert [entry["name"] for entry in cloud.client.list_hosts()] == ["real"]

@@ -1,0 +1,159 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from scheduler import errors
+from tests.support.cloud import write_config
+from tests.support.plugins import MODULE
+from tests.support.shapes import ROOT, ask, free, governed, host, select, start
+from tests.support.waiting import wait_until
+
+
+def test_workers_pass_on_what_they_do_not_serve(cloud):
+    odd = "β.gpu #1"
+    aggregates = {"first": governed("a", priority=1), odd: governed("b*"), "ssd": {"hosts": "b2"}}
+    cloud.seed({"hosts": [host(n, gpus=1) for n in ("a", "b1", "b2")], "aggregates": aggregates})
+    first, second = cloud.workers("first", odd)
+    client = cloud.connect(context={"request_id": "req-of-the-test"})
+    with cloud.broker.connect() as connection:
+        queue = connection.channel().queue_declare("scheduler.%CE%B2%2Egpu%20%231", passive=True)
+        assert queue.consumer_count == 1
+
+    # scheduler-any alternates between the two, so everything is asked an even number of times.
+    for _ in range(2):
+        assert client.explain(ask(gpus=1, count=2))["fits"] == {"first": 1, odd: 2}
+    for _ in range(2):
+        assert select(client, aggregate="ssd")["host"] == "b2"
+    assert select(client, "moving", aggregate=odd)["host"] == "b1"
+    for name in ("b2", "b1"):
+        assert client.claim_alternate("moving", name)["host"] == name
+    assert [select(client, gpus=1)["aggregate"] for _ in range(3)] == ["first", odd, odd]
+    with pytest.raises(errors.NoValidHost, match=f"'first': .*; aggregate '{odd}': of 2 hosts"):
+        select(client, gpus=1)
+
+    assert (first.log.count(" in first\n"), first.log.count(f" in {odd}\n")) == (1, 0)
+    assert "[None req-of-the-test " in second.log
+
+
+def test_a_worker_for_all_aggregates_follows_them_as_they_come_and_go(cloud):
+    worker = cloud.worker()
+    cloud.client.apply({"hosts": [host("h")], "aggregates": {"new": governed("h")}})
+    assert select(cloud.client, aggregate="new")["host"] == "h"
+    worker.wait_for("Serving default, new\n")
+    cloud.client.apply({}, prune=True)
+    worker.wait_for("Serving default\n", times=2)
+    with pytest.raises(errors.InvalidRequest, match="no aggregate is named 'new'"):
+        select(cloud.client, aggregate="new")
+
+
+def test_a_filter_in_its_own_package_sees_three_ids_and_only_its_worker_needs_it(cloud, tmp_path):
+    source = shutil.copytree(ROOT / "tests/plugin_package", tmp_path / "source")
+    site, seen = tmp_path / "site", tmp_path / "seen"
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
+    cloud.spawn("worker", "--aggregate=watched", paths=[site]).wait_for("Serving")
+    cloud.client.apply(
+        {
+            "hosts": [host("a"), host("b")],
+            "stacks": {"custom": {"filters": [{"name": "WitnessFilter", "file": str(seen)}]}},
+            "aggregates": {"watched": governed("a", stack="custom"), "plain": governed("b")},
+        }
+    )
+    without_it = cloud.worker("plain")
+
+    instances = [{"properties": {"role": role}} for role in ("db", "web", "cache")]
+    answer = cloud.client.select_destinations(ask(instances=instances, aggregate="watched"))
+    ids = [selection["instance_uuid"] for selection in answer["selections"]]
+    assert len(set(ids)) == 3
+    assert list(map(json.loads, seen.read_text().splitlines())) == [
+        [ids[index], index, instance["properties"]] for index, instance in enumerate(instances)
+    ]
+    assert select(cloud.client, aggregate="plain")["host"] == "b"
+    assert "WitnessFilter" not in without_it.log
+    cloud.worker("watched").wait_for("'watched' cannot be served: stacks.custom.filters.Witness")
+
+
+def test_a_worker_with_another_ledger_refuses_to_serve(cloud, tmp_path):
+    cloud.seed({"hosts": [host("h")]})
+    first = cloud.worker()
+    other = write_config(
+        tmp_path / "other.conf", database={"connection": f"sqlite:///{tmp_path}/2"}
+    )
+    second = cloud.spawn("worker", f"--config-file={other}")
+    assert second.wait(60) == 1
+    assert "refusing to serve: this bus belongs to another ledger" in second.log.splitlines()[-1]
+    assert "Traceback" not in second.log
+    assert "Serving" not in second.log
+    assert select(cloud.client)["host"] == "h"
+
+    first.terminate()
+    assert first.wait(60) == 0
+    cloud.spawn("worker", f"--config-file={other}").wait_for("Serving")
+
+
+def test_sigterm_finishes_the_call_in_flight(cloud, tmp_path):
+    gate = {"name": f"{MODULE}.Gate", "folder": str(tmp_path)}
+    cloud.seed({"hosts": [host("h")], "stacks": {"default": {"filters": [gate]}}})
+    worker = cloud.worker()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(select, cloud.client)
+        wait_until((tmp_path / "entered").exists)
+        worker.terminate()
+        worker.wait_for("Stopping")
+        (tmp_path / "open").touch()
+        assert call.result()["host"] == "h"
+    assert worker.wait(60) == 0
+
+
+def test_sighup_rereads_the_configuration_and_keeps_state(cloud):
+    worker = cloud.worker()
+    for name in "abc":
+        cloud.broadcast(host(name, gpus=2, capabilities={"fpgas": 1}))
+    assert len(start(cloud.client, "u1", gpus=1)["alternates"]) == 2
+
+    cloud.configure(max_alternates=1, countable_capabilities="gpus:PGPU, fpgas:FPGA")
+    worker.send_signal(signal.SIGHUP)
+    worker.wait_for("Reloaded")
+    assert (free(cloud.client, "a"), free(cloud.client, "a", "FPGA")) == (1, 1)
+    assert len(select(cloud.client)["alternates"]) == 1
+
+    cloud.configure(max_alternates="many")
+    worker.send_signal(signal.SIGHUP)
+    worker.wait_for("Keeping the old configuration")
+    assert len(select(cloud.client)["alternates"]) == 1
+
+
+def test_bad_calls_raise_our_own_errors_and_leave_the_worker_serving(cloud):
+    cloud.seed({"hosts": [host("h")]})
+    worker, client = cloud.worker(), cloud.client
+    tenant = cloud.connect(context={"project_id": "ml", "roles": ["member"]})
+    select(client, "u1")
+    for error, cause, call in [
+        (errors.InvalidRequest, "request.flavor.vcpus: must be", lambda: select(client, vcpus=-1)),
+        (
+            errors.InvalidRequest,
+            "request.aggregate: no agg",
+            lambda: select(client, aggregate="x" * 200),
+        ),
+        (
+            errors.InvalidRequest,
+            "report: name: is required",
+            lambda: client.update_capabilities({}),
+        ),
+        (errors.InvalidPolicy, "stack: unknown key", lambda: client.apply({"stack": {}})),
+        (errors.NoValidHost, "aggregate 'default': of 1 host", lambda: select(client, gpus=1)),
+        (errors.NotFound, "no host is named", lambda: client.get_host("x")),
+        (errors.Conflict, "instance 'u1' has a claim", lambda: select(client, "u1", vcpus=2)),
+        (errors.Forbidden, "instance 'u1' belongs to another", lambda: tenant.release("u1")),
+    ]:
+        with pytest.raises(error, match=f"^{cause}[^\n]*$") as raised:
+            call()
+        assert type(raised.value) is error
+    assert client.apply({})["version"] == 1
+    assert [claim["instance_uuid"] for claim in client.list_claims()] == ["u1"]
+    assert "Traceback" not in worker.log

@@ -1,0 +1,153 @@
+"""The commands with no broker, on the SQLite file in the user's state directory."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from scheduler.cli.app import main
+from tests.support.cloud import SCHEDULER, write_config
+from tests.support.shapes import ROOT
+
+FLEET = str(ROOT / "etc/fleet.yaml")
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main(list(arguments))
+        except SystemExit as leaving:
+            status = leaving.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def as_json(run):
+    def as_json(*arguments):
+        status, output, errors = run(*arguments, "-f", "json")
+        assert status == 0, errors
+        return json.loads(output)
+
+    return as_json
+
+
+def assert_tells_the_story(output):
+    story = [
+        "web-1 -> cpu-01",
+        "web-2 -> cpu-02",
+        "train-1 -> gpu-02",
+        "train-3 -> gpu-01 (GPUs left there: 0)",
+        "train-4 is refused: aggregate 'gpu': of 3 hosts, 1 without gpu_arch",
+        "train-4 -> gpu-02",
+    ]
+    places = [output.index(line) for line in story]
+    assert places == sorted(places)
+
+
+def test_the_demo(run, tmp_path):
+    status, output, _ = run("demo")
+    assert status == 0
+    assert_tells_the_story(output)
+    assert not (tmp_path / "state").exists()
+
+
+def test_an_instances_life(as_json, run, tmp_path):
+    assert as_json("apply", FLEET) == {"version": 1}
+    assert (tmp_path / "state/aggregate-scheduler/ledger.db").exists()
+    assert as_json("explain", "--flavor=cg1.small", "--limit=1")["ranked"][0]["host"] == "gpu-02"
+    (selection,) = as_json("select", "--flavor=cg1.small", "--instance=u1")
+    assert selection["allocations"]["gpu-02"]["PGPU"] == 1
+    assert as_json("confirm", "u1", f"--claim-id={selection['claim_id']}")["state"] == "active"
+    assert [claim["host"] for claim in as_json("claim", "list")] == ["gpu-02"]
+    assert as_json("host", "show", "gpu-02")["capabilities"]["gpus"] == 1
+    assert "gpu-02: PGPU=1 VCPU=2 MEMORY_MB=2048 DISK_GB=10" in run("claim", "list")[1]
+    assert as_json("release", "u1")["released"]
+    assert {h["name"]: h["free"].get("PGPU") for h in as_json("host", "list")}["gpu-02"] == 2
+
+
+def test_options_add_to_a_request_file(run, tmp_path):
+    run("apply", FLEET)
+    (tmp_path / "request.yaml").write_text("flavor: {vcpus: 1, extra_specs: {colour: red}}")
+    options = ["--extra-spec=gpus=1", "--count=2", "--hint=near=x", "--ignore-host=gpu-02"]
+    _, output, errors = run("select", "request.yaml", *options, "-f", "value", "-c", "host")
+    assert output.split() == ["gpu-01", "gpu-01"]
+    assert errors.splitlines() == [
+        "warning: nothing in aggregate 'gpu' reads the extra spec 'colour'",
+        "warning: the hint 'near' was ignored",
+    ]
+
+
+def test_the_agent_prints_without_sending_and_says_where_a_report_goes(run, as_json, tmp_path):
+    ledger = f"sqlite:///{tmp_path}/own.db"
+    node = {"host": "node", "instance_type_extra_specs": "gpus:2"}
+    file = str(write_config(tmp_path / "node.conf", agent=node, database={"connection": ledger}))
+    _, output, _ = run("agent", "--print", "--config-file", file)
+    assert json.loads(output)["inventory"]["PGPU"] == {"total": 2}
+    assert as_json("host", "list", "--config-file", file) == []
+    assert run("--config-file", file, "agent", "--once") == (
+        0,
+        "",
+        f"The report goes to the ledger at {ledger}\n",
+    )
+    assert as_json("host", "show", "node", "--config-file", file)["free"]["PGPU"] == 2
+
+
+def test_db_upgrade_is_safe_to_repeat(run):
+    assert run("db", "upgrade")[1].endswith("is now at format 1.\n")
+    assert run("db", "upgrade")[1].endswith("is already at format 1.\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "expected"),
+    [
+        ("selec1", "", "no command is named 'selec1'; did you mean 'select'?"),
+        ("host", "", "no command is named 'host'"),
+        ("select --colour red", "", "unrecognized arguments: --colour"),
+        ("select", "", "InvalidRequest: request: flavor: is required"),
+        ("select --vcpus many", "", "request.flavor.vcpus: must be a valid integer, not 'many'"),
+        ("select --flavor m1 --vcpus 1", "", "by name, or by --vcpus"),
+        ("select --vcpus 1", "", "NoValidHost: no host is known yet"),
+        ("confirm u1", "", "NotFound: instance 'u1' has no claim"),
+        ("apply missing.yaml", "", "missing.yaml: No such file or directory"),
+        ("apply file --prune", "", "file: is empty"),
+        ("apply file", "hosts:\n- name: a\n  name: b", "file: line 3: the key 'name' is repeated"),
+        ("apply file", "hosts: [{nam: a}]", "file: hosts[0].name: is required; hosts[0].nam: unkn"),
+        ("host list --config-file missing.conf", "", "missing.conf"),
+        ("host list --config-file file", "[database]\nconnection secret", "file:2"),
+        ("host list --config-file file", "[scheduler]\nhost_timeout = x", "host_timeout"),
+        (
+            "host list --config-file file",
+            "[database]\nconnection = sqlite:///a/b",
+            "unable to open",
+        ),
+        ("host list --config-file file", "[database]\nconnection = a:pa$secret@b", "$$"),
+        ("host list -c colour", "", "colour"),
+        ("worker", "", "a worker needs [DEFAULT] transport_url"),
+    ],
+)
+def test_a_mistake_gives_one_clear_line(tmp_path, arguments, content, expected):
+    (tmp_path / "file").write_text(content)
+    done = subprocess.run(
+        [*SCHEDULER, *arguments.split()], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.returncode in (1, 2)
+    assert done.stdout == ""
+    (line,) = done.stderr.splitlines()
+    assert expected in line
+    assert "secret" not in line
+
+
+@pytest.mark.parametrize("arguments", [[], ["--help"], ["select", "--help"], ["help", "worker"]])
+def test_help_loads_nothing_heavy(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "scheduler", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("usage: scheduler")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "cliff" in imported
+    assert not imported & {"numpy", "sqlalchemy", "oslo_messaging", "pydantic"}
