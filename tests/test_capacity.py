@@ -133,7 +133,14 @@ def test_a_lost_card_does_not_count_against_those_that_remain():
 )
 def test_claims_count_together_only_while_they_overlap(spans, most):
     record = HostRecord("h", declared=Report.model_validate(host("h", gpus=4)))
-    claims = {
-        str(span): Claim(str(span), str(span), "h", {"h": {"PGPU": 1000}}, *span) for span in spans
-    }
+    claims = [Claim(str(span), str(span), "h", {"h": {"PGPU": 1000}}, *span) for span in spans]
     assert Host(record, {}, claims).free("PGPU") == (4 - most) * 1000
+
+
+def test_a_report_that_leaves_the_count_out_does_not_erase_the_highest_seen():
+    simulation = Simulation()
+    simulation.update_capabilities(host("h", capabilities={"gpus": 2}))
+    start(simulation, "u1", gpus=1)
+    for capabilities in ({}, {"gpus": 1}):
+        simulation.update_capabilities(host("h", capabilities=capabilities))
+    assert free(simulation, "h") == 1

@@ -144,6 +144,8 @@ def test_a_worker_that_wakes_from_a_freeze_reads_its_backlog_before_judging(worl
     world.broadcast(report(0, seq=1))
     world.now += 500
     assert is_up(worker)
+    world.wait(1)
+    assert is_up(worker)
 
 
 def test_a_host_that_another_worker_still_hears_is_not_marked_down(world):
@@ -190,3 +192,27 @@ def test_unchanged_reports_write_nothing_even_after_a_restart(world):
     world.broadcast(tree, tree)
     with contextlib.closing(Ledger(world.ledger)) as ledger, ledger.session() as session:
         assert session.revision == 1
+
+
+def test_scenario_15_a_late_report_is_dropped_by_a_worker_that_missed_its_successor(world):
+    old = world.start_worker()
+    world.broadcast(report(4, seq=6))
+    world.broadcast(report(4, seq=8))
+    world.start_worker()
+    world.broadcast(report(0, seq=7))
+    assert call(old, "get_host", name="h")["free"]["PGPU"] == 0
+
+
+def test_a_publisher_with_a_seq_but_no_boot_id_is_ordered_and_may_still_restart():
+    simulation = Simulation()
+    eighth, first = (host("h", gpus=4, used={"PGPU": n}, seq=seq) for n, seq in [(3, 8), (0, 1)])
+    assert free_after(simulation, eighth, first) == 1
+    simulation.advance(30)
+    assert free_after(simulation, first) == 4
+    assert free_after(simulation, first | {"seq": 2, "used": {"PGPU": 1}}) == 3
+
+
+def test_a_capability_that_only_python_finds_equal_has_changed():
+    simulation = Simulation()
+    free_after(simulation, *(report(0, capabilities={"ssd": value}) for value in (1, True)))
+    assert simulation.get_host("h")["capabilities"]["ssd"] is True

@@ -43,14 +43,14 @@ class Broker:
         conf.set_default("rabbit_interval_max", 2, "oslo_messaging_rabbit")
         self._options = conf.oslo_messaging_rabbit
 
-    def connect(self, heartbeat: int = 0) -> kombu.Connection:
+    def connect(self, heartbeat: int = 0, patience: float = _PATIENCE_S) -> kombu.Connection:
         """An open kombu connection to the first of the broker's hosts that answers."""
         for host in self._hosts[:-1]:
             with contextlib.suppress(*FAILURES):
-                return self._connect(host, heartbeat)
-        return self._connect(self._hosts[-1], heartbeat)
+                return self._connect(host, heartbeat, patience)
+        return self._connect(self._hosts[-1], heartbeat, patience)
 
-    def _connect(self, host: Any, heartbeat: int) -> kombu.Connection:
+    def _connect(self, host: Any, heartbeat: int, patience: float) -> kombu.Connection:
         login = f"{quote(host.username or '', safe='')}:{quote(host.password or '', safe='')}"
         connection = kombu.Connection(
             f"amqp://{login}@{_address(host)}/{quote(self._url.virtual_host or '', safe='')}",
@@ -58,7 +58,7 @@ class Broker:
             login_method=self._option("rabbit_login_method"),
             heartbeat=heartbeat,
             connect_timeout=_PATIENCE_S,
-            transport_options={"read_timeout": _PATIENCE_S, "write_timeout": _PATIENCE_S},
+            transport_options={"read_timeout": patience, "write_timeout": patience},
         )
         connection.ensure_connection(max_retries=0)
         return connection

@@ -1,5 +1,6 @@
 """Reads the nodes' broadcasts with kombu: in order, in batches, and from a bounded queue."""
 
+import contextlib
 import json
 import threading
 import time
@@ -66,15 +67,21 @@ class Listener:
     def _listen(self, stop: threading.Event) -> None:
         if stop.is_set():
             return
-        connection = self._broker.connect(_HEARTBEAT_S)
+        connection = self._broker.connect(_HEARTBEAT_S, patience=_HEARTBEAT_S / 2)
         try:
             self._on_connect(connection.channel())
             messages: list[Any] = []
-            channel = self._subscribe(connection.channel(), messages.append)
+            channel = connection.channel()
+            queue = self._subscribe(channel, messages.append)
             LOG.info("Reading broadcasts from %s", self._broker.name)
             self.connected.set()
+            next_ask = 0.0
             while not stop.is_set():
-                listened_until = _gather(connection, messages)
+                _gather(connection, messages)
+                listened_until = None
+                if time.monotonic() >= next_ask:
+                    next_ask = time.monotonic() + _IDLE_S
+                    listened_until = _emptied_at(channel, queue)
                 if self._deliver(messages, listened_until, stop) and messages:
                     channel.basic_ack(messages[-1].delivery_tag, multiple=True)
                     messages.clear()
@@ -84,7 +91,7 @@ class Listener:
             connection.collect()
             self._audience.stop_listening()
 
-    def _subscribe(self, channel: Any, on_message: Callable[[Any], None]) -> Any:
+    def _subscribe(self, channel: Any, on_message: Callable[[Any], None]) -> str:
         exchange = f"{topics.CAPABILITIES}_fanout"
         try:
             # Publishers fall back from a durable exchange to a transient one, never the reverse.
@@ -98,7 +105,7 @@ class Listener:
         # Without acknowledgements the backlog would move into socket buffers, past the limit.
         channel.basic_qos(0, _BATCH, False)
         channel.basic_consume(queue, callback=on_message)
-        return channel
+        return queue
 
     def _deliver(self, messages: list[Any], until: float | None, stop: threading.Event) -> bool:
         """Whether the batch is done with. While the ledger is out, it is kept for another try."""
@@ -120,18 +127,19 @@ class Listener:
         return True
 
 
-def _gather(connection: Any, messages: list[Any]) -> float | None:
-    """Read a batch. If that empties the queue, return a time before which all has been read."""
-    began, patience = time.time(), _IDLE_S
-    deadline = None
-    while len(messages) < _BATCH:
-        try:
+def _gather(connection: Any, messages: list[Any]) -> None:
+    patience, deadline = _IDLE_S, None
+    with contextlib.suppress(TimeoutError):
+        while len(messages) < _BATCH:
             connection.drain_events(timeout=patience)
-        except TimeoutError:
-            return began
-        deadline = deadline or time.monotonic() + _GATHER_S
-        patience = max(deadline - time.monotonic(), 0.001)
-    return None
+            deadline = deadline or time.monotonic() + _GATHER_S
+            patience = max(deadline - time.monotonic(), 0.001)
+
+
+def _emptied_at(channel: Any, queue: str) -> float | None:
+    """Now, if no report is waiting. The broker is asked, as a dead connection is quiet too."""
+    asked_at = time.time()
+    return None if channel.queue_declare(queue, passive=True).message_count else asked_at
 
 
 def _unwrap(message: Any) -> object:

@@ -38,6 +38,8 @@ def with_broadcast(
         included = [claim for claim in claims if claim.instance_uuid in listed]
         counted = {name: free + _total(included, name) for name, free in counts.items()}
 
+    # A count that one report leaves out is not forgotten.
+    counted = record.counted | counted
     heard = replace(record, report=report.content(), down=False, counted=counted, foreign={})
     heard = _dated(record, heard, countable, revision)
     stocks = stocks_of(heard, countable)

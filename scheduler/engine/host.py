@@ -11,28 +11,46 @@ from scheduler.model.records import HostRecord
 
 
 class Host:
-    def __init__(self, record: HostRecord, countable: Countable, claims: dict[str, Claim]) -> None:
+    def __init__(self, record: HostRecord, countable: Countable, claims: Iterable[Claim]) -> None:
         self.name = record.name
         self.record = record
-        self.claims = claims
         self.stocks = stocks_of(record, countable)
         self.topology: dict[str, str] = {}
         #: The capabilities that are not counts.
         self.facts: dict[str, Any] = {}
-        self._listed: Iterable[str] = ()
-        self._countable = countable
+        listed: Iterable[str] = ()
         for source in filter(None, (record.declared, record.report)):
             self.topology |= source.topology
             self.facts |= {k: v for k, v in source.capabilities.items() if k not in countable}
-            self._listed = source.instances or ()
-        self.instances: frozenset[str] = frozenset()
-        self.recount()
+            listed = source.instances or ()
+        #: Those that it lists or has claims for, each with its number of such reasons.
+        self.instances = dict.fromkeys(listed, 1)
+        self.claims: dict[str, Claim] = {}
+        self._countable = countable
+        #: How many claims have an end or a vanished path, so that amounts do not simply add up.
+        self._irregular = 0
+        self.change_claims(put=claims)
 
-    def recount(self) -> None:
-        """Bring the stocks and `instances` in line with `claims`."""
-        charge(self.stocks, self.claims.values())
-        claimed = (claim.instance_uuid for claim in self.claims.values())
-        self.instances = frozenset((*self._listed, *claimed))
+    def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
+        was_irregular = self._irregular
+        for claim in drop:
+            self._count(self.claims.pop(claim.id), -1)
+        for claim in put:
+            if claim.id in self.claims:
+                self._count(self.claims[claim.id], -1)
+            self.claims[claim.id] = claim
+            self._count(claim, +1)
+        if was_irregular or self._irregular:
+            charge(self.stocks, self.claims.values())
+
+    def _count(self, claim: Claim, sign: int) -> None:
+        if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
+            self.instances[claim.instance_uuid] = reasons
+        if claim.ends_at is not None or self.vanished(claim):
+            self._irregular += sign
+        else:
+            for path, resource_class, amount in claim.parts():
+                self.stocks[path, resource_class].claimed += sign * amount
 
     def stocks_in(self, resource_class: str) -> list[Stock]:
         return [stock for stock in self.stocks.values() if stock.resource_class == resource_class]
@@ -59,9 +77,10 @@ class Host:
     def failure(self, claim: Claim) -> str | None:
         """Why a claim's instance could not start on the devices that it was given."""
         for path, resource_class, _ in claim.parts():
-            stock = self.stocks.get((path, resource_class))
-            if stock and stock.fault:
-                return f"{path} has failed: {stock.fault}"
-            if not stock and not heirs(self.stocks, claim, resource_class):
+            own = self.stocks.get((path, resource_class))
+            stocks = [own] if own else heirs(self.stocks, claim, resource_class)
+            if not stocks:
                 return f"{path} no longer reports {resource_class}"
+            if all(stock.fault for stock in stocks):
+                return f"{stocks[0].path} has failed: {stocks[0].fault}"
         return None

@@ -25,7 +25,10 @@ class HostView:
     def __init__(self, host: Host) -> None:
         self._host = host
         self.name = host.name
-        self.instances = host.instances
+
+    @cached_property
+    def instances(self) -> frozenset[str]:
+        return frozenset(self._host.instances)
 
     @cached_property
     def capabilities(self) -> Mapping[str, Any]:

@@ -56,8 +56,10 @@ def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | 
                 f"request.aggregate: no aggregate is named {name!r}"
                 + suggest(name, policy.aggregate_names)
             )
-        if named.setdefault(policy.governs(name), name) != name:
-            raise InvalidRequest(f"request.aggregate: is {asked!r}, but it was sent to {topic!r}")
+        named[policy.governs(name)] = name
+    # The one way for the two to differ is a label, within the governing aggregate of the topic.
+    if asked and topic and asked != topic and named != {True: topic, False: asked}:
+        raise InvalidRequest(f"request.aggregate: is {asked!r}, but it was sent to {topic!r}")
     return named.get(True), named.get(False)
 
 

@@ -66,7 +66,7 @@ def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
     except ValueError:
         counts = {}  # stored before that key was made countable, and not a count
     for resource_class, count in counts.items():
-        total = record.counted.get(resource_class, count)
+        total = max(count, record.counted.get(resource_class, 0))
         inventory = Inventory.model_construct(total=total // ONE)
         add(source.name, resource_class, inventory, source.fault, total - count)
     return stocks

@@ -43,27 +43,25 @@ class HostTable:
     def describe(self, record: HostRecord) -> None:
         """Add a host, or replace its description. Its claims stay."""
         old = self.get(record.name)
-        host = Host(record, self.countable, old.claims if old else {})
+        host = Host(record, self.countable, old.claims.values() if old else ())
         row = self._rows.setdefault(record.name, len(self.hosts))
         self.hosts[row : row + 1] = [host]
         self._fact_keys.subtract(old.facts.keys() if old else ())
         self._fact_keys.update(host.facts.keys())
         for facts in self._facts.values():
             facts.column.stale.add(row)
-        self._changed(host, old.instances if old else frozenset())
+        self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
-        changes: dict[str, dict[str, Claim | None]] = defaultdict(dict)
+        changes: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
         for claim in put:
-            changes[claim.host][claim.id] = claim
+            changes[claim.host][0].append(claim)
         for claim in drop:
-            changes[claim.host][claim.id] = None
-        for name, changed in changes.items():
+            changes[claim.host][1].append(claim)
+        for name, (to_put, to_drop) in changes.items():
             host = self.hosts[self._rows[name]]
-            before = host.instances
-            host.claims = {key: claim for key, claim in (host.claims | changed).items() if claim}
-            host.recount()
-            self._changed(host, before)
+            host.change_claims(to_put, to_drop)
+            self._changed(host, [claim.instance_uuid for claim in (*to_put, *to_drop)])
 
     def numbers(self, key: Hashable, read: Callable[[Host], float]) -> Numbers:
         """A number for each host, read again when the host or its claims change."""
@@ -112,12 +110,12 @@ class HostTable:
             self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
         return self._by_name.compress(mask.take(self._by_name))
 
-    def _changed(self, host: Host, instances_before: frozenset[str]) -> None:
+    def _changed(self, host: Host, instances: Iterable[str]) -> None:
+        """Note a change to a host, by which `instances` may have come or gone."""
         for column in self._numbers.values():
             column.stale.add(self._rows[host.name])
         located = self._hosts_of_instance
-        for instance in host.instances - instances_before:
-            located[instance] = (*located.get(instance, ()), host.name)
-        for instance in instances_before - host.instances:
-            if elsewhere := tuple(name for name in located.pop(instance) if name != host.name):
-                located[instance] = elsewhere
+        for instance in instances:
+            elsewhere = [name for name in located.pop(instance, ()) if name != host.name]
+            if names := (*elsewhere, host.name) if instance in host.instances else tuple(elsewhere):
+                located[instance] = names

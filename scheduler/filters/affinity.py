@@ -29,7 +29,9 @@ class DifferentHostFilter(ColumnFilter):
             yield Check(
                 ~table.running(others),
                 lambda _: "with an instance of the different_host hint (DifferentHostFilter)",
-                lambda host: f"has {', '.join(sorted(host.instances & others))}, of different_host",
+                lambda host: (
+                    f"has {', '.join(sorted(others & host.instances.keys()))}, of different_host"
+                ),
             )
 
 

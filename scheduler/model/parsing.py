@@ -74,6 +74,8 @@ def _plain(raw: object, depth: int = 0) -> Any:
         raise ValueError(f"is nested more than {MAX_DEPTH} deep")
     if isinstance(raw, str):
         return _text(raw)
+    if isinstance(raw, int) and raw.bit_length() > 64:
+        raise ValueError("must fit in 64 bits, or be given as text")
     if raw is None or isinstance(raw, int) or (isinstance(raw, float) and math.isfinite(raw)):
         return raw
     if isinstance(raw, Mapping):
@@ -149,5 +151,5 @@ def _shown(raw: object) -> str:
         return "a mapping"
     if isinstance(raw, list | tuple):
         return "a list"
-    shown = repr(raw)
+    shown = "a huge number" if isinstance(raw, int) and raw.bit_length() > 128 else repr(raw)
     return shown if len(shown) <= 40 else f"{shown[:40]}..."

@@ -101,7 +101,7 @@ class Aggregate(Value):
     stack: Name | None = None
     metadata: dict[Name, Text] = Field(default_factory=dict)
     accepts: Accepts | None = None
-    priority: Annotated[int, NotBoolean] = 0
+    priority: Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean] = 0
 
 
 class Fleet(Value):

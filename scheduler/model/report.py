@@ -20,6 +20,9 @@ from scheduler.model.parsing import (
     field_of,
 )
 
+# Far below what a database refuses to store, which would hold up every report behind it.
+MAX_REPORT_SIZE = 1_000_000
+
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
 
@@ -97,6 +100,16 @@ class Report(Provider):
             raise ValueError(f"children: nested more than {MAX_DEPTH} deep")
         return self
 
+    def __eq__(self, other: object) -> bool:
+        # To Python 1, 1.0 and true are equal. To a spec, which compares text, they are not.
+        return (
+            isinstance(other, Report)
+            and super().__eq__(other)
+            and all(
+                str(value) == str(other.capabilities[k]) for k, value in self.capabilities.items()
+            )
+        )
+
     def content(self) -> Self:
         """The report without its place in a sequence, for telling whether anything changed."""
         return self.model_copy(update={"boot_id": None, "seq": None})
@@ -125,6 +138,8 @@ def parse_broadcast(raw: object, countable: Countable) -> tuple[Report, list[str
             unknown = [field_of(e) for e in problem.errors() if e["type"] == "extra_forbidden"]
             report = Report.model_validate(raw, extra="ignore")
         report.counts(countable)
+        if len(report.model_dump_json(exclude_defaults=True)) > MAX_REPORT_SIZE:
+            raise ValueError(f"is larger than {MAX_REPORT_SIZE:,} characters")
     except ValueError as problem:
         cause = describe(problem.errors()) if isinstance(problem, ValidationError) else problem
         name = raw.get("name") if isinstance(raw, Mapping) else None

@@ -31,7 +31,13 @@ class Contacts:
 
     def listened(self, until: float | None) -> None:
         """Every broadcast before `until` has been read. None says that some may have been lost."""
-        self._listened = None if until is None else ((self._listened or (until,))[0], until)
+        if until is None:
+            self._listened = None
+            return
+        since, last = self._listened or (until, until)
+        # After a freeze, of the broker or of this process, reports are still on their way.
+        froze = until - last > max(1, self._replica.settings.host_timeout / 3)
+        self._listened = (until if froze else since), until
 
     def note(self, contact: Contact) -> None:
         """Remember a routine contact. It reaches the ledger later, with others."""

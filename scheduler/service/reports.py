@@ -46,10 +46,11 @@ class Intake:
     def _pass_as_routine(self, report: Report, now: float) -> bool:
         """Note a report that only shows its host to be alive, and say whether it was one."""
         host, contact = self._replica.table.get(report.name), self._contacts.known.get(report.name)
-        if not host or not contact or contact.direct or report.boot_id != contact.boot_id:
+        if not host or not contact or contact.direct:
             return False
-        if contact.outdates(report, now, self._replica.settings.host_timeout):
-            return True
+        # After a gap the ledger must learn the new seq, or another worker would take a late report.
+        if not contact.is_followed_by(report):
+            return False
         if self._listed_pending(report) or self._fold(host.record, contact, report) != host.record:
             return False
         self._contacts.note(contact.after(report, now, direct=False))
