@@ -21,7 +21,7 @@ class Outcome:
     """How one instance ended: built under `selection`, or not built because of `error`."""
 
     instance_uuid: str
-    #: The claim that the instance holds. After an error, one that could not be released.
+    #: The claim that the instance holds. After an error, one that was not released.
     selection: Json | None
     error: Exception | None = None
 
@@ -58,6 +58,7 @@ class _Launch:
         self._uuid: str = selection["instance_uuid"]
         self._held: Json | None = selection
         self._failed_hosts: list[str] = []
+        self._running = False
 
     def run(self, build: Callable[[Json], object], attempts: int) -> Outcome:
         error = None
@@ -80,6 +81,9 @@ class _Launch:
         try:
             self._client.confirm(self._uuid, selection["claim_id"])
         except (NotFound, Conflict) as problem:
+            if isinstance(problem, Conflict) and self._may_be_running(selection):
+                self._running = True
+                raise
             # The claim expired, or its device failed. The rest of that host may be fine.
             self._release()
             return problem
@@ -89,6 +93,13 @@ class _Launch:
             self._failed_hosts.append(selection["host"])
             return problem
         return None
+
+    def _may_be_running(self, selection: Json) -> bool:
+        """An active claim was confirmed before, so this launch repeats one that may have built."""
+        claims = self._client.list_claims(selection["host"])
+        return any(
+            c["claim_id"] == selection["claim_id"] and c["state"] == "active" for c in claims
+        )
 
     def _move_on(self) -> Json:
         """Claim the next alternate that still has room, or else ask afresh."""
@@ -105,6 +116,6 @@ class _Launch:
         return selection
 
     def _release(self) -> None:
-        if self._held:
+        if self._held and not self._running:
             self._client.release(self._uuid, self._held["claim_id"])
             self._held = None

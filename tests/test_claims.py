@@ -72,12 +72,13 @@ def test_a_repeat_places_only_the_instances_that_lost_their_claim(simulation):
     assert states(simulation) == {"u1": "pending", "u2": "pending"}
 
 
-def test_a_repeat_is_still_one_after_its_flavor_was_redefined(simulation):
+def test_a_repeat_is_still_one_after_its_flavor_was_redefined_or_pruned(simulation):
     request = {"flavor": "m1", "instances": [{"uuid": "u1"}]}
     simulation.apply({"flavors": {"m1": {"vcpus": 1}}})
     first = simulation.select_destinations(request)
-    simulation.apply({"flavors": {"m1": {"vcpus": 2}}})
-    assert simulation.select_destinations(request) == first
+    for flavors in ({"m1": {"vcpus": 2}}, {}):
+        simulation.apply({"flavors": flavors}, prune=True)
+        assert simulation.select_destinations(request) == first
 
 
 def test_a_node_confirms_a_claim_by_listing_its_instance(simulation):
@@ -91,6 +92,7 @@ def test_a_node_confirms_a_claim_by_listing_its_instance(simulation):
     [
         (host("a", gpus=1, fault="on fire"), "a has failed: on fire"),
         (host("a"), "no longer reports"),
+        (host("a", children=[host("new", gpus=1, fault="dead")]), "a/new has failed: dead"),
     ],
 )
 def test_a_claim_on_a_failed_device_cannot_be_confirmed(simulation, now, cause):
@@ -154,4 +156,6 @@ def test_a_tenant_acts_for_its_own_project_only(connect, sqlite_ledger):
     ):
         with pytest.raises(errors.Forbidden):
             forbidden()
+    with pytest.raises(errors.NotFound, match=r"^no host is named 'A'$"):
+        tenant.list_claims("A")
     assert states(operator) == {"ours": "pending", "theirs": "pending"}

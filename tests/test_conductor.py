@@ -71,3 +71,22 @@ def test_a_claim_that_expired_behind_a_slow_build_is_asked_for_again():
 def test_a_refused_request_is_raised():
     with pytest.raises(errors.NoValidHost):
         launch(cloud("a"), ask(gpus=1, count=2), print)
+
+
+def test_a_repeated_launch_never_releases_an_instance_that_may_be_running():
+    simulation = cloud("ab")
+    launch(simulation, ask("u1", gpus=1), Builder(simulation))
+    simulation.update_capabilities(host("a", gpus=1, fault="too hot"))
+    (outcome,) = launch(simulation, ask("u1", gpus=1), Builder(simulation))
+    assert isinstance(outcome.error, errors.Conflict)
+    assert claims(simulation) == {"u1": outcome.selection["host"]} == {"u1": "a"}
+
+
+def test_a_device_that_fails_before_its_claim_is_confirmed_is_left_for_another():
+    simulation = cloud("abc")
+
+    def fail():
+        simulation.update_capabilities(host("b", gpus=1, fault="too hot"))
+
+    launch(simulation, ask("u1", "u2", gpus=1), Builder(simulation, meanwhile=fail))
+    assert claims(simulation) == {"u1": "a", "u2": "c"}

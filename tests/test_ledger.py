@@ -11,6 +11,7 @@ from alembic.migration import MigrationContext
 from scheduler import errors
 from scheduler.ledger import schema, session
 from scheduler.ledger.database import Database
+from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.upgrade import stored_format, upgrade
 from tests.support import plugins
 from tests.support.shapes import ask, free, governed, host, select, start
@@ -111,6 +112,36 @@ def test_a_worker_that_is_further_behind_than_the_log_reads_everything(
         select(busy, gpus=1)
     assert execute(ledger, "SELECT count(*) FROM changes")[0][0] < 20
     assert free(asleep, "h") == 100
+
+
+def test_a_writer_keeps_every_other_out_but_no_reader(ledger, monkeypatch):
+    monkeypatch.setattr("scheduler.ledger.database._LOCK_WAIT_S", 1)
+    with (
+        contextlib.closing(Ledger(ledger)) as first,
+        contextlib.closing(Ledger(ledger)) as second,
+        first.session(locked=True),
+    ):
+        with second.session() as reading:
+            assert reading.revision == 0
+        with pytest.raises(errors.Unavailable, match=r"(?i)lock"), second.session(locked=True):
+            pass
+
+
+def test_what_is_written_while_a_newcomer_reads_the_tables_is_not_lost(ledger, connect):
+    writer, newcomer = connect(ledger), connect(ledger)
+    writer.apply({"hosts": [host("h", gpus=2)]})
+    start(writer, "leaves", gpus=1)
+    meanwhile = [lambda: writer.release("leaves"), lambda: start(writer, "comes", gpus=1)]
+
+    def before_reading_hosts(connection, cursor, statement, *_):
+        while "FROM hosts" in statement and meanwhile:
+            meanwhile.pop()()
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", before_reading_hosts)
+    try:
+        assert [claim["instance_uuid"] for claim in newcomer.list_claims()] == ["comes"]
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", before_reading_hosts)
 
 
 def test_a_failed_write_is_an_outage_and_leaves_memory_as_the_ledger_is(ledger, connect):

@@ -12,7 +12,8 @@ import amqp
 
 from scheduler.bus.broker import FAILURES, Broker
 
-_TRUSTED_FOR_S = 1.0
+# Long enough to spare a busy caller most of the asking.
+_TRUSTED_FOR_S = 0.1
 
 
 class Presence:

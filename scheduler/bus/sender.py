@@ -1,13 +1,16 @@
 """Sends calls and broadcasts, each with a deadline.
 
-Every call is safe to repeat, so one that gets no answer is sent again. A message lives on the
-broker only as long as its sender waits, so an abandoned call does not run when a worker returns.
+A worker sends heartbeats while it works on a call, and a call whose worker falls silent is sent
+again. The first copy may still be inside that worker, to run when it wakes. So each send has an
+id, and later sends name the abandoned ones, which the ledger then refuses to commit.
 """
 
 import threading
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from typing import Any
 
 import oslo_messaging
@@ -17,9 +20,12 @@ from scheduler.bus import topics
 from scheduler.bus.broker import FAILURES, Broker
 from scheduler.bus.presence import Presence
 from scheduler.errors import SchedulerError, Unavailable
+from scheduler.model.context import ABANDONED, TRIES
 
-_FIRST_WAIT_S = 3.0
+_FIRST_SILENCE_S = 4
+_ABANDONED_REMEMBERED = 500
 _PAUSE_S = 0.2
+_WATCH_S = 2
 _AT_LEAST_ONCE = oslo_messaging.TransportOptions(at_least_once=True)
 
 
@@ -34,6 +40,8 @@ class Sender:
         self._timeout = timeout
         self._patience = patience
         self._presence = Presence(broker)
+        self._lock = threading.Lock()
+        self._abandoned: list[str] = []
         target = oslo_messaging.Target(exchange=topics.EXCHANGE, version=topics.VERSION)
         self._client = oslo_messaging.get_rpc_client(
             broker.transport, target, retry=0, transport_options=_AT_LEAST_ONCE
@@ -47,53 +55,110 @@ class Sender:
         arguments: Mapping[str, Any],
     ) -> Any:
         """Call the first of `aggregates` that has a worker. None stands for any worker."""
-
-        def attempt(seconds: float) -> Any:
-            for topic in map(topics.topic_of, aggregates):
-                if self._presence.is_served(topic):
-                    client = self._client.prepare(topic=topic, timeout=seconds)
-                    return client.call(dict(context), method, **arguments)
-            whom = f"aggregate {aggregates[0]!r}" if aggregates[0] else "any aggregate"
-            raise Unavailable(f"no worker serves {whom}")
-
-        return self._persist(method, attempt)
+        deadline = time.monotonic() + self._timeout
+        silence = _FIRST_SILENCE_S
+        attempt = partial(self._try, deadline, context, aggregates, method, arguments)
+        while True:
+            try:
+                return self._persist(deadline, partial(attempt, silence))
+            except _NoAnswer:
+                if time.monotonic() >= deadline:
+                    raise Unavailable(
+                        f"{method} got no answer within {self._timeout:g} s"
+                    ) from None
+                silence *= 2  # in case the worker is only swamped
 
     def broadcast(self, context: Mapping[str, Any], report: object) -> None:
+        deadline = time.monotonic() + self._timeout
         client = self._client.prepare(topic=topics.CAPABILITIES, fanout=True)
-        method = "update_capabilities"
-        self._persist(method, lambda _: client.cast(dict(context), method, report=report))
+        cast = partial(client.cast, dict(context), "update_capabilities", report=report)
+        try:
+            self._persist(deadline, partial(self._before, deadline, cast))
+        except _NoAnswer:
+            raise Unavailable(f"the broker at {self._broker.name} does not answer") from None
 
     def close(self) -> None:
         self._presence.close()
 
-    def _persist(self, method: str, attempt: Callable[[float], Any]) -> Any:
-        deadline = time.monotonic() + self._timeout
-        allowed, give_up = _FIRST_WAIT_S, None
-        while (left := deadline - time.monotonic()) > 0:
+    def _persist(self, deadline: float, attempt: Callable[[], Any]) -> Any:
+        """Keep trying through a short outage."""
+        give_up = None
+        while True:
             try:
-                return self._within(min(allowed, left), attempt)
-            except _NoAnswer:
-                allowed, give_up = allowed * 2, None
+                return attempt()
             except Unavailable:
                 give_up = give_up or min(deadline, time.monotonic() + self._patience)
                 if time.monotonic() + 2 * _PAUSE_S >= give_up:
                     raise
                 time.sleep(_PAUSE_S)
-        raise Unavailable(f"{method} got no answer within {self._timeout:g} s")
 
-    def _within(self, seconds: float, attempt: Callable[[float], Any]) -> Any:
-        # On a thread, because oslo.messaging overruns its timeout while it reconnects.
-        outcome: Future[Any] = Future()
-        threading.Thread(target=self._run, args=(attempt, seconds, outcome), daemon=True).start()
-        if not wait([outcome], seconds).done:
-            raise _NoAnswer
+    def _try(
+        self,
+        deadline: float,
+        context: Mapping[str, Any],
+        aggregates: Sequence[str | None],
+        method: str,
+        arguments: Mapping[str, Any],
+        silence: int,
+    ) -> Any:
+        key, sent = uuid.uuid4().hex, threading.Event()
+        with self._lock:
+            abandoned = self._abandoned.copy()
+        context = {**context, TRIES: [*(context.get(TRIES) or ()), key], ABANDONED: abandoned}
+
+        def send() -> Any:
+            topic = self._served_topic(aggregates)
+            sent.set()
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise _NoAnswer
+            client = self._client.prepare(topic=topic, timeout=left, call_monitor_timeout=silence)
+            return client.call(context, method, **arguments)
+
+        is_settled = True
+        try:
+            return self._before(deadline, send)
+        except (_NoAnswer, Unavailable):
+            is_settled = False
+            raise
+        finally:
+            with self._lock:
+                if is_settled:
+                    self._abandoned = [old for old in self._abandoned if old not in abandoned]
+                elif sent.is_set():
+                    self._abandoned = [*self._abandoned, key][-_ABANDONED_REMEMBERED:]
+
+    def _served_topic(self, aggregates: Sequence[str | None]) -> str:
+        for topic in map(topics.topic_of, aggregates):
+            if self._presence.is_served(topic):
+                return topic
+        whom = f"aggregate {aggregates[0]!r}" if aggregates[0] else "any aggregate"
+        raise Unavailable(f"no worker serves {whom}")
+
+    def _before(self, deadline: float, action: Callable[[], Any]) -> Any:
+        """Run `action`, but wait neither past the deadline nor for a broker that has gone."""
+        outcome = self._start(action)
+        while not wait([outcome], min(_WATCH_S, deadline - time.monotonic())).done:
+            broker = self._start(partial(self._presence.is_served, topics.ANY))
+            wait([outcome, broker], deadline - time.monotonic(), FIRST_COMPLETED)
+            if not outcome.done():
+                if not broker.done() or time.monotonic() >= deadline:
+                    raise _NoAnswer
+                broker.result()  # raises if it has gone
         return outcome.result()
 
-    def _run(self, attempt: Callable[[float], Any], seconds: float, outcome: Future[Any]) -> None:
-        try:
-            outcome.set_result(attempt(seconds))
-        except Exception as problem:
-            outcome.set_exception(self._translate(problem))
+    def _start(self, action: Callable[[], Any]) -> Future[Any]:
+        # On a thread, because oslo.messaging overruns its timeout while it reconnects.
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(action())
+            except Exception as problem:
+                outcome.set_exception(self._translate(problem))
+
+        threading.Thread(target=run, daemon=True).start()
+        return outcome
 
     def _translate(self, problem: Exception) -> Exception:
         if isinstance(problem, oslo_messaging.MessagingTimeout):

@@ -16,14 +16,6 @@ _IDLE_IN_TRANSACTION_S = 15
 _NETWORK_WAIT_S = 30
 
 _DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
-_POSTGRESQL_SESSION = (
-    f"SET lock_timeout = '{_LOCK_WAIT_S}s'",
-    f"SET idle_in_transaction_session_timeout = '{_IDLE_IN_TRANSACTION_S}s'",
-)
-_MARIADB_SESSION = (
-    f"SET SESSION innodb_lock_wait_timeout = {_LOCK_WAIT_S}",
-    f"SET SESSION idle_transaction_timeout = {_IDLE_IN_TRANSACTION_S}",
-)
 
 
 class Database:
@@ -78,9 +70,17 @@ def _create_engine(url: sa.URL) -> sa.Engine:
         raise sa.exc.ArgumentError(f"must be SQLite, PostgreSQL or MariaDB, not {backend!r}")
 
     if backend == "postgresql":
-        session, patience = _POSTGRESQL_SESSION, {"tcp_user_timeout": _NETWORK_WAIT_S * 1000}
+        patience = {"tcp_user_timeout": _NETWORK_WAIT_S * 1000}
+        session = [
+            f"SET lock_timeout = '{_LOCK_WAIT_S}s'",
+            f"SET idle_in_transaction_session_timeout = '{_IDLE_IN_TRANSACTION_S}s'",
+        ]
     else:
-        session, patience = _MARIADB_SESSION, {"read_timeout": _NETWORK_WAIT_S}
+        patience = {"read_timeout": _NETWORK_WAIT_S}
+        session = [
+            f"SET SESSION innodb_lock_wait_timeout = {_LOCK_WAIT_S}",
+            f"SET SESSION idle_transaction_timeout = {_IDLE_IN_TRANSACTION_S}",
+        ]
     defaults = {"connect_timeout": 5, **patience}
     engine = sa.create_engine(
         url,

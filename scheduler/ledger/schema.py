@@ -55,6 +55,9 @@ hosts = sa.Table("hosts", metadata, _key("name", _NAME), _column("body", _BODY))
 #: Rewritten as hosts are heard, which would swamp the change log, so it is read when needed.
 contacts = sa.Table("contacts", metadata, _key("name", _NAME), _column("body", _BODY))
 
+#: Sends that their callers gave up on. One that is still inside a stalled worker may not commit.
+abandoned = sa.Table("abandoned", metadata, _key("id", _NAME), _column("noted_at", sa.Double))
+
 #: The claims that hold capacity. Amounts in `allocations` are thousandths.
 claims = sa.Table(
     "claims",

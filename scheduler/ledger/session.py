@@ -19,6 +19,7 @@ from scheduler.model.records import Changes, HostRecord
 REVISIONS_KEPT = 10_000
 _PRUNE_EVERY = 100
 _KEYS_IN_A_STATEMENT = 500
+_ABANDONED_KEPT_S = 7 * 86_400
 
 #: The fields of `Changes`, which are the kinds of entry in the change log, and the contacts.
 _CODECS: dict[str, TypeAdapter[Any]] = {
@@ -35,6 +36,9 @@ _TAIL = (
     sa.select(schema.changes.c.revision, schema.changes.c.kind, schema.changes.c.body)
     .where(schema.changes.c.revision > sa.bindparam("seen"))
     .order_by(schema.changes.c.revision, schema.changes.c.position)
+)
+_ABANDONED = sa.select(schema.abandoned.c.id).where(
+    schema.abandoned.c.id.in_(sa.bindparam("ids", expanding=True))
 )
 _ADD_CLAIM = schema.claims.insert()
 _ADD_CHANGE = schema.changes.insert()
@@ -63,6 +67,16 @@ class Session:
         for names in _batches(hosts):
             found = self._connection.scalars(sa.select(table.c.body).where(table.c.name.in_(names)))
             yield from [_decode("contacts", body) for body in found]
+
+    def abandoned_among(self, tries: Collection[str]) -> set[str]:
+        return set(self._connection.scalars(_ABANDONED, {"ids": list(tries)})) if tries else set()
+
+    def abandon(self, tries: Collection[str], now: float) -> None:
+        table = schema.abandoned
+        if new := set(tries) - self.abandoned_among(tries):
+            self._connection.execute(table.insert(), [{"id": key, "noted_at": now} for key in new])
+            old = table.c.noted_at < now - _ABANDONED_KEPT_S
+            self._connection.execute(table.delete().where(old))
 
     def commit(self, changes: Changes, contacts: Collection[Contact], now: float) -> None:
         self._replace(schema.contacts, {c.host: _encode("contacts", c) for c in contacts})

@@ -41,6 +41,12 @@ class Core:
         self._expire_claims()
         self.contacts.mark_silent_hosts_down()
 
+    def abandon(self, tries: Collection[str]) -> None:
+        """From now on, no worker commits anything for these sends."""
+        if tries:
+            with self.replica.transaction() as transaction:
+                transaction.session.abandon(tries, self.replica.clock())
+
     def _expire_claims(self) -> None:
         if not self.replica.expired():
             return

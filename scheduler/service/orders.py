@@ -7,6 +7,7 @@ from typing import TypeVar
 from scheduler.engine.routing import Route, route
 from scheduler.engine.stack import Stack
 from scheduler.engine.table import HostTable
+from scheduler.errors import Forbidden
 from scheduler.model.flavor import counted_class
 from scheduler.model.request import Instance, Request
 from scheduler.service.registry import Call
@@ -34,8 +35,18 @@ class Order:
             raise _PolicyChanged
 
 
+def as_meant(call: Call, request: Request) -> Request:
+    """The request with ids, and with the project and the aggregate that the call implies."""
+    project_id = request.project_id or call.context.project_id
+    if not call.context.acts_for(project_id):
+        raise Forbidden("request.project_id: the caller may act only for its own project")
+    aggregate = request.aggregate or (None if call.context.forwarded else call.topic)
+    return request.identified().model_copy(
+        update={"project_id": project_id, "aggregate": aggregate}
+    )
+
+
 def walk(call: Call, request: Request, visit: Callable[[Order], T]) -> T:
-    request = call.caller.owning(request).identified()
     while True:
         with call.core.lock:
             table = call.core.replica.table

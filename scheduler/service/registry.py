@@ -1,16 +1,18 @@
 """A call is declared once, as a function. Its signature is its schema, in process and over RPC."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import create_model
 
-from scheduler.errors import Forbidden, InvalidRequest
+from scheduler.errors import Forbidden, InvalidRequest, Unavailable
+from scheduler.model.context import FORWARDED, Context
 from scheduler.model.parsing import Value, parse
-from scheduler.service.access import Caller
 from scheduler.service.core import Core
+from scheduler.service.replica import Transaction
 
 #: Sends a call to the worker of an aggregate: context, aggregate, method, arguments.
 Forward = Callable[[Mapping[str, Any], str, str, Mapping[str, Any]], Any]
@@ -22,16 +24,25 @@ class Call:
     """A call in progress."""
 
     core: Core
-    caller: Caller
+    context: Context
     #: The aggregate on whose topic it arrived.
     topic: str | None
-    context: Mapping[str, Any]
+    #: The context as it came, to be passed on whole.
+    raw_context: Mapping[str, Any]
     #: How to reach other workers, if this process is on a bus.
     bus: Forward | None
 
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        """A transaction, unless the caller has given up on this call and moved on."""
+        with self.core.replica.transaction() as transaction:
+            if transaction.session.abandoned_among(self.context.tries):
+                raise Unavailable("the caller has abandoned this call")
+            yield transaction
+
     def forward(self, aggregate: str, method: str, **arguments: Any) -> Any:
         assert self.bus, "a process that is not on a bus serves every aggregate"
-        return self.bus(self.context, aggregate, method, arguments)
+        return self.bus({**self.raw_context, FORWARDED: True}, aggregate, method, arguments)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,12 +52,12 @@ class Declaration:
     operators_only: bool
 
     def run(self, call: Call, arguments: Mapping[str, Any]) -> Any:
-        if self.operators_only and not call.caller.is_operator:
-            raise Forbidden(f"{self.function.__name__} needs the role admin or service")
-        parsed = parse(self.arguments, arguments, InvalidRequest)
         with call.core.lock:
             call.core.refresh()
-        return self.function(call, **dict(parsed))
+            call.core.abandon(call.context.abandoned)
+        if self.operators_only and not call.context.is_operator:
+            raise Forbidden(f"{self.function.__name__} needs the role admin or service")
+        return self.function(call, **dict(parse(self.arguments, arguments, InvalidRequest)))
 
 
 CALLS: dict[str, Declaration] = {}

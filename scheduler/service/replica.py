@@ -9,12 +9,10 @@ import tenacity
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
-from scheduler.errors import NotFound
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.session import Session
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
-from scheduler.model.parsing import suggest
 from scheduler.model.policy import Policy
 from scheduler.model.records import Changes
 from scheduler.model.settings import Settings
@@ -58,10 +56,9 @@ class Replica:
             self._revision = None
 
     def host(self, name: str) -> Host:
+        """A host that the ledger itself names, as a claim does."""
         host = self.table.get(name)
-        if host is None:
-            known = (host.name for host in self.table.hosts)
-            raise NotFound(f"no host is named {name!r}{suggest(name, known)}")
+        assert host, name
         return host
 
     def claim_of(self, instance_uuid: str) -> Claim | None:

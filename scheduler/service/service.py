@@ -8,9 +8,9 @@ from oslo_log import log
 
 from scheduler.errors import InvalidRequest, Unavailable
 from scheduler.ledger.ledger import Ledger
+from scheduler.model.context import Context
 from scheduler.model.settings import Settings
 from scheduler.service import calls as calls  # declares them
-from scheduler.service.access import Caller
 from scheduler.service.core import Core
 from scheduler.service.registry import CALLS, Call, Forward
 from scheduler.service.stacks import Stacks
@@ -45,7 +45,7 @@ class Service:
         arguments: Mapping[str, Any],
     ) -> Any:
         """Answer a call that came on the topic of `aggregate`, or on none."""
-        call = Call(self._core, Caller.of(context), aggregate, context, self._bus)
+        call = Call(self._core, Context.of(context), aggregate, context, self._bus)
         return CALLS[method].run(call, arguments)
 
     def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:

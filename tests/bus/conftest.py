@@ -5,6 +5,8 @@ import pytest
 
 from scheduler.bus.guard import QUEUE
 from tests.support.cloud import Cloud
+from tests.support.plugins import MODULE, Gate
+from tests.support.shapes import host
 
 
 @pytest.fixture
@@ -26,3 +28,11 @@ def cloud_on(tmp_path, rabbitmq):
 @pytest.fixture
 def cloud(cloud_on, sqlite_ledger):
     return cloud_on(sqlite_ledger)
+
+
+@pytest.fixture
+def gate(cloud, tmp_path):
+    """Gives the cloud one host, behind a filter that holds every call until the gate opens."""
+    plugin = {"name": f"{MODULE}.Gate", "folder": str(tmp_path)}
+    cloud.seed({"hosts": [host("h")], "stacks": {"default": {"filters": [plugin]}}})
+    return Gate(tmp_path)

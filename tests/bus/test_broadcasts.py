@@ -48,7 +48,7 @@ def test_the_documented_node_and_conductor_need_only_oslo_messaging(cloud):
 
 
 def test_scenario_9_with_an_agent_that_is_reconfigured_and_then_falls_silent(cloud, tmp_path):
-    cloud.configure(host_timeout=2)
+    cloud.configure(host_timeout=4)
     cloud.worker()
 
     def configure(gpus):

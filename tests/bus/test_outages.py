@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from scheduler import Client, errors
-from tests.support.plugins import MODULE
 from tests.support.servers import free_ports
-from tests.support.shapes import governed, host, select
+from tests.support.shapes import governed, host, select, start
 from tests.support.waiting import wait_until
 
 
@@ -19,6 +18,7 @@ def test_nobody_serving_is_unavailable_and_leaves_no_call_behind(cloud):
     _, leaving = cloud.workers("served", "deserted")
     select(cloud.client, "u1", aggregate="deserted")
     leaving.kill()
+    wait_until(lambda: not cloud.consumers("scheduler.deserted"))
     for aggregate in ("deserted", None):
         with pytest.raises(errors.Unavailable, match="no worker serves aggregate 'deserted'"):
             select(cloud.client, aggregate=aggregate)
@@ -39,38 +39,56 @@ def test_a_broker_that_is_not_there_is_unavailable():
     assert "secret" not in str(raised.value)
 
 
-def test_scenario_4_a_call_whose_worker_dies_is_repeated_and_makes_one_claim(cloud, tmp_path):
-    gate = {"name": f"{MODULE}.Gate", "folder": str(tmp_path)}
-    cloud.seed({"hosts": [host("h")], "stacks": {"default": {"filters": [gate]}}})
+def test_scenario_4_a_call_whose_worker_dies_is_repeated_and_makes_one_claim(cloud, gate):
     doomed = cloud.worker()
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(select, cloud.client)
-        wait_until((tmp_path / "entered").exists)
+        wait_until(gate.entries)
         cloud.worker()
         doomed.kill()
-        (tmp_path / "open").touch()
+        gate.open()
         assert [call.result()["claim_id"]] == [c["claim_id"] for c in cloud.client.list_claims()]
 
 
-def test_scenario_4_a_call_that_is_repeated_while_it_still_runs_makes_one_claim(cloud, tmp_path):
-    gate = {"name": f"{MODULE}.Gate", "folder": str(tmp_path)}
-    cloud.seed({"hosts": [host("h")], "stacks": {"default": {"filters": [gate]}}})
+def test_scenario_4_a_slow_call_is_waited_for_and_its_repeat_makes_no_second_claim(cloud, gate):
     cloud.workers(None, None)
-    with pytest.raises(errors.Unavailable, match="no answer within 4 s"):
-        select(cloud.connect(timeout=4), "u1")
-    (tmp_path / "open").touch()
-    # These wait their turn behind the two abandoned tries, one on each worker.
-    answers = [select(cloud.client, "u1")["claim_id"] for _ in range(2)]
-    assert [claim["claim_id"] for claim in cloud.client.list_claims()] * 2 == answers
+    with pytest.raises(errors.Unavailable, match="no answer within 6 s"):
+        select(cloud.connect(timeout=6), "u1")
+    assert gate.entries() == 1
+    with ThreadPoolExecutor(1) as pool:
+        repeat = pool.submit(select, cloud.client, "u1")
+        wait_until(lambda: gate.entries() == 2)
+        gate.open()
+        answered = repeat.result()["claim_id"]
+    for _ in range(2):  # once on each worker, behind what it had in hand
+        assert [claim["claim_id"] for claim in cloud.client.list_claims()] == [answered]
+
+
+def test_scenario_4_a_release_left_in_a_frozen_worker_never_ends_a_newer_claim(cloud):
+    cloud.seed({"hosts": [host("h", gpus=1)]})
+    frozen, client = cloud.worker(), cloud.client
+    select(client, "u1", gpus=1)
+    frozen.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as pool:
+        release = pool.submit(client.release, "u1")
+        cloud.worker()
+        assert release.result()["released"]
+    with Client(connection=cloud.ledger) as direct:
+        newer = start(direct, "u1", gpus=1)["claim_id"]
+        frozen.send_signal(signal.SIGCONT)
+        frozen.wait_for("release: Unavailable: the caller has abandoned this call")
+        assert [claim["claim_id"] for claim in direct.list_claims()] == [newer]
 
 
 def test_everything_comes_back_by_itself_after_the_broker_freezes_and_restarts(cloud):
+    cloud.configure(host_timeout=3)
     worker, client, broker = cloud.worker(), cloud.client, cloud.broker
     cloud.broadcast(host("before"))
     try:
         broker.send_signal(signal.SIGSTOP)
         with pytest.raises(errors.Unavailable, match="the broker at"):
             select(client, "lost")
+        assert "is down" not in worker.log
         broker.stop()
         with pytest.raises(errors.Unavailable, match="the broker at"):
             client.update_capabilities(host("lost"))
@@ -84,6 +102,7 @@ def test_everything_comes_back_by_itself_after_the_broker_freezes_and_restarts(c
             return client.list_hosts()
 
     wait_until(is_back)
-    cloud.broadcast(host("after", gpus=1))
-    assert select(client, "u1", gpus=1)["host"] == "after"
+    cloud.broadcast(host("after"))
+    client.apply({"hosts": [host("declared", gpus=1)]})
+    assert select(client, "u1", gpus=1)["host"] == "declared"
     assert [claim["instance_uuid"] for claim in client.list_claims()] == ["u1"]

@@ -43,3 +43,5 @@ def test_scenario_1_four_workers_never_give_a_gpu_out_twice(cloud_on, ledger):
             for selection in won:
                 client.release(selection["instance_uuid"])
     assert all(re.search("Instance .* goes to h", worker.log) for worker in workers)
+    # Client would quietly retry a race that the ledger's lock had failed to settle.
+    assert not any("Unavailable" in worker.log for worker in workers)

@@ -5,12 +5,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import oslo_messaging
 import pytest
+from oslo_config import cfg
 
 from scheduler import errors
 from tests.support.cloud import write_config
-from tests.support.plugins import MODULE
-from tests.support.shapes import ROOT, ask, free, governed, host, select, start
+from tests.support.shapes import ROOT, ask, free, governed, host, hosts_of, select, start
 from tests.support.waiting import wait_until
 
 
@@ -20,9 +21,7 @@ def test_workers_pass_on_what_they_do_not_serve(cloud):
     cloud.seed({"hosts": [host(n, gpus=1) for n in ("a", "b1", "b2")], "aggregates": aggregates})
     first, second = cloud.workers("first", odd)
     client = cloud.connect(context={"request_id": "req-of-the-test"})
-    with cloud.broker.connect() as connection:
-        queue = connection.channel().queue_declare("scheduler.%CE%B2%2Egpu%20%231", passive=True)
-        assert queue.consumer_count == 1
+    assert cloud.consumers("scheduler.%CE%B2%2Egpu%20%231") == 1
 
     # scheduler-any alternates between the two, so everything is asked an even number of times.
     for _ in range(2):
@@ -38,6 +37,28 @@ def test_workers_pass_on_what_they_do_not_serve(cloud):
 
     assert (first.log.count(" in first\n"), first.log.count(f" in {odd}\n")) == (1, 0)
     assert "[None req-of-the-test " in second.log
+
+
+def test_a_request_on_an_aggregates_topic_is_as_if_it_named_it(cloud):
+    aggregates = {"pool": governed("a", "b"), "other": governed("c"), "ssd": {"hosts": "b"}}
+    cloud.seed({"hosts": list(map(host, "abc")), "aggregates": aggregates})
+    cloud.workers("pool", "ssd")
+    transport = oslo_messaging.get_rpc_transport(cfg.ConfigOpts(), cloud.broker.url)
+    cloud.callback(transport.cleanup)
+
+    def call(aggregate, request):
+        target = oslo_messaging.Target(exchange="scheduler", topic=f"scheduler.{aggregate}")
+        client = oslo_messaging.get_rpc_client(transport, target)
+        return hosts_of(client.call({}, "select_destinations", request=request))
+
+    assert call("ssd", ask("u1")) == ["b"]
+    with pytest.raises(errors.NoValidHost, match="not in aggregate 'ssd'"):
+        cloud.client.claim_alternate("u1", "a")
+    with pytest.raises(oslo_messaging.RemoteError, match="Conflict"):
+        call("pool", ask("u1"))
+    for topic in ("pool", "ssd"):
+        with pytest.raises(oslo_messaging.RemoteError, match=f"but it was sent to '{topic}'"):
+            call(topic, ask(aggregate="other"))
 
 
 def test_a_worker_for_all_aggregates_follows_them_as_they_come_and_go(cloud):
@@ -57,14 +78,14 @@ def test_a_filter_in_its_own_package_sees_three_ids_and_only_its_worker_needs_it
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
     subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
     cloud.spawn("worker", "--aggregate=watched", paths=[site]).wait_for("Serving")
-    cloud.client.apply(
-        {
-            "hosts": [host("a"), host("b")],
-            "stacks": {"custom": {"filters": [{"name": "WitnessFilter", "file": str(seen)}]}},
-            "aggregates": {"watched": governed("a", stack="custom"), "plain": governed("b")},
-        }
-    )
     without_it = cloud.worker("plain")
+    fleet = {
+        "hosts": [host("a"), host("b")],
+        "stacks": {"custom": {"filters": [{"name": "WitnessFilter", "file": str(seen)}]}},
+        "aggregates": {"watched": governed("a", stack="custom"), "plain": governed("b")},
+    }
+    for _ in range(2):  # once on each worker
+        assert cloud.client.apply(fleet)["version"] == 1
 
     instances = [{"properties": {"role": role}} for role in ("db", "web", "cache")]
     answer = cloud.client.select_destinations(ask(instances=instances, aggregate="watched"))
@@ -96,16 +117,14 @@ def test_a_worker_with_another_ledger_refuses_to_serve(cloud, tmp_path):
     cloud.spawn("worker", f"--config-file={other}").wait_for("Serving")
 
 
-def test_sigterm_finishes_the_call_in_flight(cloud, tmp_path):
-    gate = {"name": f"{MODULE}.Gate", "folder": str(tmp_path)}
-    cloud.seed({"hosts": [host("h")], "stacks": {"default": {"filters": [gate]}}})
+def test_sigterm_finishes_the_call_in_flight(cloud, gate):
     worker = cloud.worker()
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(select, cloud.client)
-        wait_until((tmp_path / "entered").exists)
+        wait_until(gate.entries)
         worker.terminate()
         worker.wait_for("Stopping")
-        (tmp_path / "open").touch()
+        gate.open()
         assert call.result()["host"] == "h"
     assert worker.wait(60) == 0
 

@@ -95,6 +95,10 @@ class Cloud(contextlib.ExitStack):
         self.client.update_capabilities({"name": "~mark", "capabilities": {"mark": mark}})
         wait_until(lambda: self.host("~mark").get("capabilities") == {"mark": mark})
 
+    def consumers(self, topic):
+        with self.broker.connect() as connection:
+            return connection.channel().queue_declare(topic, passive=True).consumer_count
+
     def host(self, name):
         known = any(host["name"] == name for host in self.client.list_hosts())
         return self.client.get_host(name) if known else {}

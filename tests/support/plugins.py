@@ -26,8 +26,16 @@ class Gate(HostFilter):
         self.folder = Path(folder)
 
     def host_passes(self, host, instance):
-        (self.folder / "entered").touch()
+        with (self.folder / "entered").open("a") as entered:
+            entered.write("x")
         return wait_until((self.folder / "open").exists)
+
+    def entries(self):
+        entered = self.folder / "entered"
+        return len(entered.read_text()) if entered.exists() else 0
+
+    def open(self):
+        (self.folder / "open").touch()
 
 
 class RoleFilter(HostFilter):

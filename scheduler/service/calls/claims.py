@@ -5,6 +5,7 @@ from oslo_log import log
 from scheduler.errors import Conflict, Forbidden, NotFound
 from scheduler.model.claim import Claim
 from scheduler.model.parsing import Name
+from scheduler.service.calls.hosts import named_host
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, claim_view
 
@@ -15,7 +16,7 @@ LOG = log.getLogger(__name__)
 def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
     replica = call.core.replica
     with call.core.lock:
-        with replica.transaction() as transaction:
+        with call.transaction() as transaction:
             claim = current_claim(call, instance_uuid, claim_id)
             if claim is None:
                 raise no_claim(instance_uuid, claim_id)
@@ -29,7 +30,7 @@ def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
 
 @declare(operators_only=False)
 def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
-    with call.core.lock, call.core.replica.transaction() as transaction:
+    with call.core.lock, call.transaction() as transaction:
         if claim := current_claim(call, instance_uuid, claim_id):
             transaction.changes.ended.append(claim.id)
     if claim:
@@ -41,18 +42,18 @@ def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
 def list_claims(call: Call, host: Name | None = None) -> list[Json]:
     replica = call.core.replica
     with call.core.lock:
-        claims = replica.claims if host is None else replica.host(host).claims
+        claims = replica.claims if host is None else named_host(call, host).claims
         return [
             claim_view(claim, replica.host(claim.host))
             for claim in sorted(claims.values(), key=lambda c: (c.host, c.instance_uuid))
-            if call.caller.owns(claim)
+            if call.context.acts_for(claim.project_id)
         ]
 
 
 def current_claim(call: Call, instance_uuid: str, claim_id: str | None = None) -> Claim | None:
     """An instance's claim, unless `claim_id` names an earlier one."""
     claim = call.core.replica.claim_of(instance_uuid)
-    if claim and not call.caller.owns(claim):
+    if claim and not call.context.acts_for(claim.project_id):
         raise Forbidden(f"instance {instance_uuid!r} belongs to another project")
     return claim if claim and claim_id in (None, claim.id) else None
 

@@ -10,7 +10,7 @@ from scheduler.engine.ranking import Ranking
 from scheduler.model.parsing import NotBoolean
 from scheduler.model.request import Request
 from scheduler.service.core import Core
-from scheduler.service.orders import Order, unread_specs, walk
+from scheduler.service.orders import Order, as_meant, unread_specs, walk
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json
 
@@ -20,7 +20,7 @@ Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
 # It names hosts and says what they hold, which is not for tenants.
 @declare(operators_only=True)
 def explain(call: Call, request: Request, limit: Limit | None = None) -> Json:
-    return walk(call, request, lambda order: _explain(call, order, limit))
+    return walk(call, as_meant(call, request), lambda order: _explain(call, order, limit))
 
 
 def _explain(call: Call, order: Order, limit: int | None) -> Json:

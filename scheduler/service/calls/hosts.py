@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from scheduler.model.parsing import Name
+from scheduler.engine.host import Host
+from scheduler.errors import NotFound
+from scheduler.model.parsing import Name, suggest
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, host_detail, host_summary
 
 
 @declare(operators_only=True)
 def get_host(call: Call, name: Name) -> Json:
-    replica = call.core.replica
     with call.core.lock:
-        return host_detail(replica.table, replica.host(name))
+        return host_detail(call.core.replica.table, named_host(call, name))
 
 
 @declare(operators_only=True)
@@ -26,3 +27,11 @@ def update_capabilities(call: Call, report: Any) -> None:
     parsed = call.core.intake.parse(report)
     with call.core.lock:
         call.core.intake.receive([parsed], direct=call.bus is None)
+
+
+def named_host(call: Call, name: str) -> Host:
+    table = call.core.replica.table
+    if host := table.get(name):
+        return host
+    known = [host.name for host in table.hosts] if call.context.is_operator else []
+    raise NotFound(f"no host is named {name!r}{suggest(name, known)}")

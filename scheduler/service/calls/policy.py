@@ -1,14 +1,15 @@
 """Applies a fleet file: checked whole, then written as one revision."""
 
+import contextlib
 from typing import Any
 
 from oslo_log import log
 
 from scheduler.engine.accounting import with_declaration
-from scheduler.errors import InvalidPolicy
+from scheduler.errors import InvalidPolicy, Unavailable
 from scheduler.model.amounts import Countable
-from scheduler.model.parsing import parse
-from scheduler.model.policy import Fleet
+from scheduler.model.parsing import Name, parse
+from scheduler.model.policy import Fleet, Policy, StackSpec
 from scheduler.model.records import HostRecord
 from scheduler.service.advice import advise
 from scheduler.service.registry import Call, declare
@@ -24,11 +25,13 @@ def apply(call: Call, fleet: Any, prune: bool = False) -> Json:
         raise InvalidPolicy("a fleet must be a mapping, with keys such as hosts and aggregates")
     given = parse(Fleet, fleet, InvalidPolicy)
     _check_counts(given, replica.settings.countable_capabilities)
+    with core.lock:
+        planned = replica.policy.updated(given, prune)
     for name, spec in given.stacks.items():
-        core.stacks.build(name, spec)
+        _check_where_it_runs(call, planned, name, spec)
 
     with core.lock:
-        with replica.transaction() as transaction:
+        with call.transaction() as transaction:
             changes, table, before = transaction.changes, replica.table, replica.policy
             policy = before.updated(given, prune)
             for entry in given.hosts:
@@ -44,6 +47,23 @@ def apply(call: Call, fleet: Any, prune: bool = False) -> Json:
     if changes:
         LOG.info("The policy is now at version %d", after.version)
     return {"version": after.version, "warnings": advise(given, before, after, known)}
+
+
+@declare(operators_only=True)
+def check_stack(call: Call, name: Name, stack: StackSpec) -> None:
+    """Between workers: can this one load the stack?"""
+    call.core.stacks.build(name, stack)
+
+
+def _check_where_it_runs(call: Call, policy: Policy, name: str, stack: StackSpec) -> None:
+    """A stack's plugins may be installed only on the workers of the aggregates that use it."""
+    governing = sorted(filter(policy.governs, policy.aggregate_names))
+    users = [aggregate for aggregate in governing if policy.stack_of(aggregate)[0] == name]
+    if users and not any(map(call.core.serves, users)):
+        with contextlib.suppress(Unavailable):
+            call.forward(users[0], "check_stack", name=name, stack=stack.model_dump(mode="json"))
+            return
+    check_stack(call, name, stack)
 
 
 def _check_counts(fleet: Fleet, countable: Countable) -> None:

@@ -1,5 +1,6 @@
 """The calls that choose a host and claim it."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from oslo_log import log
@@ -11,8 +12,9 @@ from scheduler.model.claim import Claim, Origin
 from scheduler.model.parsing import Name
 from scheduler.model.request import Request, new_id
 from scheduler.service.calls.claims import current_claim, no_claim
+from scheduler.service.calls.hosts import named_host
 from scheduler.service.core import Core
-from scheduler.service.orders import Order, hint_outcomes, unread_specs, walk
+from scheduler.service.orders import Order, as_meant, hint_outcomes, unread_specs, walk
 from scheduler.service.registry import Call, declare
 from scheduler.service.replica import Replica
 from scheduler.service.views import Json, selection
@@ -25,7 +27,14 @@ Held = dict[str, tuple[Claim, Origin]]
 
 @declare(operators_only=False)
 def select_destinations(call: Call, request: Request) -> Json:
-    return walk(call, request, lambda order: _select(call, order))
+    request = as_meant(call, request)
+    fingerprints = request.fingerprints()
+    # Before the policy is consulted, since a repeat stays one whatever has become of its flavor.
+    with call.core.lock:
+        held = _already_held(call.core.replica, fingerprints)
+    if len(held) == len(fingerprints):
+        return _answer(held, fingerprints)
+    return walk(call, request, lambda order: _select(call, order, fingerprints))
 
 
 @declare(operators_only=False)
@@ -33,7 +42,9 @@ def claim_alternate(
     call: Call, instance_uuid: Name, host: Name, claim_id: Name | None = None
 ) -> Json:
     core = call.core
-    with core.lock, core.replica.transaction() as transaction:
+    with core.lock:
+        named_host(call, host)
+    with core.lock, call.transaction() as transaction:
         old = current_claim(call, instance_uuid)
         if old is None:
             raise no_claim(instance_uuid, claim_id)
@@ -53,14 +64,8 @@ def claim_alternate(
     return selection(new, origin)
 
 
-def _select(call: Call, order: Order) -> Json:
+def _select(call: Call, order: Order, fingerprints: dict[str, str]) -> Json:
     core = call.core
-    fingerprints = order.request.fingerprints()
-    with core.lock:
-        held = _already_held(core.replica, fingerprints)
-    if len(held) == len(fingerprints):
-        return _answer(order, held)
-
     refusals = []
     for aggregate in order.route.aggregates:
         try:
@@ -68,18 +73,18 @@ def _select(call: Call, order: Order) -> Json:
                 request = order.request.to_json()
                 return dict(call.forward(aggregate, "select_destinations", request=request))
             with core.lock:
-                held = _claim(core, order, aggregate, fingerprints)
-            return _answer(order, held)
+                held = _claim(call, order, aggregate, fingerprints)
+            return _answer(held, fingerprints)
         except NoValidHost as refusal:
             refusals.append(str(refusal))
     raise NoValidHost("; ".join(refusals) or order.route.dead_end)
 
 
-def _claim(core: Core, order: Order, aggregate: str, fingerprints: dict[str, str]) -> Held:
+def _claim(call: Call, order: Order, aggregate: str, fingerprints: dict[str, str]) -> Held:
     """Choose from memory, then lock the ledger and choose again only if the choice went stale."""
-    replica = core.replica
+    core, replica = call.core, call.core.replica
     held, new = _choose(core, order, aggregate, fingerprints)
-    with replica.transaction() as transaction:
+    with call.transaction() as transaction:
         order.check_policy(replica)
         stale = any(claim.host in transaction.touched for claim, _ in (held | new).values())
         if stale or any(map(replica.claim_of, new)):
@@ -119,7 +124,6 @@ def _choose(
 def _recheck(core: Core, old: Claim, origin: Origin, host: str) -> tuple[Claim, Origin]:
     """The claim that would replace `old` on `host`, under the policy of today."""
     replica, table = core.replica, core.replica.table
-    replica.host(host)
     if old.aggregate not in table.policy.aggregate_names:
         raise NoValidHost(f"aggregate {old.aggregate!r} no longer exists")
     way = route(table, [origin.instance], old.aggregate)
@@ -168,8 +172,8 @@ def _pending(replica: Replica, placement: Placement, aggregate: str, origin: Ori
     )
 
 
-def _answer(order: Order, held: Held) -> Json:
-    claims = [held[instance.uuid] for instance in order.instances]
+def _answer(held: Held, instances: Iterable[str]) -> Json:
+    claims = [held[uuid] for uuid in instances]
     origin = claims[0][1]
     return {
         "selections": [selection(*claim) for claim in claims],

@@ -55,6 +55,11 @@ def upgrade() -> None:
             sa.Column("body", BODY, nullable=False),
         )
     create(
+        "abandoned",
+        sa.Column("id", NAME, primary_key=True),
+        sa.Column("noted_at", sa.Double, nullable=False),
+    )
+    create(
         "claims",
         sa.Column("id", sa.String(36), primary_key=True),
         sa.Column("instance_uuid", NAME, nullable=False),
