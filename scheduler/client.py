@@ -64,7 +64,7 @@ class _OverTheBus:
 
     def close(self) -> None:
         self._sender.close()
-        self._broker.transport.cleanup()
+        self._broker.close()
 
 
 def _named(request: object) -> list[str]:
@@ -94,6 +94,8 @@ class Client:
     ) -> None:
         if transport_url and connection:
             raise InvalidConfig("give a Client transport_url or connection, not both")
+        if not (isinstance(timeout, int | float) and 0 < timeout <= 86_400):
+            raise InvalidConfig(f"timeout: must be seconds, up to a day, not {timeout!r}")
         conf = config.load(config_file)
         config.override(conf, "scheduler", options)
         self._settings = config.settings(conf)

@@ -1,6 +1,7 @@
 """The caller's half of placing: select, confirm, build, and never leave a claim behind."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,8 @@ def launch(
     """
     if max_attempts < 1:
         raise ValueError(f"max_attempts must be at least 1, not {max_attempts}")
+    if inspect.iscoroutinefunction(build):
+        raise TypeError("build must be a plain function: nothing here would await it")
     request = with_ids(request)
     selections = client.select_destinations(request)["selections"]
     return [
@@ -71,8 +74,10 @@ class _Launch:
                     return Outcome(self._uuid, selection)
                 LOG.warning("Instance %s failed on %s: %s", self._uuid, selection["host"], error)
         except SchedulerError as problem:
-            problem.__cause__ = problem.__cause__ or error
-            error = problem
+            if error:
+                # The failure that set it moving is the one to mend.
+                error.add_note(f"It could not go elsewhere: {type(problem).__name__}: {problem}")
+            error = error or problem
         with contextlib.suppress(SchedulerError):
             self._release()
         return Outcome(self._uuid, self._held, error)

@@ -1,8 +1,11 @@
 """Reads the configuration. Entry points do that once, and pass on plain values."""
 
+import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import platformdirs
@@ -41,10 +44,10 @@ def load(
             default_config_files=None if files is None else [],
             default_config_dirs=None if files is None else [],
         )
-        for group, group_options in options.list_opts():
-            for option in group_options:
-                (conf[group] if group else conf)[option.dest]
-        conf["transport_url"]
+        for section, name in _own_options():
+            _check_value(conf, section, name)
+        for file in conf.config_file:
+            _warn_of_slips(file)
     except cfg.ConfigFileParseError as problem:
         # oslo.config quotes the line, which may hold a password.
         raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
@@ -58,6 +61,41 @@ def load(
     except SystemExit:
         raise InvalidConfig("configuration: a value in it cannot be used") from None
     return conf
+
+
+def _own_options() -> list[tuple[str, str]]:
+    named = [(group or "DEFAULT", o.dest) for group, opts in options.list_opts() for o in opts]
+    return [*named, ("DEFAULT", "transport_url")]
+
+
+def _check_value(conf: cfg.ConfigOpts, section: str, name: str) -> None:
+    """oslo.config converts a value only when it is first read."""
+    try:
+        (conf if section == "DEFAULT" else conf[section])[name]
+    except cfg.ConfigSourceValueError as problem:
+        cause = str(problem).rpartition("is not valid: ")[2]
+        raise InvalidConfig(f"[{section}] {name}: {cause}") from None
+
+
+def _warn_of_slips(file: str) -> None:
+    """Only a warning, because the file may be shared with other programs, or a later release."""
+    sections: dict[str, dict[str, list[str]]] = {}
+    cfg.ConfigParser(str(Path(file).expanduser()), sections).parse()
+    own = _own_options()
+    homes = {name: section for section, name in own}
+    for section in {section for section, _ in own} & sections.keys():
+        for name in sections[section]:
+            if (section, name) in own:
+                continue
+            hint = f"; it belongs in [{homes[name]}]" if name in homes else suggest(name, homes)
+            # The other two sections also hold the options of oslo's libraries.
+            if hint or section in ("scheduler", "agent"):
+                _warn_once(f"{file}: ignoring [{section}] {name}{hint}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
 
 
 def override(conf: cfg.ConfigOpts, group: str, values: Mapping[str, Any]) -> None:

@@ -80,7 +80,6 @@ AGENT = [
     EXTRA_SPECS,
     cfg.ListOpt(
         "supported_instances",
-        item_type=types.String(regex="^[^:]+:[^:]+:[^:]+$"),
         default=[],
         help="What the node can run, for ImagePropertiesFilter: each an architecture, a "
         "hypervisor and a VM mode, as in x86_64:kvm:hvm.",

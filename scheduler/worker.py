@@ -95,14 +95,14 @@ class Worker:
             aggregates = self._service.tend()
             complaints = self._service.complaints()
         except Unavailable as problem:
-            complaints = {str(problem)}
+            complaints = {str(problem): log.ERROR}
         else:
             if self._listener.connected.is_set() and self._servers.serve([*aggregates, None]):
                 LOG.info("Serving %s", ", ".join(sorted(aggregates)))
                 systemd.notify_once()
-        for complaint in complaints - self._complaints:
-            LOG.error("%s", complaint)
-        self._complaints = complaints
+        for complaint in complaints.keys() - self._complaints:
+            LOG.log(complaints[complaint], "%s", complaint)
+        self._complaints = set(complaints)
 
     def _forward(
         self, context: Mapping[str, Any], aggregate: str, method: str, arguments: Mapping[str, Any]

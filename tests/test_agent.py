@@ -125,6 +125,7 @@ def test_it_goes_on_through_an_outage_and_repeats_itself_under_one_boot_id():
     [
         ({"instance_type_extra_specs": "gpus:two"}, "gpus must be a whole number, not 'two'"),
         ({"instance_type_extra_specs": "gpus"}, "instance_type_extra_specs"),
+        ({"supported_instances": "x86_64"}, "each must be like x86_64:kvm:hvm"),
         ({"disk_path": "/no/such/place"}, "disk_path"),
         ({"reserved_cpus": 10**6}, r"VCPU: reserved \(1000000\) exceeds total"),
     ],

@@ -100,6 +100,7 @@ def test_a_bad_report(simulation, report, expected):
             {"flavors": {"f": {"extra_specs": {"gpus": "<= 1"}}}},
             "flavors.f.extra_specs.gpus: is an",
         ),
+        ({"disabled": {"h": "no"}}, "disabled: h needs a reason, or false to enable it"),
         ({"disabled": {"h": None}}, "disabled: h needs a reason, or false to enable it"),
     ],
 )
@@ -136,8 +137,9 @@ def test_a_file_that_does_not_parse_gives_its_line(text, expected):
         ({"transport_url": "amqp://me:secret@127.0.0.1"}, "transport_url: must be like rabbit://"),
         ({"transport_url": "rabbit://me:secret@127.0.0.1:x/"}, "transport_url: must be like"),
         ({"connection": "me:secret@127.0.0.1"}, "[database] connection: is not a URL"),
-        ({"connection": "oracle://me:secret@127.0.0.1"}, "must be SQLite, PostgreSQL or MariaDB"),
+        ({"connection": "oracle://me:secret@127.0.0.1"}, "must begin with sqlite, postgresql or"),
         ({"host_timout": 1}, "no option 'host_timout'; did you mean 'host_timeout'?"),
+        ({"timeout": None}, "timeout: must be seconds"),
         ({"host_timeout": "soon"}, "[scheduler] host_timeout"),
         ({"config_file": "missing.conf"}, "missing.conf"),
     ],

@@ -98,6 +98,20 @@ def test_the_agent_prints_without_sending_and_says_where_a_report_goes(run, as_j
     assert as_json("host", "show", "node", "--config-file", file)["free"]["PGPU"] == 2
 
 
+def test_a_misspelt_or_misplaced_option_is_warned_of_once(tmp_path):
+    file = write_config(
+        tmp_path / "slips.conf",
+        DEFAULT={"debug": "false", "log_file": "x"},
+        agent={"toplogy": "zone:z1", "transport_url": "rabbit://"},
+    )
+    command = [*SCHEDULER, "agent", "--once", f"--config-file={file}"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.splitlines()[:-1] == [
+        f"warning: {file}: ignoring [agent] toplogy; did you mean 'topology'?",
+        f"warning: {file}: ignoring [agent] transport_url; it belongs in [DEFAULT]",
+    ]
+
+
 def test_db_upgrade_is_safe_to_repeat(run):
     assert run("db", "upgrade")[1].endswith("is now at format 1.\n")
     assert run("db", "upgrade")[1].endswith("is already at format 1.\n")
@@ -107,7 +121,8 @@ def test_db_upgrade_is_safe_to_repeat(run):
     ("arguments", "content", "expected"),
     [
         ("selec1", "", "no command is named 'selec1'; did you mean 'select'?"),
-        ("host", "", "no command is named 'host'"),
+        ("host", "", "did you mean 'host list' or 'host show'?"),
+        ("select --extra-spec gpus>=1", "", "an operator goes after KEY="),
         ("select --colour red", "", "unrecognized arguments: --colour"),
         ("select", "", "InvalidRequest: request: flavor: is required"),
         ("select --vcpus many", "", "request.flavor.vcpus: must be a valid integer, not 'many'"),
@@ -120,14 +135,18 @@ def test_db_upgrade_is_safe_to_repeat(run):
         ("apply file", "hosts: [{nam: a}]", "file: hosts[0].name: is required; hosts[0].nam: unkn"),
         ("host list --config-file missing.conf", "", "missing.conf"),
         ("host list --config-file file", "[database]\nconnection secret", "file:2"),
-        ("host list --config-file file", "[scheduler]\nhost_timeout = x", "host_timeout"),
+        (
+            "host list --config-file file",
+            "[scheduler]\nhost_timeout = x",
+            "[scheduler] host_timeout: could not convert",
+        ),
         (
             "host list --config-file file",
             "[database]\nconnection = sqlite:///a/b",
             "unable to open",
         ),
         ("host list --config-file file", "[database]\nconnection = a:pa$secret@b", "$$"),
-        ("host list -c colour", "", "colour"),
+        ("host list -c colour", "", "no column is named 'colour'"),
         ("worker", "", "a worker needs [DEFAULT] transport_url"),
     ],
 )

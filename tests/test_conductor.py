@@ -44,13 +44,13 @@ def test_scenario_5_when_the_alternate_has_filled_it_asks_again_without_the_fail
     assert claims(simulation) == {"rival": "b", "u1": "c"}
 
 
-def test_scenario_5_with_nowhere_left_it_ends_refused_and_holding_nothing():
+def test_scenario_5_with_nowhere_left_it_ends_failed_and_holding_nothing():
     simulation = cloud("ab")
     build = Builder(simulation, "a", meanwhile=lambda: start(simulation, "rival", gpus=1))
     (outcome,) = launch(simulation, ask("u1", gpus=1), build)
     assert (outcome.built, outcome.selection) == (False, None)
-    assert isinstance(outcome.error, errors.NoValidHost)
-    assert str(outcome.error.__cause__) == "no disk on a"
+    assert str(outcome.error) == "no disk on a"
+    assert outcome.error.__notes__[0].startswith("It could not go elsewhere: NoValidHost")
     assert claims(simulation) == {"rival": "b"}
 
 
@@ -90,3 +90,11 @@ def test_a_device_that_fails_before_its_claim_is_confirmed_is_left_for_another()
 
     launch(simulation, ask("u1", "u2", gpus=1), Builder(simulation, meanwhile=fail))
     assert claims(simulation) == {"u1": "a", "u2": "c"}
+
+
+def test_a_build_that_would_never_run_is_refused():
+    async def build(selection):
+        pass
+
+    with pytest.raises(TypeError, match="plain function"):
+        launch(cloud("a"), ask(), build)

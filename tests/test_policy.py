@@ -94,12 +94,20 @@ def test_false_enables_a_host_again():
 
 def test_apply_warns_of_what_may_be_a_slip():
     simulation = fleet(["gpu01"], ml={"hosts": ["gpu01"], "accepts": {"projects": ["ml"]}})
-    slip = governed("GPU01", metadata={"ram_weight_multiplier": "heavy"})
+    slip = governed("GPU01", "zz*", "gpu9*", metadata={"ram_weight_multiplier": "heavy"})
     assert simulation.apply({"aggregates": {"ml": slip}})["warnings"] == [
-        "aggregates.ml.hosts: not known yet: GPU01; did you mean 'gpu01'?",
+        "aggregates.ml.hosts: not known yet: GPU01, zz*, gpu9*; did you mean 'gpu01'?",
         "aggregates.ml.metadata.ram_weight_multiplier: 'heavy' is not a number, "
         "so its hosts keep the stack's multiplier",
         "more projects can now reach gpu01",
     ]
     narrower = {"hosts": ["gpu01"], "accepts": {"projects": ["ml"]}}
     assert simulation.apply({"aggregates": {"ml": narrower}})["warnings"] == []
+
+
+def test_a_forced_request_is_refused_for_what_stands_in_the_way_of_those_hosts():
+    simulation = fleet("ab", gpu={"hosts": "a", "accepts": {"extra_specs": {"gpus": "*"}}})
+    assert [simulation.explain(ask(force_hosts=[name]))["refusal"] for name in "az"] == [
+        "aggregate 'gpu' does not accept a flavor without gpus",
+        "no host of force_hosts is known yet",
+    ]

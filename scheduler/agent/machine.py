@@ -31,6 +31,8 @@ class Machine:
             if key in self._capabilities
         }
         if triples := [entry.split(":") for entry in options.supported_instances]:
+            if any(len(triple) != 3 or not all(triple) for triple in triples):
+                raise InvalidConfig("[agent] supported_instances: each must be like x86_64:kvm:hvm")
             self._capabilities["supported_instances"] = triples
         self._last_seen: dict[str, int] = {}
         try:

@@ -20,6 +20,7 @@ LOG = log.getLogger(__name__)
 
 _LOOK_EVERY_S = 1.0
 _FIRST_WAIT_S = 1.0
+_RETRY_S = 5.0
 
 
 class _Defined(Value):
@@ -87,6 +88,7 @@ class Publisher:
         LOG.info("Reports of %s go to %s", self._machine.name, self._client)
         due, wait = 0.0, _FIRST_WAIT_S
         while self._thread is threading.current_thread():
+            failure = None
             try:
                 if time.monotonic() >= due or self._machine.describe(self._instances) != self._sent:
                     self.publish()
@@ -95,7 +97,10 @@ class Publisher:
                     wait = min(2 * wait, self._interval)
                 pause = min(_LOOK_EVERY_S, due - time.monotonic())
             except (SchedulerError, OSError) as problem:
-                LOG.warning("Cannot report, retrying: %s", problem)
-                due, wait, pause = 0.0, _FIRST_WAIT_S, _FIRST_WAIT_S
+                failure = str(problem)
+                due, wait = 0.0, _FIRST_WAIT_S
+                pause = min(_RETRY_S, self._interval) * random.uniform(0.5, 1)
+            if failure:
+                LOG.warning("Cannot report, retrying: %s", failure)
             self._wake.wait(pause)
             self._wake.clear()

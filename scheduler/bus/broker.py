@@ -2,6 +2,7 @@
 
 import contextlib
 import ssl
+import threading
 from typing import Any
 from urllib.parse import quote
 
@@ -11,12 +12,13 @@ import kombu.exceptions
 import oslo_messaging
 from oslo_config import cfg, types
 
-from scheduler.errors import InvalidConfig
+from scheduler.errors import InvalidConfig, Unavailable
 
 #: What kombu and py-amqp raise when the broker is out of reach, or turns us away.
 FAILURES = (OSError, amqp.AMQPError, kombu.exceptions.KombuError)
 
 _PATIENCE_S = 2
+_CLOSE_S = 0.5
 
 
 class Broker:
@@ -49,6 +51,15 @@ class Broker:
             with contextlib.suppress(*FAILURES):
                 return self._connect(host, heartbeat, patience)
         return self._connect(self._hosts[-1], heartbeat, patience)
+
+    def unavailable(self, cause: object) -> Unavailable:
+        return Unavailable(f"the broker at {self.name} cannot be used: {cause}")
+
+    def close(self) -> None:
+        # An idle transport takes up to 5 s to notice, which its owner need not sit through.
+        closing = threading.Thread(target=self.transport.cleanup, daemon=True)
+        closing.start()
+        closing.join(_CLOSE_S)
 
     def _connect(self, host: Any, heartbeat: int, patience: float) -> kombu.Connection:
         login = f"{quote(host.username or '', safe='')}:{quote(host.password or '', safe='')}"

@@ -5,6 +5,7 @@ again. The first copy may still be inside that worker, to run when it wakes. So 
 id, and later sends name the abandoned ones, which the ledger then refuses to commit.
 """
 
+import contextlib
 import threading
 import time
 import uuid
@@ -63,9 +64,8 @@ class Sender:
                 return self._persist(deadline, partial(attempt, silence))
             except _NoAnswer:
                 if time.monotonic() >= deadline:
-                    raise Unavailable(
-                        f"{method} got no answer within {self._timeout:g} s"
-                    ) from None
+                    late = f"{method} got no answer within {self._timeout:g} s"
+                    raise Unavailable(f"{late}, and may yet take effect") from None
                 silence *= 2  # in case the worker is only swamped
 
     def broadcast(self, context: Mapping[str, Any], report: object) -> None:
@@ -73,9 +73,13 @@ class Sender:
         client = self._client.prepare(topic=topics.CAPABILITIES, fanout=True)
         cast = partial(client.cast, dict(context), "update_capabilities", report=report)
         try:
-            self._persist(deadline, partial(self._before, deadline, cast))
+            # The first may only find out that its connection, or the exchange, has gone.
+            with contextlib.suppress(Unavailable):
+                self._before(deadline, cast)
+                return
+            self._before(deadline, cast)
         except _NoAnswer:
-            raise Unavailable(f"the broker at {self._broker.name} does not answer") from None
+            raise self._broker.unavailable("it does not answer") from None
 
     def close(self) -> None:
         self._presence.close()
@@ -172,5 +176,5 @@ class Sender:
             problem,
             (oslo_messaging.MessagingException, oslo_messaging.MessageUndeliverable, *FAILURES),
         ):
-            return Unavailable(f"the broker at {self._broker.name} cannot be used: {problem}")
+            return self._broker.unavailable(problem)
         return problem

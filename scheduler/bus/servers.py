@@ -37,17 +37,18 @@ def _method(aggregate: str | None, name: str, handle: Handler) -> Callable[..., 
         RequestContext.from_dict(dict(context))
         try:
             return handle(context, aggregate, name, arguments)
-        except SchedulerError as problem:
-            if type(problem) is SchedulerError:
-                LOG.exception("%s failed", name)
-            else:
-                level = log.INFO if isinstance(problem, NoValidHost) else log.WARNING
-                LOG.log(level, "%s: %s: %s", name, type(problem).__name__, problem)
-            raise
         except Exception as problem:
-            # Otherwise a caller would rebuild it as one of its own built-in exceptions.
-            LOG.exception("%s failed", name)
-            raise SchedulerError(f"{name} failed: see the worker's log") from problem
+            failure = problem
+        # Logged out here, or oslo.log would append the error to each line a second time.
+        if isinstance(failure, SchedulerError) and type(failure) is not SchedulerError:
+            level = log.INFO if isinstance(failure, NoValidHost) else log.WARNING
+            LOG.log(level, "%s: %s: %s", name, type(failure).__name__, failure)
+            raise failure
+        LOG.error("%s failed", name, exc_info=failure)
+        if isinstance(failure, SchedulerError):
+            raise failure
+        # Otherwise a caller would rebuild it as one of its own built-in exceptions.
+        raise SchedulerError(f"{name} failed: see the worker's log") from failure
 
     return method  # type: ignore[no-any-return]
 

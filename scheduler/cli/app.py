@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import logging
 import sys
+import warnings
 from typing import Any
 
 from cliff.app import App
@@ -39,7 +40,7 @@ class Scheduler(App):
         for name, command in _COMMANDS.items():
             commands.add_command(name, command)
         super().__init__(
-            "A placement scheduler for mixed GPU, CPU and bare-metal clouds.",
+            "A placement scheduler for mixed GPU and CPU clouds.",
             importlib.metadata.version("aggregate-scheduler"),
             commands,
             deferred_help=True,
@@ -66,6 +67,7 @@ class Scheduler(App):
             logging.basicConfig(level=logging.DEBUG)
         else:
             logging.getLogger().addHandler(logging.NullHandler())
+            warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
 
     def interact(self) -> None:
         self.run_subcommand(["help"])
@@ -80,6 +82,7 @@ class Scheduler(App):
             self.command_manager.find_command(argv)
         except ValueError:
             close = self.get_fuzzy_matches(argv[0]) if argv else []
+            close = [name for name in _COMMANDS if name.split()[:1] == argv[:1]] or close
             hint = f"did you mean {' or '.join(map(repr, close))}?" if 0 < len(close) < 3 else ""
             self._complain(f"no command is named {' '.join(argv[:2])!r}; {hint or 'see --help'}")
             return 2

@@ -24,14 +24,15 @@ class Command(command.Command):
             "--config-file",
             action="append",
             metavar="PATH",
-            help="repeatable; the default is /etc/scheduler/scheduler.conf, if it exists",
+            help="repeatable; by default scheduler.conf in ~/.scheduler, ~, /etc/scheduler or /etc",
         )
         self.add_arguments(parser)
+        parser.set_defaults(fit_width=True)
 
         def one_line(message: str) -> NoReturn:
             parser.exit(2, f"{prog_name}: {message}; see --help\n")
 
-        parser.error = one_line  # type: ignore[method-assign]
+        parser.error = self.usage_error = one_line  # type: ignore[method-assign]
         return parser
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -56,6 +57,9 @@ class Lister(Command, lister.Lister):
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]: ...
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
+        # cliff would find this out only after the call, when a host has been claimed.
+        for column in set(parsed_args.columns) - set(self.keys):
+            self.usage_error(f"no column is named {column!r}: there are {', '.join(self.keys)}")
         with self.client(parsed_args) as client:
             rows = self.rows(client, parsed_args)
         return self.keys, [[_cell(row[key]) for key in self.keys] for row in rows]

@@ -33,7 +33,17 @@ class Release(_OnAClaim):
 class ListClaims(Lister):
     """List the claims that hold capacity."""
 
-    keys = ("instance_uuid", "claim_id", "host", "state", "project_id", "allocations", "vanished")
+    keys = (
+        "instance_uuid",
+        "claim_id",
+        "host",
+        "aggregate",
+        "state",
+        "expires_at",
+        "project_id",
+        "allocations",
+        "vanished",
+    )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--host", help="only those on this host")

@@ -1,6 +1,7 @@
 """`worker` and `agent`, which run until they are signalled."""
 
 import argparse
+import contextlib
 import json
 import logging
 import os
@@ -112,7 +113,7 @@ class _Signals:
         """Keep `run` going on a thread: SIGHUP reloads, and SIGTERM or SIGINT asks it to stop."""
         stop = threading.Event()
         threading.Thread(target=self._run, args=(run, stop), daemon=True).start()
-        while (event := self._events.get()) is not None:
+        while (event := self._next()) is not None:
             if isinstance(event, BaseException):
                 raise event
             if event == signal.SIGHUP:
@@ -125,6 +126,12 @@ class _Signals:
                 LOG.info("Stopping, once the work in hand is done")
                 stop.set()
                 _exit_after(_SHUTDOWN_LIMIT_S)
+
+    def _next(self) -> int | BaseException | None:
+        # A signal may land on another thread, and its handler then waits for this one to wake.
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._events.get(timeout=0.2)
 
     def _run(self, run: Callable[[threading.Event], None], stop: threading.Event) -> None:
         try:

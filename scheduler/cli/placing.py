@@ -52,18 +52,34 @@ def _add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extra-spec", type=_pair, action="append", metavar="KEY=VALUE", help="as in gpus=1")
     add("--count", metavar="N", help="how many instances")
     add("--instance", action="append", metavar="ID", help="an instance's id; repeatable")
-    add("--aggregate", metavar="NAME")
-    add("--project", dest="project_id", metavar="ID")
-    add("--availability-zone", metavar="NAME")
+    add("--aggregate", metavar="NAME", help="go only there; the default is the usual route")
+    add("--project", dest="project_id", metavar="ID", help="the project that it is for")
+    add("--availability-zone", metavar="NAME", help="only hosts with this topology zone")
     add("--hint", type=_pair, action="append", metavar="KEY=VALUE", help="repeat a key for a list")
-    add("--ignore-host", dest="ignore_hosts", action="append", metavar="HOST")
-    add("--force-host", dest="force_hosts", action="append", metavar="HOST")
+    add(
+        "--ignore-host",
+        dest="ignore_hosts",
+        action="append",
+        metavar="HOST",
+        help="not this one; repeatable",
+    )
+    add(
+        "--force-host",
+        dest="force_hosts",
+        action="append",
+        metavar="HOST",
+        help="only these; repeatable",
+    )
 
 
 def _pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"must be KEY=VALUE, not {text!r}")
+    if key.endswith(("<", ">", "!")):
+        raise argparse.ArgumentTypeError(
+            f"an operator goes after KEY=, as in 'gpus=>= 1', unlike {text!r}"
+        )
     return key, value
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from scheduler.engine.columns import Mask
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
@@ -32,19 +34,22 @@ def route(table: HostTable, instances: Sequence[Instance], topic: str | None) ->
     governing, label = _named(policy, instances[0].aggregate, topic)
     if governing:
         if objection := _objection(policy.aggregate(governing).accepts, instances):
-            return Route([], f"aggregate {governing!r} does not accept {objection}")
+            return Route([], _turned_away(governing, objection))
         return Route([governing], label=label)
 
-    everywhere = Route([], label=label)
+    wanted = table.members(label) if label else np.ones(len(table.hosts), np.bool_)
+    if forced := instances[0].force_hosts:
+        wanted = wanted & table.named(forced)
     names = sorted(filter(policy.governs, policy.aggregate_names), key=lambda n: _turn(policy, n))
-    # An empty aggregate could only refuse, so it needs no worker.
-    stocked = [name for name in names if everywhere.scope(table, name).any()]
+    # An aggregate with none of those hosts could only refuse, so it needs no worker.
+    stocked = [name for name in names if (table.members(name) & wanted).any()]
     if not stocked:
-        return Route([], f"aggregate {label!r} has no hosts" if label else "no host is known yet")
+        which = "no host of force_hosts" if forced else "no host"
+        return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
     objections = {name: _objection(policy.aggregate(name).accepts, instances) for name in stocked}
     if willing := [name for name in stocked if not objections[name]]:
         return Route(willing, label=label)
-    return Route([], f"no aggregate with hosts accepts {objections[stocked[0]]}")
+    return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
 
 
 def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:
@@ -61,6 +66,10 @@ def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | 
     if asked and topic and asked != topic and named != {True: topic, False: asked}:
         raise InvalidRequest(f"request.aggregate: is {asked!r}, but it was sent to {topic!r}")
     return named.get(True), named.get(False)
+
+
+def _turned_away(aggregate: str, objection: str | None) -> str:
+    return f"aggregate {aggregate!r} does not accept {objection}"
 
 
 def _turn(policy: Policy, name: str) -> tuple[int, int, str]:

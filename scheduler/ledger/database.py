@@ -67,7 +67,9 @@ def _create_engine(url: sa.URL) -> sa.Engine:
         sa.event.listen(engine, "connect", _prepare_sqlite)
         return engine
     if backend not in _DRIVERS:
-        raise sa.exc.ArgumentError(f"must be SQLite, PostgreSQL or MariaDB, not {backend!r}")
+        raise sa.exc.ArgumentError(
+            f"must begin with sqlite, postgresql or mariadb, not {backend!r}"
+        )
 
     if backend == "postgresql":
         patience = {"tcp_user_timeout": _NETWORK_WAIT_S * 1000}

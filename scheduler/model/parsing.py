@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
+from uuid import UUID
 
 from pydantic import (
     AfterValidator,
@@ -54,7 +55,7 @@ class Value(BaseModel):
 def _text(raw: object) -> str:
     if isinstance(raw, bool):
         return str(raw).lower()
-    if not isinstance(raw, str | int | float):
+    if not isinstance(raw, str | int | float | UUID):
         raise ValueError(f"must be text, not {_shown(raw)}")
     text = str(raw)
     if not text.isascii() and re.search("[\ud800-\udfff]", text):

@@ -120,7 +120,8 @@ class Fleet(Value):
         if not isinstance(raw, Mapping):
             return raw
         for host, reason in raw.items():
-            if reason is None:
+            # These most likely mean "not disabled", which is the opposite of what they would do.
+            if str(reason).strip().lower() in ("none", "", "no", "off", "0") or reason == "false":
                 raise ValueError(f"{host} needs a reason, or false to enable it")
         return {host: None if reason is False else reason for host, reason in raw.items()}
 

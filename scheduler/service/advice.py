@@ -22,9 +22,16 @@ def advise(fleet: Fleet, before: Policy, after: Policy, hosts: Sequence[str]) ->
 
 def _unknown_hosts(fleet: Fleet, known: set[str]) -> Iterator[str]:
     lists = {f"aggregates.{name}.hosts": a.hosts for name, a in fleet.aggregates.items()}
-    lists = {field: tuple(n for n in names if not is_pattern(n)) for field, names in lists.items()}
-    for field, names in (lists | {"disabled": tuple(fleet.disabled)}).items():
-        if unknown := [name for name in names if name not in known]:
+    for field, entries in (lists | {"disabled": tuple(fleet.disabled)}).items():
+        unknown = [
+            entry
+            for entry in entries
+            if entry not in known
+            and not (
+                field in lists and is_pattern(entry) and any(fnmatchcase(h, entry) for h in known)
+            )
+        ]
+        if unknown:
             yield f"{field}: not known yet: {_some(unknown)}{suggest(unknown[0], known)}"
 
 

@@ -50,12 +50,14 @@ class Service:
 
     def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
         """Take in broadcast reports. If no others were waiting, say as of when."""
-        core, reports = self._core, []
+        core, reports, problems = self._core, [], []
         for raw in broadcasts:
             try:
                 reports.append(core.intake.parse(raw))
             except InvalidRequest as problem:
-                LOG.error("Dropping a bad %s", problem)
+                problems.append(str(problem))
+        for cause in problems:
+            LOG.error("Dropping a bad %s", cause)
         with core.lock:
             if reports:
                 core.replica.catch_up()
@@ -76,19 +78,19 @@ class Service:
             core.contacts.save()
             return set(core.aggregates or core.replica.policy.aggregate_names)
 
-    def complaints(self) -> set[str]:
-        """Load the stacks of the aggregates served, and say which of those cannot be."""
-        core, complaints = self._core, set()
+    def complaints(self) -> dict[str, int]:
+        """Load the stacks of the aggregates served, and say what is amiss, with its log level."""
+        core, complaints = self._core, {}
         with core.lock:
             policy = core.replica.policy
             for name in core.aggregates or policy.aggregate_names:
                 try:
                     if name not in policy.aggregate_names:
-                        complaints.add(f"aggregate {name!r} does not exist yet")
+                        complaints[f"aggregate {name!r} does not exist yet"] = log.WARNING
                     elif policy.governs(name):
                         core.stacks.serving(policy, name)
                 except Unavailable as problem:
-                    complaints.add(str(problem))
+                    complaints[str(problem)] = log.ERROR
         return complaints
 
     def reconfigure(self, settings: Settings) -> None:

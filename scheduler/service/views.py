@@ -31,7 +31,7 @@ def host_summary(table: HostTable, host: Host) -> Json:
         "up": not host.record.down,
         "disabled": table.policy.disabled.get(host.name),
         "aggregates": sorted(table.membership.of(host.name)),
-        "free": in_units(host.free_amounts()),
+        "free": in_units(dict(sorted(host.free_amounts().items()))),
     }
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -6,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import oslo_messaging
+import psutil
 import pytest
 from oslo_config import cfg
 
@@ -126,6 +128,14 @@ def test_sigterm_finishes_the_call_in_flight(cloud, gate):
         worker.wait_for("Stopping")
         gate.open()
         assert call.result()["host"] == "h"
+    assert worker.wait(60) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's thread ids")
+def test_signals_are_acted_on_whichever_thread_they_land_on(cloud):
+    worker = cloud.worker()
+    # On Linux, a signal sent to a thread's id goes to that thread.
+    os.kill(psutil.Process(worker.pid).threads()[-1].id, signal.SIGTERM)
     assert worker.wait(60) == 0
 
 

@@ -11,11 +11,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from scheduler import config
 from scheduler.agent import Publisher
+from scheduler.bus import topics
+from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.presence import Presence
 from scheduler.client import Client
-from scheduler.errors import Unavailable
+from scheduler.errors import InvalidConfig, Unavailable
 
 _PATIENCE_S = 30
+_STOP_S = 10
 # The demo's nodes are all this one machine, which may be small and busy.
 _GENEROUS = {"cpu_allocation_ratio": 16, "ram_allocation_ratio": 4}
 
@@ -92,13 +97,14 @@ class OnABus(Stage):
         self._files = [*config_files, str(self._write("shared", own))]
 
     def open(self, fleet: Mapping[str, Any]) -> str:
+        self._check_the_bus_is_free()
         with Client(connection=self._ledger) as ledger:
             ledger.apply(fleet)
         self.client = self.enter_context(Client(self._url, config_file=self._files))
         self.callback(self._stop_processes)
         for name in fleet["aggregates"]:
             self._spawn(f"worker-{name}", "worker", f"--aggregate={name}")
-        # Nothing is sent before they serve. On a bus that is in real use they refuse to.
+        # Nothing is sent before they serve, which proves that the bus is theirs alone.
         self.wait_for(
             f"its workers to reach {self.client}",
             lambda: all(self._is_serving(name) for name in self._processes),
@@ -111,6 +117,16 @@ class OnABus(Stage):
             self._processes[name].send_signal(signal.SIGHUP)
         else:
             self._spawn(name, "agent", f"--config-file={file}")
+
+    def _check_the_bus_is_free(self) -> None:
+        broker = Broker(config.load(self._files), self._url)
+        try:
+            with contextlib.closing(Presence(broker)) as presence:
+                is_in_use = presence.is_served(topics.ANY)
+        except FAILURES as problem:
+            raise broker.unavailable(problem) from None
+        if is_in_use:
+            raise InvalidConfig("workers are using this bus: give the demo another virtual host")
 
     def _spawn(self, name: str, command: str, *arguments: str) -> None:
         files = [f"--config-file={file}" for file in self._files]
@@ -134,7 +150,11 @@ class OnABus(Stage):
     def _stop_processes(self) -> None:
         for process in self._processes.values():
             process.terminate()
+        deadline = time.monotonic() + _STOP_S
         for process in self._processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+            process.kill()
             process.wait()
 
 
