@@ -35,6 +35,8 @@ class Service:
         self._ledger = Ledger(connection)
         self._core = Core(self._ledger, settings, clock, aggregates)
         self._bus = bus
+        #: A version of the policy, and the complaints about it.
+        self._reviewed: tuple[int, dict[str, int]] | None = None
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
 
     def call(
@@ -83,6 +85,9 @@ class Service:
         core, complaints = self._core, {}
         with core.lock:
             policy = core.replica.policy
+            # Looking for a missing plugin scans every installed package, while calls wait.
+            if self._reviewed and self._reviewed[0] == policy.version:
+                return self._reviewed[1]
             for name in core.aggregates or policy.aggregate_names:
                 try:
                     if name not in policy.aggregate_names:
@@ -91,12 +96,14 @@ class Service:
                         core.stacks.serving(policy, name)
                 except Unavailable as problem:
                     complaints[str(problem)] = log.ERROR
+            self._reviewed = policy.version, complaints
         return complaints
 
     def reconfigure(self, settings: Settings) -> None:
         with self._core.lock:
             self._core.replica.reconfigure(settings)
             self._core.stacks = Stacks(settings.plugin_modules)
+            self._reviewed = None
             self._core.contacts.check_again()
 
     def close(self) -> None:
