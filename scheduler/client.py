@@ -98,14 +98,14 @@ class Client:
             raise InvalidConfig(f"timeout: must be seconds, up to a day, not {timeout!r}")
         conf = config.load(config_file)
         config.override(conf, "scheduler", options)
-        self._settings = config.settings(conf)
+        settings = config.settings(conf)
         self._context = context.to_dict() if isinstance(context, RequestContext) else context or {}
         self._backend: _Backend
         if url := transport_url or (not connection and conf.transport_url):
-            self._backend = _OverTheBus(Broker(conf, url), self._settings, timeout)
+            self._backend = _OverTheBus(Broker(conf, url), settings, timeout)
         else:
             ledger = connection or config.ledger_url(conf)
-            self._backend = _InProcess(ledger, self._settings, self._now)
+            self._backend = _InProcess(ledger, settings, self._now)
 
     def select_destinations(self, request: Mapping[str, Any]) -> Json:
         """Choose and claim a host for every instance of the request, or for none."""

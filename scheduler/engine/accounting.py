@@ -57,8 +57,7 @@ def _total(claims: list[Claim], wanted: str) -> int:
 
 def _dated(old: HostRecord, new: HostRecord, countable: Countable, revision: int) -> HostRecord:
     """`new`, noting when each of its stocks appeared."""
-    before = old.report or old.declared
-    if before is None or before == (new.report or new.declared):
+    if old.source is None or old.source == new.source:
         return new
     known = stocks_of(old, countable)
     appeared: dict[str, dict[str, int]] = {}

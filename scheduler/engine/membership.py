@@ -13,7 +13,7 @@ def is_pattern(entry: str) -> bool:
 
 class Membership:
     def __init__(self, policy: Policy) -> None:
-        self._governing = {name for name in policy.aggregates if policy.governs(name)}
+        self._governing = policy.governing
         self._named: dict[str, set[str]] = defaultdict(set)
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._known: dict[str, frozenset[str]] = {}

@@ -40,7 +40,7 @@ def route(table: HostTable, instances: Sequence[Instance], topic: str | None) ->
     wanted = table.members(label) if label else np.ones(len(table.hosts), np.bool_)
     if forced := instances[0].force_hosts:
         wanted = wanted & table.named(forced)
-    names = sorted(filter(policy.governs, policy.aggregate_names), key=lambda n: _turn(policy, n))
+    names = sorted(policy.governing, key=lambda n: _turn(policy, n))
     # An aggregate with none of those hosts could only refuse, so it needs no worker.
     stocked = [name for name in names if (table.members(name) & wanted).any()]
     if not stocked:

@@ -44,8 +44,8 @@ class Stock:
 
 
 def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
-    """A host's stocks, with nothing claimed. A broadcast overrides the fleet file whole."""
-    source = record.report or record.declared
+    """A host's stocks, with nothing claimed."""
+    source = record.source
     if source is None:
         return {}
     stocks = {}

@@ -33,6 +33,11 @@ class HostTable:
     def get(self, name: str) -> Host | None:
         return self.hosts[self._rows[name]] if name in self._rows else None
 
+    def record(self, name: str) -> HostRecord:
+        """A host's record, which is blank until something describes the host."""
+        host = self.get(name)
+        return host.record if host else HostRecord(name)
+
     def set_policy(self, policy: Policy) -> None:
         if policy.aggregates != self.policy.aggregates:
             self.membership = Membership(policy)

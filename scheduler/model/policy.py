@@ -149,6 +149,10 @@ class Policy(Value):
     def aggregate_names(self) -> set[str]:
         return {DEFAULT, *self.aggregates}
 
+    @property
+    def governing(self) -> set[str]:
+        return set(filter(self.governs, self.aggregate_names))
+
     def aggregate(self, name: str) -> Aggregate:
         return self.aggregates.get(name) or Aggregate()
 

@@ -23,6 +23,11 @@ class HostRecord:
     #: The revision at which each class appeared on each path, unless it was there from the first.
     appeared: dict[str, dict[str, int]] = field(default_factory=dict)
 
+    @property
+    def source(self) -> Report | None:
+        """What its providers come from. A broadcast overrides the fleet file whole."""
+        return self.report or self.declared
+
 
 @dataclass(slots=True)
 class Changes:

@@ -1,4 +1,4 @@
-"""Takes in hosts' reports. Only one that changes something costs a transaction."""
+"""Takes in hosts' reports. One that is next in sequence and changes nothing costs no write."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -62,8 +62,7 @@ class Intake:
         with replica.transaction() as transaction:
             self._contacts.load(transaction.session, news)
             for name, reports in news.items():
-                host = replica.table.get(name)
-                held = record = host.record if host else HostRecord(name)
+                held = record = replica.table.record(name)
                 contact = self._contacts.known.get(name, Contact(name))
                 confirmed: set[str] = set()
                 for report in reports:

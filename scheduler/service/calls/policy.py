@@ -10,7 +10,6 @@ from scheduler.errors import InvalidPolicy, Unavailable
 from scheduler.model.amounts import Countable
 from scheduler.model.parsing import Name, parse
 from scheduler.model.policy import Fleet, Policy, StackSpec
-from scheduler.model.records import HostRecord
 from scheduler.service.advice import advise
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json
@@ -35,8 +34,7 @@ def apply(call: Call, fleet: Any, prune: bool = False) -> Json:
             changes, table, before = transaction.changes, replica.table, replica.policy
             policy = before.updated(given, prune)
             for entry in given.hosts:
-                host = table.get(entry.name)
-                held = host.record if host else HostRecord(entry.name)
+                held = table.record(entry.name)
                 record = with_declaration(held, entry, table.countable, changes.revision)
                 if record != held:
                     changes.hosts.append(record)
@@ -57,8 +55,7 @@ def check_stack(call: Call, name: Name, stack: StackSpec) -> None:
 
 def _check_where_it_runs(call: Call, policy: Policy, name: str, stack: StackSpec) -> None:
     """A stack's plugins may be installed only on the workers of the aggregates that use it."""
-    governing = sorted(filter(policy.governs, policy.aggregate_names))
-    users = [aggregate for aggregate in governing if policy.stack_of(aggregate)[0] == name]
+    users = sorted(one for one in policy.governing if policy.stack_of(one)[0] == name)
     if users and not any(map(call.core.serves, users)):
         with contextlib.suppress(Unavailable):
             call.forward(users[0], "check_stack", name=name, stack=stack.model_dump(mode="json"))
