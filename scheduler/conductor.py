@@ -9,7 +9,7 @@ from typing import Any
 from oslo_log import log
 
 from scheduler.client import Client, Json
-from scheduler.errors import Conflict, NotFound, NoValidHost, SchedulerError
+from scheduler.errors import Conflict, HintNotHonored, NotFound, NoValidHost, SchedulerError
 from scheduler.model.request import with_ids
 
 __all__ = ["Outcome", "launch"]
@@ -110,7 +110,7 @@ class _Launch:
         """Claim the next alternate that still has room, or else ask afresh."""
         if held := self._held:
             for alternate in held["alternates"]:
-                with contextlib.suppress(NoValidHost, NotFound):
+                with contextlib.suppress(NoValidHost, HintNotHonored, NotFound):
                     host = alternate["host"]
                     self._held = self._client.claim_alternate(self._uuid, host, held["claim_id"])
                     return self._held

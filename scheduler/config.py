@@ -14,6 +14,7 @@ from oslo_messaging import opts as messaging
 
 from scheduler import options
 from scheduler.errors import InvalidConfig
+from scheduler.model.documents import load_document
 from scheduler.model.parsing import suggest
 from scheduler.model.settings import Settings
 
@@ -88,7 +89,7 @@ def _warn_of_slips(file: str) -> None:
             if (section, name) in own:
                 continue
             hint = f"; it belongs in [{homes[name]}]" if name in homes else suggest(name, homes)
-            # The other two sections also hold the options of oslo's libraries.
+            # The other sections also hold the options of oslo's libraries.
             if hint or section in ("scheduler", "agent"):
                 _warn_once(f"{file}: ignoring [{section}] {name}{hint}")
 
@@ -111,6 +112,24 @@ def override(conf: cfg.ConfigOpts, group: str, values: Mapping[str, Any]) -> Non
 
 def settings(conf: cfg.ConfigOpts) -> Settings:
     return Settings(**{field.name: conf.scheduler[field.name] for field in fields(Settings)})
+
+
+def access_rules(conf: cfg.ConfigOpts) -> dict[str, str]:
+    """The oslo.policy rules that the operator has replaced."""
+    named = conf.oslo_policy.policy_file
+    folders = [Path(file).expanduser().parent for file in reversed(conf.config_file)]
+    paths = [folder / (named or "policy.yaml") for folder in folders]
+    path = next((path for path in paths if path.exists()), named and Path(named))
+    if not path:
+        return {}
+    try:
+        rules = load_document(path.read_bytes()) or {}
+    except (OSError, ValueError) as problem:
+        cause = problem.strerror if isinstance(problem, OSError) else problem
+        raise InvalidConfig(f"[oslo_policy] policy_file: {path}: {cause}") from None
+    if not (isinstance(rules, dict) and all(isinstance(rule, str) for rule in rules.values())):
+        raise InvalidConfig(f"[oslo_policy] policy_file: {path}: must map names to rules, as text")
+    return rules
 
 
 def ledger_url(conf: cfg.ConfigOpts) -> str:

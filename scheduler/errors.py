@@ -1,12 +1,24 @@
 """The errors that calls raise, the same in process and over RPC."""
 
+import re
+
 
 class SchedulerError(Exception):
     """The base of them all. Raised itself when a plugin or the scheduler breaks."""
 
+    @property
+    def request_id(self) -> str | None:
+        """What to give `why`, if this is a refusal. Only the message crosses the bus."""
+        found = re.search(r" \(request ([\w-]+)\)$", str(self))
+        return found[1] if found else None
+
 
 class NoValidHost(SchedulerError):
     """No host can take the request. The message counts the causes and names no host."""
+
+
+class HintNotHonored(SchedulerError):
+    """The request has `strict_hints`, and a hint would be ignored or missed."""
 
 
 class InvalidRequest(SchedulerError):
@@ -22,11 +34,11 @@ class InvalidConfig(SchedulerError):
 
 
 class Conflict(SchedulerError):
-    """The call clashes with a claim, or with the state of its devices."""
+    """The call clashes with a claim, with the state of its devices, or with another edit."""
 
 
 class NotFound(SchedulerError):
-    """There is no such host or claim."""
+    """There is no such host, claim, policy entry or decision."""
 
 
 class Forbidden(SchedulerError):

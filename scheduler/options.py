@@ -39,6 +39,26 @@ SCHEDULER = [
         help="Modules whose classes a stack may name by dotted path. Plugins that are installed "
         "with an entry point need no listing.",
     ),
+    cfg.BoolOpt(
+        "enable_new_hosts",
+        default=True,
+        help="Whether a host takes instances as soon as it is first known. If not, it is disabled "
+        "until an operator enables it.",
+    ),
+    cfg.FloatOpt(
+        "decision_retention",
+        default=7 * 86_400,
+        min=1,
+        help="Seconds for which a decision is kept, for 'scheduler why' and for previews.",
+    ),
+    cfg.IntOpt(
+        "max_decisions",
+        default=100_000,
+        min=1,
+        max=10**15,
+        help="The most decisions that are kept, counting one for each instance of a request. Past "
+        "it the oldest go first. Each takes about 2 KB.",
+    ),
     cfg.IntOpt(
         "broadcast_queue_length",
         default=20_000,
@@ -55,6 +75,15 @@ DATABASE = [
         help="The ledger: sqlite:////var/lib/scheduler/ledger.db, "
         "postgresql://USER:PASSWORD@HOST/DB or mariadb://USER:PASSWORD@HOST/DB. All workers on one "
         "bus must share it. The default is a SQLite file in the user's state directory.",
+    ),
+]
+
+OSLO_POLICY = [
+    cfg.StrOpt(
+        "policy_file",
+        help="oslo.policy rules that replace the default ones, for who may use which call and "
+        "which hint. A relative path starts at the configuration file. The default is policy.yaml "
+        "there, if it exists.",
     ),
 ]
 
@@ -100,5 +129,6 @@ def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
         (None, [EXTRA_SPECS]),
         ("scheduler", SCHEDULER),
         ("database", DATABASE),
+        ("oslo_policy", OSLO_POLICY),
         ("agent", AGENT),
     ]

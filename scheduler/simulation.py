@@ -9,9 +9,15 @@ from scheduler.errors import InvalidRequest
 
 
 class Simulation(Client):
-    """Starts with `fleet` applied. Keyword arguments set `[scheduler]` options."""
+    """Starts with `fleet` applied. Other keyword arguments set `[scheduler]` options.
 
-    def __init__(self, fleet: Mapping[str, Any] | None = None, **options: Any) -> None:
+    With the same `seed`, the same calls get the same hosts.
+    """
+
+    def __init__(
+        self, fleet: Mapping[str, Any] | None = None, *, seed: int = 0, **options: Any
+    ) -> None:
+        self._seed = str(seed)
         # Whole seconds, so that whole steps add up exactly.
         self._clock = float(int(time.time()))
         super().__init__(connection="sqlite://", **options)

@@ -1,5 +1,7 @@
 """A worker: the service, on the bus."""
 
+import os
+import socket
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -36,7 +38,11 @@ class Worker:
         self._conf = conf
         self._sender = Sender(broker, _FORWARD_TIMEOUT_S, _FORWARD_PATIENCE_S)
         self._service = service = Service(
-            config.ledger_url(conf), config.settings(conf), aggregates=aggregates, bus=self._forward
+            config.ledger_url(conf),
+            config.settings(conf),
+            config.access_rules(conf),
+            aggregates=aggregates,
+            bus=self._forward,
         )
         self._servers = Servers(broker, service.methods, service.call)
         self._listener = Listener(
@@ -46,6 +52,7 @@ class Worker:
             on_connect=lambda channel: hold_bus(channel, service.ledger_id, service.ledger_name),
         )
         self._complaints: set[str] = set()
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop`, then finish the calls in flight."""
@@ -80,7 +87,7 @@ class Worker:
 
     def reconfigure(self, conf: cfg.ConfigOpts) -> None:
         """Take up new options, and keep all state."""
-        self._service.reconfigure(config.settings(conf))
+        self._service.reconfigure(config.settings(conf), config.access_rules(conf))
         fixed: dict[str, Callable[[cfg.ConfigOpts], object]] = {
             "transport_url": lambda c: c.transport_url,
             "[database] connection": lambda c: c.database.connection,
@@ -94,15 +101,22 @@ class Worker:
         try:
             aggregates = self._service.tend()
             complaints = self._service.complaints()
+            self._serve(aggregates)
         except Unavailable as problem:
             complaints = {str(problem): log.ERROR}
-        else:
-            if self._listener.connected.is_set() and self._servers.serve([*aggregates, None]):
-                LOG.info("Serving %s", ", ".join(sorted(aggregates)))
-                systemd.notify_once()
         for complaint in complaints.keys() - self._complaints:
             LOG.log(complaints[complaint], "%s", complaint)
         self._complaints = set(complaints)
+
+    def _serve(self, aggregates: Collection[str]) -> None:
+        is_connected = self._listener.connected.is_set()
+        has_changed = is_connected and self._servers.serve([*aggregates, None])
+        try:
+            self._service.announce(self._name, aggregates if is_connected else ())
+        finally:
+            if has_changed:
+                LOG.info("Serving %s", ", ".join(sorted(aggregates)))
+                systemd.notify_once()
 
     def _forward(
         self, context: Mapping[str, Any], aggregate: str, method: str, arguments: Mapping[str, Any]

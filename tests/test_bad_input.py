@@ -47,7 +47,7 @@ def message(error, call, *arguments):
         (ask("a\0b"), "request.instances[0].uuid: must be 1 to 255 printable characters"),
         (ask(aggregate="nope"), "request.aggregate: no aggregate is named 'nope'"),
         (ask(ignore_hosts="h"), "request.ignore_hosts: must be a list"),
-        (ask(hints={"same_host": {"a": 1}}), "request.hints.same_host: must be an instance id"),
+        (ask(hints={"same_host": {"a": 1}}), "request.hints.same_host: {'a': 1} is not of type"),
         (ask(hints={"x": float("nan")}), "request.hints.x: must be a JSON value"),
         (ask(hints={"x": "\ud800"}), "request.hints.x: is not valid Unicode"),
         (ask(gpus=1, specs={"capabilities:gpus": 2}), "request.flavor: extra_specs.gpus: another"),
@@ -93,7 +93,10 @@ def test_a_bad_report(simulation, report, expected):
         ({"hosts": [host("a", capabilities={"gpus": -1})]}, "hosts[0].capabilities.gpus: must be"),
         ({"aggregates": {"a": {"stack": "defualt"}}}, "aggregates.a.stack: no stack is named"),
         ({"aggregates": {"é" * 40: {}}}, "is too long for a topic"),
-        ({"stacks": {"s": {"driver": "magic"}}}, "stacks.s.driver: must be 'filter', not 'magic'"),
+        (
+            {"stacks": {"s": {"driver": "magic"}}},
+            "stacks.s.driver.magic: no such driver is installed",
+        ),
         ({"stacks": {"s": {"weighers": {"RAMWeigher": "x"}}}}, "weighers.RAMWeigher.multiplier:"),
         ({"stacks": {"s": {"filters": [{"limit": 1}]}}}, "stacks.s.filters[0].name: is required"),
         (

@@ -134,7 +134,7 @@ def test_a_lost_card_does_not_count_against_those_that_remain():
 def test_claims_count_together_only_while_they_overlap(spans, most):
     record = HostRecord("h", declared=Report.model_validate(host("h", gpus=4)))
     claims = [Claim(str(span), str(span), "h", {"h": {"PGPU": 1000}}, *span) for span in spans]
-    assert Host(record, {}, claims).free("PGPU") == (4 - most) * 1000
+    assert Host(record, {}, {}, claims).free("PGPU") == (4 - most) * 1000
 
 
 def test_a_report_that_leaves_the_count_out_does_not_erase_the_highest_seen():

@@ -1,12 +1,12 @@
 import pytest
 
 from scheduler import Simulation, errors
-from tests.support.shapes import ask, free, governed, host, select, start
+from tests.support.shapes import ask, free, governed, host, in_order, select, start
 
 
 @pytest.fixture
 def simulation():
-    return Simulation({"hosts": [host(name, gpus=1) for name in "abc"]})
+    return Simulation({"hosts": in_order("abc", gpus=1)})
 
 
 def states(client):

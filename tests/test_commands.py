@@ -39,8 +39,8 @@ def as_json(run):
 
 def assert_tells_the_story(output):
     story = [
-        "web-1 -> cpu-01",
-        "web-2 -> cpu-02",
+        "web-1 -> cpu-0",
+        "web-2 -> cpu-0",
         "train-1 -> gpu-02",
         "train-3 -> gpu-01 (GPUs left there: 0)",
         "train-4 is refused: aggregate 'gpu': of 3 hosts, 1 without gpu_arch",
@@ -48,6 +48,7 @@ def assert_tells_the_story(output):
     ]
     places = [output.index(line) for line in story]
     assert places == sorted(places)
+    assert "-> cpu-01" in output and "-> cpu-02" in output
 
 
 def test_the_demo(run, tmp_path):
@@ -113,15 +114,15 @@ def test_a_misspelt_or_misplaced_option_is_warned_of_once(tmp_path):
 
 
 def test_db_upgrade_is_safe_to_repeat(run):
-    assert run("db", "upgrade")[1].endswith("is now at format 1.\n")
-    assert run("db", "upgrade")[1].endswith("is already at format 1.\n")
+    assert run("db", "upgrade")[1].endswith("is now at format 2.\n")
+    assert run("db", "upgrade")[1].endswith("is already at format 2.\n")
 
 
 @pytest.mark.parametrize(
     ("arguments", "content", "expected"),
     [
         ("selec1", "", "no command is named 'selec1'; did you mean 'select'?"),
-        ("host", "", "did you mean 'host list' or 'host show'?"),
+        ("host", "", "there are 'host delete', 'host disable', "),
         ("select --extra-spec gpus>=1", "", "an operator goes after KEY="),
         ("select --colour red", "", "unrecognized arguments: --colour"),
         ("select", "", "InvalidRequest: request: flavor: is required"),

@@ -2,7 +2,7 @@ import pytest
 
 from scheduler import Simulation, errors
 from scheduler.conductor import launch
-from tests.support.shapes import ask, host, start
+from tests.support.shapes import ask, host, in_order, start
 
 
 class Builder:
@@ -19,7 +19,7 @@ class Builder:
 
 
 def cloud(names, **options):
-    return Simulation({"hosts": [host(name, gpus=1) for name in names]}, **options)
+    return Simulation({"hosts": in_order(names, gpus=1)}, **options)
 
 
 def claims(simulation):

@@ -14,7 +14,7 @@ from scheduler.ledger.database import Database
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.upgrade import stored_format, upgrade
 from tests.support import plugins
-from tests.support.shapes import ask, free, governed, host, select, start
+from tests.support.shapes import ask, free, governed, host, in_order, passing, select, start
 
 
 def execute(url, statement):
@@ -27,7 +27,9 @@ def execute(url, statement):
 
 def everything(client):
     hosts = [client.get_host(entry["name"]) for entry in client.list_hosts()]
-    return hosts, client.list_claims(), client.explain({"flavor": "m1"}), client.apply({})
+    for entry in hosts:
+        del entry["report_age"]
+    return hosts, client.list_claims(), passing(client, {"flavor": "m1"}), client.export()
 
 
 def test_the_migrations_build_the_schema(ledger):
@@ -65,8 +67,8 @@ def test_a_follower_and_a_newcomer_see_all_that_the_writer_does(ledger, connect)
 def rivals(ledger, connect):
     """Two clients, where `plugins.interruptions` run between one's choosing and its commit."""
     ours, theirs = connect(ledger), connect(ledger)
-    stack = {"filters": [f"{plugins.MODULE}.Interrupted"]}
-    ours.apply({"hosts": [host("a", gpus=1), host("b", gpus=1)], "stacks": {"default": stack}})
+    stack = {"filters": [f"{plugins.MODULE}.Interrupted"], "weighers": ["RAMWeigher"]}
+    ours.apply({"hosts": in_order("ab", gpus=1), "stacks": {"default": stack}})
     return ours, theirs
 
 

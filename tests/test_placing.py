@@ -71,12 +71,6 @@ def test_the_gpu_weigher_spreads_or_packs(multiplier, order):
     assert hosts_of(simulation.select_destinations(ask(gpus=1, count=2))) == order
 
 
-def test_ties_go_by_name_whatever_order_the_hosts_came_in():
-    names = [f"h{number:02}" for number in range(20)]
-    simulation = weighing({}, *map(host, reversed(names)))
-    assert [entry["host"] for entry in simulation.explain(ask())["ranked"]] == names
-
-
 def test_zone_ignore_and_force_hold_in_a_stack_with_no_filters():
     zones = {"a": "z1", "b": "z1", "c": "z2"}
     simulation = weighing({}, *(host(name, topology={"zone": z}) for name, z in zones.items()))
@@ -122,7 +116,8 @@ def test_scenario_7_a_refusal_counts_each_cause_and_names_no_host(four_causes):
     assert str(refusal.value) == (
         "aggregate 'default': of 4 hosts, 1 disabled, 1 down (silent), "
         "1 short of PGPU (wanted 2, at most 1 free), "
-        "1 short of MEMORY_MB (wanted 1024, at most 512 free)"
+        "1 short of MEMORY_MB (wanted 1024, at most 512 free) "
+        f"(request {refusal.value.request_id})"
     )
     assert not re.search("alpha|bravo|charlie|delta", str(refusal.value))
 
@@ -140,7 +135,7 @@ def test_explain_gives_each_hosts_reason_and_does_not_raise(four_causes):
 
 
 def test_explain_counts_what_fits_in_each_aggregate_and_claims_nothing():
-    hosts = [host("a", gpus=1), host("b1", gpus=2), host("b2", gpus=2)]
+    hosts = [host("a", gpus=1), host("b1", gpus=2), host("b2", gpus=2, ram=8192)]
     simulation = Simulation({"hosts": hosts, "aggregates": {"more": governed("b*")}})
     explanation = simulation.explain(ask(gpus=1, count=3), limit=1)
     assert explanation["aggregate"] == "more"

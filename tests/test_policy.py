@@ -97,8 +97,8 @@ def test_apply_warns_of_what_may_be_a_slip():
     slip = governed("GPU01", "zz*", "gpu9*", metadata={"ram_weight_multiplier": "heavy"})
     assert simulation.apply({"aggregates": {"ml": slip}})["warnings"] == [
         "aggregates.ml.hosts: not known yet: GPU01, zz*, gpu9*; did you mean 'gpu01'?",
-        "aggregates.ml.metadata.ram_weight_multiplier: 'heavy' is not a number, "
-        "so its hosts keep the stack's multiplier",
+        "aggregates.ml.metadata.ram_weight_multiplier: 'heavy' is not a usable number, "
+        "so no aggregate sets that for its hosts",
         "more projects can now reach gpu01",
     ]
     narrower = {"hosts": ["gpu01"], "accepts": {"projects": ["ml"]}}

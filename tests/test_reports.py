@@ -73,7 +73,7 @@ class World:
         self.ledger, self.now, self.listening, self.started = ledger, 1000.0, [], []
 
     def start_worker(self):
-        worker = Service(self.ledger, config.settings(config.load(())), clock=lambda: self.now)
+        worker = Service(self.ledger, config.settings(config.load(())), {}, clock=lambda: self.now)
         self.started.append(worker)
         self.listening.append(worker)
         self.wait(0)

@@ -11,7 +11,7 @@ from oslo_log import log
 
 from scheduler.bus import topics
 from scheduler.bus.broker import Broker
-from scheduler.errors import NoValidHost, SchedulerError
+from scheduler.errors import HintNotHonored, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def _method(aggregate: str | None, name: str, handle: Handler) -> Callable[..., 
             failure = problem
         # Logged out here, or oslo.log would append the error to each line a second time.
         if isinstance(failure, SchedulerError) and type(failure) is not SchedulerError:
-            level = log.INFO if isinstance(failure, NoValidHost) else log.WARNING
+            level = log.INFO if isinstance(failure, NoValidHost | HintNotHonored) else log.WARNING
             LOG.log(level, "%s: %s: %s", name, type(failure).__name__, failure)
             raise failure
         LOG.error("%s failed", name, exc_info=failure)

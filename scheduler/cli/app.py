@@ -1,6 +1,7 @@
 """The application: its commands, its global options, and how it reports a mistake."""
 
 import argparse
+import difflib
 import importlib.metadata
 import logging
 import sys
@@ -10,22 +11,52 @@ from typing import Any
 from cliff.app import App
 from cliff.commandmanager import CommandManager
 
-from scheduler.cli import claims, daemons, demo, fleet, placing
+from scheduler.cli import claims, daemons, demo, entries, explaining, hosts, placing, policy, upkeep
 from scheduler.cli.base import Command
 from scheduler.errors import SchedulerError
 
 _COMMANDS: dict[str, type[Command]] = {
     "agent": daemons.Agent,
-    "apply": fleet.Apply,
+    "aggregate add host": entries.AddHosts,
+    "aggregate create": entries.CreateAggregate,
+    "aggregate delete": entries.DeleteAggregate,
+    "aggregate list": entries.ListAggregates,
+    "aggregate remove host": entries.RemoveHosts,
+    "aggregate set": entries.SetAggregate,
+    "aggregate show": entries.ShowAggregate,
+    "aggregate unset": entries.UnsetAggregate,
+    "apply": policy.Apply,
     "claim list": claims.ListClaims,
     "confirm": claims.Confirm,
-    "db upgrade": fleet.UpgradeLedger,
+    "db upgrade": upkeep.UpgradeLedger,
     "demo": demo.Demo,
-    "explain": placing.Explain,
-    "host list": fleet.ListHosts,
-    "host show": fleet.ShowHost,
+    "explain": explaining.Explain,
+    "export": policy.Export,
+    "flavor create": entries.CreateFlavor,
+    "flavor delete": entries.DeleteFlavor,
+    "flavor list": entries.ListFlavors,
+    "flavor show": entries.ShowFlavor,
+    "hints": explaining.Hints,
+    "host delete": hosts.DeleteHost,
+    "host disable": hosts.DisableHost,
+    "host drain": hosts.DrainHost,
+    "host enable": hosts.EnableHost,
+    "host list": hosts.ListHosts,
+    "host show": hosts.ShowHost,
+    "move begin": placing.BeginMove,
+    "move confirm": placing.ConfirmMove,
+    "move revert": placing.RevertMove,
+    "policy diff": policy.Diff,
+    "policy history": policy.History,
+    "policy rollback": policy.Rollback,
     "release": claims.Release,
     "select": placing.Select,
+    "stack create": entries.CreateStack,
+    "stack delete": entries.DeleteStack,
+    "stack list": entries.ListStacks,
+    "stack show": entries.ShowStack,
+    "status": upkeep.Status,
+    "why": explaining.Why,
     "worker": daemons.Worker,
 }
 
@@ -81,10 +112,7 @@ class Scheduler(App):
         try:
             self.command_manager.find_command(argv)
         except ValueError:
-            close = self.get_fuzzy_matches(argv[0]) if argv else []
-            close = [name for name in _COMMANDS if name.split()[:1] == argv[:1]] or close
-            hint = f"did you mean {' or '.join(map(repr, close))}?" if 0 < len(close) < 3 else ""
-            self._complain(f"no command is named {' '.join(argv[:2])!r}; {hint or 'see --help'}")
+            self._complain(f"no command is named {' '.join(argv[:2])!r}; {_way_out(argv)}")
             return 2
         return super().run_subcommand([*argv, *ahead]) or 0
 
@@ -96,6 +124,15 @@ class Scheduler(App):
 
     def _complain(self, message: str) -> None:
         print(f"{self.NAME}: {' '.join(message.splitlines())}", file=self.stderr)
+
+
+def _way_out(argv: list[str]) -> str:
+    family = [name for name in _COMMANDS if name.split()[:1] == argv[:1]]
+    typed = (" ".join(argv[:words]) for words in (3, 2, 1) if not family or 1 < words <= len(argv))
+    for words in typed:
+        if close := difflib.get_close_matches(words, family or _COMMANDS, n=1, cutoff=0.8):
+            return f"did you mean {close[0]!r}?"
+    return f"there are {', '.join(map(repr, family))}" if family else "see --help"
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -5,10 +5,11 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from cliff import columns, command, lister, show
+from cliff import command, lister, show
 
+from scheduler.cli.cells import Line, cell
 from scheduler.errors import SchedulerError
 
 if TYPE_CHECKING:
@@ -62,11 +63,14 @@ class Lister(Command, lister.Lister):
             self.usage_error(f"no column is named {column!r}: there are {', '.join(self.keys)}")
         with self.client(parsed_args) as client:
             rows = self.rows(client, parsed_args)
-        return self.keys, [[_cell(row[key]) for key in self.keys] for row in rows]
+        return self.keys, [[cell(row[key]) for key in self.keys] for row in rows]
 
 
 class ShowOne(Command, show.ShowOne):
     """Shows every key of what a call returns."""
+
+    #: How a table writes each entry of the list under a key, where the plain way reads badly.
+    lines: ClassVar[Mapping[str, Line]] = {}
 
     @abc.abstractmethod
     def answer(self, client: "Client", args: argparse.Namespace) -> Json: ...
@@ -74,7 +78,42 @@ class ShowOne(Command, show.ShowOne):
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[list[str], list[Any]]:
         with self.client(parsed_args) as client:
             answer = self.answer(client, parsed_args)
-        return list(answer), [_cell(value) for value in answer.values()]
+        return list(answer), [cell(value, self.lines.get(key)) for key, value in answer.items()]
+
+
+class Edit(ShowOne):
+    """Changes the policy, and shows its new version."""
+
+    @abc.abstractmethod
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json: ...
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        answer = self.edit(client, args)
+        self.warn(answer.pop("warnings"))
+        return answer
+
+
+def pair(text: str) -> tuple[str, str]:
+    """The type of a `KEY=VALUE` option."""
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"must be KEY=VALUE, not {text!r}")
+    if key.endswith(("<", ">", "!")):
+        raise argparse.ArgumentTypeError(
+            f"an operator goes after KEY=, as in 'gpus=>= 1', unlike {text!r}"
+        )
+    return key, value
+
+
+def grouped(pairs: Iterable[tuple[str, str]] | None) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for key, value in pairs or ():
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> Json:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
 def read_document(path: str, error: Callable[[str], SchedulerError]) -> Json:
@@ -92,31 +131,3 @@ def read_document(path: str, error: Callable[[str], SchedulerError]) -> Json:
     if not isinstance(document, dict):
         raise error(f"{path}: {'is empty' if document is None else 'must hold a mapping'}")
     return document
-
-
-class _Nested(columns.FormattableColumn[Any]):
-    """Itself for `-f json`, and a line for each entry in a table."""
-
-    def human_readable(self) -> str:
-        value = self.machine_readable()
-        if isinstance(value, Mapping):
-            return "\n".join(f"{key}: {_inline(entry)}" for key, entry in value.items())
-        if isinstance(value, list):
-            return "\n".join(map(_inline, value))
-        return ""
-
-
-def _cell(value: object) -> object:
-    return _Nested(value) if value is None or isinstance(value, Mapping | list) else value
-
-
-def _inline(value: object, nested: bool = False) -> str:
-    if isinstance(value, Mapping):
-        if set(value) == {"host"}:
-            return str(value["host"])
-        text = " ".join(f"{key}={_inline(entry, True)}" for key, entry in value.items())
-    elif isinstance(value, list):
-        text = ", ".join(_inline(entry, True) for entry in value)
-    else:
-        return f"{value:.4g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
-    return f"({text})" if nested else text

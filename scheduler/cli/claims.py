@@ -42,11 +42,17 @@ class ListClaims(Lister):
         "expires_at",
         "project_id",
         "allocations",
+        "move",
+        "orphan",
         "vanished",
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--host", help="only those on this host")
+        parser.add_argument("--project", metavar="ID", help="only this project's")
+        parser.add_argument(
+            "--orphans", action="store_true", help="only those that their node keeps leaving out"
+        )
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.list_claims(args.host)
+        return client.list_claims(args.host, project_id=args.project, orphans=args.orphans)

@@ -30,6 +30,7 @@ def with_broadcast(
 ) -> HostRecord:
     """The record after the host, which has `claims`, broadcast `report`."""
     counts = report.counts(countable)
+    claims = _surely_held(claims)
     if report.instances is None:
         included = [claim for claim in claims if claim.state == "active"]
         counted = {name: max(free, record.counted.get(name, 0)) for name, free in counts.items()}
@@ -49,6 +50,45 @@ def with_broadcast(
         if stock.reported > stock.claimed:
             foreign.setdefault(path, {})[resource_class] = stock.reported - stock.claimed
     return replace(heard, foreign=foreign)
+
+
+def with_absences(
+    record: HostRecord, claims: Collection[Claim], now: float, grace: float
+) -> HostRecord:
+    """The record noting the active claims that its report, which came `now`, leaves out."""
+    listed = record.report and record.report.instances
+    unlisted = {}
+    if listed is not None:
+        present = set(listed)
+        unlisted = {
+            claim.id: record.unlisted.get(claim.id, now)
+            for claim in claims
+            if claim.state == "active"
+            and not claim.is_moving
+            and claim.instance_uuid not in present
+        }
+    orphans = frozenset(key for key, since in unlisted.items() if now - since >= grace)
+    return replace(record, unlisted=unlisted, orphans=orphans)
+
+
+def _surely_held(claims: Collection[Claim]) -> list[Claim]:
+    """Of an instance that is being resized in place, only what it has in both sizes.
+
+    The node does not say which size it counted, and the larger would explain away other use.
+    """
+    ends = {(claim.instance_uuid, claim.move): claim for claim in claims if claim.is_moving}
+    held = []
+    for claim in claims:
+        source, new = (ends.get((claim.instance_uuid, end)) for end in ("source", "destination"))
+        if not (source and new):
+            held.append(claim)
+        elif claim is source:
+            common: Allocations = {}
+            for path, name, amount in source.parts():
+                both = min(amount, new.allocations.get(path, {}).get(name, 0))
+                common.setdefault(path, {})[name] = both
+            held.append(replace(source, allocations=common))
+    return held
 
 
 def _total(claims: list[Claim], wanted: str) -> int:

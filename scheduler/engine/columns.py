@@ -71,13 +71,16 @@ class Coded(Generic[H]):
     def map(self, question: Hashable, convert: Callable[[H], float]) -> Numbers:
         return self._ask(question, convert, np.float64)
 
+    def objects(self, question: Hashable, convert: Callable[[H], object]) -> NDArray[np.object_]:
+        return self._ask(question, convert, np.object_)
+
     def _ask(
-        self, question: Hashable, answer: Callable[[H], float], dtype: type[np.generic]
+        self, question: Hashable, answer: Callable[[H], object], dtype: type[np.generic]
     ) -> NDArray[Any]:
-        cell = self._answers.fetch(question, lambda: [np.empty(0, dtype)])
+        cell = self._answers.fetch((question, dtype.__name__), lambda: [np.empty(0, dtype)])
         if len(cell[0]) < len(self._dictionary):
             unasked = list(self._dictionary)[len(cell[0]) :]
-            cell[0] = np.concatenate([cell[0], np.array([answer(v) for v in unasked], dtype)])
+            cell[0] = np.concatenate([cell[0], np.fromiter(map(answer, unasked), dtype)])
         return cell[0].take(self._codes)
 
     def _encode(self, value: H) -> int:

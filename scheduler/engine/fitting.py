@@ -1,6 +1,6 @@
 """Fits an instance's amounts into a host's tree: on few providers, and close together."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from scheduler.engine.host import Host
 from scheduler.engine.splitting import Pieces, split
@@ -16,9 +16,16 @@ def misfit(host: Host, demand: Amounts) -> str | None:
     return None
 
 
-def allocate(host: Host, demand: Amounts) -> Allocations:
-    """The best way to fit `demand`, on a host with no misfit."""
+def allocate(host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
+    """The best way to fit `demand`, on a host with no misfit.
+
+    An instance that is resized in place stays on the providers `held`, as far as they will do.
+    """
     stocks = {name: [stock for stock in host.stocks_in(name) if stock.free] for name in demand}
+    for name, amount in demand.items() if held else ():
+        own = [stock for stock in stocks[name] if stock.path in held]
+        if split(amount, own):
+            stocks[name] = own
     ways = [_around(anchor, demand, stocks) for anchor in _anchors(stocks.values())]
     allocations: Allocations = {}
     if ways:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
+from scheduler.engine.metadata import Metadata, ratios
 from scheduler.engine.stock import Stock, charge, heirs, stocks_of
 from scheduler.model.amounts import Amounts, Countable, units
 from scheduler.model.claim import Claim
@@ -11,10 +12,16 @@ from scheduler.model.records import HostRecord
 
 
 class Host:
-    def __init__(self, record: HostRecord, countable: Countable, claims: Iterable[Claim]) -> None:
+    def __init__(
+        self, record: HostRecord, countable: Countable, metadata: Metadata, claims: Iterable[Claim]
+    ) -> None:
         self.name = record.name
         self.record = record
+        self.metadata = metadata
         self.stocks = stocks_of(record, countable)
+        for resource_class, ratio in ratios(metadata).items() if metadata else ():
+            for stock in self.stocks_in(resource_class):
+                stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
         self.topology: dict[str, str] = {}
         #: The capabilities that are not counts.
         self.facts: dict[str, Any] = {}
@@ -27,7 +34,7 @@ class Host:
         self.instances = dict.fromkeys(listed, 1)
         self.claims: dict[str, Claim] = {}
         self._countable = countable
-        #: How many claims have an end or a vanished path, so that amounts do not simply add up.
+        #: How many claims there are whose amounts do not simply add up.
         self._irregular = 0
         self.change_claims(put=claims)
 
@@ -46,7 +53,7 @@ class Host:
     def _count(self, claim: Claim, sign: int) -> None:
         if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
             self.instances[claim.instance_uuid] = reasons
-        if claim.ends_at is not None or self.vanished(claim):
+        if claim.ends_at is not None or claim.whole or claim.is_moving or self.vanished(claim):
             self._irregular += sign
         else:
             for path, resource_class, amount in claim.parts():
@@ -63,6 +70,13 @@ class Host:
         for stock in self.stocks.values():
             free[stock.resource_class] = free.get(stock.resource_class, 0) + stock.free
         return free
+
+    def traits(self) -> frozenset[str]:
+        """Those of any of its providers."""
+        source = self.record.source
+        return (
+            frozenset(t for _, p, _ in source.walk() for t in p.traits) if source else frozenset()
+        )
 
     def capabilities(self) -> dict[str, Any]:
         """A copy of the facts, with each countable capability at its current free count."""

@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections import defaultdict
 
+from scheduler.engine.metadata import Metadata, pooled
 from scheduler.model.policy import DEFAULT, Policy
 
 
@@ -13,10 +14,13 @@ def is_pattern(entry: str) -> bool:
 
 class Membership:
     def __init__(self, policy: Policy) -> None:
+        self._policy = policy
         self._governing = policy.governing
         self._named: dict[str, set[str]] = defaultdict(set)
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._known: dict[str, frozenset[str]] = {}
+        self._keys = {key for aggregate in policy.aggregates.values() for key in aggregate.metadata}
+        self._pools: dict[frozenset[str], Metadata] = {}
         for name, aggregate in policy.aggregates.items():
             for entry in aggregate.hosts:
                 self._named[entry].add(name)
@@ -31,3 +35,13 @@ class Membership:
                 names.add(DEFAULT)
             self._known[host] = frozenset(names)
         return self._known[host]
+
+    def metadata(self, aggregates: frozenset[str]) -> Metadata:
+        """The metadata of a host that is in these aggregates."""
+        if aggregates not in self._pools:
+            self._pools[aggregates] = pooled(self._policy, aggregates)
+        return self._pools[aggregates]
+
+    def sets(self, key: str) -> bool:
+        """Whether any aggregate has this metadata key."""
+        return key in self._keys

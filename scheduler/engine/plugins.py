@@ -1,6 +1,7 @@
 """What a filter or a weigher is. Plugins only read and answer.
 
-A stack's options for a plugin are the keyword arguments of its constructor.
+A stack's options for a plugin are the keyword arguments of its constructor, and are checked
+against their annotations.
 """
 
 import abc
@@ -44,10 +45,16 @@ class HostView:
 
 
 class Plugin:
-    #: The hints that it acts on. The reply calls any other hint ignored.
-    hint_names: ClassVar[tuple[str, ...]] = ()
     #: Glob patterns for the extra specs that it reads. The reply warns of any other.
     extra_spec_keys: ClassVar[tuple[str, ...]] = ()
+
+    def describe_hints(self) -> Iterable[Mapping[str, Any]]:
+        """The hints that it acts on, each with a `name`, a `description` and a JSON `schema`."""
+        return []
+
+    def honors(self, hint: str, host: HostView, instance: Instance) -> bool:
+        """Whether placing on `host` meets one of its hints. For a soft hint it must be defined."""
+        return True
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
         return any(fnmatchcase(key, pattern) for pattern in self.extra_spec_keys)
@@ -65,10 +72,17 @@ class Check:
     """One condition, judged for every host at once."""
 
     passes: Mask
-    #: What is wrong with these failing rows, in words that name no host.
-    cause: Callable[[Rows], str]
-    #: What is wrong with one failing host, for an operator.
-    why: Callable[[Host], str]
+    #: What is wrong with the failing rows, in words that name no host.
+    cause: str | Callable[[Rows], str]
+    #: What is wrong with one failing host, for an operator, if there is more to say.
+    why: Callable[[Host], str] | None = None
+    #: Tells it from the other checks of the same plugin.
+    subject: str = ""
+    #: How far each of these failing rows is from passing, from 0 to 1, if that can be measured.
+    shortfall: Callable[[Rows], Numbers] | None = None
+
+    def cause_for(self, rows: Rows) -> str:
+        return self.cause if isinstance(self.cause, str) else self.cause(rows)
 
 
 class ColumnFilter(Plugin, abc.ABC):
@@ -81,10 +95,11 @@ class ColumnFilter(Plugin, abc.ABC):
 class ColumnWeigher(Plugin, abc.ABC):
     #: The aggregate metadata that overrides the stack's multiplier for that aggregate's hosts.
     multiplier_key: ClassVar[str | None] = None
+    default_multiplier: ClassVar[float] = 1.0
 
     @abc.abstractmethod
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        """A weight from 0 to 1 for each of `rows`."""
+        """A weight from 0 to 1 for each of `rows`, or NaN for one that is to rank worst."""
 
 
 class HostWeigher(ColumnWeigher):
@@ -97,5 +112,15 @@ class HostWeigher(ColumnWeigher):
         raw = np.array([float(self.weigh(HostView(table.hosts[row]), instance)) for row in rows])
         if not np.isfinite(raw).all():
             raise ValueError("weigh() must return a finite number")
-        spread = np.ptp(raw)
-        return (raw - raw.min()) / spread if spread else np.zeros_like(raw)
+        return of_range(raw)
+
+
+def of_range(values: Numbers) -> Numbers:
+    """The lowest becomes 0, and the highest 1."""
+    # Halved, so that the difference of two huge readings is still finite.
+    return of_largest(values / 2 - values.min() / 2)
+
+
+def of_largest(values: Numbers) -> Numbers:
+    largest = values.max()
+    return values / largest if largest else values

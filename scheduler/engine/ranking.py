@@ -1,105 +1,133 @@
-"""The hosts that can take one instance, best first, and why the others cannot.
+"""The hosts that can take one instance, best first.
 
 Columns decide who is a candidate, and the scores. Fitting a tree and per-host plugins cost far
 more, so they are tried from the best candidate down, only until enough hosts have passed.
 """
 
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from scheduler.engine import conditions
-from scheduler.engine.columns import Mask, Numbers, Rows
-from scheduler.engine.fitting import misfit
+from scheduler.engine.columns import Mask, Numbers
+from scheduler.engine.hints import MISSED
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
 from scheduler.engine.stack import Stack
 from scheduler.engine.table import HostTable
+from scheduler.engine.ties import draw_lots
 from scheduler.model.amounts import units
 from scheduler.model.request import Instance
 
-# Scanning for the best is cheaper than sorting, up to about this many times.
-_SCANS = 8
+CAPACITY = "capacity"
+STRICT_HINTS = "strict_hints"
 
 
-class Rejection(NamedTuple):
-    host: str
+class Constraint(NamedTuple):
+    #: A plugin, or one of the conditions of every stack.
     by: str
+    subject: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.by}: {self.subject}" if self.subject else self.by
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """Where to look for hosts, and by what rules."""
+
+    table: HostTable
+    stack: Stack
+    scope: Mask
+    #: Settles ties. The same draw gives the same order.
+    draw: str
+    #: A constraint to do without, to learn whether it is all that stands in the way.
+    waived: Constraint | None = None
+
+    def only(self, host: str) -> "Search":
+        return replace(self, scope=self.scope & self.table.named([host]))
+
+
+class Candidate(NamedTuple):
+    host: Host
+    score: float
+    position: int
+
+
+class Veto(NamedTuple):
+    host: Host
+    constraint: Constraint
     why: str
 
 
 class Ranking:
     """Valid until the table changes."""
 
-    def __init__(self, table: HostTable, stack: Stack, scope: Mask, instance: Instance) -> None:
-        self._table, self._stack, self._scope, self._instance = table, stack, scope, instance
-        self._vetoed: list[Rejection] = []
-        self._checks = [
+    def __init__(self, search: Search, instance: Instance) -> None:
+        table, stack, waived = search.table, search.stack, search.waived
+        self.search, self.instance = search, instance
+        self.demand = instance.demand
+        if waived and waived.by == CAPACITY:
+            self.demand = {name: n for name, n in self.demand.items() if name != waived.subject}
+        checks = [
             *conditions.eligibility(table, instance),
             *stack.checks(table, instance),
-            *conditions.room(table, instance),
+            *((CAPACITY, check) for check in stack.driver.plugin.room(table, self.demand)),
         ]
+        self.checks: list[tuple[Constraint, Check]] = [
+            (constraint, check)
+            for by, check in checks
+            if (constraint := Constraint(by, check.subject)) != waived
+        ]
+        #: The candidates that `best` has turned down so far.
+        self.vetoes: list[Veto] = []
+        self._shares: dict[str, Numbers] = {}
 
-    def best(self) -> Iterator[tuple[Host, float]]:
-        """The hosts that pass everything, with their scores. Ties go by name."""
-        passing = self._scope.copy()
-        for _, check in self._checks:
+    def best(self) -> Iterator[Candidate]:
+        """The hosts that pass everything, in the driver's order."""
+        table, stack, instance = self.search.table, self.search.stack, self.instance
+        passing = self.search.scope.copy()
+        for _, check in self.checks:
             passing &= check.passes
-        rows = self._table.rows(passing)
-        scores = self._stack.scores(self._table, rows, self._instance)
-        for position in _descending(scores):
-            host = self._table.hosts[rows[position]]
-            if rejection := self._veto(host):
-                self._vetoed.append(rejection)
+        rows = np.flatnonzero(passing)
+        if not len(rows):
+            return
+        self._shares = stack.shares(table, rows, instance)
+        scores = sum(self._shares.values(), np.zeros(len(rows)))
+        lots = draw_lots(table, rows, f"{self.search.draw} {instance.index}")
+        tried = []
+        for position in stack.turns(table, rows, scores, lots, instance):
+            tried.append(position)
+            host = table.hosts[rows[position]]
+            if veto := self._veto(host):
+                self.vetoes.append(veto)
             else:
-                yield host, float(scores[position])
+                yield Candidate(host, float(scores[position]), position)
+        driver = stack.driver.name
+        for row in np.delete(rows, tried):
+            self.vetoes.append(Veto(table.hosts[row], Constraint(driver), f"left out by {driver}"))
 
-    def rejections(self) -> Iterator[Rejection]:
-        """Each host's first failure, the nearest misses first. Run `best` before this."""
-        yield from self._vetoed
-        for by, check, rows in reversed(self._failures()):
-            for row in rows:
-                host = self._table.hosts[row]
-                yield Rejection(host.name, by, check.why(host))
+    def shares(self, candidate: Candidate) -> dict[str, float]:
+        """What each weigher added to its score."""
+        # Adding 0 turns -0.0 into 0.0.
+        return {name: float(of[candidate.position]) + 0 for name, of in self._shares.items()}
 
-    def causes(self) -> str:
-        """The rejections counted by cause, with no host named. Run `best` before this."""
-        counts: Counter[str] = Counter()
-        for _, check, rows in self._failures():
-            counts[check.cause(rows)] += len(rows)
-        counts.update(rejection.why for rejection in self._vetoed)
-        total = np.count_nonzero(self._scope)
-        if not total:
-            return "it has no hosts"
-        causes = ", ".join(f"{count} {cause}" for cause, count in counts.items())
-        return f"of {total} host{'s' if total > 1 else ''}, {causes}"
+    def _veto(self, host: Host) -> Veto | None:
+        vetoes = self._vetoes(host)
+        return next((veto for veto in vetoes if veto.constraint != self.search.waived), None)
 
-    def _failures(self) -> list[tuple[str, Check, Rows]]:
-        left = self._scope.copy()
-        failures = []
-        for by, check in self._checks:
-            failing = left & ~check.passes
-            if failing.any():
-                failures.append((by, check, self._table.rows(failing)))
-                left &= check.passes
-        return failures
-
-    def _veto(self, host: Host) -> Rejection | None:
-        demand = self._instance.demand
-        if name := misfit(host, demand):
-            why = f"with enough {name} in total, but not in pieces that make {units(demand[name])}"
-            return Rejection(host.name, conditions.CAPACITY, why)
-        if plugin := self._stack.veto(host, self._instance):
-            return Rejection(host.name, plugin, f"turned down by {plugin}")
-        return None
-
-
-def _descending(scores: Numbers) -> Iterator[int]:
-    left = scores.copy()
-    for _ in range(min(_SCANS, len(scores))):
-        best = int(left.argmax())
-        left[best] = -np.inf
-        yield best
-    yield from np.argsort(-scores, kind="stable")[_SCANS:].tolist()
+    def _vetoes(self, host: Host) -> Iterator[Veto]:
+        stack, instance = self.search.stack, self.instance
+        if name := stack.driver.plugin.misfit(host, self.demand):
+            amount = units(self.demand[name])
+            why = f"with enough {name} in total, but not in pieces that make {amount}"
+            yield Veto(host, Constraint(CAPACITY, name), why)
+        for plugin in stack.vetoes(host, instance):
+            yield Veto(host, Constraint(plugin), f"turned down by {plugin}")
+        for hint, outcome in (
+            stack.outcomes(host, instance).items() if instance.strict_hints else ()
+        ):
+            if outcome == MISSED:
+                yield Veto(host, Constraint(STRICT_HINTS, hint), f"missing the hint {hint!r}")

@@ -52,15 +52,18 @@ def route(table: HostTable, instances: Sequence[Instance], topic: str | None) ->
     return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
 
 
+def check_aggregate(policy: Policy, name: str, field: str) -> None:
+    if name not in policy.aggregate_names:
+        raise InvalidRequest(
+            f"{field}: no aggregate is named {name!r}{suggest(name, policy.aggregate_names)}"
+        )
+
+
 def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:
     """The governing aggregate and the label that a request and its topic name between them."""
     named: dict[bool, str] = {}
     for name in filter(None, (asked, topic)):
-        if name not in policy.aggregate_names:
-            raise InvalidRequest(
-                f"request.aggregate: no aggregate is named {name!r}"
-                + suggest(name, policy.aggregate_names)
-            )
+        check_aggregate(policy, name, "request.aggregate")
         named[policy.governs(name)] = name
     # The one way for the two to differ is a label, within the governing aggregate of the topic.
     if asked and topic and asked != topic and named != {True: topic, False: asked}:

@@ -1,12 +1,15 @@
-"""A stack: the filters and weighers that serve an aggregate, ready to run."""
+"""A stack: the plugins that serve an aggregate, ready to run."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.driver import ColumnDriver
+from scheduler.engine.hints import HONORED, IGNORED, MISSED, OVERRIDES, Hint
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import (
     Check,
@@ -17,65 +20,97 @@ from scheduler.engine.plugins import (
     Plugin,
 )
 from scheduler.engine.table import HostTable
+from scheduler.engine.ties import Lots
 from scheduler.errors import InvalidRequest, SchedulerError
-from scheduler.model.amounts import MAX_AMOUNT
 from scheduler.model.request import Instance
-from scheduler.model.specs import to_number
+
+P = TypeVar("P", bound=Plugin, covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Part(Generic[P]):
+    """A plugin, under its name in the stack."""
+
+    name: str
+    plugin: P
+    hints: tuple[Hint, ...]
+
+
+_OWN = Part("scheduler", Plugin(), tuple(OVERRIDES.values()))
 
 
 @dataclass(frozen=True, slots=True)
 class Stack:
-    filters: tuple[tuple[str, ColumnFilter | HostFilter], ...]
-    weighers: tuple[tuple[str, ColumnWeigher, float], ...]
+    name: str
+    driver: Part[ColumnDriver]
+    filters: tuple[Part[ColumnFilter | HostFilter], ...]
+    weighers: tuple[tuple[Part[ColumnWeigher], float], ...]
 
     @property
-    def plugins(self) -> list[Plugin]:
-        return [*(entry[1] for entry in self.filters), *(entry[1] for entry in self.weighers)]
+    def parts(self) -> list[Part[Plugin]]:
+        return [self.driver, *self.filters, *(part for part, _ in self.weighers), _OWN]
+
+    @property
+    def hints(self) -> list[Hint]:
+        return [hint for part in self.parts for hint in part.hints]
+
+    def read_hints(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A request's hints, with each that the stack declares checked against its schema."""
+        hints = dict(given)
+        for hint in self.hints:
+            if hint.name in hints:
+                with _blame(hint.plugin):
+                    hints[hint.name] = hint.read(hints[hint.name])
+        return hints
+
+    def outcomes(self, host: Host, instance: Instance) -> dict[str, str]:
+        """What becomes of each of an instance's hints on this host."""
+        outcomes = dict.fromkeys(instance.hints, IGNORED)
+        for part in self.parts if outcomes else ():
+            for name in (hint.name for hint in part.hints):
+                if outcomes.get(name) in (IGNORED, HONORED):
+                    with _blame(part.name):
+                        is_met = part.plugin.honors(name, HostView(host), instance)
+                        outcomes[name] = HONORED if is_met else MISSED
+        return outcomes
 
     def checks(self, table: HostTable, instance: Instance) -> list[tuple[str, Check]]:
         checks: list[tuple[str, Check]] = []
-        for name, plugin in self.filters:
-            if isinstance(plugin, ColumnFilter):
-                with _blame(name):
-                    checks += [(name, check) for check in plugin.checks(table, instance)]
+        for part in self.filters:
+            if isinstance(part.plugin, ColumnFilter):
+                with _blame(part.name):
+                    checks += [(part.name, one) for one in part.plugin.checks(table, instance)]
         return checks
 
-    def veto(self, host: Host, instance: Instance) -> str | None:
-        """The first per-host filter that turns the host down."""
-        for name, plugin in self.filters:
-            if isinstance(plugin, HostFilter):
-                with _blame(name):
-                    if not plugin.host_passes(HostView(host), instance):
-                        return name
-        return None
+    def vetoes(self, host: Host, instance: Instance) -> Iterator[str]:
+        """The per-host filters that turn the host down, each asked only when it is reached."""
+        for part in self.filters:
+            if isinstance(part.plugin, HostFilter):
+                with _blame(part.name):
+                    passes = bool(part.plugin.host_passes(HostView(host), instance))
+                if not passes:
+                    yield part.name
 
-    def scores(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        scores = np.zeros(len(rows))
-        for name, plugin, multiplier in self.weighers if len(rows) else ():
-            with _blame(name):
-                weights = plugin.weights(table, rows, instance)
-            scores += weights * _multipliers(table, rows, plugin.multiplier_key, multiplier)
-        return scores
+    def shares(self, table: HostTable, rows: Rows, instance: Instance) -> dict[str, Numbers]:
+        """What each weigher adds to the score of each of `rows`."""
+        shares = {}
+        for part, multiplier in self.weighers:
+            with _blame(part.name):
+                weights = part.plugin.weights(table, rows, instance)
+            key = part.plugin.multiplier_key
+            setting = table.setting(key, multiplier) if key else multiplier
+            factor = setting.take(rows) if isinstance(setting, np.ndarray) else setting
+            share = weights * factor
+            if (unknown := np.isnan(share)).any():
+                share = np.where(unknown, np.minimum(factor, 0), share)
+            shares[part.name] = share
+        return shares
 
-
-def read_multiplier(values: Iterable[str]) -> float | None:
-    """The smallest of these metadata values, or None unless all of them are usable numbers."""
-    parts = [to_number(part) for value in values for part in value.split(",")]
-    numbers = [part for part in parts if part is not None and abs(part) <= MAX_AMOUNT]
-    return min(numbers) if numbers and len(numbers) == len(parts) else None
-
-
-def _multipliers(table: HostTable, rows: Rows, key: str | None, default: float) -> Numbers | float:
-    aggregates = table.policy.aggregates
-    overrides = {name: a.metadata[key] for name, a in aggregates.items() if key in a.metadata}
-    if not overrides:
-        return default
-
-    def multiplier(names: frozenset[str]) -> float:
-        found = read_multiplier(overrides[name] for name in names if name in overrides)
-        return default if found is None else found
-
-    return table.aggregates().map((key, default), multiplier).take(rows)
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+    ) -> Iterator[int]:
+        with _blame(self.driver.name):
+            yield from self.driver.plugin.turns(table, rows, scores, lots, instance)
 
 
 @contextlib.contextmanager
@@ -85,5 +120,5 @@ def _blame(plugin: str) -> Iterator[None]:
         yield
     except InvalidRequest:
         raise
-    except Exception as problem:
+    except (Exception, SystemExit) as problem:
         raise SchedulerError(f"{plugin} failed: {type(problem).__name__}: {problem}") from problem

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from scheduler.model.amounts import ONE, Countable, thousandths
@@ -33,6 +33,11 @@ class Stock:
     def capacity(self) -> int:
         inventory = self.inventory
         return math.floor((inventory.total - inventory.reserved) * inventory.allocation_ratio) * ONE
+
+    @property
+    def physical(self) -> int:
+        """What there is to give, without overcommit."""
+        return (self.inventory.total - self.inventory.reserved) * ONE
 
     @property
     def used(self) -> int:
@@ -72,17 +77,19 @@ def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
     return stocks
 
 
-def charge(stocks: dict[Place, Stock], claims: Iterable[Claim]) -> None:
+def charge(stocks: dict[Place, Stock], claims: Collection[Claim]) -> None:
     """Set each stock's `claimed` to the most that `claims` hold of it at any one moment."""
     spans: dict[Place, list[tuple[Claim, int]]] = defaultdict(list)
-    for claim in claims:
-        for path, resource_class, amount in claim.parts():
-            spans[path, resource_class].append((claim, amount))
+    for place, claim, amount in _parts(claims):
+        spans[place].append((claim, amount))
     for place, stock in stocks.items():
         stock.claimed = _peak(spans.pop(place)) if place in spans else 0
     for (_, resource_class), stranded in spans.items():
         for claim, amount in stranded:
             _spread(amount, heirs(stocks, claim, resource_class))
+    if any(claim.whole for claim in claims):
+        for stock in stocks.values():
+            stock.claimed = max(stock.claimed, stock.capacity)
 
 
 def heirs(stocks: dict[Place, Stock], claim: Claim, resource_class: str) -> list[Stock]:
@@ -92,6 +99,17 @@ def heirs(stocks: dict[Place, Stock], claim: Claim, resource_class: str) -> list
         for stock in stocks.values()
         if stock.resource_class == resource_class and stock.appeared > claim.revision
     ]
+
+
+def _parts(claims: Iterable[Claim]) -> Iterator[tuple[Place, Claim, int]]:
+    """An instance that is resized in place holds the larger of its two amounts, not their sum."""
+    held: dict[tuple[str, str, str], int] = {}
+    for claim in claims:
+        for path, resource_class, amount in claim.parts():
+            key = claim.instance_uuid, path, resource_class
+            if (more := amount - held.get(key, 0)) > 0:
+                held[key] = amount
+                yield (path, resource_class), claim, more
 
 
 def _peak(spans: list[tuple[Claim, int]]) -> int:

@@ -1,7 +1,8 @@
 """Every host of the fleet, as rows that filters and weighers read by the column."""
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from scheduler.engine.columns import Coded, Column, H, Mask, Numbers, Recent, Rows
 from scheduler.engine.host import Host
 from scheduler.engine.membership import Membership
+from scheduler.engine.metadata import Metadata, ratios, smallest
 from scheduler.model.amounts import Countable
 from scheduler.model.claim import Claim
 from scheduler.model.policy import Policy
 from scheduler.model.records import HostRecord
 
 _COLUMNS_KEPT = 128
+_NEW_HOST = "new, and not enabled yet"
 
 
 class HostTable:
@@ -29,26 +32,34 @@ class HostTable:
         self._facts: Recent[Coded[Any]] = Recent(_COLUMNS_KEPT)
         self._fact_keys: Counter[str] = Counter()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
+        #: For each project's group, the host of each of its claims.
+        self._groups: dict[tuple[str | None, str], dict[str, str]] = {}
 
     def get(self, name: str) -> Host | None:
         return self.hosts[self._rows[name]] if name in self._rows else None
 
-    def record(self, name: str) -> HostRecord:
-        """A host's record, which is blank until something describes the host."""
-        host = self.get(name)
-        return host.record if host else HostRecord(name)
+    def row(self, host: Host) -> int:
+        return self._rows[host.name]
 
     def set_policy(self, policy: Policy) -> None:
-        if policy.aggregates != self.policy.aggregates:
-            self.membership = Membership(policy)
-            self._facts.pop("aggregates", None)
+        before, self.policy = self.policy, policy
         self._facts.pop("enabled", None)
-        self.policy = policy
+        if policy.aggregates == before.aggregates:
+            return
+        self.membership = Membership(policy)
+        self._facts.pop("aggregates", None)
+        for host in self.hosts:
+            metadata = self._metadata_of(host.name)
+            if metadata != host.metadata and ratios(metadata) != ratios(host.metadata):
+                self.describe(host.record)
+            else:
+                host.metadata = metadata
 
     def describe(self, record: HostRecord) -> None:
         """Add a host, or replace its description. Its claims stay."""
         old = self.get(record.name)
-        host = Host(record, self.countable, old.claims.values() if old else ())
+        claims = old.claims.values() if old else ()
+        host = Host(record, self.countable, self._metadata_of(record.name), claims)
         row = self._rows.setdefault(record.name, len(self.hosts))
         self.hosts[row : row + 1] = [host]
         self._fact_keys.subtract(old.facts.keys() if old else ())
@@ -56,6 +67,18 @@ class HostTable:
         for facts in self._facts.values():
             facts.column.stale.add(row)
         self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
+
+    def remove(self, name: str) -> None:
+        """Take out a host that has no claims. The rows after it move up, so columns start anew."""
+        host = self.hosts[self._rows[name]]
+        listed, host.instances = host.instances, {}
+        self._changed(host, listed)
+        self._fact_keys.subtract(host.facts.keys())
+        self.hosts.remove(host)
+        self._rows = {other.name: row for row, other in enumerate(self.hosts)}
+        self._by_name = np.empty(0, np.intp)
+        self._numbers.clear()
+        self._facts.clear()
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         changes: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
@@ -66,7 +89,23 @@ class HostTable:
         for name, (to_put, to_drop) in changes.items():
             host = self.hosts[self._rows[name]]
             host.change_claims(to_put, to_drop)
+            self._regroup(to_put, to_drop)
             self._changed(host, [claim.instance_uuid for claim in (*to_put, *to_drop)])
+
+    @contextlib.contextmanager
+    def without(self, claims: Collection[Claim]) -> Iterator[None]:
+        """For a while, as if these claims' instances were not there, nor listed by their hosts."""
+        self.change_claims(drop=claims)
+        places = {(self.hosts[self._rows[claim.host]], claim.instance_uuid) for claim in claims}
+        listed = [(host, uuid) for host, uuid in places if host.instances.pop(uuid, 0)]
+        for host, uuid in listed:
+            self._changed(host, [uuid])
+        try:
+            yield
+        finally:
+            for host, uuid in listed:
+                host.instances[uuid] = host.instances.get(uuid, 0) + 1
+            self.change_claims(put=claims)
 
     def numbers(self, key: Hashable, read: Callable[[Host], float]) -> Numbers:
         """A number for each host, read again when the host or its claims change."""
@@ -87,8 +126,11 @@ class HostTable:
         return self.facts("up", lambda host: not host.record.down).where(True, bool)
 
     def enabled(self) -> Mask:
-        enabled = self.facts("enabled", lambda host: host.name not in self.policy.disabled)
-        return enabled.where(True, bool)
+        return self.facts("enabled", lambda host: not self.why_disabled(host)).where(True, bool)
+
+    def why_disabled(self, host: Host) -> str | None:
+        unadmitted = _NEW_HOST if host.record.awaits_enabling else None
+        return self.policy.disabled.get(host.name, unadmitted)
 
     def aggregates(self) -> Coded[frozenset[str]]:
         return self.facts("aggregates", lambda host: self.membership.of(host.name))
@@ -96,15 +138,36 @@ class HostTable:
     def members(self, aggregate: str) -> Mask:
         return self.aggregates().where(("in", aggregate), lambda names: aggregate in names)
 
+    def where_metadata(self, question: Hashable, holds: Callable[[Metadata], bool]) -> Mask:
+        """The hosts whose metadata `holds`. Equal `question`s must mean the same test."""
+        return self.aggregates().where(question, lambda of: holds(self.membership.metadata(of)))
+
+    def setting(self, key: str, default: float) -> Numbers | float:
+        """Each host's smallest metadata value for `key`; just the default, if none has any."""
+        if not self.membership.sets(key):
+            return default
+        return self.aggregates().map(
+            ("setting", key, default),
+            lambda of: smallest(self.membership.metadata(of), key, default),
+        )
+
     def named(self, names: Iterable[str]) -> Mask:
         mask = np.zeros(len(self.hosts), np.bool_)
         mask[[self._rows[name] for name in names if name in self._rows]] = True
         return mask
 
+    def located(self, level: str, name: str) -> Mask:
+        names = self.facts(("topology", level), lambda host: host.topology.get(level))
+        return names.where(name, lambda own: own == name)
+
     def running(self, instances: Iterable[str]) -> Mask:
         """The hosts that list, or hold a claim for, any of these instances."""
         located = self._hosts_of_instance
         return self.named(name for instance in instances for name in located.get(instance, ()))
+
+    def in_group(self, project_id: str | None, group: str) -> Mask:
+        """The hosts that hold a claim of the group."""
+        return self.named(self._groups.get((project_id, group), {}).values())
 
     def is_reported(self, capability: str) -> bool:
         return self._fact_keys[capability] > 0
@@ -114,6 +177,21 @@ class HostTable:
         if len(self._by_name) != len(self.hosts):
             self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
         return self._by_name.compress(mask.take(self._by_name))
+
+    def _regroup(self, put: Iterable[Claim], drop: Iterable[Claim]) -> None:
+        for claim in drop:
+            if claim.group_name is not None:
+                key = claim.project_id, claim.group_name
+                del self._groups[key][claim.id]
+                if not self._groups[key]:
+                    del self._groups[key]
+        for claim in put:
+            if claim.group_name is not None:
+                key = claim.project_id, claim.group_name
+                self._groups.setdefault(key, {})[claim.id] = claim.host
+
+    def _metadata_of(self, name: str) -> Metadata:
+        return self.membership.metadata(self.membership.of(name))
 
     def _changed(self, host: Host, instances: Iterable[str]) -> None:
         """Note a change to a host, by which `instances` may have come or gone."""

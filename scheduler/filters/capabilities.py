@@ -1,12 +1,16 @@
-"""Matches a flavor's extra specs against what hosts report."""
+"""Filters on what hosts report: by a flavor's extra specs, or by the operator's bounds."""
 
-import json
 from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
 
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check, ColumnFilter
+from scheduler.engine.readings import Reading
 from scheduler.engine.table import HostTable
 from scheduler.model.flavor import counted_class
+from scheduler.model.parsing import Name, Number
 from scheduler.model.request import Instance
 from scheduler.model.specs import capability_path, parse_requirement, to_number
 
@@ -17,38 +21,58 @@ class ComputeCapabilitiesFilter(ColumnFilter):
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
         if counted_class(key, table.countable):
             return False  # claimed, in every stack, rather than compared
-        return key.startswith("capabilities:") or (":" not in key and table.is_reported(key))
+        return key.startswith("capabilities:") or (":" not in key and Reading(table, key).is_known)
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        for key, text in instance.flavor.extra_specs.items():
+        for key, spec in instance.flavor.extra_specs.items():
             if self.reads_extra_spec(key, table) and (path := capability_path(key)):
-                yield _check(table, path, text)
+                reading = Reading(table, path)
+                yield Check(
+                    reading.matching(spec),
+                    f"without {reading.name} {spec!r}",
+                    _Mismatch(reading, repr(spec), parse_requirement(spec).is_numeric),
+                    reading.name,
+                )
 
 
-def _check(table: HostTable, path: tuple[str, ...], text: str) -> Check:
-    requirement = parse_requirement(text)
-    name = ":".join(path)
+class NumericCapabilityFilter(ColumnFilter):
+    """Passes hosts whose `capability` lies within the bounds, which are inclusive."""
 
-    def why(host: Host) -> str:
-        value = _lookup(host, path)
+    def __init__(
+        self,
+        capability: Name,
+        min: Number | None = None,
+        max: Number | None = None,
+        if_missing: Literal["fail", "pass"] = "fail",
+    ) -> None:
+        self._capability = capability
+        self._least = -np.inf if min is None else min
+        self._most = np.inf if max is None else max
+        self._missing_passes = if_missing == "pass"
+        bounds = {"at least": min, "at most": max}
+        self._wanted = " and ".join(f"{word} {n:g}" for word, n in bounds.items() if n is not None)
+        if not self._wanted:
+            raise ValueError("needs min, max or both")
+        if self._least > self._most:
+            raise ValueError(f"min ({min:g}) exceeds max ({max:g})")
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        reading = Reading(table, self._capability)
+        values = reading.numbers()
+        passes = (values >= self._least) & (values <= self._most)
+        if self._missing_passes:
+            passes |= np.isnan(values)
+        why = _Mismatch(reading, self._wanted, is_numeric=True)
+        yield Check(passes, f"without {reading.name} {self._wanted}", why, reading.name)
+
+
+class _Mismatch:
+    def __init__(self, reading: Reading, wanted: str, is_numeric: bool) -> None:
+        self._reading, self._wanted, self._is_numeric = reading, wanted, is_numeric
+
+    def __call__(self, host: Host) -> str:
+        name, value = self._reading.name, self._reading.text(host)
         if value is None:
-            return f"does not report {name} (wanted {text!r})"
-        not_a_number = requirement.is_numeric and to_number(value) is None
-        return f"{name} is {value!r}{', not a number' if not_a_number else ''} (wanted {text!r})"
-
-    values = table.facts(("capability", path), lambda host: _lookup(host, path))
-    passes = values.where(text, lambda value: value is not None and requirement.matches(value))
-    return Check(passes, lambda _: f"without {name} {text!r} (ComputeCapabilitiesFilter)", why)
-
-
-def _lookup(host: Host, path: tuple[str, ...]) -> str | None:
-    value: object = host.facts
-    for step in path:
-        if isinstance(value, str):
-            # Nova's nodes send nested capabilities, such as cpu_info, as JSON text.
-            try:
-                value = json.loads(value)
-            except (ValueError, RecursionError):
-                return None
-        value = value.get(step) if isinstance(value, dict) else None
-    return None if value is None else str(value)
+            return f"does not report {name} (wanted {self._wanted})"
+        odd = ", not a number" if self._is_numeric and to_number(value) is None else ""
+        return f"{name} is {value!r}{odd} (wanted {self._wanted})"

@@ -1,10 +1,11 @@
-"""Matches an image's architecture, hypervisor and VM mode against what hosts can run."""
+"""Filters on an instance's image."""
 
 from collections.abc import Iterator
 
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check, ColumnFilter
 from scheduler.engine.table import HostTable
+from scheduler.model.parsing import CommaList, Name
 from scheduler.model.request import Instance
 
 _OLDER_KEYS = {
@@ -18,7 +19,7 @@ _SYNONYMS = {"amd64": "x86_64", "i386": "i686", "hv": "hvm"}
 class ImagePropertiesFilter(ColumnFilter):
     """Passes hosts with a `supported_instances` triple that holds all that the image asks for."""
 
-    def __init__(self, image_properties_default_architecture: str | None = None) -> None:
+    def __init__(self, image_properties_default_architecture: Name | None = None) -> None:
         self._defaults = {"hw_architecture": image_properties_default_architecture}
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
@@ -39,7 +40,26 @@ class ImagePropertiesFilter(ColumnFilter):
         passes = table.facts("supported_instances", _supported).where(
             wanted, lambda triples: any(set(wanted) <= set(triple) for triple in triples)
         )
-        yield Check(passes, lambda _: f"unable to run {shown} (ImagePropertiesFilter)", why)
+        yield Check(passes, f"unable to run {shown}", why)
+
+
+class IsolatedHostsFilter(ColumnFilter):
+    """Keeps the isolated images on the isolated hosts, and by default all others off them."""
+
+    def __init__(
+        self,
+        isolated_hosts: CommaList = (),
+        isolated_images: CommaList = (),
+        restrict_isolated_hosts_to_isolated_images: bool = True,
+    ) -> None:
+        self._hosts, self._images = isolated_hosts, frozenset(isolated_images)
+        self._is_restricted = restrict_isolated_hosts_to_isolated_images
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        if instance.image_id in self._images:
+            yield Check(table.named(self._hosts), "not isolated, as the image must be")
+        elif self._is_restricted:
+            yield Check(~table.named(self._hosts), "kept for isolated images")
 
 
 def _supported(host: Host) -> tuple[tuple[str, ...], ...]:

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 #: The newest migration that this release knows.
-FORMAT = 1
+FORMAT = 2
 
 metadata = sa.MetaData()
 
@@ -48,6 +48,8 @@ policies = sa.Table(
     _key("version", sa.Integer),
     _column("applied_at", sa.Double),
     _column("body", _BODY),
+    _column("author", _NAME, nullable=True),
+    _column("summary", _BODY, nullable=True),
 )
 
 hosts = sa.Table("hosts", metadata, _key("name", _NAME), _column("body", _BODY))
@@ -74,4 +76,34 @@ claims = sa.Table(
     _column("project_id", _NAME, nullable=True),
     _column("revision", sa.BigInteger),
     _column("origin", _BODY),
+    _column("move", sa.String(16), nullable=True),
+    sa.Column("whole", sa.Boolean, nullable=False, server_default=sa.false()),
+    _column("group_name", _NAME, nullable=True),
+)
+
+#: `number` counts the instances decided on so far, which is what bounds the record.
+decisions = sa.Table(
+    "decisions",
+    metadata,
+    _key("number", sa.BigInteger),
+    _column("request_id", _NAME),
+    _column("call_name", sa.String(32)),
+    _column("project_id", _NAME, nullable=True),
+    _column("decided_at", sa.Double),
+    _column("body", _BODY),
+    sa.Index("decisions_by_request", "request_id"),
+)
+
+#: A row for each instance of a decision. One that was refused has no body.
+choices = sa.Table(
+    "choices",
+    metadata,
+    _key("number", sa.BigInteger),
+    _key("instance_uuid", _NAME),
+    _column("body", _BODY, nullable=True),
+    sa.Index("choices_by_instance", "instance_uuid"),
+)
+
+workers = sa.Table(
+    "workers", metadata, _key("name", _NAME), _column("seen_at", sa.Double), _column("body", _BODY)
 )

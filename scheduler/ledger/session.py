@@ -7,13 +7,16 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
-from pydantic import TypeAdapter
 
 from scheduler.ledger import schema
+from scheduler.ledger.codec import Codec
+from scheduler.ledger.decisions import Decisions
+from scheduler.ledger.policies import POLICY, Policies
+from scheduler.ledger.workers import Workers
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
-from scheduler.model.policy import Policy
 from scheduler.model.records import Changes, HostRecord
+from scheduler.model.settings import Settings
 
 #: A worker that is further behind than this reads the whole ledger again.
 REVISIONS_KEPT = 10_000
@@ -21,15 +24,16 @@ _PRUNE_EVERY = 100
 _KEYS_IN_A_STATEMENT = 500
 _ABANDONED_KEPT_S = 7 * 86_400
 
-#: The fields of `Changes`, which are the kinds of entry in the change log, and the contacts.
-_CODECS: dict[str, TypeAdapter[Any]] = {
-    "policy": TypeAdapter(Policy),
-    "hosts": TypeAdapter(HostRecord),
-    "claimed": TypeAdapter(Claim),
-    "activated": TypeAdapter(str),
-    "ended": TypeAdapter(str),
-    "contacts": TypeAdapter(Contact),
+#: The kinds of entry in the change log, which are fields of `Changes`.
+_LOGGED: dict[str, Codec[Any]] = {
+    "hosts": Codec(HostRecord),
+    "claimed": Codec(Claim),
+    "amended": Codec(Claim),
+    "activated": Codec(str),
+    "ended": Codec(str),
+    "removed": Codec(str),
 }
+_CONTACT = Codec(Contact)
 _CLAIM_FIELDS = [field.name for field in dataclasses.fields(Claim)]
 
 _TAIL = (
@@ -50,6 +54,11 @@ class Session:
         self._connection = connection
         #: The ledger's revision when the session began.
         self.revision = revision
+        self.policies = Policies(connection)
+        self.workers = Workers(connection)
+
+    def decisions(self, settings: Settings, now: float) -> Decisions:
+        return Decisions(self._connection, settings, now)
 
     def since(self, seen: int | None) -> list[Changes]:
         """What happened after revision `seen`, from a snapshot if the log does not go that far."""
@@ -66,7 +75,7 @@ class Session:
         table = schema.contacts
         for names in _batches(hosts):
             found = self._connection.scalars(sa.select(table.c.body).where(table.c.name.in_(names)))
-            yield from [_decode("contacts", body) for body in found]
+            yield from [_CONTACT.decode(body) for body in found]
 
     def abandoned_among(self, tries: Collection[str]) -> set[str]:
         return set(self._connection.scalars(_ABANDONED, {"ids": list(tries)})) if tries else set()
@@ -79,7 +88,7 @@ class Session:
             self._connection.execute(table.delete().where(old))
 
     def commit(self, changes: Changes, contacts: Collection[Contact], now: float) -> None:
-        self._replace(schema.contacts, {c.host: _encode("contacts", c) for c in contacts})
+        self._replace(schema.contacts, {c.host: _CONTACT.encode(c) for c in contacts})
         if changes:
             self._write(changes, now)
         self._connection.commit()
@@ -88,26 +97,23 @@ class Session:
         execute, claims = self._connection.execute, schema.claims
         log: list[tuple[str, str]] = []
         if policy := changes.policy:
-            body = _encode("policy", policy)
-            execute(
-                schema.policies.insert().values(version=policy.version, applied_at=now, body=body)
-            )
-            log.append(("policy", body))
+            log.append(("policy", POLICY.encode(policy)))
+            self.policies.add(policy.version, log[0][1], changes.authorship, now)
+        for kind, codec in _LOGGED.items():
+            log += [(kind, codec.encode(item)) for item in getattr(changes, kind)]
 
-        hosts = {record.name: _encode("hosts", record) for record in changes.hosts}
-        self._replace(schema.hosts, hosts)
-        log += [("hosts", body) for body in hosts.values()]
+        bodies = (body for kind, body in log if kind == "hosts")
+        self._replace(schema.hosts, {record.name: next(bodies) for record in changes.hosts})
+        for table in (schema.hosts, schema.contacts) if changes.removed else ():
+            self._delete(table.c.name, changes.removed)
 
-        if changes.claimed:
-            execute(_ADD_CLAIM, [_claim_row(claim) for claim in changes.claimed])
+        self._delete(claims.c.id, [*changes.ended, *(claim.id for claim in changes.amended)])
+        if rows := [_claim_row(claim) for claim in (*changes.claimed, *changes.amended)]:
+            execute(_ADD_CLAIM, rows)
         for ids in _batches(changes.activated):
             execute(
                 claims.update().where(claims.c.id.in_(ids)).values(state="active", expires_at=None)
             )
-        for ids in _batches(changes.ended):
-            execute(claims.delete().where(claims.c.id.in_(ids)))
-        for kind in ("claimed", "activated", "ended"):
-            log += [(kind, _encode(kind, item)) for item in getattr(changes, kind)]
         self._log(changes.revision, log)
 
     def _log(self, revision: int, entries: list[tuple[str, str]]) -> None:
@@ -122,33 +128,35 @@ class Session:
             self._connection.execute(schema.changes.delete().where(old))
 
     def _replace(self, table: sa.Table, bodies: dict[str, str]) -> None:
+        self._delete(table.c.name, bodies)
         for names in _batches(bodies):
-            self._connection.execute(table.delete().where(table.c.name.in_(names)))
             rows = [{"name": name, "body": bodies[name]} for name in names]
             self._connection.execute(table.insert(), rows)
+
+    def _delete(self, key: sa.Column[Any], values: Iterable[str]) -> None:
+        for batch in _batches(values):
+            self._connection.execute(key.table.delete().where(key.in_(batch)))
 
     def _tail(self, seen: int) -> list[Changes]:
         revisions: dict[int, Changes] = {}
         for revision, kind, body in self._connection.execute(_TAIL, {"seen": seen}).all():
             changes = revisions.setdefault(revision, Changes(revision))
             if kind == "policy":
-                changes.policy = _decode(kind, body)
-            elif kind in _CODECS:  # a later release may log more kinds
-                getattr(changes, kind).append(_decode(kind, body))
+                changes.policy = POLICY.decode(body)
+            elif kind in _LOGGED:  # a later release may log more kinds
+                getattr(changes, kind).append(_LOGGED[kind].decode(body))
         return list(revisions.values())
 
     def _snapshot(self) -> Changes:
-        connection, policies = self._connection, schema.policies
-        # Claims first, so that each one's host is among those read after.
+        connection = self._connection
+        # Claims first, so that each one's host is among those read after, unless it was deleted.
         claims = connection.execute(sa.select(schema.claims)).all()
         hosts = connection.scalars(sa.select(schema.hosts.c.body)).all()
-        newest = sa.select(policies.c.body).order_by(policies.c.version.desc()).limit(1)
-        policy = connection.scalar(newest)
         return Changes(
             self.revision,
             is_snapshot=True,
-            policy=_decode("policy", policy) if policy else None,
-            hosts=[_decode("hosts", body) for body in hosts],
+            policy=self.policies.as_of(None),
+            hosts=[_LOGGED["hosts"].decode(body) for body in hosts],
             claimed=[
                 Claim(**row._asdict() | {"allocations": json.loads(row.allocations)})
                 for row in claims
@@ -159,14 +167,6 @@ class Session:
 def _claim_row(claim: Claim) -> dict[str, Any]:
     row = {name: getattr(claim, name) for name in _CLAIM_FIELDS}
     return row | {"allocations": json.dumps(claim.allocations)}
-
-
-def _encode(kind: str, value: object) -> str:
-    return _CODECS[kind].dump_json(value, exclude_defaults=True).decode()
-
-
-def _decode(kind: str, body: str) -> Any:
-    return _CODECS[kind].validate_json(body, extra="ignore")
 
 
 def _batches(keys: Iterable[str]) -> Iterator[list[str]]:

@@ -17,6 +17,9 @@ VCPU = "VCPU"
 MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
 PGPU = "PGPU"
+_ORDINARY = (VCPU, MEMORY_MB, DISK_GB)
+#: The length of what `size_of` returns.
+SIZE_PARTS = 1 + len(_ORDINARY)
 
 #: Thousandths of each resource class.
 Amounts = dict[str, int]
@@ -37,6 +40,13 @@ def units(amount: float) -> int | float:
 
 def in_units(amounts: Mapping[str, int]) -> dict[str, int | float]:
     return {resource_class: units(amount) for resource_class, amount in amounts.items()}
+
+
+def size_of(amounts: Mapping[str, int]) -> tuple[int, ...]:
+    """Orders instances, or nodes. Devices count for most, being the hardest to find."""
+    devices = dict(amounts)
+    ordinary = [devices.pop(name, 0) for name in _ORDINARY]
+    return sum(devices.values()), *ordinary
 
 
 def exact(amount: float) -> float:

@@ -6,6 +6,7 @@
                                +------------------> ended <-----------------+
 
 An ended claim is forgotten. No timer ends an active one, because its instance may be running.
+During a move an instance has two claims, and for the same reason no timer ends either.
 """
 
 from collections.abc import Iterator
@@ -27,7 +28,8 @@ class Claim:
     #: It holds its amounts from `starts_at` until `ends_at`, or for good if that is None.
     starts_at: float = 0.0
     ends_at: float | None = None
-    state: Literal["pending", "active"] = "pending"
+    #: A trial stands for an instance placed earlier in the same request, and is never stored.
+    state: Literal["trial", "pending", "active"] = "pending"
     expires_at: float | None = None
     aggregate: str = ""
     project_id: str | None = None
@@ -35,6 +37,15 @@ class Claim:
     revision: int = 0
     #: An encoded `Origin`. Few claims are ever asked about again, so it is decoded on demand.
     origin: str = ""
+    #: Which end of a move it is, or how the last move that it was an end of finished.
+    move: Literal["source", "destination", "confirmed", "reverted"] | None = None
+    #: It holds all of its host, also what the host gains later.
+    whole: bool = False
+    group_name: str | None = None
+
+    @property
+    def is_moving(self) -> bool:
+        return self.move in ("source", "destination")
 
     def parts(self) -> Iterator[tuple[str, str, int]]:
         """Each provider path, resource class and amount."""
@@ -44,6 +55,10 @@ class Claim:
 
     def activated(self) -> "Claim":
         return replace(self, state="active", expires_at=None)
+
+    def without_its_other_end(self) -> "Claim":
+        """What one end of a move becomes when the other is given up."""
+        return replace(self.activated(), move="reverted" if self.move == "source" else "confirmed")
 
 
 @dataclass(frozen=True, slots=True)

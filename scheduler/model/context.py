@@ -1,30 +1,47 @@
 """The context of a call: who is calling, and how the call got here."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.parsing import Name, Value, parse
+from scheduler.model.request import new_id
 
 # The keys that this project adds to an oslo.context.
 TRIES = "scheduler_tries"
 ABANDONED = "scheduler_abandoned"
 FORWARDED = "scheduler_forwarded"
+LOGIN = "scheduler_login"
+
+
+def new_request_id() -> str:
+    return f"req-{new_id()}"
 
 
 class Context(Value, extra="ignore"):
     user: Name | None = None
     user_id: Name | None = None
+    user_name: Name | None = None
     project_id: Name | None = None
     roles: tuple[Name, ...] = ()
+    request_id: str = Field(default_factory=new_request_id)
+    #: Who runs the calling program, for the history when the context names no user.
+    login: Name | None = Field(None, validation_alias=LOGIN)
     #: An id for each send that brought the call here: the caller's, then any worker's.
     tries: tuple[Name, ...] = Field((), validation_alias=TRIES)
     #: Earlier sends that the sender gave up on, and that must no longer take effect.
     abandoned: tuple[Name, ...] = Field((), validation_alias=ABANDONED)
     #: A worker passed it on, so its topic is a step of its route and not the caller's choice.
     forwarded: bool = Field(False, validation_alias=FORWARDED)
+
+    @field_validator("request_id", mode="before")
+    @classmethod
+    def _can_be_quoted(cls, raw: object) -> object:
+        is_plain = isinstance(raw, str) and re.fullmatch(r"[\w-]{1,64}", raw, re.ASCII)
+        return raw if is_plain else new_request_id()
 
     @classmethod
     def of(cls, raw: Mapping[str, Any]) -> Self:
@@ -34,9 +51,9 @@ class Context(Value, extra="ignore"):
             raise InvalidRequest(f"context.{problem}") from None
 
     @property
-    def is_operator(self) -> bool:
-        is_empty = not (self.user or self.user_id or self.project_id or self.roles)
-        return is_empty or any(role.lower() in ("admin", "service") for role in self.roles)
+    def is_empty(self) -> bool:
+        return not (self.user or self.user_id or self.user_name or self.project_id or self.roles)
 
-    def acts_for(self, project_id: str | None) -> bool:
-        return self.is_operator or (project_id is not None and project_id == self.project_id)
+    @property
+    def author(self) -> str | None:
+        return self.user_name or self.user_id or self.user or self.login

@@ -1,4 +1,4 @@
-"""YAML and JSON as people write them, read without YAML's surprises."""
+"""YAML and JSON as people write them, read and written without YAML's surprises."""
 
 import json
 from collections.abc import Hashable
@@ -33,18 +33,35 @@ class _Loader(yaml.SafeLoader):
                     key.tag = self.DEFAULT_SCALAR_TAG
         return node
 
-    def construct_plain(self, node: yaml.ScalarNode) -> object:
-        text: str = node.value
-        if text.lower() in _WORDS:
-            return _WORDS[text.lower()]
-        number = to_number(text)
-        if number is None:
-            return text
-        # A number only if it reads back the same. Numeric fields take text too.
-        return next((n for n in (int(number), number) if str(n) == text), text)
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader`, or another YAML reader, would take for something else."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = None if isinstance(_plain(text), str) else "'"
+        return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, style)
 
 
-_Loader.add_constructor(_PLAIN, _Loader.construct_plain)
+def _plain(text: str) -> object:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    number = to_number(text)
+    if number is None:
+        return text
+    # A number only if it reads back the same. Numeric fields take text too.
+    spellings = text, text.replace(".0e", "e")  # YAML writes 1e-05 as 1.0e-05
+    return next((n for n in (int(number), number) if str(n) in spellings), text)
+
+
+_Loader.add_constructor(_PLAIN, lambda _, node: _plain(node.value))
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def dump_document(document: object) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None)
 
 
 def load_document(content: bytes) -> Any:

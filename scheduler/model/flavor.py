@@ -17,7 +17,7 @@ from scheduler.model.amounts import (
     whole_or_share,
 )
 from scheduler.model.parsing import Name, Text, Value
-from scheduler.model.specs import capability_path, parse_requirement, to_number
+from scheduler.model.specs import capability_path, metadata_key, parse_requirement, to_number
 
 
 class Flavor(Value):
@@ -33,7 +33,7 @@ class Flavor(Value):
     def _specs_parse(self) -> Self:
         for key, text in self.extra_specs.items():
             try:
-                if capability_path(key):
+                if capability_path(key) or metadata_key(key):
                     parse_requirement(text)
             except ValueError as problem:
                 raise ValueError(f"extra_specs.{key}: {problem}") from None

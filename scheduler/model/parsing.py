@@ -1,10 +1,11 @@
 """The field types that outside input is made of, and errors that name the field."""
 
 import difflib
+import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 from uuid import UUID
 
 from pydantic import (
@@ -12,7 +13,9 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
+    create_model,
     model_validator,
 )
 from pydantic_core import ErrorDetails
@@ -24,7 +27,6 @@ MAX_DEPTH = 32
 _MAX_NAME = 255
 _ERRORS_SHOWN = 3
 _WORDING = {
-    "extra_forbidden": "unknown key",
     "missing": "is required",
     "model_type": "must be a mapping",
     "dict_type": "must be a mapping",
@@ -92,26 +94,49 @@ def _not_boolean(raw: object) -> object:
     return raw
 
 
+def as_list(raw: object) -> object:
+    """A list of one may be written as that one."""
+    return [raw] if isinstance(raw, str | int | float) else raw
+
+
+def comma_separated(raw: object) -> object:
+    """A list may also be written as it is in nova.conf."""
+    if isinstance(raw, str):
+        return [part.strip() for part in raw.split(",") if part.strip()]
+    return as_list(raw)
+
+
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[str, BeforeValidator(_name)]
 NameSet = Annotated[tuple[Name, ...], AfterValidator(lambda names: tuple(sorted(set(names))))]
 Properties = dict[Name, Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]]
 NotBoolean = BeforeValidator(_not_boolean)
+Number = Annotated[float, NotBoolean]
+Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
+CommaList = Annotated[tuple[Name, ...], BeforeValidator(comma_separated)]
 
 V = TypeVar("V", bound=BaseModel)
 
 
-def parse(kind: type[V], raw: object, error: type[SchedulerError]) -> V:
+def parse(kind: type[V], raw: object, error: Callable[[str], SchedulerError]) -> V:
     """Check `raw` as a `kind`, or raise `error` with the field and the cause."""
     try:
         return kind.model_validate(raw)
     except ValidationError as problem:
-        raise error(describe(problem.errors())) from None
+        raise error(describe(problem.errors(), kind)) from None
 
 
-def describe(problems: list[ErrorDetails]) -> str:
-    """One line for the first few problems."""
-    parts = [_describe(problem) for problem in problems[:_ERRORS_SHOWN]]
+def schema_of(name: str, parameters: Iterable[inspect.Parameter]) -> type[Value]:
+    """The value whose fields are a function's parameters."""
+    fields: dict[str, Any] = {
+        p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
+    }
+    return create_model(name, __base__=Value, **fields)
+
+
+def describe(problems: list[ErrorDetails], kind: object = None) -> str:
+    """One line for the first few problems that were found in a `kind`."""
+    parts = [_describe(problem, kind) for problem in problems[:_ERRORS_SHOWN]]
     if len(problems) > _ERRORS_SHOWN:
         parts.append(f"and {len(problems) - _ERRORS_SHOWN} more")
     return "; ".join(parts)
@@ -135,9 +160,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {folded[close[0]]!r}?" if close else ""
 
 
-def _describe(problem: ErrorDetails) -> str:
+def _describe(problem: ErrorDetails, kind: object) -> str:
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
+    elif problem["type"] == "extra_forbidden":
+        *parents, key = problem["loc"]
+        cause = "unknown key" + suggest(str(key), _keys_at(kind, parents))
     elif problem["type"] in _WORDING:
         cause = _WORDING[problem["type"]]
     else:
@@ -145,6 +173,18 @@ def _describe(problem: ErrorDetails) -> str:
         cause = f"{expected}, not {_shown(problem['input'])}"
     field = field_of(problem)
     return f"{field}: {cause}" if field else cause
+
+
+def _keys_at(kind: object, steps: list[int | str]) -> list[str]:
+    """The keys that a `kind` may have at the end of these steps into it."""
+    steps = [step for step in steps if not str(step).startswith("[")]
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        if not steps:
+            return list(kind.model_fields)
+        field = kind.model_fields.get(str(steps[0]))
+        return _keys_at(field and field.annotation, steps[1:])
+    inside = steps[1:] if get_origin(kind) in (dict, list, tuple) else steps
+    return [key for part in get_args(kind) for key in _keys_at(part, inside)]
 
 
 def _shown(raw: object) -> str:

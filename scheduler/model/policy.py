@@ -2,18 +2,21 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from scheduler.errors import InvalidPolicy
 from scheduler.model.amounts import MAX_AMOUNT
 from scheduler.model.flavor import Flavor
-from scheduler.model.parsing import Name, NotBoolean, Properties, Text, Value, suggest
+from scheduler.model.parsing import Name, NotBoolean, Text, Value, as_list, suggest
 from scheduler.model.report import Report
+from scheduler.model.stacks import BUILT_IN, StackSpec
 
 DEFAULT = "default"
+#: The parts of a policy whose entries can be pruned and rolled back.
+SECTIONS = ("stacks", "aggregates", "flavors")
 # AMQP allows 255 bytes in a queue's name, and oslo.messaging appends a host name to the topic.
 _MAX_ENCODED_NAME = 170
 
@@ -33,59 +36,8 @@ def fits_a_topic(aggregate: str) -> str:
     return aggregate
 
 
-def _as_list(raw: object) -> object:
-    return [raw] if isinstance(raw, str | int | float) else raw
-
-
-def _split_options(raw: object, own: str) -> object:
-    """A plugin is written as one flat mapping, or as just the value of its `own` key."""
-    if not isinstance(raw, Mapping):
-        return {own: raw}
-    if isinstance(raw.get("options"), Mapping) and set(raw) <= {own, "options"}:
-        return raw
-    options = dict(raw)
-    return {own: options.pop(own, None), "options": options}
-
-
 AggregateName = Annotated[Name, AfterValidator(fits_a_topic)]
-Patterns = Annotated[tuple[Name, ...], BeforeValidator(_as_list)]
-
-
-class FilterEntry(Value):
-    name: Name
-    options: Properties = Field(default_factory=dict)
-
-    @classmethod
-    def expand(cls, raw: object) -> object:
-        return _split_options(raw, "name")
-
-
-class WeigherEntry(Value):
-    multiplier: Annotated[float, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean] = 1.0
-    options: Properties = Field(default_factory=dict)
-
-    @classmethod
-    def expand(cls, raw: object) -> object:
-        return _split_options(raw, "multiplier")
-
-
-class StackSpec(Value):
-    driver: Literal["filter"] = "filter"
-    filters: tuple[FilterEntry, ...] = ()
-    weighers: dict[Name, WeigherEntry] = Field(default_factory=dict)
-
-
-_BUILT_IN = StackSpec.model_validate(
-    {
-        "filters": [
-            "ComputeCapabilitiesFilter",
-            "ImagePropertiesFilter",
-            "SameHostFilter",
-            "DifferentHostFilter",
-        ],
-        "weighers": {"RAMWeigher": 1.0},
-    }
-)
+Patterns = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 
 
 class Accepts(Value):
@@ -150,11 +102,18 @@ class Policy(Value):
         return {DEFAULT, *self.aggregates}
 
     @property
+    def stack_names(self) -> set[str]:
+        return {DEFAULT, *self.stacks}
+
+    @property
     def governing(self) -> set[str]:
         return set(filter(self.governs, self.aggregate_names))
 
     def aggregate(self, name: str) -> Aggregate:
         return self.aggregates.get(name) or Aggregate()
+
+    def stack(self, name: str) -> StackSpec:
+        return self.stacks.get(name, BUILT_IN)
 
     def governs(self, name: str) -> bool:
         """Whether an aggregate decides for its hosts, or is only a label on them."""
@@ -163,24 +122,53 @@ class Policy(Value):
 
     def stack_of(self, aggregate: str) -> tuple[str, StackSpec]:
         name = self.aggregate(aggregate).stack or DEFAULT
-        return name, self.stacks.get(name, _BUILT_IN)
+        return name, self.stack(name)
 
-    def updated(self, fleet: Fleet, prune: bool) -> "Policy":
-        """This policy with a fleet file's entries in it, under the same version number."""
-        kept = Policy() if prune else self
+    def users_of(self, stack: str) -> list[str]:
+        return sorted(name for name in self.governing if self.stack_of(name)[0] == stack)
+
+    def entries(self) -> set[tuple[str, str]]:
+        return {(section, name) for section in SECTIONS for name in getattr(self, section)}
+
+    def updated(self, fleet: Fleet, dropped: Collection[tuple[str, str]]) -> "Policy":
+        """This policy without some entries and with a fleet file's, under the same version."""
+        kept: dict[str, Any] = {
+            section: {
+                n: e for n, e in getattr(self, section).items() if (section, n) not in dropped
+            }
+            for section in SECTIONS
+        }
         flavors = {name: f.model_copy(update={"name": name}) for name, f in fleet.flavors.items()}
         disabled = self.disabled | fleet.disabled
         policy = Policy(
             version=self.version,
-            stacks=kept.stacks | fleet.stacks,
-            aggregates=kept.aggregates | fleet.aggregates,
-            flavors=kept.flavors | flavors,
+            stacks=kept["stacks"] | fleet.stacks,
+            aggregates=kept["aggregates"] | fleet.aggregates,
+            flavors=kept["flavors"] | flavors,
             disabled={host: reason for host, reason in disabled.items() if reason is not None},
         )
         for name, aggregate in policy.aggregates.items():
-            if aggregate.stack and aggregate.stack not in (DEFAULT, *policy.stacks):
-                raise InvalidPolicy(
-                    f"aggregates.{name}.stack: no stack is named {aggregate.stack!r}"
-                    + suggest(aggregate.stack, [DEFAULT, *policy.stacks])
-                )
+            if not aggregate.stack or aggregate.stack in policy.stack_names:
+                continue
+            if aggregate.stack in self.stacks:
+                users = ", ".join(policy.users_of(aggregate.stack))
+                raise InvalidPolicy(f"stack {aggregate.stack!r} is still in use, by {users}")
+            raise InvalidPolicy(
+                f"aggregates.{name}.stack: no stack is named {aggregate.stack!r}"
+                + suggest(aggregate.stack, policy.stack_names)
+            )
         return policy
+
+    def written(self) -> dict[str, Any]:
+        """As a fleet file."""
+        plain = self.model_dump(mode="json", exclude_defaults=True, exclude={"stacks"})
+        sections = {
+            "stacks": {name: stack.written() for name, stack in self.stacks.items()},
+            "aggregates": plain.get("aggregates", {}),
+            "flavors": {
+                name: {key: value for key, value in flavor.items() if key != "name"}
+                for name, flavor in plain.get("flavors", {}).items()
+            },
+            "disabled": self.disabled,
+        }
+        return {section: dict(sorted(entries.items())) for section, entries in sections.items()}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from scheduler.model.amounts import Allocations, Amounts
 from scheduler.model.claim import Claim
+from scheduler.model.history import Authorship
 from scheduler.model.policy import Policy
 from scheduler.model.report import Report
 
@@ -22,6 +23,12 @@ class HostRecord:
     foreign: Allocations = field(default_factory=dict)
     #: The revision at which each class appeared on each path, unless it was there from the first.
     appeared: dict[str, dict[str, int]] = field(default_factory=dict)
+    #: It is disabled until an operator first enables it.
+    awaits_enabling: bool = False
+    #: Since when its reports have left out the instance of each of these active claims.
+    unlisted: dict[str, float] = field(default_factory=dict)
+    #: Those of them that it has kept leaving out.
+    orphans: frozenset[str] = frozenset()
 
     @property
     def source(self) -> Report | None:
@@ -37,10 +44,16 @@ class Changes:
     #: It holds the whole ledger, and replaces whatever was known.
     is_snapshot: bool = False
     policy: Policy | None = None
+    #: Kept beside the policy for its history. Other workers have no use for it.
+    authorship: Authorship | None = None
     hosts: list[HostRecord] = field(default_factory=list)
     claimed: list[Claim] = field(default_factory=list)
+    amended: list[Claim] = field(default_factory=list)
     activated: list[str] = field(default_factory=list)
     ended: list[str] = field(default_factory=list)
+    #: The names of deleted hosts.
+    removed: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return any((self.policy, self.hosts, self.claimed, self.activated, self.ended))
+        of_claims = (self.claimed, self.amended, self.activated, self.ended)
+        return any((self.policy, self.hosts, self.removed, *of_claims))

@@ -22,6 +22,7 @@ from scheduler.model.parsing import (
 
 # Far below what a database refuses to store, which would hold up every report behind it.
 MAX_REPORT_SIZE = 1_000_000
+MAX_RATIO = 1000
 
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
@@ -29,7 +30,7 @@ _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 class Inventory(Value):
     total: Whole
     reserved: Whole = 0
-    allocation_ratio: Annotated[float, Field(gt=0, le=1000), NotBoolean] = 1.0
+    allocation_ratio: Annotated[float, Field(gt=0, le=MAX_RATIO), NotBoolean] = 1.0
     min_unit: Unit | None = None
     max_unit: Unit | None = None
     step_size: Unit = 1

@@ -6,9 +6,9 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import Discriminator, Field, Tag, ValidationError, field_validator, model_validator
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import Amounts, Countable
@@ -22,6 +22,16 @@ FlavorOrName = Annotated[
     Annotated[Flavor, Tag("[flavor]")] | Annotated[Name, Tag("[name]")],
     Discriminator(lambda raw: "[name]" if isinstance(raw, str | int) else "[flavor]"),
 ]
+
+
+class Group(Value):
+    """Instances of one project that must not share a host."""
+
+    name: Name
+    policy: Literal["anti-affinity"]
+    level: Literal["host"] = "host"
+    #: Instances that count as members although they were placed some other way.
+    members: NameSet = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +50,11 @@ class Instance:
     availability_zone: str | None
     ignore_hosts: tuple[str, ...]
     force_hosts: tuple[str, ...]
+    image_id: str | None = None
+    group: Group | None = None
+    strict_hints: bool = False
+    #: The host that it is being moved off.
+    leaves: str | None = None
 
 
 class Member(Value):
@@ -51,6 +66,7 @@ class Member(Value):
 
 
 class Image(Value):
+    id: Name | None = None
     properties: Properties = Field(default_factory=dict)
 
 
@@ -67,9 +83,16 @@ class Request(Value):
     project_id: Name | None = None
     aggregate: Name | None = None
     availability_zone: Name | None = None
+    group: Group | None = None
     hints: Properties = Field(default_factory=dict)
+    strict_hints: bool = False
     ignore_hosts: NameSet = ()
     force_hosts: NameSet = ()
+
+    @field_validator("hints")
+    @classmethod
+    def _null_is_no_hint(cls, hints: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in hints.items() if value is not None}
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -125,6 +148,9 @@ class Request(Value):
                     availability_zone=self.availability_zone,
                     ignore_hosts=self.ignore_hosts,
                     force_hosts=self.force_hosts,
+                    image_id=self.image.id,
+                    group=self.group,
+                    strict_hints=self.strict_hints,
                 )
             )
         return instances

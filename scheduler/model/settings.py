@@ -13,3 +13,6 @@ class Settings:
     max_alternates: int
     countable_capabilities: Countable
     plugin_modules: Collection[str]
+    enable_new_hosts: bool
+    decision_retention: float
+    max_decisions: int

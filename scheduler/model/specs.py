@@ -39,9 +39,9 @@ class Requirement:
     def is_numeric(self) -> bool:
         return self.operator in _NUMERIC
 
-    def matches(self, value: str) -> bool:
-        operands = self.operands
-        if value in ("True", "False"):
+    def matches(self, reported: object) -> bool:
+        operands, value = self.operands, str(reported)
+        if isinstance(reported, bool):
             # Nova spells a boolean as Python does; YAML and JSON users do not.
             operands = tuple(o.title() if o in ("true", "false") else o for o in operands)
         if self.is_numeric:
@@ -81,6 +81,14 @@ def capability_path(key: str) -> tuple[str, ...] | None:
     if not path:
         return (scope,)
     return tuple(path) if scope == "capabilities" else None
+
+
+def metadata_key(key: str) -> str | None:
+    """The aggregate metadata that an extra spec's key names, or None if it is in another scope."""
+    scope, scoped, rest = key.partition(":")
+    if not scoped:
+        return key
+    return rest if scope == "aggregate_instance_extra_specs" else None
 
 
 def to_number(text: str) -> float | None:

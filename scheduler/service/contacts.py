@@ -49,6 +49,14 @@ class Contacts:
         for stored in session.contacts(hosts):
             self.known[stored.host] = self.known.get(stored.host, stored).merged(stored)
 
+    def ages(self, hosts: Collection[Host]) -> dict[str, float]:
+        """The seconds since each of these hosts was heard, for those that ever were."""
+        names = [host.name for host in hosts if host.record.report]
+        with self._replica.ledger.session() as session:
+            self.load(session, names)
+        now = self._replica.clock()
+        return {n: max(0, now - self.known[n].heard_at) for n in names if n in self.known}
+
     def save(self, everything: bool = False) -> None:
         wait = self._replica.settings.host_timeout / _SAVES_IN_A_TIMEOUT
         oldest = next(iter(self._unsaved.values()), None)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from oslo_log import log
 
+from scheduler.errors import Unavailable
 from scheduler.ledger.ledger import Ledger
 from scheduler.model.settings import Settings
 from scheduler.service.contacts import Contacts
@@ -22,6 +23,7 @@ class Core:
         settings: Settings,
         clock: Callable[[], float],
         aggregates: Collection[str],
+        seed: str,
     ) -> None:
         #: Held for any use of the rest, and never while waiting for another worker's answer.
         self.lock = threading.Lock()
@@ -31,9 +33,37 @@ class Core:
         self.stacks = Stacks(settings.plugin_modules)
         #: Those that this process serves. Empty means all.
         self.aggregates = frozenset(aggregates)
+        self._seed = seed
+        #: A version of the policy, and what was amiss with it.
+        self._reviewed: tuple[int, dict[str, str]] | None = None
+
+    @property
+    def draw(self) -> str:
+        """Settles ties: differently on each worker, and anew after each change to the ledger."""
+        return f"{self._seed} {self.replica.revision}"
 
     def serves(self, aggregate: str) -> bool:
         return not self.aggregates or aggregate in self.aggregates
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.replica.reconfigure(settings)
+        self.stacks = Stacks(settings.plugin_modules)
+        self._reviewed = None
+        self.contacts.check_again()
+
+    def review(self) -> dict[str, str]:
+        """Load the stacks of the aggregates served, and say why for each that will not load."""
+        policy = self.replica.policy
+        # Looking for a missing plugin scans every installed package, while calls wait.
+        if not self._reviewed or self._reviewed[0] != policy.version:
+            problems = {}
+            for name in filter(self.serves, policy.governing):
+                try:
+                    self.stacks.serving(policy, name)
+                except Unavailable as problem:
+                    problems[name] = str(problem)
+            self._reviewed = policy.version, problems
+        return self._reviewed[1]
 
     def refresh(self) -> None:
         """Catch up with the ledger and the clock. Every call starts here."""

@@ -1,17 +1,17 @@
 """A request made ready to place, and its walk from aggregate to aggregate."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+from scheduler.engine.ranking import Search
 from scheduler.engine.routing import Route, route
-from scheduler.engine.stack import Stack
 from scheduler.engine.table import HostTable
-from scheduler.errors import Forbidden
+from scheduler.errors import Conflict, Forbidden, SchedulerError
 from scheduler.model.flavor import counted_class
 from scheduler.model.request import Instance, Request
 from scheduler.service.registry import Call
-from scheduler.service.replica import Replica
+from scheduler.service.stacks import Stacks
 
 T = TypeVar("T")
 
@@ -29,18 +29,46 @@ class Order:
     route: Route
     version: int
 
-    def check_policy(self, replica: Replica) -> None:
+    @classmethod
+    def of(cls, table: HostTable, request: Request, topic: str | None = None) -> "Order":
+        instances = request.resolve(table.policy.flavors, table.countable)
+        return cls(request, instances, route(table, instances, topic), table.policy.version)
+
+    def check_policy(self, table: HostTable) -> None:
         """Start the walk again if the policy has moved on: each decision uses one version."""
-        if replica.policy.version != self.version:
+        if table.policy.version != self.version:
             raise _PolicyChanged
+
+    def search(
+        self, table: HostTable, stacks: Stacks, aggregate: str, draw: str
+    ) -> tuple[Search, list[Instance]]:
+        """The search in one aggregate, and the instances with their hints as it reads them."""
+        self.check_policy(table)
+        return search_in(table, stacks, self.route, aggregate, self.instances, draw)
+
+    def forward(self, call: Call, aggregate: str, method: str, **arguments: Any) -> Any:
+        """Take this step of the walk on a worker that serves the aggregate."""
+        request = self.request.to_json()
+        try:
+            return call.forward(
+                aggregate, method, request=request, version=self.version, **arguments
+            )
+        except SchedulerError:
+            # The aggregate, or the flavor, may have just gone.
+            with call.core.lock:
+                call.core.replica.catch_up()
+                self.check_policy(call.core.replica.table)
+            raise
 
 
 def as_meant(call: Call, request: Request) -> Request:
     """The request with ids, and with the project and the aggregate that the call implies."""
     project_id = request.project_id or call.context.project_id
-    if not call.context.acts_for(project_id):
+    if not call.access.acts_for(project_id):
         raise Forbidden("request.project_id: the caller may act only for its own project")
-    aggregate = request.aggregate or (None if call.context.forwarded else call.topic)
+    for hint in request.hints:
+        call.access.require(call.access.rule_of_hint(hint), f"the hint {hint!r}")
+    aggregate = request.aggregate or call.topic
     return request.identified().model_copy(
         update={"project_id": project_id, "aggregate": aggregate}
     )
@@ -49,26 +77,46 @@ def as_meant(call: Call, request: Request) -> Request:
 def walk(call: Call, request: Request, visit: Callable[[Order], T]) -> T:
     while True:
         with call.core.lock:
-            table = call.core.replica.table
-            instances = request.resolve(table.policy.flavors, table.countable)
-            order = Order(
-                request, instances, route(table, instances, call.topic), table.policy.version
-            )
+            order = Order.of(call.core.replica.table, request, call.topic)
         try:
             return visit(order)
         except _PolicyChanged:
             continue
 
 
-def hint_outcomes(stack: Stack, instance: Instance) -> dict[str, str]:
-    read = {name for plugin in stack.plugins for name in plugin.hint_names}
-    return {name: "honored" if name in read else "ignored" for name in instance.hints}
+def step(call: Call, request: Request, version: int, visit: Callable[[Order, str], T]) -> T:
+    """One step of another worker's walk, in the aggregate on whose topic it came."""
+    assert call.topic, "a step is sent to its aggregate"
+    try:
+        with call.core.lock:
+            table = call.core.replica.table
+            if table.policy.version != version:
+                raise _PolicyChanged
+            order = Order.of(table, request, call.topic)
+        return visit(order, call.topic)
+    except _PolicyChanged:
+        raise Conflict("the policy has changed") from None
 
 
-def unread_specs(
-    table: HostTable, stack: Stack, aggregate: str, instances: Sequence[Instance]
-) -> list[str]:
+def search_in(
+    table: HostTable,
+    stacks: Stacks,
+    way: Route,
+    aggregate: str,
+    instances: list[Instance],
+    draw: str,
+) -> tuple[Search, list[Instance]]:
+    given = instances[0].hints
+    stack = stacks.serving(table.policy, aggregate, given)
+    if given:
+        hints = stack.read_hints(given)
+        instances = [replace(instance, hints=hints) for instance in instances]
+    return Search(table, stack, way.scope(table, aggregate), draw), instances
+
+
+def unread_specs(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
     """A warning for each extra spec that has no effect in this aggregate."""
+    table = search.table
     accepts = table.policy.aggregate(aggregate).accepts
     keys = {key for instance in instances for key in instance.flavor.extra_specs}
     return [
@@ -76,5 +124,5 @@ def unread_specs(
         for key in sorted(keys)
         if not counted_class(key, table.countable)
         and not (accepts and key in accepts.extra_specs)
-        and not any(plugin.reads_extra_spec(key, table) for plugin in stack.plugins)
+        and not any(part.plugin.reads_extra_spec(key, table) for part in search.stack.parts)
     ]

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic import create_model
-
 from scheduler.errors import Forbidden, InvalidRequest, Unavailable
 from scheduler.model.context import FORWARDED, Context
-from scheduler.model.parsing import Value, parse
+from scheduler.model.parsing import Value, parse, schema_of
+from scheduler.service.access import Access
 from scheduler.service.core import Core
 from scheduler.service.replica import Transaction
 
@@ -25,6 +24,7 @@ class Call:
 
     core: Core
     context: Context
+    access: Access
     #: The aggregate on whose topic it arrived.
     topic: str | None
     #: The context as it came, to be passed on whole.
@@ -42,35 +42,38 @@ class Call:
 
     def forward(self, aggregate: str, method: str, **arguments: Any) -> Any:
         assert self.bus, "a process that is not on a bus serves every aggregate"
-        return self.bus({**self.raw_context, FORWARDED: True}, aggregate, method, arguments)
+        context = {**self.raw_context, "request_id": self.context.request_id, FORWARDED: True}
+        return self.bus(context, aggregate, method, arguments)
 
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
     function: Callable[..., Any]
     arguments: type[Value]
-    operators_only: bool
+    #: Its default access rule. A call between workers has none.
+    rule: str | None
 
     def run(self, call: Call, arguments: Mapping[str, Any]) -> Any:
         with call.core.lock:
             call.core.refresh()
             call.core.abandon(call.context.abandoned)
-        if self.operators_only and not call.context.is_operator:
-            raise Forbidden(f"{self.function.__name__} needs the role admin or service")
+        name = self.function.__name__
+        if self.rule:
+            call.access.require(name, name)
+        elif not call.context.forwarded:
+            raise Forbidden(f"{name} is only for workers, to call each other")
         return self.function(call, **dict(parse(self.arguments, arguments, InvalidRequest)))
 
 
+BETWEEN_WORKERS = None
 CALLS: dict[str, Declaration] = {}
 
 
-def declare(*, operators_only: bool) -> Callable[[F], F]:
+def declare(rule: str | None) -> Callable[[F], F]:
     def register(function: F) -> F:
         _, *parameters = inspect.signature(function).parameters.values()
-        fields: dict[str, Any] = {
-            p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
-        }
-        schema = create_model(function.__name__, __base__=Value, **fields)
-        CALLS[function.__name__] = Declaration(function, schema, operators_only)
+        schema = schema_of(function.__name__, parameters)
+        CALLS[function.__name__] = Declaration(function, schema, rule)
         return function
 
     return register

@@ -2,20 +2,22 @@
 
 import contextlib
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import tenacity
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
+from scheduler.ledger.decisions import Decisions
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.session import Session
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
 from scheduler.model.policy import Policy
-from scheduler.model.records import Changes
+from scheduler.model.records import Changes, HostRecord
 from scheduler.model.settings import Settings
+from scheduler.model.workers import WorkerRecord
 
 
 @dataclass(slots=True)
@@ -61,8 +63,16 @@ class Replica:
         assert host, name
         return host
 
-    def claim_of(self, instance_uuid: str) -> Claim | None:
-        return self.claims.get(self._claim_ids.get(instance_uuid, ""))
+    def record(self, name: str) -> HostRecord:
+        """A host's record, which is blank until something describes the host."""
+        host = self.table.get(name)
+        is_held_back = not self.settings.enable_new_hosts
+        return host.record if host else HostRecord(name, awaits_enabling=is_held_back)
+
+    def claims_of(self, instance_uuid: str) -> list[Claim]:
+        """An instance's claim, and then its destination if it is moving."""
+        claims = map(self.claims.__getitem__, self._claim_ids.get(instance_uuid, ()))
+        return sorted(claims, key=lambda claim: claim.move == "destination")
 
     def expired(self) -> list[Claim]:
         """The pending claims whose time is up."""
@@ -85,6 +95,13 @@ class Replica:
             missed = session.since(self._revision)
         self._apply(missed)
 
+    def workers(self) -> list[WorkerRecord]:
+        with self.ledger.session() as session:
+            return session.workers.all(self.clock())
+
+    def decisions(self, session: Session) -> Decisions:
+        return session.decisions(self.settings, self.clock())
+
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Transaction]:
         """Lock out other writers, catch up, and on leaving commit whatever the caller put in.
@@ -106,7 +123,7 @@ class Replica:
     def _forget(self) -> None:
         self.table = HostTable(self.settings.countable_capabilities)
         self.claims: dict[str, Claim] = {}
-        self._claim_ids: dict[str, str] = {}
+        self._claim_ids: dict[str, tuple[str, ...]] = {}
         self._expiries: list[tuple[float, str]] = []
         self._revision = None
 
@@ -123,20 +140,39 @@ class Replica:
                 self.table.describe(record)
                 touched.add(record.name)
             touched.update(claim.host for claim in self._apply_claims(changes))
+            for name in changes.removed:
+                self._remove(name)
+                touched.add(name)
             self._revision = changes.revision
         return touched
 
     def _apply_claims(self, changes: Changes) -> list[Claim]:
-        ended = [self.claims.pop(key) for key in changes.ended if key in self.claims]
-        for claim in ended:
-            if self._claim_ids.get(claim.instance_uuid) == claim.id:
-                del self._claim_ids[claim.instance_uuid]
+        ended = self._end(changes.ended)
+        # While the log is replayed over a snapshot, a claim may name a host deleted since.
+        new = [claim for claim in changes.claimed if self.table.get(claim.host)]
+        amended = [claim for claim in changes.amended if claim.id in self.claims]
         active = [self.claims[key].activated() for key in changes.activated if key in self.claims]
-        held = [*changes.claimed, *active]
+        held = [*new, *amended, *active]
         for claim in held:
+            if claim.id not in self.claims:
+                ids = self._claim_ids.get(claim.instance_uuid, ())
+                self._claim_ids[claim.instance_uuid] = (*ids, claim.id)
             self.claims[claim.id] = claim
-            self._claim_ids[claim.instance_uuid] = claim.id
             if claim.expires_at is not None:
                 heapq.heappush(self._expiries, (claim.expires_at, claim.id))
-        self.table.change_claims(put=held, drop=ended)
+        self.table.change_claims(put=held)
         return [*held, *ended]
+
+    def _end(self, ids: Iterable[str]) -> list[Claim]:
+        ended = [self.claims.pop(key) for key in ids if key in self.claims]
+        for claim in ended:
+            ids = self._claim_ids.pop(claim.instance_uuid)
+            if others := tuple(key for key in ids if key != claim.id):
+                self._claim_ids[claim.instance_uuid] = others
+        self.table.change_claims(drop=ended)
+        return ended
+
+    def _remove(self, name: str) -> None:
+        if host := self.table.get(name):
+            self._end(list(host.claims))
+            self.table.remove(name)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from oslo_log import log
 
-from scheduler.engine.accounting import with_broadcast
+from scheduler.engine.accounting import with_absences, with_broadcast
 from scheduler.model.contact import Contact
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report, parse_broadcast
@@ -51,7 +51,9 @@ class Intake:
         # After a gap the ledger must learn the new seq, or another worker would take a late report.
         if not contact.is_followed_by(report):
             return False
-        if self._listed_pending(report) or self._fold(host.record, contact, report) != host.record:
+        if self._listed_pending(report):
+            return False
+        if self._fold(host.record, contact, report, now) != host.record:
             return False
         self._contacts.note(contact.after(report, now, direct=False))
         return True
@@ -62,14 +64,14 @@ class Intake:
         with replica.transaction() as transaction:
             self._contacts.load(transaction.session, news)
             for name, reports in news.items():
-                held = record = replica.table.record(name)
+                held = record = replica.record(name)
                 contact = self._contacts.known.get(name, Contact(name))
                 confirmed: set[str] = set()
                 for report in reports:
                     if contact.outdates(report, now, replica.settings.host_timeout):
                         LOG.debug("Dropping an outdated report of %s", name)
                         continue
-                    record = self._fold(record, contact, report)
+                    record = self._fold(record, contact, report, now)
                     contact = transaction.contacts[name] = contact.after(report, now, direct)
                     confirmed.update(self._listed_pending(report))
                 transaction.changes.activated += confirmed
@@ -81,16 +83,23 @@ class Intake:
         for name in returned:
             LOG.info("Host %s is reporting", name)
 
-    def _fold(self, record: HostRecord, contact: Contact, report: Report) -> HostRecord:
+    def _fold(self, record: HostRecord, contact: Contact, report: Report, now: float) -> HostRecord:
+        replica = self._replica
+        host = replica.table.get(report.name)
+        claims = host.claims.values() if host else ()
         if contact.repeats(report) and report.content() == record.report:
             # Another worker got there first, and settled it against the claims of that moment.
-            return replace(record, down=False)
-        table = self._replica.table
-        host = table.get(report.name)
-        claims = host.claims.values() if host else ()
-        return with_broadcast(record, report, claims, table.countable, self._replica.revision + 1)
+            record = replace(record, down=False)
+        else:
+            countable = replica.table.countable
+            record = with_broadcast(record, report, claims, countable, replica.revision + 1)
+        return with_absences(record, claims, now, replica.settings.claim_timeout)
 
     def _listed_pending(self, report: Report) -> list[str]:
         """The pending claims that a report confirms by listing their instances."""
-        claims = map(self._replica.claim_of, report.instances or ())
-        return [c.id for c in claims if c and c.state == "pending" and c.host == report.name]
+        confirmed = []
+        for uuid in report.instances or ():
+            here = [claim for claim in self._replica.claims_of(uuid) if claim.host == report.name]
+            # An instance that is resized in place is listed in its old size too.
+            confirmed += [claim.id for claim in here[:1] if claim.state == "pending"]
+        return confirmed

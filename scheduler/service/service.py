@@ -9,11 +9,13 @@ from oslo_log import log
 from scheduler.errors import InvalidRequest, Unavailable
 from scheduler.ledger.ledger import Ledger
 from scheduler.model.context import Context
+from scheduler.model.request import new_id
 from scheduler.model.settings import Settings
+from scheduler.model.workers import ANNOUNCE_EVERY_S, WorkerRecord
 from scheduler.service import calls as calls  # declares them
+from scheduler.service.access import Access, Rules
 from scheduler.service.core import Core
 from scheduler.service.registry import CALLS, Call, Forward
-from scheduler.service.stacks import Stacks
 
 LOG = log.getLogger(__name__)
 
@@ -27,16 +29,18 @@ class Service:
         self,
         connection: str,
         settings: Settings,
+        access_rules: Mapping[str, str],
         *,
         clock: Callable[[], float] = time.time,
+        seed: str | None = None,
         aggregates: Collection[str] = (),
         bus: Forward | None = None,
     ) -> None:
+        self._rules = _rules(access_rules)
         self._ledger = Ledger(connection)
-        self._core = Core(self._ledger, settings, clock, aggregates)
+        self._core = Core(self._ledger, settings, clock, aggregates, seed or new_id())
         self._bus = bus
-        #: A version of the policy, and the complaints about it.
-        self._reviewed: tuple[int, dict[str, int]] | None = None
+        self._announced: WorkerRecord | None = None
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
 
     def call(
@@ -47,7 +51,9 @@ class Service:
         arguments: Mapping[str, Any],
     ) -> Any:
         """Answer a call that came on the topic of `aggregate`, or on none."""
-        call = Call(self._core, Context.of(context), aggregate, context, self._bus)
+        caller = Context.of(context)
+        access = Access(self._rules, caller, context)
+        call = Call(self._core, caller, access, aggregate, context, self._bus)
         return CALLS[method].run(call, arguments)
 
     def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
@@ -81,35 +87,41 @@ class Service:
             return set(core.aggregates or core.replica.policy.aggregate_names)
 
     def complaints(self) -> dict[str, int]:
-        """Load the stacks of the aggregates served, and say what is amiss, with its log level."""
-        core, complaints = self._core, {}
+        """What is amiss with the aggregates served, each with its log level."""
+        core = self._core
         with core.lock:
-            policy = core.replica.policy
-            # Looking for a missing plugin scans every installed package, while calls wait.
-            if self._reviewed and self._reviewed[0] == policy.version:
-                return self._reviewed[1]
-            for name in core.aggregates or policy.aggregate_names:
-                try:
-                    if name not in policy.aggregate_names:
-                        complaints[f"aggregate {name!r} does not exist yet"] = log.WARNING
-                    elif policy.governs(name):
-                        core.stacks.serving(policy, name)
-                except Unavailable as problem:
-                    complaints[str(problem)] = log.ERROR
-            self._reviewed = policy.version, complaints
-        return complaints
+            missing = core.aggregates - core.replica.policy.aggregate_names
+            return dict.fromkeys(core.review().values(), log.ERROR) | {
+                f"aggregate {name!r} does not exist yet": log.WARNING for name in missing
+            }
 
-    def reconfigure(self, settings: Settings) -> None:
+    def announce(self, name: str, topics: Collection[str]) -> None:
+        """Tell `status` that this worker listens for these aggregates, if that is news or due."""
+        core, replica, last = self._core, self._core.replica, self._announced
+        with core.lock:
+            now, version = replica.clock(), replica.policy.version
+            worker = WorkerRecord(name, version, tuple(sorted(topics)), core.review(), now)
+            if last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
+                with replica.transaction() as transaction:
+                    transaction.session.workers.put(worker)
+                self._announced = worker
+
+    def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:
+        self._rules = _rules(access_rules)
         with self._core.lock:
-            self._core.replica.reconfigure(settings)
-            self._core.stacks = Stacks(settings.plugin_modules)
-            self._reviewed = None
-            self._core.contacts.check_again()
+            self._core.reconfigure(settings)
 
     def close(self) -> None:
         with self._core.lock:
             try:
                 self._core.contacts.save(everything=True)
+                if self._announced:
+                    with self._core.replica.transaction() as transaction:
+                        transaction.session.workers.remove(self._announced.name)
             except Unavailable as problem:
                 LOG.warning("Could not save when hosts were last heard: %s", problem)
             self._ledger.close()
+
+
+def _rules(replaced: Mapping[str, str]) -> Rules:
+    return Rules({name: call.rule for name, call in CALLS.items() if call.rule}, replaced)

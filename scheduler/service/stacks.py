@@ -1,30 +1,36 @@
-"""Finds plugins, and builds stacks from them."""
+"""Builds stacks from what the policy says of them."""
 
-import importlib.metadata
-import inspect
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from scheduler.engine.plugins import ColumnFilter, ColumnWeigher, HostFilter
-from scheduler.engine.stack import Stack
-from scheduler.errors import InvalidPolicy, Unavailable
-from scheduler.model.parsing import suggest
-from scheduler.model.policy import Policy, StackSpec
+from scheduler.engine.columns import Recent
+from scheduler.engine.hints import FILTERS, STACK
+from scheduler.engine.stack import Part, Stack
+from scheduler.errors import InvalidPolicy, InvalidRequest, Unavailable
+from scheduler.model.parsing import parse, suggest
+from scheduler.model.policy import DEFAULT, Policy
+from scheduler.model.stacks import PluginEntry, StackSpec, WeigherEntry
+from scheduler.service import loading
 
-_BASES: dict[str, tuple[type, ...]] = {
-    "filter": (HostFilter, ColumnFilter),
-    "weigher": (ColumnWeigher,),
-}
+_IMPROVISED_KEPT = 32
 
 
 class Stacks:
     def __init__(self, plugin_modules: Collection[str]) -> None:
         self._plugin_modules = plugin_modules
         self._built: dict[str, tuple[StackSpec, Stack]] = {}
+        self._improvised: Recent[Stack] = Recent(_IMPROVISED_KEPT)
 
-    def serving(self, policy: Policy, aggregate: str) -> Stack:
-        """An aggregate's stack, built when it is first needed and when it has changed."""
-        name, spec = policy.stack_of(aggregate)
+    def serving(self, policy: Policy, aggregate: str, hints: Mapping[str, Any] = {}) -> Stack:
+        """An aggregate's stack, or the one that a request's hints put in its place."""
+        is_named = STACK.name in hints
+        name = STACK.read(hints[STACK.name]) if is_named else policy.stack_of(aggregate)[0]
+        if name != DEFAULT and name not in policy.stacks:
+            raise _in_the_hints(f"stack: none is named {name!r}{suggest(name, policy.stack_names)}")
+        spec = policy.stack(name)
+        if FILTERS.name in hints:
+            return self._with_filters(name, spec, hints[FILTERS.name])
         built = self._built.get(name)
         if not built or (built[0] is not spec and built[0] != spec):
             try:
@@ -33,45 +39,67 @@ class Stacks:
                 raise Unavailable(f"aggregate {aggregate!r} cannot be served: {problem}") from None
         return built[1]
 
-    def build(self, name: str, spec: StackSpec) -> Stack:
+    def build(self, name: str, spec: StackSpec, field: str | None = None) -> Stack:
         """Raises InvalidPolicy for a plugin that is missing, or that refuses its options."""
-        filters = [
-            (entry.name, self._create("filter", entry.name, entry.options, name))
-            for entry in spec.filters
-        ]
-        weighers = [
-            (plugin, self._create("weigher", plugin, entry.options, name), entry.multiplier)
-            for plugin, entry in spec.weighers.items()
-        ]
-        return Stack(tuple(filters), tuple(weighers))
+        field = field or f"stacks.{name}"
+        with _at(f"{field}.driver.{spec.driver.name}"):
+            (driver,) = self._parts("driver", spec.driver)
+        filters: list[Part[Any]] = []
+        for entry in spec.filters:
+            with _at(f"{field}.filters.{entry.name}"):
+                filters += self._parts("filter", entry)
+        weighers: list[tuple[Part[Any], float]] = []
+        for key, weigher in spec.weighers.items():
+            with _at(f"{field}.weighers.{key}"):
+                weighers += self._weighers(key, weigher)
+        return Stack(name, driver, tuple(filters), tuple(weighers))
 
-    def _create(self, kind: str, name: str, options: Mapping[str, Any], stack: str) -> Any:
+    def _with_filters(self, name: str, spec: StackSpec, filters: object) -> Stack:
         try:
-            plugin = self._find(kind, name)
-            if not (isinstance(plugin, type) and issubclass(plugin, _BASES[kind])):
-                raise LookupError(f"is not a subclass of Host{kind.title()}")
-            _check_options(plugin, options)
-            return plugin(**options)
-        except Exception as problem:
-            plain = type(problem) in (LookupError, ValueError)
-            cause = problem if plain else f"{type(problem).__name__}: {problem}"
-            raise InvalidPolicy(f"stacks.{stack}.{kind}s.{name}: {cause}") from problem
+            given = parse(StackSpec, {"filters": filters}, _in_the_hints)
+            spec = spec.model_copy(update={"filters": given.filters})
+            key = name, spec.model_dump_json()
+            return self._improvised.fetch(key, lambda: self.build(name, spec, "request.hints"))
+        except InvalidPolicy as problem:
+            raise InvalidRequest(str(problem)) from None
 
-    def _find(self, kind: str, name: str) -> object:
-        installed = importlib.metadata.entry_points(group=f"scheduler.{kind}s")
-        if name in installed.names:
-            return installed[name].load()
-        module, _, attribute = name.rpartition(".")
-        if not module:
-            raise LookupError(f"no such {kind} is installed{suggest(name, installed.names)}")
-        if module not in self._plugin_modules:
-            raise LookupError(f"[scheduler] plugin_modules does not list {module!r}")
-        return getattr(importlib.import_module(module), attribute)
+    def _parts(self, kind: str, entry: PluginEntry) -> list[Part[Any]]:
+        """The entry's plugin, or nothing if its work is always done."""
+        found = loading.find(kind, entry.name, self._plugin_modules)
+        return _created(found, entry.name, entry.options)
+
+    def _weighers(self, key: str, entry: WeigherEntry) -> list[tuple[Part[Any], float]]:
+        found = loading.find("weigher", entry.plugin or key, self._plugin_modules)
+        options, multiplier = dict(entry.options), entry.multiplier
+        if found and found.multiplier_key in options:  # as nova.conf names it
+            if multiplier is not None:
+                raise InvalidPolicy(f"has both multiplier and {found.multiplier_key}")
+            raw = {"multiplier": options.pop(found.multiplier_key)}
+            multiplier = parse(WeigherEntry, raw, InvalidPolicy).multiplier
+        return [
+            (part, part.plugin.default_multiplier if multiplier is None else multiplier)
+            for part in _created(found, key, options)
+        ]
 
 
-def _check_options(plugin: type, options: Mapping[str, Any]) -> None:
-    parameters = inspect.signature(plugin).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for option in options:
-            if option not in parameters:
-                raise LookupError(f"has no option {option!r}{suggest(option, parameters)}")
+def _created(found: Any, name: str, options: Mapping[str, Any]) -> list[Part[Any]]:
+    if found is None:
+        if options:
+            raise InvalidPolicy("takes no options: its work is done in every stack")
+        return []
+    plugin = loading.create(found, options)
+    return [Part(name, plugin, loading.hints_of(plugin, name))]
+
+
+def _in_the_hints(problem: str) -> InvalidRequest:
+    return InvalidRequest(f"request.hints.{problem}")
+
+
+@contextlib.contextmanager
+def _at(field: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as problem:
+        is_plain = type(problem) in (InvalidPolicy, ValueError)
+        cause = problem if is_plain else f"{type(problem).__name__}: {problem}"
+        raise InvalidPolicy(f"{field}: {cause}") from problem

@@ -7,6 +7,7 @@ from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
 from scheduler.model.amounts import in_units, units
 from scheduler.model.claim import Claim, Origin
+from scheduler.model.history import Difference
 
 Json = dict[str, Any]
 
@@ -16,26 +17,36 @@ def selection(claim: Claim, origin: Origin) -> Json:
 
 
 def claim_view(claim: Claim, host: Host) -> Json:
-    expiry = claim.expires_at and datetime.fromtimestamp(claim.expires_at, UTC)
     return _held(claim) | {
         "state": claim.state,
         "project_id": claim.project_id,
-        "expires_at": expiry.isoformat(timespec="seconds") if expiry else None,
+        "expires_at": None if claim.expires_at is None else iso_time(claim.expires_at),
+        "move": claim.move if claim.is_moving else None,
+        "orphan": claim.id in host.record.orphans and not claim.is_moving,
         "vanished": host.vanished(claim),
     }
 
 
-def host_summary(table: HostTable, host: Host) -> Json:
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def difference_views(differences: list[Difference]) -> list[Json]:
+    return [{"path": ".".join(path), "before": old, "after": new} for path, old, new in differences]
+
+
+def host_summary(table: HostTable, host: Host, report_age: float | None) -> Json:
     return {
         "name": host.name,
         "up": not host.record.down,
-        "disabled": table.policy.disabled.get(host.name),
+        "disabled": table.why_disabled(host),
+        "report_age": None if report_age is None else int(report_age),
         "aggregates": sorted(table.membership.of(host.name)),
         "free": in_units(dict(sorted(host.free_amounts().items()))),
     }
 
 
-def host_detail(table: HostTable, host: Host) -> Json:
+def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
     providers: dict[str, Json] = {}
     for stock in host.stocks.values():
         providers.setdefault(stock.path, {})[stock.resource_class] = {
@@ -44,8 +55,10 @@ def host_detail(table: HostTable, host: Host) -> Json:
             "foreign": units(stock.foreign),
             "free": units(stock.free),
         }
-    return host_summary(table, host) | {
+    return host_summary(table, host, report_age) | {
         "capabilities": host.capabilities(),
+        "traits": sorted(host.traits()),
+        "metadata": {key: sorted(values) for key, values in host.metadata.items()},
         "topology": dict(host.topology),
         "providers": providers,
         "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},

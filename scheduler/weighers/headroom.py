@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from scheduler.engine.columns import Numbers, Rows
 from scheduler.engine.host import Host
-from scheduler.engine.plugins import ColumnWeigher
+from scheduler.engine.plugins import ColumnWeigher, of_largest
 from scheduler.engine.stock import Stock
 from scheduler.engine.table import HostTable
-from scheduler.model.amounts import MEMORY_MB, ONE, PGPU, VCPU
+from scheduler.model.amounts import DISK_GB, MEMORY_MB, ONE, PGPU, VCPU
 from scheduler.model.request import Instance
 
 
@@ -21,23 +21,28 @@ class _HeadroomWeigher(ColumnWeigher):
     def headroom(self, stock: Stock) -> float: ...
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        headroom = table.numbers(type(self), self._of_host).take(rows)
-        largest = headroom.max()
-        return headroom / largest if largest else headroom
+        return of_largest(table.numbers(type(self), self._of_host).take(rows))
 
     def _of_host(self, host: Host) -> float:
         stocks = host.stocks_in(self.resource_class)
         return max(0, sum(self.headroom(stock) for stock in stocks if not stock.fault))
 
 
-class RAMWeigher(_HeadroomWeigher):
-    """Free physical memory. As in Nova, overcommit does not count."""
+class _PhysicalWeigher(_HeadroomWeigher):
+    """As in Nova, overcommit does not count."""
 
+    def headroom(self, stock: Stock) -> float:
+        return stock.physical - stock.used
+
+
+class RAMWeigher(_PhysicalWeigher):
     resource_class = MEMORY_MB
     multiplier_key = "ram_weight_multiplier"
 
-    def headroom(self, stock: Stock) -> float:
-        return (stock.inventory.total - stock.inventory.reserved) * ONE - stock.used
+
+class DiskWeigher(_PhysicalWeigher):
+    resource_class = DISK_GB
+    multiplier_key = "disk_weight_multiplier"
 
 
 class CPUWeigher(_HeadroomWeigher):

@@ -30,7 +30,7 @@ def test_workers_pass_on_what_they_do_not_serve(cloud):
         assert client.explain(ask(gpus=1, count=2))["fits"] == {"first": 1, odd: 2}
     for _ in range(2):
         assert select(client, aggregate="ssd")["host"] == "b2"
-    assert select(client, "moving", aggregate=odd)["host"] == "b1"
+    assert select(client, "moving", aggregate=odd)["host"] == "b1"  # b2 has less RAM left
     for name in ("b2", "b1"):
         assert client.claim_alternate("moving", name)["host"] == name
     assert [select(client, gpus=1)["aggregate"] for _ in range(3)] == ["first", odd, odd]
@@ -143,12 +143,13 @@ def test_sighup_rereads_the_configuration_and_keeps_state(cloud):
     worker = cloud.worker()
     for name in "abc":
         cloud.broadcast(host(name, gpus=2, capabilities={"fpgas": 1}))
-    assert len(start(cloud.client, "u1", gpus=1)["alternates"]) == 2
+    started = start(cloud.client, "u1", gpus=1)
+    assert len(started["alternates"]) == 2
 
     cloud.configure(max_alternates=1, countable_capabilities="gpus:PGPU, fpgas:FPGA")
     worker.send_signal(signal.SIGHUP)
     worker.wait_for("Reloaded")
-    assert (free(cloud.client, "a"), free(cloud.client, "a", "FPGA")) == (1, 1)
+    assert [free(cloud.client, started["host"], name) for name in ("PGPU", "FPGA")] == [1, 1]
     assert len(select(cloud.client)["alternates"]) == 1
 
     cloud.configure(max_alternates="many")

@@ -39,11 +39,13 @@ class Gate(HostFilter):
 
 
 class RoleFilter(HostFilter):
-    hint_names = ("role",)
     extra_spec_keys = ("role:*",)
 
     def __init__(self, key="role"):
         self.key = key
+
+    def describe_hints(self):
+        return [{"name": "role", "description": "Any value will do."}]
 
     def host_passes(self, host, instance):
         return host.capabilities.get(self.key) == instance.properties.get("role")

@@ -42,3 +42,8 @@ def free(client, name, resource_class="PGPU"):
 
 def governed(*hosts, stack="default", **rest):
     return {"hosts": list(hosts), "stack": stack, **rest}
+
+
+def in_order(names, **details):
+    """Hosts that the default stack prefers in this order, even once each has a few instances."""
+    return [host(name, ram=65536 - 8192 * rank, **details) for rank, name in enumerate(names)]

@@ -5,6 +5,7 @@ from oslo_log import log
 from scheduler.errors import Conflict, Forbidden, NotFound
 from scheduler.model.claim import Claim
 from scheduler.model.parsing import Name
+from scheduler.service.access import ANYONE
 from scheduler.service.calls.hosts import named_host
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, claim_view
@@ -12,50 +13,59 @@ from scheduler.service.views import Json, claim_view
 LOG = log.getLogger(__name__)
 
 
-@declare(operators_only=False)
+@declare(ANYONE)
 def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
-    replica = call.core.replica
     with call.core.lock:
         with call.transaction() as transaction:
-            claim = current_claim(call, instance_uuid, claim_id)
+            own = own_claims(call, instance_uuid)
+            claim = next((claim for claim in own if claim_id in (None, claim.id)), None)
             if claim is None:
                 raise no_claim(instance_uuid, claim_id)
-            if failure := replica.host(claim.host).failure(claim):
-                raise Conflict(f"instance {instance_uuid!r} cannot start: {failure}")
+            check_devices(call, claim)
             if claim.state == "pending":
                 transaction.changes.activated.append(claim.id)
         LOG.info("Instance %s is confirmed on %s", instance_uuid, claim.host)
-        return claim_view(claim.activated(), replica.host(claim.host))
+        return claim_view(claim.activated(), call.core.replica.host(claim.host))
 
 
-@declare(operators_only=False)
+@declare(ANYONE)
 def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
+    """The instance has stopped, so in a move either claim's id ends both."""
     with call.core.lock, call.transaction() as transaction:
-        if claim := current_claim(call, instance_uuid, claim_id):
-            transaction.changes.ended.append(claim.id)
-    if claim:
+        own = own_claims(call, instance_uuid)
+        ended = own if any(claim_id in (None, claim.id) for claim in own) else []
+        transaction.changes.ended += [claim.id for claim in ended]
+    for claim in ended:
         LOG.info("Instance %s is released from %s", instance_uuid, claim.host)
-    return {"instance_uuid": instance_uuid, "released": claim is not None}
+    return {"instance_uuid": instance_uuid, "released": bool(ended)}
 
 
-@declare(operators_only=False)
-def list_claims(call: Call, host: Name | None = None) -> list[Json]:
+@declare(ANYONE)
+def list_claims(
+    call: Call, host: Name | None = None, project_id: Name | None = None, orphans: bool = False
+) -> list[Json]:
     replica = call.core.replica
     with call.core.lock:
         claims = replica.claims if host is None else named_host(call, host).claims
-        return [
+        views = (
             claim_view(claim, replica.host(claim.host))
-            for claim in sorted(claims.values(), key=lambda c: (c.host, c.instance_uuid))
-            if call.context.acts_for(claim.project_id)
-        ]
+            for claim in sorted(claims.values(), key=lambda c: (c.host, c.instance_uuid, c.move))
+            if project_id in (None, claim.project_id) and call.access.acts_for(claim.project_id)
+        )
+        return [view for view in views if view["orphan"] or not orphans]
 
 
-def current_claim(call: Call, instance_uuid: str, claim_id: str | None = None) -> Claim | None:
-    """An instance's claim, unless `claim_id` names an earlier one."""
-    claim = call.core.replica.claim_of(instance_uuid)
-    if claim and not call.context.acts_for(claim.project_id):
+def own_claims(call: Call, instance_uuid: str) -> list[Claim]:
+    """An instance's claim, and then its destination if it is moving."""
+    claims = call.core.replica.claims_of(instance_uuid)
+    if claims and not call.access.acts_for(claims[0].project_id):
         raise Forbidden(f"instance {instance_uuid!r} belongs to another project")
-    return claim if claim and claim_id in (None, claim.id) else None
+    return claims
+
+
+def check_devices(call: Call, claim: Claim) -> None:
+    if failure := call.core.replica.host(claim.host).failure(claim):
+        raise Conflict(f"instance {claim.instance_uuid!r} cannot start: {failure}")
 
 
 def no_claim(instance_uuid: str, claim_id: str | None) -> NotFound:

@@ -1,64 +1,88 @@
 """Shows what a request would get, and claims nothing."""
 
 import itertools
-from typing import Annotated
 
-from pydantic import Field
-
-from scheduler.engine.placing import plan
+from scheduler.engine import funnel
+from scheduler.engine.hints import worst
+from scheduler.engine.placing import nearest_miss, plan
 from scheduler.engine.ranking import Ranking
-from scheduler.model.parsing import NotBoolean
+from scheduler.model.parsing import Limit
 from scheduler.model.request import Request
+from scheduler.service.access import OPERATOR
 from scheduler.service.core import Core
-from scheduler.service.orders import Order, as_meant, unread_specs, walk
-from scheduler.service.registry import Call, declare
+from scheduler.service.orders import Order, as_meant, step, unread_specs, walk
+from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.views import Json
 
-Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
+_LEADERS = 5
 
 
 # It names hosts and says what they hold, which is not for tenants.
-@declare(operators_only=True)
+@declare(OPERATOR)
 def explain(call: Call, request: Request, limit: Limit | None = None) -> Json:
     return walk(call, as_meant(call, request), lambda order: _explain(call, order, limit))
+
+
+@declare(BETWEEN_WORKERS)
+def explain_here(call: Call, request: Request, version: int, limit: Limit | None = None) -> Json:
+    return step(call, request, version, lambda order, at: _explain_in(call.core, order, at, limit))
 
 
 def _explain(call: Call, order: Order, limit: int | None) -> Json:
     tried: list[Json] = []
     for aggregate in order.route.aggregates:
         if call.core.serves(aggregate):
-            with call.core.lock:
-                tried.append(_explain_in(call.core, order, aggregate, limit))
+            tried.append(_explain_in(call.core, order, aggregate, limit))
         else:
-            request = order.request.to_json()
-            tried.append(call.forward(aggregate, "explain", request=request, limit=limit))
+            tried.append(order.forward(call, aggregate, "explain_here", limit=limit))
         if not tried[-1]["refusal"]:
             break
 
     fits = {name: count for answer in tried for name, count in answer["fits"].items()}
     if tried and not tried[-1]["refusal"]:
         return tried[-1] | {"fits": fits}
-    nowhere: Json = {"aggregate": None, "ranked": [], "rejected": {}, "warnings": []}
-    refusal = "; ".join(answer["refusal"] for answer in tried) or order.route.dead_end
-    return (tried[0] if tried else nowhere) | {"fits": fits, "refusal": refusal}
+    return (tried[0] if tried else _nowhere()) | {
+        "fits": fits,
+        "refusal": "; ".join(answer["refusal"] for answer in tried) or order.route.dead_end,
+        "nearest_miss": next(filter(None, (answer["nearest_miss"] for answer in tried)), None),
+    }
 
 
 def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> Json:
-    order.check_policy(core.replica)
-    table = core.replica.table
-    stack = core.stacks.serving(table.policy, aggregate)
-    scope = order.route.scope(table, aggregate)
-    ranking = Ranking(table, stack, scope, order.instances[0])
-    best = itertools.islice(ranking.best(), limit)
-    ranked = [{"host": host.name, "score": score} for host, score in best]
-    rejections = itertools.islice(ranking.rejections(), limit)
-    rejected = {host: {"by": by, "why": why} for host, by, why in rejections}
-    chosen = plan(table, stack, scope, order.instances, alternates=0)
+    with core.lock:
+        search, instances = order.search(core.replica.table, core.stacks, aggregate, core.draw)
+        ranking = Ranking(search, instances[0])
+        # All of them, whatever the limit, or the funnel would not know whom the plugins refuse.
+        ranked = list(ranking.best())
+        rejections = itertools.islice(funnel.rejections(ranking), limit)
+        answer = {
+            "aggregate": aggregate,
+            "stack": search.stack.name,
+            "funnel": funnel.stages(ranking),
+            "ranked": [{"host": one.host.name, "score": one.score} for one in ranked[:limit]],
+            "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
+            "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
+        }
+        planned = plan(search, instances, alternates=0)
+        refusal = planned.refusal
+        miss = refusal and nearest_miss(search, instances, refusal)
+        return answer | {
+            "hints": {} if refusal else worst([one.hints for one in planned.placements]),
+            "warnings": unread_specs(search, aggregate, instances),
+            "fits": {aggregate: len(planned.placements)},
+            "refusal": refusal and f"aggregate {aggregate!r}: {refusal.text}",
+            "nearest_miss": miss and {"aggregate": aggregate, **miss},
+        }
+
+
+def _nowhere() -> Json:
     return {
-        "aggregate": aggregate,
-        "ranked": ranked,
-        "rejected": rejected,
-        "warnings": unread_specs(table, stack, aggregate, order.instances),
-        "fits": {aggregate: len(chosen.placements)},
-        "refusal": chosen.refusal and f"aggregate {aggregate!r}: {chosen.refusal}",
+        "aggregate": None,
+        "stack": None,
+        "funnel": [],
+        "ranked": [],
+        "shares": {},
+        "rejected": {},
+        "hints": {},
+        "warnings": [],
     }

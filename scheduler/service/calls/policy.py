@@ -1,76 +1,72 @@
-"""Applies a fleet file: checked whole, then written as one revision."""
+"""The calls on the policy as a whole: a fleet file in or out, and its versions."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
 
-from oslo_log import log
-
-from scheduler.engine.accounting import with_declaration
-from scheduler.errors import InvalidPolicy, Unavailable
-from scheduler.model.amounts import Countable
-from scheduler.model.parsing import Name, parse
-from scheduler.model.policy import Fleet, Policy, StackSpec
-from scheduler.service.advice import advise
+from scheduler.errors import NotFound
+from scheduler.model.history import differences
+from scheduler.model.parsing import Limit
+from scheduler.model.policy import Fleet, Policy
+from scheduler.service.access import OPERATOR
+from scheduler.service.advice import some
+from scheduler.service.editing import Edit, edit, read_fleet
 from scheduler.service.registry import Call, declare
-from scheduler.service.views import Json
-
-LOG = log.getLogger(__name__)
+from scheduler.service.views import Json, difference_views, iso_time
 
 
-@declare(operators_only=True)
-def apply(call: Call, fleet: Any, prune: bool = False) -> Json:
-    core, replica = call.core, call.core.replica
-    if not isinstance(fleet, dict):
-        raise InvalidPolicy("a fleet must be a mapping, with keys such as hosts and aggregates")
-    given = parse(Fleet, fleet, InvalidPolicy)
-    _check_counts(given, replica.settings.countable_capabilities)
-    with core.lock:
-        planned = replica.policy.updated(given, prune)
-    for name, spec in given.stacks.items():
-        _check_where_it_runs(call, planned, name, spec)
-
-    with core.lock:
-        with call.transaction() as transaction:
-            changes, table, before = transaction.changes, replica.table, replica.policy
-            policy = before.updated(given, prune)
-            for entry in given.hosts:
-                held = table.record(entry.name)
-                record = with_declaration(held, entry, table.countable, changes.revision)
-                if record != held:
-                    changes.hosts.append(record)
-            if changes.hosts or policy != before:
-                changes.policy = policy.model_copy(update={"version": before.version + 1})
-            known = [host.name for host in table.hosts]
-        after = replica.policy
-    if changes:
-        LOG.info("The policy is now at version %d", after.version)
-    return {"version": after.version, "warnings": advise(given, before, after, known)}
+@declare(OPERATOR)
+def apply(call: Call, fleet: Any, prune: bool = False, if_version: Limit | None = None) -> Json:
+    return edit(call, "apply", applying(read_fleet(call, fleet), prune), if_version)
 
 
-@declare(operators_only=True)
-def check_stack(call: Call, name: Name, stack: StackSpec) -> None:
-    """Between workers: can this one load the stack?"""
-    call.core.stacks.build(name, stack)
+@declare(OPERATOR)
+def export(call: Call) -> Json:
+    with call.core.lock:
+        policy = call.core.replica.policy
+        entries = [host.record.declared for host in call.core.replica.table.hosts]
+    hosts = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries if entry]
+    return policy.written() | {"hosts": sorted(hosts, key=lambda entry: entry["name"])}
 
 
-def _check_where_it_runs(call: Call, policy: Policy, name: str, stack: StackSpec) -> None:
-    """A stack's plugins may be installed only on the workers of the aggregates that use it."""
-    users = sorted(one for one in policy.governing if policy.stack_of(one)[0] == name)
-    if users and not any(map(call.core.serves, users)):
-        with contextlib.suppress(Unavailable):
-            call.forward(users[0], "check_stack", name=name, stack=stack.model_dump(mode="json"))
-            return
-    check_stack(call, name, stack)
+@declare(OPERATOR)
+def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
+    with call.core.lock, call.core.replica.ledger.session() as session:
+        versions = session.policies.history(limit)
+    return [
+        {"version": number, "applied_at": iso_time(at), "author": by.author, "summary": by.summary}
+        for number, at, by in versions
+    ]
 
 
-def _check_counts(fleet: Fleet, countable: Countable) -> None:
-    field = ""
-    try:
-        for name, flavor in fleet.flavors.items():
-            field = f"flavors.{name}"
-            flavor.demand(countable)
-        for index, entry in enumerate(fleet.hosts):
-            field = f"hosts[{index}]"
-            entry.counts(countable)
-    except ValueError as problem:
-        raise InvalidPolicy(f"{field}.{problem}") from None
+@declare(OPERATOR)
+def policy_diff(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
+    after = _version(call, new)
+    before = _version(call, max(0, after.version - 1) if old is None else old)
+    return difference_views(differences(before, after))
+
+
+@declare(OPERATOR)
+def rollback(call: Call, version: Limit, if_version: Limit | None = None) -> Json:
+    """A host that was disabled for repair must not come back with an old stack."""
+    old = _version(call, version)
+    fleet = Fleet(stacks=old.stacks, aggregates=old.aggregates, flavors=old.flavors)
+
+    def propose(policy: Policy) -> Edit:
+        hosts = sorted(policy.disabled.keys() ^ old.disabled.keys())
+        warning = "a rollback enables and disables no host, so these stay as they are: "
+        return Edit(fleet, policy.entries(), warnings=[warning + some(hosts)] if hosts else [])
+
+    return edit(call, f"rollback to {version}", propose, if_version)
+
+
+def applying(fleet: Fleet, prune: bool) -> Callable[[Policy], Edit]:
+    return lambda policy: Edit(fleet, policy.entries() if prune else ())
+
+
+def _version(call: Call, version: int | None) -> Policy:
+    with call.core.lock, call.core.replica.ledger.session() as session:
+        newest = call.core.replica.policy
+        policy = newest if version is None else session.policies.as_of(version)
+    if policy is None and version:
+        raise NotFound(f"the policy has no version {version}: its newest is {newest.version}")
+    return policy or Policy()

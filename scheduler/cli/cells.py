@@ -1,0 +1,40 @@
+"""How a table shows nested values. `-f json` and `-f yaml` get them as they are."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from cliff import columns
+
+#: Writes one entry of a list.
+Line = Callable[[Any], str]
+
+
+class _Nested(columns.FormattableColumn[Any]):
+    def __init__(self, value: object, line: Line) -> None:
+        super().__init__(value)
+        self._line = line
+
+    def human_readable(self) -> str:
+        value = self.machine_readable()
+        if isinstance(value, Mapping):
+            return "\n".join(f"{key}: {inline(entry)}" for key, entry in value.items())
+        if isinstance(value, list):
+            return "\n".join(map(self._line, value))
+        return ""
+
+
+def cell(value: object, line: Line | None = None) -> object:
+    is_nested = value is None or isinstance(value, Mapping | list)
+    return _Nested(value, line or inline) if is_nested else value
+
+
+def inline(value: object, nested: bool = False) -> str:
+    if isinstance(value, Mapping):
+        if set(value) == {"host"}:
+            return str(value["host"])
+        text = " ".join(f"{key}={inline(entry, True)}" for key, entry in value.items())
+    elif isinstance(value, list):
+        text = ", ".join(inline(entry, True) for entry in value)
+    else:
+        return f"{value:.4g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
+    return f"({text})" if nested else text

@@ -1,0 +1,237 @@
+"""The `aggregate`, `stack` and `flavor` commands."""
+
+import abc
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar
+
+from scheduler.cli.base import (
+    Command,
+    Edit,
+    Json,
+    Lister,
+    ShowOne,
+    given,
+    grouped,
+    pair,
+    read_document,
+)
+from scheduler.cli.requests import add_flavor_arguments, flavor_of
+from scheduler.errors import InvalidPolicy
+
+if TYPE_CHECKING:
+    from scheduler.client import Client
+
+
+class _Named(Command):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("name", metavar="NAME")
+
+
+class _Create(_Named, Edit):
+    section: ClassVar[str]
+
+    @abc.abstractmethod
+    def entry(self, args: argparse.Namespace) -> Json: ...
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument("--replace", action="store_true", help="replace it whole if it exists")
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        if args.replace:
+            return client.apply({f"{self.section}s": {args.name: self.entry(args)}})
+        return dict(getattr(client, f"create_{self.section}")(args.name, self.entry(args)))
+
+
+def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--stack", metavar="NAME", help="govern its hosts with this stack")
+    add("--metadata", type=pair, action="append", metavar="KEY=VALUE", help="repeatable")
+    add("--priority", metavar="N", help="among equals, the highest is tried first")
+    about = "Each takes a glob pattern, and can be repeated. Together they are the whole rule."
+    add = parser.add_argument_group("the requests that it accepts", about).add_argument
+    add("--accept-project", dest="projects", action="append", metavar="ID")
+    add("--accept-flavor", dest="flavors", action="append", metavar="NAME")
+    add("--accept-extra-spec", type=pair, action="append", metavar="KEY=VALUE")
+
+
+def _aggregate_of(args: argparse.Namespace) -> Json:
+    accepts = given(args, ("projects", "flavors"))
+    if args.accept_extra_spec:
+        accepts["extra_specs"] = grouped(args.accept_extra_spec)
+    mappings = {"metadata": dict(args.metadata or ()), "accepts": accepts}
+    return given(args, ("stack", "priority")) | {key: of for key, of in mappings.items() if of}
+
+
+class CreateAggregate(_Create):
+    """Create an aggregate. With neither a stack nor --accept options, it is a label."""
+
+    section = "aggregate"
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        parser.add_argument(
+            "--host", dest="hosts", action="append", metavar="HOST", help="or a glob; repeatable"
+        )
+        _add_aggregate_arguments(parser)
+
+    def entry(self, args: argparse.Namespace) -> Json:
+        return _aggregate_of(args) | given(args, ["hosts"])
+
+
+class ListAggregates(Lister):
+    """List the aggregates."""
+
+    keys = ("name", "stack", "host_count", "accepts", "priority", "metadata")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.list_aggregates()
+
+
+class ShowAggregate(_Named, ShowOne):
+    """Show an aggregate, and the hosts that are in it."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.get_aggregate(args.name)
+
+
+class SetAggregate(_Named, Edit):
+    """Assign a stack to an aggregate, or set its metadata, priority or what it accepts."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        _add_aggregate_arguments(parser)
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        if not (changes := _aggregate_of(args)):
+            self.usage_error("give something to set")
+        return client.update_aggregate(args.name, changes)
+
+
+class UnsetAggregate(_Named, Edit):
+    """Take away an aggregate's stack, metadata, or limits on what it accepts."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add = parser.add_argument
+        add("--stack", action="store_true")
+        add("--accepts", action="store_true")
+        add("--metadata", action="append", metavar="KEY", help="repeatable")
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        changes: Json = {key: None for key in ("stack", "accepts") if getattr(args, key)}
+        if args.metadata:
+            changes["metadata"] = dict.fromkeys(args.metadata)
+        if not changes:
+            self.usage_error("give something to unset")
+        return client.update_aggregate(args.name, changes)
+
+
+class _OnHosts(Edit):
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("name", metavar="AGGREGATE")
+        parser.add_argument("hosts", nargs="+", metavar="HOST", help="a name or a glob pattern")
+
+
+class AddHosts(_OnHosts):
+    """Add hosts to an aggregate."""
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.add_hosts(args.name, args.hosts)
+
+
+class RemoveHosts(_OnHosts):
+    """Take hosts out of an aggregate. They keep their claims."""
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.remove_hosts(args.name, args.hosts)
+
+
+class DeleteAggregate(_Named, Edit):
+    """Delete an aggregate. Its hosts stay, with their claims."""
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.delete_aggregate(args.name)
+
+
+class CreateStack(_Create):
+    """Create a stack. For a plugin with options, use a file."""
+
+    section = "stack"
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add = parser.add_argument
+        add("--file", metavar="FILE", help="the stack as in a fleet file; options override it")
+        add("--driver", metavar="NAME", help="filter (the default), chance, baremetal or a plugin")
+        add("--filter", action="append", metavar="NAME[,NAME...]", help="repeatable")
+        add("--weigher", action="append", metavar="NAME[=MULTIPLIER]", help="repeatable")
+
+    def entry(self, args: argparse.Namespace) -> Json:
+        stack = read_document(args.file, InvalidPolicy) if args.file else {}
+        if args.filter:
+            stack["filters"] = ",".join(args.filter)
+        if args.weigher:
+            weighers = (text.partition("=") for text in args.weigher)
+            stack["weighers"] = {name: times if equals else {} for name, equals, times in weighers}
+        return stack | given(args, ["driver"])
+
+
+class ListStacks(Lister):
+    """List the stacks, and the aggregates that use each."""
+
+    keys = ("name", "driver", "filters", "weighers", "aggregates")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.list_stacks()
+
+
+class ShowStack(_Named, ShowOne):
+    """Show a stack."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.get_stack(args.name)
+
+
+class DeleteStack(_Named, Edit):
+    """Delete a stack that no aggregate uses."""
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.delete_stack(args.name)
+
+
+class CreateFlavor(_Create):
+    """Create a flavor."""
+
+    section = "flavor"
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add_flavor_arguments(parser)
+
+    def entry(self, args: argparse.Namespace) -> Json:
+        return flavor_of(args, {})
+
+
+class ListFlavors(Lister):
+    """List the flavors."""
+
+    keys = ("name", "vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.list_flavors()
+
+
+class ShowFlavor(_Named, ShowOne):
+    """Show a flavor."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.get_flavor(args.name)
+
+
+class DeleteFlavor(_Named, Edit):
+    """Delete a flavor. Instances of it keep their claims."""
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.delete_flavor(args.name)

@@ -1,0 +1,78 @@
+"""`explain`, `why` and `hints`."""
+
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar
+
+from scheduler.cli.base import Json, Lister, ShowOne, read_document
+from scheduler.cli.cells import Line, inline
+from scheduler.cli.requests import add_request_arguments, request_of
+from scheduler.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from scheduler.client import Client
+
+
+def _stage(stage: Json) -> str:
+    dropped = f" (-{stage['dropped']})" if stage["dropped"] else ""
+    return f"{stage['stage']}: {stage['left']}{dropped}"
+
+
+def _leader(leader: Json) -> str:
+    shares = f" ({inline(leader['shares'])})" if leader.get("shares") else ""
+    return f"{leader['host']}: {inline(leader['score'])}{shares}"
+
+
+def _attempt(attempt: Json) -> str:
+    lines = [f"aggregate {attempt['aggregate']}, stack {attempt['stack']}"]
+    lines += map(_stage, attempt["funnel"])
+    if miss := attempt["nearest_miss"]:
+        where = f"; {miss['host']}: {miss['why']}" if "host" in miss else ""
+        lines.append(f"nearest miss: {miss['relax']}{where}")
+    return "\n- ".join(lines)
+
+
+class Explain(ShowOne):
+    """Show where a request would go and why not elsewhere, claiming nothing."""
+
+    lines: ClassVar[dict[str, Line]] = {"funnel": _stage, "ranked": _leader}
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        add_request_arguments(parser)
+        parser.add_argument(
+            "--limit", type=int, metavar="N", help="show at most N ranked and N rejected hosts"
+        )
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.explain(request_of(args), args.limit)
+
+
+class Why(ShowOne):
+    """Show the decision that was made for an instance, or for a request that was refused."""
+
+    lines: ClassVar[dict[str, Line]] = {
+        "funnel": _stage,
+        "ranked": _leader,
+        "tried": _attempt,
+        "earlier": lambda decision: " ".join(decision.values()),
+    }
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("id", metavar="ID", help="an instance's id, or a refusal's req-...")
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.why(args.id)
+
+
+class Hints(Lister):
+    """List the hints that are honoured, with the values that each takes."""
+
+    keys = ("name", "kind", "description", "schema", "plugin", "aggregates")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("aggregate", nargs="?", metavar="AGGREGATE", help="the default is all")
+        parser.add_argument("--request", metavar="FILE", help="only where this would be routed")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        request = read_document(args.request, InvalidRequest) if args.request else None
+        return client.describe_hints(args.aggregate, request)

@@ -1,0 +1,93 @@
+"""A request or a flavor, from a file and from options."""
+
+import argparse
+
+from scheduler.cli.base import Json, given, grouped, pair, read_document
+from scheduler.errors import InvalidRequest
+
+_SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap")
+_FIELDS = (
+    "count",
+    "aggregate",
+    "project_id",
+    "availability_zone",
+    "strict_hints",
+    "ignore_hosts",
+    "force_hosts",
+)
+
+
+def add_flavor_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the flavor's amounts and specs").add_argument
+    add("--vcpus", metavar="N")
+    add("--memory-mb", metavar="N")
+    add("--root-gb", metavar="N")
+    add("--ephemeral-gb", metavar="N")
+    add("--swap", metavar="MB")
+    add("--extra-spec", type=pair, action="append", metavar="KEY=VALUE", help="as in gpus=1")
+
+
+def add_request_arguments(parser: argparse.ArgumentParser, for_a_move: bool = False) -> None:
+    add = parser.add_argument_group("the request", "Options override the file.").add_argument
+    add("file", nargs="?", metavar="FILE", help="a request in YAML or JSON; - for standard input")
+    add("--flavor", metavar="NAME", help="a flavor of the fleet file, in place of amounts")
+    if for_a_move:
+        parser.set_defaults(count=None, instances=None, project_id=None)
+    else:
+        add("--count", metavar="N", help="how many instances")
+        add("--instance", dest="instances", action="append", metavar="ID", help="repeatable")
+        add("--project", dest="project_id", metavar="ID", help="the project that it is for")
+    add("--aggregate", metavar="NAME", help="go only there; the default is the usual route")
+    add("--availability-zone", metavar="NAME", help="only hosts with this topology zone")
+    add("--hint", type=pair, action="append", metavar="KEY=VALUE", help="repeat a key for a list")
+    add(
+        "--strict-hints",
+        action="store_true",
+        default=None,
+        help="fail rather than ignore or miss a hint",
+    )
+    add(
+        "--ignore-host",
+        dest="ignore_hosts",
+        action="append",
+        metavar="HOST",
+        help="not this one; repeatable",
+    )
+    add(
+        "--force-host",
+        dest="force_hosts",
+        action="append",
+        metavar="HOST",
+        help="only these; repeatable",
+    )
+    add_flavor_arguments(parser)
+
+
+def flavor_of(args: argparse.Namespace, from_file: Json) -> Json:
+    specs = _merged(from_file.get("extra_specs"), dict(args.extra_spec or ()))
+    return from_file | given(args, _SIZES) | {"extra_specs": specs}
+
+
+def request_of(args: argparse.Namespace) -> Json:
+    request = read_document(args.file, InvalidRequest) if args.file else {}
+    request |= given(args, _FIELDS)
+    if args.flavor:
+        request["flavor"] = args.flavor
+    if given(args, _SIZES) or args.extra_spec:
+        flavor = request.get("flavor") or {}
+        if not isinstance(flavor, dict):
+            raise InvalidRequest("a flavor is given by name, or by --vcpus and the like, not both")
+        request["flavor"] = flavor_of(args, flavor)
+    if args.instances:
+        request["instances"] = [{"uuid": uuid} for uuid in args.instances]
+    if args.hint:
+        hints = {
+            key: some if len(some) > 1 else some[0] for key, some in grouped(args.hint).items()
+        }
+        request["hints"] = _merged(request.get("hints"), hints)
+    return request
+
+
+def _merged(from_file: object, options: Json) -> object:
+    """What is no mapping is passed on as it is, to be refused by name."""
+    return from_file | options if isinstance(from_file, dict) else from_file or options

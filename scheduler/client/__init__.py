@@ -1,0 +1,84 @@
+"""A connection to the service, with the calls as its methods."""
+
+import getpass
+import os
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from oslo_context.context import RequestContext, generate_request_id
+
+from scheduler import config
+from scheduler.bus.broker import Broker
+from scheduler.client.backends import Backend, InProcess, OverTheBus
+from scheduler.client.calls import HostCalls, Json, PlacingCalls, PolicyCalls
+from scheduler.errors import InvalidConfig
+from scheduler.model.context import LOGIN
+
+__all__ = ["Client", "Json"]
+
+
+class Client(PlacingCalls, HostCalls, PolicyCalls):
+    """Calls the workers on `transport_url`, or runs the same service here on `connection`.
+
+    With neither, `config_file` decides as it does for the commands. Other keyword arguments set
+    `[scheduler]` options. Over the bus, a call ends within `timeout` seconds. `context` says who
+    is calling; without one, the client may act for any project. It is safe to share by threads.
+    """
+
+    #: Settles ties in this process. None is a new one for each client.
+    _seed: str | None = None
+
+    def __init__(
+        self,
+        transport_url: str | None = None,
+        connection: str | None = None,
+        *,
+        config_file: config.Files = (),
+        timeout: float = 30,
+        context: RequestContext | Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if transport_url and connection:
+            raise InvalidConfig("give a Client transport_url or connection, not both")
+        if not (isinstance(timeout, int | float) and 0 < timeout <= 86_400):
+            raise InvalidConfig(f"timeout: must be seconds, up to a day, not {timeout!r}")
+        conf = config.load(config_file)
+        config.override(conf, "scheduler", options)
+        if isinstance(context, RequestContext):
+            context = context.to_dict() | {"user_name": context.user_name}
+        self._context = {LOGIN: _login(), **(context or {})}
+        self._backend: Backend
+        if url := transport_url or (not connection and conf.transport_url):
+            self._backend = OverTheBus(Broker(conf, url), config.settings(conf), timeout)
+        else:
+            ledger = connection or config.ledger_url(conf)
+            self._backend = InProcess(conf, ledger, self._now, self._seed)
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        return self._backend.destination
+
+    def _now(self) -> float:
+        return time.time()
+
+    def _call(self, method: str, /, **arguments: Any) -> Any:
+        context = {"request_id": generate_request_id(), **self._context}
+        return self._backend.call(context, method, arguments)
+
+
+def _login() -> str | None:
+    try:
+        login = f"{os.environ.get('SUDO_USER') or getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):
+        return None  # a container's user may have no name
+    return login[:255] if login.isprintable() else None

@@ -1,0 +1,71 @@
+"""One instance takes the whole of the smallest node that fits."""
+
+from collections.abc import Collection, Iterator
+from functools import partial
+
+import numpy as np
+
+from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.conditions import enough
+from scheduler.engine.driver import ColumnDriver
+from scheduler.engine.host import Host
+from scheduler.engine.plugins import Check
+from scheduler.engine.table import HostTable
+from scheduler.engine.ties import Lots
+from scheduler.model.amounts import SIZE_PARTS, Allocations, Amounts, size_of
+from scheduler.model.request import Instance
+
+
+class BareMetalDriver(ColumnDriver):
+    takes_whole_hosts = True
+
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+    ) -> list[int]:
+        sizes = [
+            table.numbers(("size", part), partial(_size, part)).take(rows)
+            for part in range(SIZE_PARTS)
+        ]
+        turns: list[int] = np.lexsort((lots, -scores, *reversed(sizes))).tolist()
+        return turns
+
+    def room(self, table: HostTable, demand: Amounts) -> Iterator[Check]:
+        for name, amount in demand.items():
+            column = table.numbers(("physical", name), partial(_has, name))
+            yield enough(table, name, amount, column, "in all")
+        in_use = table.numbers("in use", lambda host: bool(_occupant(host)))
+        yield Check(in_use == 0, "in use", lambda host: f"in use: {_occupant(host)}", "whole node")
+
+    def misfit(self, host: Host, demand: Amounts) -> None:
+        """Nothing is cut into pieces, so unit rules do not apply."""
+
+    def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
+        allocations: Allocations = {}
+        for stock in host.stocks.values():
+            if stock.free:
+                allocations.setdefault(stock.path, {})[stock.resource_class] = stock.free
+        return allocations
+
+
+def _physical(host: Host) -> Amounts:
+    """Metal cannot be overcommitted."""
+    amounts: Amounts = {}
+    for stock in host.stocks.values():
+        usable = 0 if stock.fault else min(stock.physical, stock.capacity)
+        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + usable
+    return amounts
+
+
+def _has(resource_class: str, host: Host) -> int:
+    return _physical(host).get(resource_class, 0)
+
+
+def _size(part: int, host: Host) -> int:
+    return size_of(_physical(host))[part]
+
+
+def _occupant(host: Host) -> str | None:
+    if host.instances:
+        return f"it has {min(host.instances)}"
+    used = [stock.resource_class for stock in host.stocks.values() if stock.used]
+    return f"it reports use of {used[0]}" if used else None

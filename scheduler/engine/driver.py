@@ -1,0 +1,52 @@
+"""What a driver is: it says who has room, in which order hosts are tried, and what is taken."""
+
+import abc
+from collections.abc import Collection, Iterable, Iterator
+from typing import ClassVar
+
+from scheduler.engine import conditions, fitting
+from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.host import Host
+from scheduler.engine.plugins import Check, HostView, Plugin
+from scheduler.engine.table import HostTable
+from scheduler.engine.ties import Lots, best_first
+from scheduler.model.amounts import Allocations, Amounts
+from scheduler.model.request import Instance
+
+
+class ColumnDriver(Plugin, abc.ABC):
+    """Unless it says otherwise, an instance takes its flavor's amounts from a shared host."""
+
+    takes_whole_hosts: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+    ) -> Iterable[int]:
+        """Positions in `rows`, in the order in which to try them."""
+
+    def room(self, table: HostTable, demand: Amounts) -> Iterable[Check]:
+        return conditions.room(table, demand)
+
+    def misfit(self, host: Host, demand: Amounts) -> str | None:
+        return fitting.misfit(host, demand)
+
+    def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
+        return fitting.allocate(host, demand, held)
+
+
+class Driver(ColumnDriver):
+    """Puts the hosts that passed the filters in an order of its own."""
+
+    @abc.abstractmethod
+    def order(self, hosts: list[HostView], instance: Instance) -> Iterable[HostView]:
+        """`hosts` come best score first. Any that are left out are turned down."""
+
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+    ) -> Iterator[int]:
+        untried = {HostView(table.hosts[rows[at]]): at for at in best_first(scores, lots)}
+        for host in self.order(list(untried), instance):
+            if host not in untried:
+                raise ValueError("order() must return hosts that it was given, each at most once")
+            yield untried.pop(host)

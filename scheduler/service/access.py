@@ -1,0 +1,85 @@
+"""Who may use which call and which hint, by oslo.policy rules."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from oslo_config import cfg
+from oslo_policy import policy
+
+from scheduler.engine.hints import OVERRIDES
+from scheduler.errors import Forbidden, InvalidConfig
+from scheduler.model.context import Context
+from scheduler.model.parsing import suggest
+
+ANYONE = "@"
+OPERATOR = "rule:operator"
+ANY_PROJECT = "any_project"
+
+_HINT = "hint"
+_DEFAULTS = {
+    "operator": "role:admin or role:service",
+    ANY_PROJECT: OPERATOR,
+    _HINT: ANYONE,
+    **{f"{_HINT}:{name}": OPERATOR for name in OVERRIDES},
+}
+
+
+class Rules:
+    def __init__(self, of_calls: Mapping[str, str], replaced: Mapping[str, str]) -> None:
+        self.texts = {**_DEFAULTS, **of_calls, **replaced}
+        rules = policy.Rules.from_dict(self.texts)
+        self._enforcer = policy.Enforcer(cfg.ConfigOpts(), rules=rules, use_conf=False)
+        # oslo.policy only logs these, and a misspelt name would leave its call open.
+        words = {word.strip("()") for text in self.texts.values() for word in text.split()}
+        for name, text in replaced.items():
+            is_own = name in _DEFAULTS or name in of_calls or name.startswith(f"{_HINT}:")
+            if not is_own and f"rule:{name}" not in words:
+                raise _bad(name, f"nothing uses it{suggest(name, [*_DEFAULTS, *of_calls])}")
+            if str(rules[name]).count("!") > text.count("!"):
+                raise _bad(name, f"{text!r} cannot be read")
+        try:
+            self._enforcer.check_rules(raise_on_violation=True)
+        except policy.InvalidDefinitionError as problem:
+            names = ", ".join(sorted(name for name in replaced if repr(name) in str(problem)))
+            raise _bad(names, "refers to itself, or to a rule that does not exist") from None
+
+    def allow(self, rule: str, credentials: dict[str, Any]) -> bool:
+        return bool(self._enforcer.enforce(rule, {}, credentials))
+
+
+class Access:
+    """The rules, as they apply to one caller."""
+
+    def __init__(self, rules: Rules, context: Context, raw: Mapping[str, Any]) -> None:
+        self._rules = rules
+        self._project_id = context.project_id
+        self._credentials = {
+            **raw,
+            "user_id": context.user_id or context.user,
+            # As on any OpenStack bus, only the cloud's own services send an empty context.
+            "roles": ["admin", "service"] if context.is_empty else list(context.roles),
+        }
+        self._verdicts: dict[str, bool] = {}
+
+    def allows(self, rule: str) -> bool:
+        if rule not in self._verdicts:
+            self._verdicts[rule] = self._rules.allow(rule, self._credentials)
+        return self._verdicts[rule]
+
+    def require(self, rule: str, what: str) -> None:
+        if not self.allows(rule):
+            text = self._rules.texts[rule]
+            needs = self._rules.texts["operator"] if text == OPERATOR else text
+            raise Forbidden(f"{what} is not allowed: the rule {rule!r} is {needs!r}")
+
+    def acts_for(self, project_id: str | None) -> bool:
+        is_own = project_id is not None and project_id == self._project_id
+        return is_own or self.allows(ANY_PROJECT)
+
+    def rule_of_hint(self, name: str) -> str:
+        own = f"{_HINT}:{name}"
+        return own if own in self._rules.texts else _HINT
+
+
+def _bad(name: str, cause: str) -> InvalidConfig:
+    return InvalidConfig(f"[oslo_policy] policy_file: the rule {name}: {cause}")

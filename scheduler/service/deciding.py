@@ -1,0 +1,238 @@
+"""Walks a request's route until an aggregate places it, and claims and records the outcome."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from oslo_log import log
+
+from scheduler.engine.hints import worst
+from scheduler.engine.placing import Placement, Refusal, nearest_miss, plan
+from scheduler.engine.ranking import Search
+from scheduler.errors import Conflict, HintNotHonored, NoValidHost, SchedulerError
+from scheduler.model.claim import Claim, Origin
+from scheduler.model.decision import Attempt, Choices, Decision
+from scheduler.model.parsing import Name
+from scheduler.model.request import Instance, Request, new_id
+from scheduler.service.moving import leaving
+from scheduler.service.orders import Order, step, unread_specs, walk
+from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
+from scheduler.service.replica import Replica
+from scheduler.service.views import Json, selection
+
+LOG = log.getLogger(__name__)
+
+#: Claims with their origins, by instance.
+Held = dict[str, tuple[Claim, Origin]]
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    """The claims that a call is after."""
+
+    #: A digest of what is asked for each instance.
+    fingerprints: dict[str, str]
+    #: The id of the claim that the instance moves from, if this is a move.
+    source: str | None = None
+
+    @property
+    def call_name(self) -> str:
+        return "begin_move" if self.source else "select_destinations"
+
+    def held(self, replica: Replica) -> Held:
+        """Those of them that exist already, since the call is a repeat."""
+        held: Held = {}
+        for uuid, fingerprint in self.fingerprints.items():
+            claims = replica.claims_of(uuid)
+            if self.source:
+                if not claims or claims[0].id != self.source:
+                    raise Conflict(f"instance {uuid!r} was released or moved meanwhile")
+                claims = claims[1:]
+            if claims:
+                origin = Origin.of(claims[0])
+                if origin.fingerprint != fingerprint:
+                    raise Conflict(
+                        f"instance {uuid!r} is in another move: confirm or revert it first"
+                        if self.source
+                        else f"instance {uuid!r} has a claim for another request: release it first"
+                    )
+                held[uuid] = claims[0], origin
+        return held
+
+
+@dataclass(frozen=True, slots=True)
+class _Chosen:
+    search: Search
+    held: Held
+    new: Held
+    choices: Choices
+
+
+def decide(call: Call, request: Request, source: str | None = None) -> Json:
+    goal = Goal(request.fingerprints(), source)
+    # Before the policy is consulted, since a repeat stays one whatever has become of its flavor.
+    with call.core.lock:
+        held = goal.held(call.core.replica)
+    if len(held) == len(goal.fingerprints):
+        return _answer(held, goal.fingerprints)
+    return walk(call, request, lambda order: _visit(call, order, goal))
+
+
+@declare(BETWEEN_WORKERS)
+def attempt(
+    call: Call, request: Request, version: int, tried: list[Attempt], source: Name | None = None
+) -> Json:
+    goal = Goal(request.fingerprints(), source)
+    return step(call, request, version, lambda order, at: _attempt(call, order, goal, at, tried))
+
+
+def pending(replica: Replica, placement: Placement, aggregate: str, origin: Origin) -> Claim:
+    now = replica.clock()
+    return replace(
+        placement.trial(),
+        id=new_id(),
+        state="pending",
+        starts_at=now,
+        expires_at=now + replica.settings.claim_timeout,
+        aggregate=aggregate,
+        revision=replica.revision,
+        origin=origin.encode(),
+    )
+
+
+def as_destination(claim: Claim) -> Claim:
+    return replace(claim, move="destination", expires_at=None)
+
+
+def refused(
+    search: Search, aggregate: str, instances: list[Instance], refusal: Refusal, own: list[Claim]
+) -> Attempt:
+    # For several instances it takes a whole plan for each guess, which is left to `explain`.
+    miss = nearest_miss(search, instances, refusal, own) if len(instances) == 1 else None
+    return Attempt(
+        aggregate=aggregate,
+        stack=search.stack.name,
+        refusal=refusal.text,
+        for_hints=refusal.for_hints,
+        funnel=refusal.funnel,
+        nearest_miss=miss,
+    )
+
+
+def decision(call: Call, name: str, project_id: str | None, request: Json) -> Decision:
+    """The start of a decision's record."""
+    replica = call.core.replica
+    return Decision(
+        request_id=call.context.request_id,
+        call=name,
+        decided_at=replica.clock(),
+        project_id=project_id,
+        policy_version=replica.policy.version,
+        request=request,
+        draw=call.core.draw,
+    )
+
+
+def refusal_error(record: Decision, request_id: str) -> SchedulerError:
+    kind = HintNotHonored if any(one["for_hints"] for one in record.tried) else NoValidHost
+    return kind(f"{record.refusal} (request {request_id})")
+
+
+def _visit(call: Call, order: Order, goal: Goal) -> Json:
+    core = call.core
+    tried: list[Attempt] = []
+    for aggregate in order.route.aggregates:
+        if core.serves(aggregate):
+            outcome = _attempt(call, order, goal, aggregate, tried)
+        else:
+            outcome = order.forward(call, aggregate, "attempt", tried=tried, source=goal.source)
+        if "answer" in outcome:
+            return dict(outcome["answer"])
+        tried.append(outcome["refused"])
+
+    causes = "; ".join(f"aggregate {one['aggregate']!r}: {one['refusal']}" for one in tried)
+    with core.lock, call.transaction() as transaction:
+        order.check_policy(core.replica.table)
+        record = replace(_record(call, order, goal, tried), refusal=causes or order.route.dead_end)
+        decisions = core.replica.decisions(transaction.session)
+        request_id = decisions.add(record, dict.fromkeys(goal.fingerprints))
+    raise refusal_error(record, request_id)
+
+
+def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[Attempt]) -> Json:
+    """Choose from memory, then lock the ledger and choose again only if the choice went stale."""
+    replica = call.core.replica
+    with call.core.lock:
+        chosen = _choose(call, order, goal, aggregate)
+        if not isinstance(chosen, _Chosen):
+            return {"refused": chosen}
+        source = replica.claims[goal.source] if goal.source else None
+        with call.transaction() as transaction:
+            order.check_policy(replica.table)
+            claims = [source, *(claim for claim, _ in (chosen.held | chosen.new).values())]
+            is_stale = any(claim and claim.host in transaction.touched for claim in claims)
+            if is_stale or (not source and any(map(replica.claims_of, chosen.new))):
+                chosen = _choose(call, order, goal, aggregate)
+                if not isinstance(chosen, _Chosen):
+                    return {"refused": chosen}
+            if chosen.new:
+                transaction.changes.claimed += [claim for claim, _ in chosen.new.values()]
+                if source:
+                    moving = replace(replica.claims[source.id].activated(), move="source")
+                    transaction.changes.amended.append(moving)
+                record = _placed(_record(call, order, goal, tried), aggregate, chosen)
+                replica.decisions(transaction.session).add(record, chosen.choices)
+    for claim, _ in chosen.new.values():
+        verb = "moves" if source else "goes"
+        LOG.info("Instance %s %s to %s in %s", claim.instance_uuid, verb, claim.host, aggregate)
+    return {"answer": _answer(chosen.held | chosen.new, goal.fingerprints)}
+
+
+def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | Attempt:
+    core, replica = call.core, call.core.replica
+    search, instances = order.search(replica.table, core.stacks, aggregate, core.draw)
+    held = goal.held(replica)
+    waiting = [instance for instance in instances if instance.uuid not in held]
+    own = [replica.claims[goal.source]] if goal.source else []
+    if own:
+        waiting = [leaving(instance, own[0]) for instance in waiting]
+    planned = plan(search, waiting, replica.settings.max_alternates, own)
+    if planned.refusal:
+        return refused(search, aggregate, waiting, planned.refusal, own)
+
+    warnings = tuple(unread_specs(search, aggregate, instances))
+    chosen = _Chosen(search, held, {}, {})
+    for placement in planned.placements:
+        instance = placement.instance
+        fingerprint = goal.fingerprints[instance.uuid]
+        origin = Origin(instance, fingerprint, placement.alternates, placement.hints, warnings)
+        claim = pending(replica, placement, aggregate, origin)
+        chosen.new[instance.uuid] = as_destination(claim) if own else claim, origin
+        chosen.choices[instance.uuid] = placement.choice
+    return chosen
+
+
+def _record(call: Call, order: Order, goal: Goal, tried: list[Attempt]) -> Decision:
+    request = order.request
+    begun = decision(call, goal.call_name, request.project_id, request.to_json())
+    return replace(begun, tried=tried)
+
+
+def _placed(record: Decision, aggregate: str, chosen: _Chosen) -> Decision:
+    origins = [origin for _, origin in chosen.new.values()]
+    return replace(
+        record,
+        aggregate=aggregate,
+        stack=chosen.search.stack.name,
+        draw=chosen.search.draw,
+        hints=worst([origin.hints for origin in origins]),
+        warnings=origins[0].warnings,
+    )
+
+
+def _answer(held: Held, instances: Iterable[str]) -> Json:
+    claims = [held[uuid] for uuid in instances]
+    return {
+        "selections": [selection(*claim) for claim in claims],
+        "hints": worst([origin.hints for _, origin in claims]),
+        "warnings": list(claims[0][1].warnings),
+    }

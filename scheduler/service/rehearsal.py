@@ -1,0 +1,80 @@
+"""Tries requests on a private copy of the fleet, so that no call waits and nothing is claimed."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from scheduler.engine.placing import Placement, plan
+from scheduler.engine.table import HostTable
+from scheduler.errors import NoValidHost, Unavailable
+from scheduler.model.claim import Claim
+from scheduler.model.policy import Policy
+from scheduler.model.records import HostRecord
+from scheduler.model.request import Request, new_id
+from scheduler.model.settings import Settings
+from scheduler.service.moving import leaving
+from scheduler.service.orders import Order
+from scheduler.service.registry import Call
+from scheduler.service.replica import Replica
+from scheduler.service.stacks import Stacks
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """Immutable values only, so it is quick to take and safe to use unlocked."""
+
+    settings: Settings
+    policy: Policy
+    records: list[HostRecord]
+    claims: list[Claim]
+
+    @classmethod
+    def of(cls, replica: Replica) -> Self:
+        records = [host.record for host in replica.table.hosts]
+        return cls(replica.settings, replica.policy, records, list(replica.claims.values()))
+
+
+class Rehearsal:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._stacks = Stacks(snapshot.settings.plugin_modules)
+        self.table = HostTable(snapshot.settings.countable_capabilities)
+        self.table.set_policy(snapshot.policy)
+        for record in snapshot.records:
+            self.table.describe(record)
+        self.table.change_claims(put=snapshot.claims)
+
+    def place(
+        self, request: Request, draw: str, source: Claim | None = None
+    ) -> tuple[str, list[Placement]]:
+        """The aggregate and the hosts that a request, or a move from `source`, would get."""
+        order, refusals = Order.of(self.table, request), []
+        for aggregate in order.route.aggregates:
+            search, instances = order.search(self.table, self._stacks, aggregate, draw)
+            if source:
+                instances = [leaving(instance, source) for instance in instances]
+            planned = plan(search, instances, 0, [source] if source else [])
+            if not planned.refusal:
+                return aggregate, planned.placements
+            refusals.append(f"aggregate {aggregate!r}: {planned.refusal.text}")
+        raise NoValidHost("; ".join(refusals) or order.route.dead_end)
+
+    def keep(self, placements: Iterable[Placement]) -> None:
+        """Let later requests find this room taken."""
+        claims = [replace(one.trial(), id=new_id(), state="active") for one in placements]
+        self.table.change_claims(put=claims)
+
+
+def handed_over(call: Call, policy: Policy, method: str, **arguments: Any) -> Any:
+    """The call's answer from another worker, if that one has plugins which this one lacks."""
+    if call.context.forwarded:
+        return None
+    stacks = Stacks(call.core.replica.settings.plugin_modules)
+    for aggregate in sorted(policy.governing):
+        try:
+            if not call.core.serves(aggregate):
+                stacks.serving(policy, aggregate)
+        except Unavailable:
+            with contextlib.suppress(Unavailable):
+                return call.forward(aggregate, method, **arguments)
+    return None
