@@ -1,6 +1,7 @@
 """The commands with no broker, on the SQLite file in the user's state directory."""
 
 import json
+import shlex
 import subprocess
 import sys
 
@@ -171,3 +172,94 @@ def test_help_loads_nothing_heavy(arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "cliff" in imported
     assert not imported & {"numpy", "sqlalchemy", "oslo_messaging", "pydantic"}
+
+
+def test_editing_the_policy(run, as_json, tmp_path):
+    def ok(line):
+        status, _, errors = run(*shlex.split(line))
+        assert status == 0, errors
+        return errors
+
+    ok(f"apply {FLEET}")
+    ok("stack create s --filter RamFilter,JsonFilter --weigher RAMWeigher=-2 --weigher CPUWeigher")
+    ok("flavor create m2 --vcpus 2 --swap 512 --extra-spec gpus=1")
+    ok("aggregate create lab --host cpu-01 --metadata a=1 --metadata b=2")
+    assert "did you mean 'gpu-01'" in ok("aggregate add host lab GPU-01")
+    ok("aggregate remove host lab GPU-01")
+    ok("aggregate set lab --stack s --priority 3 --accept-project ml --accept-extra-spec k=v")
+    ok("aggregate unset lab --metadata a")
+    exported = as_json("export")
+    assert exported["aggregates"]["lab"] == {
+        "hosts": ["cpu-01"],
+        "stack": "s",
+        "metadata": {"b": "2"},
+        "accepts": {"projects": ["ml"], "extra_specs": {"k": ["v"]}},
+        "priority": 3,
+    }
+    assert as_json("stack", "show", "s")["weighers"] == {"RAMWeigher": -2, "CPUWeigher": {}}
+    assert as_json("flavor", "show", "m2")["swap"] == 512
+    assert as_json("aggregate", "show", "lab")["members"] == ["cpu-01"]
+
+    (tmp_path / "saved.yaml").write_text(saved := run("export")[1])
+    assert saved.startswith("# Version 8 of")
+    assert as_json("apply", "saved.yaml", "--prune") == {"version": 8}
+    ok("stack create s --driver chance --replace")
+    assert "Conflict" in run("apply", "saved.yaml", "--if-version=8")[2]
+    ok("aggregate unset lab --stack --accepts")
+    for entry in ("stack s", "flavor m2", "aggregate lab"):
+        ok(entry.replace(" ", " delete "))
+    assert as_json("policy", "diff", "1") == []
+    ok("policy rollback 8")
+    assert as_json("export") == exported
+    assert as_json("policy", "history", "--limit=1")[0]["version"] == 14
+    for kind, count in {"aggregate": 3, "stack": 3, "flavor": 3}.items():
+        assert len(as_json(kind, "list")) == count
+
+
+def test_a_hosts_life_and_a_move(run, as_json):
+    run("apply", FLEET)
+    run("select", "--flavor=cg1.small", "--instance=u1", "--project=ml")
+    assert [row["fits_on"] for row in as_json("host", "drain", "gpu-02")] == ["gpu-01"]
+    assert "has claims" in run("host", "delete", "gpu-02")[2]
+    for finish, left in {"revert": "gpu-02", "confirm": "gpu-01"}.items():
+        assert as_json("move", "begin", "u1")["host"] == "gpu-01"
+        assert as_json("move", finish, "u1")["host"] == left
+    run("host", "delete", "gpu-02")
+    run("host", "enable", "gpu-03")
+    run("host", "disable", "cpu-01", "--reason=fan")
+    reasons = {row["name"]: row["disabled"] for row in as_json("host", "list")}
+    assert reasons == {"cpu-01": "fan", "gpu-01": None, "gpu-03": None}
+    assert len(as_json("claim", "list", "--project=ml")) == 1
+    assert as_json("claim", "list", "--orphans") == as_json("claim", "list", "--project=x") == []
+
+
+@pytest.mark.parametrize(
+    ("conditions", "expected"),
+    [
+        (["--capability=gpu_arch=fermi", "--capability=gpus<3"], ["gpu-02"]),
+        (["--capability=gpu_arch s!= fermi"], ["gpu-03"]),
+        (["--capability=gpus==3"], ["gpu-01"]),
+        (["--capability=gpus=>= 3"], ["gpu-01"]),
+        (["--topology=zone=z1", "--free=VCPU=17", "--aggregate=gpu", "--trait=!X"], ["gpu-01"]),
+    ],
+)
+def test_searching_for_hosts(run, as_json, conditions, expected):
+    run("apply", FLEET)
+    assert [row["name"] for row in as_json("host", "list", *conditions)] == expected
+
+
+def test_the_tables_that_explain(run, tmp_path):
+    run("apply", FLEET)
+    run("select", "--flavor=cg1.small", "--instance=u1")
+    _, _, refusal = run("select", "--extra-spec=gpus=4", "--aggregate=gpu")
+    (tmp_path / "new.yaml").write_text("disabled: {gpu-02: fan}")
+    for command, shown in {
+        f"why {refusal.split()[-1].rstrip(')')}": "nearest miss: capacity: PGPU; gpu-01: short of",
+        "why u1": "gpu-01: -1.1 (GPUWeigher=-1 RAMWeigher=-0.1)",
+        "explain --flavor cg1.small": "2 left after disabled (-1)",
+        "apply new.yaml --preview": "u1: gpu-02 -> gpu-01",
+        "hints default": "different_host",
+        "status": "this process: version 1, serves default, gpu",
+    }.items():
+        assert shown in run(*command.split(), "--max-width=500")[1]
+    assert "HintNotHonored" in run("select", "--vcpus=1", "--hint=x=1", "--strict-hints")[2]

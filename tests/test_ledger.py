@@ -1,10 +1,12 @@
 """Several processes' worth of memory on one ledger, on each database."""
 
 import contextlib
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -14,7 +16,7 @@ from scheduler.ledger.database import Database
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.upgrade import stored_format, upgrade
 from tests.support import plugins
-from tests.support.shapes import ask, free, governed, host, in_order, passing, select, start
+from tests.support.shapes import ROOT, ask, free, governed, host, in_order, passing, select, start
 
 
 def execute(url, statement):
@@ -197,3 +199,68 @@ def test_a_file_that_is_no_database_is_left_alone(tmp_path, connect):
     with pytest.raises(errors.Unavailable, match="not a database"):
         connect(f"sqlite:///{file}")
     assert file.read_text() == "these are somebody's notes" * 10
+
+
+def test_a_host_deleted_while_a_newcomer_reads_the_tables_takes_its_claims_along(ledger, connect):
+    writer, newcomer = connect(ledger), connect(ledger)
+    writer.apply({"hosts": [host("doomed"), host("h")]})
+    start(writer, "early", force_hosts=["doomed"])
+    meanwhile = [
+        lambda: writer.delete_host("doomed", release_claims=True),
+        lambda: start(writer, "late", force_hosts=["doomed"]),
+    ]
+
+    def before_reading_hosts(connection, cursor, statement, *_):
+        while "FROM hosts" in statement and meanwhile:
+            meanwhile.pop()()
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", before_reading_hosts)
+    try:
+        assert (newcomer.list_claims(), meanwhile) == ([], [])
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", before_reading_hosts)
+    assert passing(newcomer, ask()) == ["h"]
+
+
+def test_the_record_of_decisions_is_bounded(ledger, connect):
+    client = connect(ledger, max_decisions=25)
+    client.apply({"hosts": [host("h", vcpus=1000, ram=10**6)]})
+    for call in range(10):
+        client.select_destinations(ask(*(f"u{call}-{n}" for n in range(10))))
+    assert client.why("u7-0")["host"] == "h"
+    with pytest.raises(errors.NotFound, match="the last 25 are kept"):
+        client.why("u6-9")
+    counts = [execute(ledger, f"SELECT count(*) FROM {name}") for name in ("decisions", "choices")]
+    assert counts == [[(3,)], [(30,)]]
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql", "mariadb"])
+def test_a_ledger_of_format_1_opens_whole(kind, request, sqlite_ledger, connect):
+    url = sqlite_ledger if kind == "sqlite" else request.getfixturevalue(kind).new_database()
+    with contextlib.closing(Database(url)) as database:
+        with database.connect(writing=True) as connection:
+            settings = config.Config(attributes={"connection": connection})
+            settings.set_main_option("script_location", "scheduler.ledger:migrations")
+            command.upgrade(settings, "0001")
+            connection.execute(sa.text("DELETE FROM head"))
+            for line in (ROOT / "tests/ledgers/format-1.jsonl").read_text().splitlines():
+                table, row = json.loads(line).values()
+                connection.execute(sa.table(table, *map(sa.column, row)).insert().values(row))
+            connection.commit()
+        assert upgrade(database) == (1, schema.FORMAT)
+
+    client = connect(url, host_timeout=10**9)
+    claims = [(c["instance_uuid"], c["host"], c["state"]) for c in client.list_claims()]
+    assert claims == [("waiting", "cpu-01", "pending"), ("running", "gpu-01", "active")]
+    assert client.get_host("gpu-01")["free"] == {"PGPU": 1, "VCPU": 5}
+    assert [(entry["version"], entry["author"]) for entry in client.policy_history()] == [
+        (2, None),
+        (1, None),
+    ]
+    assert client.export()["disabled"] == {"cpu-02": "fan repair"}
+    shares = client.explain(ask(aggregate="gpu", ram=0))["shares"]
+    assert shares == {"gpu-01": {"GPUWeigher": -1, "RAMWeigher": 0}}
+    repeat = client.select_destinations({"flavor": "m1", "instances": [{"uuid": "waiting"}]})
+    assert repeat["selections"][0]["claim_id"] == client.list_claims()[0]["claim_id"]
+    bigger = {"flavor": {"vcpus": 7, "extra_specs": {"gpus": 1}}}
+    assert client.begin_move("running", bigger)["hints"] == {"different_host": "honored"}

@@ -1,12 +1,8 @@
 import pytest
 
-from scheduler import Simulation, errors
+from scheduler import errors
 from tests.support.plugins import MODULE
-from tests.support.shapes import ask, free, host, hosts_of, select
-
-
-def stacked(hosts, **stack):
-    return Simulation({"hosts": hosts, "stacks": {"default": stack}}, plugin_modules=[MODULE])
+from tests.support.shapes import ask, free, host, hosts_of, passing, refusal, select, stacked
 
 
 def test_a_filter_sees_each_instances_own_properties_and_gets_its_options():
@@ -59,9 +55,56 @@ def test_a_plugin_that_raises_fails_the_call_by_name_and_leaves_nothing_claimed(
         ("subprocess.Popen", "plugin_modules does not list 'subprocess'"),
         (f"{MODULE}.Path", "is not a subclass of HostFilter"),
         (f"{MODULE}.Gate", "missing 1 required positional argument: 'folder'"),
+        (f"{MODULE}.Gat", "has no such class; did you mean 'Gate'"),
+        (
+            {"name": "IoOpsFilter", "max_io_ops_per_host": -1},
+            "max_io_ops_per_host: must be greater",
+        ),
+        ({"name": "NumInstancesFilter", "max_instances_per_host": "many"}, "must be a valid int"),
+        ({"name": "RamFilter", "ram_allocation_ratio": 2}, "takes no options"),
+        ("NumericCapabilityFilter", "capability: is required"),
+        ({"name": "NumericCapabilityFilter", "capability": "load"}, "needs min, max or both"),
         ({"name": f"{MODULE}.RoleFilter", "keys": 1}, "has no option 'keys'; did you mean 'key'"),
     ],
 )
 def test_a_stack_is_checked_when_it_is_applied(entry, cause):
     with pytest.raises(errors.InvalidPolicy, match=rf"^stacks\.default\.filters\..*{cause}"):
         stacked([], filters=[entry])
+
+
+@pytest.mark.parametrize("how", ["raise", "exit"])
+@pytest.mark.parametrize(
+    "stack",
+    [
+        lambda how: {"filters": [{"name": f"{MODULE}.FailingFilter", "how": how}]},
+        lambda how: {"weighers": {f"{MODULE}.FailingWeigher": {"how": how}}},
+        lambda how: {"driver": {"name": f"{MODULE}.FailingDriver", "how": how}},
+    ],
+    ids=["filter", "weigher", "driver"],
+)
+def test_any_kind_of_plugin_that_fails_harms_no_other_aggregate(stack, how):
+    simulation = stacked([host("a"), host("b")])
+    simulation.apply(
+        {"stacks": {"bad": stack(how)}, "aggregates": {"bad": {"hosts": "b", "stack": "bad"}}}
+    )
+    failure = refusal(simulation, ask(aggregate="bad"), errors.SchedulerError)
+    assert type(failure) is errors.SchedulerError
+    assert str(failure).startswith(f"{MODULE}.Failing")
+    assert select(simulation)["host"] == "a"
+    assert len(simulation.list_claims()) == 1
+
+
+def test_a_driver_orders_the_hosts_and_may_leave_some_out():
+    hosts = [host(name) for name in ("a", "b", "c", "skip")]
+    simulation = stacked(hosts, driver={"name": f"{MODULE}.Backwards", "skip": "skip"})
+    selection = select(simulation)
+    assert (selection["host"], selection["alternates"]) == ("c", [{"host": "b"}, {"host": "a"}])
+    assert passing(simulation, ask()) == ["a", "b", "c"]
+    assert f"1 left out by {MODULE}.Backwards" in str(
+        refusal(simulation, ask(force_hosts=["skip"]))
+    )
+
+
+def test_a_driver_cannot_offer_a_host_twice():
+    simulation = stacked([host("a")], driver=f"{MODULE}.Stutter")
+    assert "each at most once" in str(refusal(simulation, ask(), errors.SchedulerError))

@@ -71,6 +71,8 @@ class ShowOne(Command, show.ShowOne):
 
     #: How a table writes each entry of the list under a key, where the plain way reads badly.
     lines: ClassVar[Mapping[str, Line]] = {}
+    #: Whether a table leaves out the keys that hold nothing.
+    hides_empty = False
 
     @abc.abstractmethod
     def answer(self, client: "Client", args: argparse.Namespace) -> Json: ...
@@ -78,6 +80,8 @@ class ShowOne(Command, show.ShowOne):
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[list[str], list[Any]]:
         with self.client(parsed_args) as client:
             answer = self.answer(client, parsed_args)
+        if self.hides_empty and parsed_args.formatter == "table" and not parsed_args.columns:
+            answer = {key: value for key, value in answer.items() if value not in (None, [], {})}
         return list(answer), [cell(value, self.lines.get(key)) for key, value in answer.items()]
 
 

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
 
 
 def _stage(stage: Json) -> str:
+    if stage["stage"] == "aggregate":
+        return f"{stage['left']} in the aggregate"
     dropped = f" (-{stage['dropped']})" if stage["dropped"] else ""
-    return f"{stage['stage']}: {stage['left']}{dropped}"
+    return f"{stage['left']} left after {stage['stage']}{dropped}"
 
 
 def _leader(leader: Json) -> str:
@@ -35,6 +37,7 @@ def _attempt(attempt: Json) -> str:
 class Explain(ShowOne):
     """Show where a request would go and why not elsewhere, claiming nothing."""
 
+    hides_empty = True
     lines: ClassVar[dict[str, Line]] = {"funnel": _stage, "ranked": _leader}
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -50,6 +53,7 @@ class Explain(ShowOne):
 class Why(ShowOne):
     """Show the decision that was made for an instance, or for a request that was refused."""
 
+    hides_empty = True
     lines: ClassVar[dict[str, Line]] = {
         "funnel": _stage,
         "ranked": _leader,

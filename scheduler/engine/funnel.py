@@ -22,7 +22,7 @@ def stages(ranking: Ranking) -> list[Stage]:
     """How many hosts each constraint dropped, of those that were left when its turn came."""
     left = ranking.search.scope.copy()
     count = int(np.count_nonzero(left))
-    funnel = [Stage(stage="in the aggregate", dropped=0, left=count)]
+    funnel = [Stage(stage="aggregate", dropped=0, left=count)]
 
     def note(constraint: Constraint, dropped: int) -> None:
         left = funnel[-1]["left"] - dropped

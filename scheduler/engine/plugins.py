@@ -15,6 +15,7 @@ import numpy as np
 
 from scheduler.engine.columns import Mask, Numbers, Rows
 from scheduler.engine.host import Host
+from scheduler.engine.metadata import Metadata
 from scheduler.engine.table import HostTable
 from scheduler.model.amounts import in_units
 from scheduler.model.request import Instance
@@ -42,6 +43,10 @@ class HostView:
     @cached_property
     def topology(self) -> Mapping[str, str]:
         return dict(self._host.topology)
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return dict(self._host.metadata)
 
 
 class Plugin:

@@ -1,7 +1,9 @@
 """Plugins that let a test look into, or interrupt, a decision."""
 
+import sys
 from pathlib import Path
 
+from scheduler.drivers import Driver
 from scheduler.filters import HostFilter
 from scheduler.weighers import HostWeigher
 from tests.support.waiting import wait_until
@@ -68,3 +70,78 @@ class Broken(HostFilter):
 class NearestNumber(HostWeigher):
     def weigh(self, host, instance):
         return -abs(host.capabilities["number"] - instance.index)
+
+
+class _Failing:
+    def __init__(self, how="raise"):
+        self.how = how
+
+    def fail(self, *_):
+        if self.how == "exit":
+            sys.exit("goodbye")
+        raise RuntimeError("oops")
+
+    host_passes = weigh = order = fail
+
+
+class FailingFilter(_Failing, HostFilter):
+    pass
+
+
+class FailingWeigher(_Failing, HostWeigher):
+    pass
+
+
+class FailingDriver(_Failing, Driver):
+    pass
+
+
+class Backwards(Driver):
+    def __init__(self, skip=None):
+        self.skip = skip
+
+    def order(self, hosts, instance):
+        return sorted((h for h in hosts if h.name != self.skip), key=lambda h: h.name, reverse=True)
+
+
+class Stutter(Driver):
+    def order(self, hosts, instance):
+        return hosts * 2
+
+
+class FloorWeigher(HostWeigher):
+    """Has the soft hint `floor`."""
+
+    def describe_hints(self):
+        schema = {"type": "integer", "minimum": 0}
+        return [{"name": "floor", "description": "Prefer this floor.", "schema": schema}]
+
+    def honors(self, hint, host, instance):
+        return host.capabilities.get("floor") == instance.hints.get("floor")
+
+    def weigh(self, host, instance):
+        return self.honors("floor", host, instance)
+
+
+class Declaring(HostFilter):
+    def __init__(self, hint):
+        self.hint = hint
+
+    def describe_hints(self):
+        return [self.hint]
+
+    def host_passes(self, host, instance):
+        return True
+
+
+class InterruptedLoading(Interrupted):
+    def __init__(self):
+        self.host_passes(None, None)
+
+
+class Anything(HostFilter):
+    def __init__(self, **options):
+        pass
+
+    def host_passes(self, host, instance):
+        return True

@@ -2,6 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
+from scheduler import Simulation, errors
+from tests.support import plugins
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -47,3 +52,22 @@ def governed(*hosts, stack="default", **rest):
 def in_order(names, **details):
     """Hosts that the default stack prefers in this order, even once each has a few instances."""
     return [host(name, ram=65536 - 8192 * rank, **details) for rank, name in enumerate(names)]
+
+
+def stacked(hosts, aggregates=None, **stack):
+    """A simulation in which `stack` is the default."""
+    fleet = {"hosts": hosts, "aggregates": aggregates, "stacks": {"default": stack}}
+    return Simulation(fleet, plugin_modules=[plugins.MODULE])
+
+
+def scores(client, request):
+    return {entry["host"]: entry["score"] for entry in client.explain(request)["ranked"]}
+
+
+def refusal(client, request, error=errors.NoValidHost):
+    with pytest.raises(error) as raised:
+        client.select_destinations(request)
+    return raised.value
+
+
+TENANT = {"project_id": "ml", "user_id": "u-17", "roles": ["member"]}
