@@ -1,4 +1,4 @@
-"""A placement scheduler for mixed GPU and CPU clouds."""
+"""A placement scheduler for mixed GPU, CPU and bare-metal clouds."""
 
 from typing import TYPE_CHECKING
 

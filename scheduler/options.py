@@ -18,7 +18,8 @@ SCHEDULER = [
         default=300,
         min=0.1,
         max=10**9,
-        help="Seconds after which a claim that nobody confirmed expires.",
+        help="Seconds after which a claim that nobody confirmed expires. An active claim that "
+        "its node leaves out of its reports for as long is shown as an orphan.",
     ),
     cfg.IntOpt(
         "max_alternates",

@@ -4,14 +4,16 @@ import re
 import shlex
 import sys
 import types
+from importlib.metadata import entry_points
 
 import pytest
 
-from scheduler import Simulation, options
+from scheduler import Client, Simulation, errors, options
 from scheduler.cli.app import main
 from scheduler.model.documents import load_document
+from tests.support.cloud import write_config
 from tests.support.documents import example
-from tests.support.shapes import ROOT, ask, free, host, hosts_of
+from tests.support.shapes import ROOT, TENANT, ask, free, host, hosts_of, passing, refusal
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -23,7 +25,51 @@ def yaml_example(page, heading):
 def test_the_readmes_commands(monkeypatch):
     monkeypatch.chdir(ROOT)
     lines = example("README.md", "aggregate-scheduler", "console").splitlines()
-    assert [main(shlex.split(line)[2:]) for line in lines] == [0] * 6
+    assert [main(shlex.split(line)[2:]) for line in lines] == [0] * 8
+
+
+@pytest.mark.parametrize(
+    ("page", "heading"),
+    [
+        ("policy", "Changing the policy"),
+        ("hints", "Hints"),
+        ("explaining", "Explanations"),
+        ("calls", "Moves"),
+    ],
+)
+def test_a_pages_commands(page, heading, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = example(f"docs/{page}.md", heading, "console").splitlines()
+    assert {main(shlex.split(line)[2:]) for line in lines} == {0}
+
+
+@pytest.mark.parametrize("heading", ["Filters and weighers", "Coming from nova.conf"])
+def test_a_stack(heading):
+    stack = yaml_example("docs/filters.md", heading)
+    explanation = Simulation({"hosts": [host("a")], "stacks": {"default": stack}}).explain(ask())
+    assert "RAMWeigher" in str(explanation["shares"]["a"])
+
+
+def test_the_query_hint():
+    hosts = [host(name, capabilities={"cpu_info": {"vendor": name}}) for name in ("AMD", "ARM")]
+    hints = {"filters": "JsonFilter", "query": example("docs/hints.md", "The query hint", "json")}
+    assert passing(Simulation({"hosts": hosts}), ask(hints=hints)) == ["AMD"]
+
+
+def test_the_access_rules(tmp_path, connect, sqlite_ledger):
+    (tmp_path / "policy.yaml").write_text(example("docs/access.md", "Changing the rules", "yaml"))
+    file = write_config(tmp_path / "scheduler.conf")
+    reader = connect(sqlite_ledger, config_file=file, context=TENANT | {"roles": ["reader"]})
+    assert reader.list_hosts() == []
+    refusal(reader, ask(hints={"query": []}), errors.Forbidden)
+
+
+def test_every_call_and_plugin_is_in_the_docs():
+    docs = "".join(page.read_text() for page in PAGES)
+    calls = [name for name in dir(Client) if not name.startswith("_")]
+    groups = ("scheduler.filters", "scheduler.weighers", "scheduler.drivers")
+    plugins = [name for group in groups for name in entry_points(group=group).names]
+    assert [name for name in calls + plugins if f"`{name}" not in docs] == []
 
 
 @pytest.mark.parametrize("heading", ["Client", "Simulation", "The conductor loop", "Publisher"])
@@ -36,22 +82,31 @@ def test_a_python_example_and_its_own_assertion(heading, tmp_path, monkeypatch):
 
 def test_the_report_the_request_and_the_fleet_file():
     simulation = Simulation()
-    simulation.update_capabilities(yaml_example("docs/hosts.md", "Reports"))
+    report = yaml_example("docs/hosts.md", "Reports")
+    for name in ("gpu-01", "gpu-02"):
+        simulation.update_capabilities(report | {"name": name})
     answer = simulation.select_destinations(yaml_example("docs/calls.md", "Requests"))
-    assert answer["selections"][1]["allocations"]["gpu-01/numa0/gpu0"] == {"PGPU": 1}
+    second = answer["selections"][1]
+    assert second["allocations"][f"{second['host']}/numa0/gpu0"] == {"PGPU": 1}
     simulation.apply(yaml_example("docs/fleet.md", "The fleet file"))
     assert free(simulation, "lab-7") == 1
 
 
 def test_the_plugins(monkeypatch):
     module = types.ModuleType("site_plugins")
-    exec(example("docs/plugins.md", "A filter and a weigher"), vars(module))
+    exec(example("docs/plugins.md", "A filter, a weigher and a driver"), vars(module))
     monkeypatch.setitem(sys.modules, "site_plugins", module)
-    hosts = [host("a-hot", capabilities={"celsius": 65}), host("cool")]
+    hosts = [
+        host("hot", capabilities={"celsius": 65}, topology={"rack": "r1"}),
+        host("cool", vcpus=1, topology={"rack": "r2"}),
+        host("spare", capabilities={"spare": True}, topology={"rack": "r1"}),
+    ]
     fleet = yaml_example("docs/plugins.md", "Installing it") | {"hosts": hosts}
-    request = ask(instances=[{"properties": {"role": "db"}}, {}, {"properties": {"role": "db"}}])
+    database = {"properties": {"role": "db"}}
+    request = ask(instances=[database, {}, database], hints={"rack": "r1"})
     answer = Simulation(fleet, plugin_modules=["site_plugins"]).select_destinations(request)
-    assert hosts_of(answer) == ["cool", "a-hot", "cool"]
+    assert hosts_of(answer) == ["cool", "hot", "spare"]
+    assert answer["hints"] == {"rack": "not honored"}
 
 
 def test_every_option_is_in_the_sample_configuration_and_the_docs():
@@ -70,5 +125,5 @@ def test_links(page):
         headings = re.findall("^#+ (.*)", target, re.MULTILINE)
         assert anchor in [
             "",
-            *(re.sub("[^a-z ]", "", h.lower()).replace(" ", "-") for h in headings),
+            *(re.sub("[^a-z -]", "", h.lower()).replace(" ", "-") for h in headings),
         ]

@@ -71,7 +71,7 @@ class Scheduler(App):
         for name, command in _COMMANDS.items():
             commands.add_command(name, command)
         super().__init__(
-            "A placement scheduler for mixed GPU and CPU clouds.",
+            "A placement scheduler for mixed GPU, CPU and bare-metal clouds.",
             importlib.metadata.version("aggregate-scheduler"),
             commands,
             deferred_help=True,
