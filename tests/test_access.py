@@ -75,9 +75,22 @@ def test_a_rule_opens_a_hint_or_closes_one(ruled):
         select(tuner, hints={"different_host": "x"})
 
 
-def test_an_empty_context_has_both_roles_and_a_named_user_has_neither(ruled):
-    assert ruled("operator: role:admin").apply({})["version"] == 1
-    for context in ({"roles": ["service"]}, RequestContext(user_name="ada", overwrite=False)):
+def test_openstacks_usual_owner_rule_lets_an_owner_in_and_nobody_else(ruled):
+    rules = "release: project_id:%(project_id)s\nany_project: project_id:%(project_id)s"
+    owner = ruled(rules, TENANT)
+    select(owner, "u1")
+    for stranger in (TENANT | {"project_id": "web"}, {"user_id": "no-project"}):
+        with pytest.raises(errors.Forbidden):
+            ruled(rules, stranger).release("u1")
+    assert owner.release("u1")["released"]
+
+
+def test_an_empty_context_is_always_an_operator_and_a_named_user_is_not(ruled):
+    assert ruled("operator: role:cloud_admin").apply({})["version"] == 1
+    for context in (
+        {"roles": ["service"], "is_empty": True},
+        RequestContext(user_name="ada", overwrite=False),
+    ):
         with pytest.raises(errors.Forbidden):
             ruled("operator: role:admin", context).apply({})
 
@@ -97,6 +110,7 @@ def test_acting_for_other_projects_is_a_rule_too(ruled):
         ("apply: admin", "the rule apply: 'admin' cannot be read"),
         ("apply: role:a or", "cannot be read"),
         ("apply: rule:nobody", "the rule apply: refers to itself, or to a rule that does not"),
+        ("release: user_id:%(user_id)s", r"%\(user_id\)s is not known here"),
         ("apply: [role:a]", "must map names to rules"),
         ("apply: a\napply: b", "line 2: the key 'apply' is repeated"),
     ],

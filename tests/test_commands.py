@@ -181,7 +181,7 @@ def test_editing_the_policy(run, as_json, tmp_path):
         return errors
 
     ok(f"apply {FLEET}")
-    ok("stack create s --filter RamFilter,JsonFilter --weigher RAMWeigher=-2 --weigher CPUWeigher")
+    ok("stack create s --filter RamFilter,JsonFilter --weigher RAMWeigher=-2,CPUWeigher")
     ok("flavor create m2 --vcpus 2 --swap 512 --extra-spec gpus=1")
     ok("aggregate create lab --host cpu-01 --metadata a=1 --metadata b=2")
     assert "did you mean 'gpu-01'" in ok("aggregate add host lab GPU-01")
@@ -240,7 +240,7 @@ def test_a_hosts_life_and_a_move(run, as_json):
         (["--capability=gpu_arch s!= fermi"], ["gpu-03"]),
         (["--capability=gpus==3"], ["gpu-01"]),
         (["--capability=gpus=>= 3"], ["gpu-01"]),
-        (["--topology=zone=z1", "--free=VCPU=17", "--aggregate=gpu", "--trait=!X"], ["gpu-01"]),
+        (["--topology=zone=z1", "--free=VCPU>=17", "--aggregate=gpu", "--trait=!X"], ["gpu-01"]),
     ],
 )
 def test_searching_for_hosts(run, as_json, conditions, expected):

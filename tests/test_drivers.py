@@ -92,6 +92,17 @@ def test_bare_metal_and_hypervisors_side_by_side(metal):
     assert hosts_of(bulk) == ["m-medium", "m-large"]
 
 
+def test_a_migration_stays_on_its_kind_of_host_unless_it_is_sent(metal):
+    start(metal, "vm")
+    start(metal, "node", gpus=1)
+    metal.update_capabilities(host("kvm", gpus=1))
+    with pytest.raises(errors.NoValidHost, match="gives out whole hosts, and the instance shares"):
+        metal.begin_move("vm")
+    (row,) = metal.drain_host("m-gpu")["instances"]
+    assert "gives out shares, and the instance has a whole host" in row["why_not"]
+    assert metal.begin_move("node", {"aggregate": "default"})["host"] == "kvm"
+
+
 def test_a_node_held_whole_stays_whole_by_any_route_and_as_it_grows(metal):
     metal.create_aggregate("shared", {"hosts": "m-*", "stack": "default"})
     start(metal, "vm", aggregate="shared", force_hosts=["m-large"])

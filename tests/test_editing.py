@@ -61,8 +61,10 @@ def test_a_flavor_from_creation_to_deletion(simulation):
 
 
 def test_deleting_a_redefined_default_stack_brings_back_the_built_in_one(simulation):
-    simulation.create_stack("default", PACK)
+    simulation.apply({"stacks": {"default": PACK}})
     assert select(simulation)["host"] == "cpu01"
+    lost = simulation.policy_diff()[0]
+    assert (lost["path"], len(lost["before"]), lost["after"]) == ("stacks.default.filters", 4, [])
     simulation.delete_stack("default")
     assert select(simulation)["host"] == "gpu01"
 
@@ -74,7 +76,8 @@ def test_deleting_a_redefined_default_stack_brings_back_the_built_in_one(simulat
         ("delete_stack", ["default"], errors.InvalidPolicy, "is built in"),
         ("delete_aggregate", ["gpuu"], errors.NotFound, "did you mean 'gpu'"),
         ("get_flavor", ["default"], errors.NotFound, "no flavor is named"),
-        ("create_stack", ["pack", {}], errors.Conflict, "exists already, and differs"),
+        ("create_stack", ["pack", {}], errors.Conflict, "exists already"),
+        ("create_stack", ["default", {}], errors.Conflict, "exists already"),
         ("create_stack", ["s", {"filters": ["JsonFiltr"]}], errors.InvalidPolicy, "did you mean"),
         ("create_aggregate", ["x", {"stack": "pak"}], errors.InvalidPolicy, "did you mean 'pack'"),
         ("create_flavor", ["f", {"extra_specs": {"gpus": "< 1"}}], errors.InvalidPolicy, "gpus"),
@@ -174,8 +177,52 @@ def test_a_diff_names_each_change(simulation):
         ("stacks.s.weighers.RAMWeigher", -1, 2),
         ("aggregates.a.hosts", ["x"], ["z"]),
     ]
-    assert [entry["after"] for entry in simulation.policy_diff(2, 0)] == [None, None]
-    assert simulation.policy_diff(3) == simulation.policy_diff(0, 1) == []
+    assert [entry["after"] for entry in simulation.policy_diff(2, 1)] == [None, None]
+    assert simulation.policy_diff(3) == []
+
+
+def test_a_replaced_host_entry_shows_in_a_preview_and_a_diff_and_a_rollback_warns(simulation):
+    bare = {"hosts": [{"name": "cpu01", "topology": {"rack": "r9"}}]}
+    preview = simulation.preview(bare)["diff"]
+    assert [entry["path"] for entry in preview] == ["hosts.cpu01.inventory", "hosts.cpu01.topology"]
+    simulation.apply({"hosts": [host("cpu01", vcpus=1)]})
+    simulation.apply(bare)
+    assert simulation.policy_diff(1) == preview
+    assert simulation.policy_diff(3, 1)[0]["before"] == {"rack": "r9"}
+    (warning,) = simulation.rollback(1)["warnings"]
+    assert warning == "a rollback restores no entry under hosts, so these stay as they are: cpu01"
+    assert simulation.delete_host("cpu01")["warnings"] == []
+    assert [(one["path"], one["after"]) for one in simulation.policy_diff()] == [
+        ("hosts.cpu01", None)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("entries", "warning"),
+    [
+        ({"availability_zone": "az1"}, "a host's zone is in its topology"),
+        ({"cpu_alocation_ratio": 4}, "did you mean 'cpu_allocation_ratio'?"),
+        (
+            {"cpu_weight_multiplier": 2, "ram_weight_multiplier": 2},
+            "CPUWeigher in the stack of cpu01",
+        ),
+    ],
+)
+def test_metadata_that_would_do_nothing_is_warned_of(simulation, entries, warning):
+    (only,) = simulation.create_aggregate("a", {"hosts": "cpu01", "metadata": entries})["warnings"]
+    assert only.endswith(warning)
+    assert simulation.create_aggregate("b", {"metadata": {"cpu_ratio": 1}})["warnings"] == []
+
+
+def test_a_bound_on_what_no_host_reports_is_warned_of(simulation):
+    simulation.update_capabilities(host("cpu01", capabilities={"load": 1}))
+    bounds = [
+        {"name": "NumericCapabilityFilter", "capability": key, "max": 1}
+        for key in ("laod", "load", "gpus", "vcpus_used")
+    ]
+    assert simulation.create_stack("s", {"filters": bounds})["warnings"] == [
+        "stacks.s: no host reports 'laod' yet; did you mean 'load'?"
+    ]
 
 
 def test_a_rollback_is_a_new_version_and_enables_no_host(simulation):
@@ -214,7 +261,9 @@ def test_apply_reads_an_export_back_unchanged():
             "shut": {"accepts": {"projects": []}},
         },
         "flavors": {"1.10": {}},
-        "hosts": [host("null", instances=[], capabilities={"x": [1e-5, "1e-05", None, "TRUE"]})],
+        "hosts": [
+            host("null", instances=[], capabilities={"x": [1e-5, "1e-05", 2**53 + 1, None, "TRUE"]})
+        ],
     }
     simulation = Simulation(
         load_document((ROOT / "etc/fleet.yaml").read_bytes()), plugin_modules=[plugins.MODULE]

@@ -175,7 +175,7 @@ def test_a_decision_is_kept_for_the_stated_time():
     simulation.advance(3600)
     assert simulation.why("u1")["host"] == "a"
     simulation.advance(1)
-    with pytest.raises(errors.NotFound, match="the last 100,000 are kept, for 1 hours"):
+    with pytest.raises(errors.NotFound, match="the last 100,000 are kept, for 3,600 s"):
         simulation.why("u1")
 
 

@@ -176,6 +176,9 @@ def test_a_move_keeps_the_group_zone_hints_and_aggregate_that_it_was_placed_with
     assert (selection["host"], selection["alternates"]) == ("right", [])
     simulation.revert_move("u1")
     assert simulation.begin_move("u1", {"aggregate": None})["host"] == "outside"
+    simulation.revert_move("u1")
+    simulation.delete_aggregate("pool")
+    assert simulation.begin_move("u1")["host"] == "outside"
 
 
 def test_the_destination_can_be_swapped_for_an_alternate(simulation):

@@ -51,7 +51,7 @@ def test_a_plugin_that_raises_fails_the_call_by_name_and_leaves_nothing_claimed(
     ("entry", "cause"),
     [
         ("SameHostFiltr", "no such filter is installed; did you mean 'SameHostFilter'"),
-        ("RAMWeigher", "no such filter"),
+        ("RAMWeigher", "is a weigher, not a filter"),
         ("subprocess.Popen", "plugin_modules does not list 'subprocess'"),
         (f"{MODULE}.Path", "is not a subclass of HostFilter"),
         (f"{MODULE}.Gate", "missing 1 required positional argument: 'folder'"),

@@ -35,6 +35,9 @@ def inline(value: object, nested: bool = False) -> str:
         text = " ".join(f"{key}={inline(entry, True)}" for key, entry in value.items())
     elif isinstance(value, list):
         text = ", ".join(inline(entry, True) for entry in value)
+    elif isinstance(value, str):
+        # After a key and its =, the spec "= 1" would read as "== 1".
+        return repr(value) if nested and value.startswith("=") else value
     else:
         return f"{value:.4g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
     return f"({text})" if nested else text

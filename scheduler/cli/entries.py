@@ -166,16 +166,25 @@ class CreateStack(_Create):
         add("--file", metavar="FILE", help="the stack as in a fleet file; options override it")
         add("--driver", metavar="NAME", help="filter (the default), chance, baremetal or a plugin")
         add("--filter", action="append", metavar="NAME[,NAME...]", help="repeatable")
-        add("--weigher", action="append", metavar="NAME[=MULTIPLIER]", help="repeatable")
+        add("--weigher", action="append", metavar="NAME[=MULTIPLIER][,...]", help="repeatable")
 
     def entry(self, args: argparse.Namespace) -> Json:
         stack = read_document(args.file, InvalidPolicy) if args.file else {}
         if args.filter:
             stack["filters"] = ",".join(args.filter)
         if args.weigher:
-            weighers = (text.partition("=") for text in args.weigher)
-            stack["weighers"] = {name: times if equals else {} for name, equals, times in weighers}
+            stack["weighers"] = self._weighers(args.weigher)
         return stack | given(args, ["driver"])
+
+    def _weighers(self, options: list[str]) -> Json:
+        from scheduler.model.stacks import pasted
+
+        weighers: Json = {}
+        for name, equals, times in (text.partition("=") for o in options for text in pasted(o)):
+            if name in weighers:
+                self.usage_error(f"--weigher: {name} is given twice")
+            weighers[name] = times if equals else {}
+        return weighers
 
 
 class ListStacks(Lister):

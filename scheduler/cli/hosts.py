@@ -24,6 +24,15 @@ def _expression(text: str) -> tuple[str, str]:
     return key, spec[1:].strip() if is_pair else spec
 
 
+def _at_least(text: str) -> tuple[str, str]:
+    found = re.fullmatch(r"(\w+) *>?= *([\d.]+)", text)
+    if not found:
+        raise argparse.ArgumentTypeError(
+            f"must be a class and the least, as in PGPU=2, not {text!r}"
+        )
+    return found[1], found[2]
+
+
 class ListHosts(Lister):
     """List the hosts that meet all of the conditions given, and what is free on each."""
 
@@ -41,7 +50,13 @@ class ListHosts(Lister):
         add("--trait", action="append", default=[], metavar="[!]TRAIT", help="on any provider")
         add("--aggregate", metavar="NAME")
         add("--topology", type=pair, action="append", metavar="LEVEL=NAME", help="as in rack=r7")
-        add("--free", type=pair, action="append", metavar="CLASS=N", help="at least; as in PGPU=2")
+        add(
+            "--free",
+            type=_at_least,
+            action="append",
+            metavar="CLASS=N",
+            help="at least; as in PGPU=2",
+        )
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
         topology = grouped(args.topology)

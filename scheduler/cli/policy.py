@@ -53,6 +53,8 @@ class Apply(Edit):
     def edit(self, client: "Client", args: argparse.Namespace) -> Json:
         if args.limit is not None and not args.preview:
             self.usage_error("--limit goes with --preview")
+        if args.if_version is not None and args.preview:
+            self.usage_error("--if-version is for applying, not for --preview")
         fleet = read_document(args.file, InvalidPolicy)
         try:
             if args.preview:

@@ -11,7 +11,7 @@ from scheduler.model.specs import to_number
 Metadata = Mapping[str, frozenset[str]]
 
 TENANTS_KEY = "filter_tenant_id"
-_RATIO_KEYS = {
+RATIO_KEYS = {
     "cpu_allocation_ratio": VCPU,
     "ram_allocation_ratio": MEMORY_MB,
     "disk_allocation_ratio": DISK_GB,
@@ -28,7 +28,7 @@ def pooled(policy: Policy, aggregates: Iterable[str]) -> Metadata:
 
 
 def is_numeric(key: str) -> bool:
-    return key.endswith("_weight_multiplier") or key in (*_RATIO_KEYS, *_LIMIT_KEYS)
+    return key.endswith("_weight_multiplier") or key in (*RATIO_KEYS, *_LIMIT_KEYS)
 
 
 def smallest(metadata: Metadata, key: str, default: float) -> float:
@@ -37,7 +37,7 @@ def smallest(metadata: Metadata, key: str, default: float) -> float:
     for number in map(to_number, metadata.get(key, ())):
         if number is None or abs(number) > MAX_AMOUNT:
             return default
-        if key in _RATIO_KEYS and not 0 < number <= MAX_RATIO:
+        if key in RATIO_KEYS and not 0 < number <= MAX_RATIO:
             return default
         numbers.append(number)
     return min(numbers, default=default)
@@ -45,7 +45,7 @@ def smallest(metadata: Metadata, key: str, default: float) -> float:
 
 def ratios(metadata: Metadata) -> dict[str, float]:
     """The overcommit ratios that replace a host's own, by resource class."""
-    found = {name: smallest(metadata, key, 0) for key, name in _RATIO_KEYS.items()}
+    found = {name: smallest(metadata, key, 0) for key, name in RATIO_KEYS.items()}
     return {name: ratio for name, ratio in found.items() if ratio}
 
 

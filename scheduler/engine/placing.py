@@ -65,6 +65,8 @@ def plan(
     table = search.table
     if instances and (ignored := _ignored_hints(search, instances[0])):
         return Plan([], Refusal(ignored, for_hints=True))
+    if instances and (change := _change_of_kind(search, instances[0], own)):
+        return Plan([], Refusal(change, for_hints=False))
     placements: list[Placement] = []
     trials: list[Claim] = []
     held = {path for claim in own for path in claim.allocations}
@@ -121,6 +123,15 @@ def _ignored_hints(search: Search, instance: Instance) -> str | None:
         return None
     names = ", ".join(map(repr, ignored))
     return f"nothing reads the hint{'s' * (len(ignored) > 1)} {names}{suggest(ignored[0], known)}"
+
+
+def _change_of_kind(search: Search, instance: Instance, own: Collection[Claim]) -> str | None:
+    """A migration does not slip from metal onto a hypervisor, or back, unless it is sent there."""
+    is_whole = search.stack.driver.plugin.takes_whole_hosts
+    if instance.leaves and not instance.aggregate and any(c.whole != is_whole for c in own):
+        gives, has = ("whole hosts", "shares one") if is_whole else ("shares", "has a whole host")
+        return f"it gives out {gives}, and the instance {has}"
+    return None
 
 
 def _placement(ranking: Ranking, leaders: list[Candidate], held: Collection[str]) -> Placement:

@@ -34,7 +34,7 @@ def _io_ops(host: Host) -> int:
 
 
 #: In thousandths. These move with claims.
-_STATE: dict[str, Callable[[Host], int]] = {
+COMPUTED: dict[str, Callable[[Host], int]] = {
     "free_ram_mb": lambda host: _total(host, MEMORY_MB) - _used(host, MEMORY_MB),
     "free_disk_mb": lambda host: (_total(host, DISK_GB) - _used(host, DISK_GB)) * 1024,
     "total_usable_ram_mb": lambda host: _total(host, MEMORY_MB),
@@ -53,7 +53,7 @@ class Reading:
         self._path = tuple(name.split(":")) if isinstance(name, str) else name
         self.name = ":".join(self._path)
         #: Whether claims change it, in which case it is a number or nothing.
-        self.is_live = self.name in _STATE or self.name in table.countable
+        self.is_live = self.name in COMPUTED or self.name in table.countable
 
     @property
     def is_known(self) -> bool:
@@ -65,7 +65,7 @@ class Reading:
         if resource_class := self._table.countable.get(self.name):
             return units(host.free(resource_class))
         if self.is_live:
-            return units(_STATE[self.name](host))
+            return units(COMPUTED[self.name](host))
         value: object = {"host": host.name} | host.facts
         for step in self._path:
             if isinstance(value, str):

@@ -4,21 +4,38 @@ import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
 from scheduler.ledger.schema import policies
-from scheduler.model.history import Authorship
+from scheduler.model.history import Authorship, HostEdits, combined
 from scheduler.model.policy import Policy
+from scheduler.model.records import Changes
 
 POLICY = Codec(Policy)
+_HOST_EDITS = Codec(HostEdits)
 
 
 class Policies:
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
 
-    def add(self, version: int, body: str, authorship: Authorship | None, now: float) -> None:
-        row = {"version": version, "applied_at": now, "body": body}
-        if authorship:
-            row |= {"author": authorship.author, "summary": authorship.summary}
+    def add(self, changes: Changes, body: str, now: float) -> None:
+        assert changes.policy and changes.authorship
+        row = {
+            "version": changes.policy.version,
+            "applied_at": now,
+            "body": body,
+            "author": changes.authorship.author,
+            "summary": changes.authorship.summary,
+            "host_edits": _HOST_EDITS.encode(changes.host_edits),
+        }
         self._connection.execute(policies.insert(), row)
+
+    def host_edits(self, old: int, new: int) -> HostEdits:
+        """How the entries under `hosts:` differ between two versions, either way round."""
+        if old > new:
+            return {name: (b, a) for name, (a, b) in self.host_edits(new, old).items()}
+        version = policies.c.version
+        query = sa.select(policies.c.host_edits).where(version > old, version <= new)
+        bodies = self._connection.scalars(query.order_by(version))
+        return combined(_HOST_EDITS.decode(body) for body in bodies if body)
 
     def as_of(self, version: int | None) -> Policy | None:
         """That version, or the newest. There is none before the first edit."""

@@ -50,6 +50,7 @@ policies = sa.Table(
     _column("body", _BODY),
     _column("author", _NAME, nullable=True),
     _column("summary", _BODY, nullable=True),
+    _column("host_edits", _BODY, nullable=True),
 )
 
 hosts = sa.Table("hosts", metadata, _key("name", _NAME), _column("body", _BODY))

@@ -98,7 +98,7 @@ class Session:
         log: list[tuple[str, str]] = []
         if policy := changes.policy:
             log.append(("policy", POLICY.encode(policy)))
-            self.policies.add(policy.version, log[0][1], changes.authorship, now)
+            self.policies.add(changes, log[0][1], now)
         for kind, codec in _LOGGED.items():
             log += [(kind, codec.encode(item)) for item in getattr(changes, kind)]
 

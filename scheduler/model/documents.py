@@ -1,6 +1,7 @@
 """YAML and JSON as people write them, read and written without YAML's surprises."""
 
 import json
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -48,12 +49,12 @@ class _Dumper(yaml.SafeDumper):
 def _plain(text: str) -> object:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    number = to_number(text)
-    if number is None:
-        return text
     # A number only if it reads back the same. Numeric fields take text too.
+    if re.fullmatch("0|-?[1-9][0-9]{0,30}", text):
+        return int(text)
+    number = to_number(text)
     spellings = text, text.replace(".0e", "e")  # YAML writes 1e-05 as 1.0e-05
-    return next((n for n in (int(number), number) if str(n) in spellings), text)
+    return number if number is not None and str(number) in spellings else text
 
 
 _Loader.add_constructor(_PLAIN, lambda _, node: _plain(node.value))

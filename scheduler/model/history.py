@@ -1,10 +1,13 @@
 """Who made each version of the policy, and how two versions differ."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from scheduler.model.policy import Policy
+from scheduler.model.policy import DEFAULT, Policy
+
+#: The entries under `hosts:` that changed, as written before and after. None is no entry.
+HostEdits = dict[str, tuple[Any, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +23,24 @@ class Difference(NamedTuple):
     after: Any
 
 
-def differences(before: Policy, after: Policy) -> list[Difference]:
-    return list(_differences((), before.written(), after.written()))
+def differences(before: Policy, after: Policy, hosts: HostEdits) -> list[Difference]:
+    old, new = (
+        policy.written() | {"hosts": {name: pair[side] for name, pair in sorted(hosts.items())}}
+        for side, policy in enumerate((before, after))
+    )
+    # To define `default` is to replace the built-in stack, and should show what that loses.
+    for written, policy in ((old, before), (new, after)):
+        written["stacks"][DEFAULT] = policy.stack(DEFAULT).written()
+    return list(_differences((), old, new))
+
+
+def combined(steps: Iterable[HostEdits]) -> HostEdits:
+    """What these edits, oldest first, come to."""
+    total: HostEdits = {}
+    for step in steps:
+        for name, (before, after) in step.items():
+            total[name] = total[name][0] if name in total else before, after
+    return {name: pair for name, pair in total.items() if pair[0] != pair[1]}
 
 
 def _differences(path: tuple[str, ...], before: Any, after: Any) -> Iterator[Difference]:

@@ -153,10 +153,10 @@ def field_of(problem: ErrorDetails) -> str:
     return "".join(steps).removeprefix(".")
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """The end of an error about `name`: the nearest known name, if one is near."""
     folded = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=cutoff)
     return f"; did you mean {folded[close[0]]!r}?" if close else ""
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from scheduler.model.amounts import Allocations, Amounts
 from scheduler.model.claim import Claim
-from scheduler.model.history import Authorship
+from scheduler.model.history import Authorship, HostEdits
 from scheduler.model.policy import Policy
 from scheduler.model.report import Report
 
@@ -44,8 +44,9 @@ class Changes:
     #: It holds the whole ledger, and replaces whatever was known.
     is_snapshot: bool = False
     policy: Policy | None = None
-    #: Kept beside the policy for its history. Other workers have no use for it.
+    #: These two are kept beside the policy for its history. Other workers have no use for them.
     authorship: Authorship | None = None
+    host_edits: HostEdits = field(default_factory=dict)
     hosts: list[HostRecord] = field(default_factory=list)
     claimed: list[Claim] = field(default_factory=list)
     amended: list[Claim] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
@@ -114,6 +114,10 @@ class Report(Provider):
     def content(self) -> Self:
         """The report without its place in a sequence, for telling whether anything changed."""
         return self.model_copy(update={"boot_id": None, "seq": None})
+
+    def written(self) -> dict[str, Any]:
+        """As an entry of a fleet file."""
+        return self.model_dump(mode="json", exclude_defaults=True)
 
     def counts(self, countable: Countable) -> Amounts:
         """What the countable capabilities say is free, of the classes that have no inventory."""

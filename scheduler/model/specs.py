@@ -71,7 +71,9 @@ def parse_requirement(text: str) -> Requirement:
     if symbol in _NUMERIC and to_number(rest) is None:
         if symbol in ("<", ">", "=") and not rest[0].isspace():
             return Requirement("", (text,))  # such as "<none>": text, not a comparison
-        raise ValueError(f"{symbol!r} needs a number, not {operands[0]!r}; 's==' compares text")
+        lexical = "s==" if symbol == "=" else f"s{symbol}"
+        as_text = f"; {lexical!r} compares text"
+        raise ValueError(f"{symbol!r} needs a number, not {operands[0]!r}{as_text}")
     return Requirement(symbol, tuple(operands))
 
 

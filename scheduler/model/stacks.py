@@ -54,11 +54,12 @@ class WeigherEntry(_Entry):
     multiplier: Multiplier | None = None
 
 
-def _pasted(raw: object) -> object:
+def pasted(raw: object) -> Any:
+    """A line of nova.conf, with or without its option's name, as a list."""
     return comma_separated(_NOVA_OPTION.sub("", raw)) if isinstance(raw, str) else raw
 
 
-Filters = Annotated[tuple[PluginEntry, ...], BeforeValidator(_pasted)]
+Filters = Annotated[tuple[PluginEntry, ...], BeforeValidator(pasted)]
 
 
 class StackSpec(Value):
@@ -69,7 +70,7 @@ class StackSpec(Value):
     @field_validator("weighers", mode="before")
     @classmethod
     def _names_alone_will_do(cls, raw: object) -> object:
-        names = _pasted(raw)
+        names = pasted(raw)
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return {name: {} for name in names}
         return raw

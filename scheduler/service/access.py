@@ -1,6 +1,7 @@
 """Who may use which call and which hint, by oslo.policy rules."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from oslo_config import cfg
@@ -16,6 +17,7 @@ OPERATOR = "rule:operator"
 ANY_PROJECT = "any_project"
 
 _HINT = "hint"
+_IS_EMPTY = policy.Rules.from_dict({"": "is_empty:True"})[""]
 _DEFAULTS = {
     "operator": "role:admin or role:service",
     ANY_PROJECT: OPERATOR,
@@ -28,6 +30,8 @@ class Rules:
     def __init__(self, of_calls: Mapping[str, str], replaced: Mapping[str, str]) -> None:
         self.texts = {**_DEFAULTS, **of_calls, **replaced}
         rules = policy.Rules.from_dict(self.texts)
+        # The commands send an empty context, and no new meaning of `operator` may lock them out.
+        rules["operator"] = policy.OrCheck([rules["operator"], _IS_EMPTY])
         self._enforcer = policy.Enforcer(cfg.ConfigOpts(), rules=rules, use_conf=False)
         # oslo.policy only logs these, and a misspelt name would leave its call open.
         words = {word.strip("()") for text in self.texts.values() for word in text.split()}
@@ -37,6 +41,8 @@ class Rules:
                 raise _bad(name, f"nothing uses it{suggest(name, [*_DEFAULTS, *of_calls])}")
             if str(rules[name]).count("!") > text.count("!"):
                 raise _bad(name, f"{text!r} cannot be read")
+            if unknown := set(re.findall(r"%\((.*?)\)", text)) - {"project_id"}:
+                raise _bad(name, f"%({min(unknown)})s is not known here: only %(project_id)s is")
         try:
             self._enforcer.check_rules(raise_on_violation=True)
         except policy.InvalidDefinitionError as problem:
@@ -44,7 +50,16 @@ class Rules:
             raise _bad(names, "refers to itself, or to a rule that does not exist") from None
 
     def allow(self, rule: str, credentials: dict[str, Any]) -> bool:
-        return bool(self._enforcer.enforce(rule, {}, credentials))
+        # Whose an instance is, is for `any_project` to judge. For the rest, it is the caller's.
+        own = credentials.get("project_id") if rule != ANY_PROJECT else None
+        return bool(self._enforcer.enforce(rule, {"project_id": own} if own else {}, credentials))
+
+    def misspelt_hints(self, hints: Collection[str]) -> Iterator[str]:
+        """A hint's rule may be for a plugin that is elsewhere, so a near miss is only suspect."""
+        for rule in self.texts:
+            scope, _, name = rule.partition(":")
+            if scope == _HINT and name and name not in hints and (slip := suggest(name, hints)):
+                yield f"no stack here has a hint for the rule {rule}{slip}"
 
 
 class Access:
@@ -57,6 +72,7 @@ class Access:
             **raw,
             "user_id": context.user_id or context.user,
             # As on any OpenStack bus, only the cloud's own services send an empty context.
+            "is_empty": context.is_empty,
             "roles": ["admin", "service"] if context.is_empty else list(context.roles),
         }
         self._verdicts: dict[str, bool] = {}

@@ -1,34 +1,58 @@
 """Warns of what is valid in a fleet file, but may not be what its author meant."""
 
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
 from scheduler.engine import metadata
 from scheduler.engine.membership import Membership, is_pattern
+from scheduler.engine.readings import COMPUTED
+from scheduler.model.amounts import Countable
 from scheduler.model.parsing import suggest
 from scheduler.model.policy import Fleet, Policy
+from scheduler.model.records import HostRecord
+from scheduler.model.report import Report
+from scheduler.model.stacks import StackSpec
 from scheduler.service.nova_names import short_name
 
 _NAMES_SHOWN = 5
 _ISOLATION = "AggregateMultiTenancyIsolation"
+#: The metadata that does nothing unless a stack lists the plugin that reads it.
+_READ_BY = {
+    metadata.TENANTS_KEY: _ISOLATION,
+    "instance_type": "AggregateTypeAffinityFilter",
+    "max_instances_per_host": "AggregateNumInstancesFilter",
+    "max_io_ops_per_host": "AggregateIoOpsFilter",
+    "cpu_weight_multiplier": "CPUWeigher",
+    "disk_weight_multiplier": "DiskWeigher",
+    "gpu_weight_multiplier": "GPUWeigher",
+    "io_ops_weight_multiplier": "IoOpsWeigher",
+    "num_instances_weight_multiplier": "NumInstancesWeigher",
+    "ram_weight_multiplier": "RAMWeigher",
+}
 
 
-def advise(fleet: Fleet, before: Policy, after: Policy, known: Sequence[str]) -> list[str]:
+def advise(
+    fleet: Fleet, before: Policy, after: Policy, known: Sequence[HostRecord], countable: Countable
+) -> list[str]:
     """`known` are the hosts that there were before the file."""
-    hosts = {*known, *(entry.name for entry in fleet.hosts)}
+    names = {record.name for record in known}
+    hosts = names | {entry.name for entry in fleet.hosts}
+    reports = [*fleet.hosts, *(one for r in known for one in (r.declared, r.report) if one)]
     return [
-        *_unknown_hosts(fleet, hosts),
-        *_unreadable_numbers(fleet, after),
-        *_idle_weighers(fleet),
-        *_reach(before, after, set(known), hosts),
+        *_unknown_hosts(fleet, before, hosts),
+        *_odd_metadata(fleet, after),
+        *_odd_stacks(fleet, reports, countable),
+        *_consequences(before, after, names, hosts),
     ]
 
 
-def _unknown_hosts(fleet: Fleet, known: set[str]) -> Iterator[str]:
+def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[str]:
     folded = {name.lower() for name in known}
     lists = {f"aggregates.{name}.hosts": a.hosts for name, a in fleet.aggregates.items()}
-    for field, entries in (lists | {"disabled": tuple(fleet.disabled)}).items():
+    lifted = {name for name in before.disabled if fleet.disabled.get(name, "") is None}
+    disabled = tuple(name for name in fleet.disabled if name not in lifted)
+    for field, entries in (lists | {"disabled": disabled}).items():
         unknown = [
             entry
             for entry in entries
@@ -43,64 +67,96 @@ def _unknown_hosts(fleet: Fleet, known: set[str]) -> Iterator[str]:
             yield f"{field}: not known yet: {some(first)}{suggest(first[0], known)}"
 
 
-def _unreadable_numbers(fleet: Fleet, policy: Policy) -> Iterator[str]:
+def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
+    meaningful = [*_READ_BY, *metadata.RATIO_KEYS]
     for name, aggregate in fleet.aggregates.items():
         own = metadata.pooled(policy, [name])
         for key, value in aggregate.metadata.items():
-            if metadata.is_numeric(key) and math.isnan(metadata.smallest(own, key, math.nan)):
+            field = f"aggregates.{name}.metadata.{key}"
+            if key == "availability_zone":
+                yield f"{field}: makes no zone here; a host's zone is in its topology"
+            elif _family(key) not in meaningful:
+                if slip := suggest(key, meaningful, cutoff=0.9):
+                    yield f"{field}: has no meaning of its own{slip}"
+            elif metadata.is_numeric(key) and math.isnan(metadata.smallest(own, key, math.nan)):
                 yield (
-                    f"aggregates.{name}.metadata.{key}: {value!r} is not a usable number, "
+                    f"{field}: {value!r} is not a usable number, "
                     "so no aggregate sets that for its hosts"
                 )
 
 
-def _idle_weighers(fleet: Fleet) -> Iterator[str]:
+def _odd_stacks(fleet: Fleet, reports: Sequence[Report], countable: Countable) -> Iterator[str]:
     for name, stack in fleet.stacks.items():
         if stack.driver.name == "chance" and stack.weighers:
             yield f"stacks.{name}.weighers: the driver chance pays no heed to them"
+        for plugin, options in _plugins(stack):
+            if plugin.startswith("NumericCapability") and reports:
+                known = {*COMPUTED, *countable, *(k for one in reports for k in one.capabilities)}
+                key = str(options.get("capability")).partition(":")[0]
+                if key not in known:
+                    yield f"stacks.{name}: no host reports {key!r} yet{suggest(key, known)}"
 
 
-def _reach(before: Policy, after: Policy, known: Set[str], hosts: Set[str]) -> Iterator[str]:
+def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str]) -> Iterator[str]:
     if (before.aggregates, before.stacks) == (after.aggregates, after.stacks):
         return
-    was, now = _Reach(before), _Reach(after)
-    if opened := [host for host in sorted(known) if not _covers(was.of(host), now.of(host))]:
+    was, now = _Effects(before), _Effects(after)
+    opened = [host for host in sorted(known) if not _covers(was.reach(host), now.reach(host))]
+    if opened:
         yield f"more projects can now reach {some(opened)}"
-    if unkept := [host for host in sorted(hosts) if now.is_unkept(host)]:
-        yield f"{metadata.TENANTS_KEY} needs {_ISOLATION} in the stack of {some(unkept)}"
+    unread: dict[str, list[str]] = {}
+    for host in sorted(hosts):
+        for key in now.unread(host) - was.unread(host):
+            unread.setdefault(key, []).append(host)
+    for key, names in sorted(unread.items()):
+        yield f"{key} needs {_READ_BY[key]} in the stack of {some(names)}"
 
 
-class _Reach:
-    """Which projects can reach a host, under one policy."""
+class _Effects:
+    """What one policy comes to for a host."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._membership = Membership(policy)
+        self._listed = {
+            name: {plugin for plugin, _ in _plugins(policy.stack_of(name)[1])}
+            for name in policy.governing
+        }
 
-    def of(self, host: str) -> set[str]:
-        """Patterns for those projects."""
+    def reach(self, host: str) -> set[str]:
+        """Patterns for the projects that can reach it."""
         reach: set[str] = set()
         for name in self._governing(host):
             accepts = self._policy.aggregate(name).accepts
             patterns = {"*"} if not accepts or accepts.projects is None else set(accepts.projects)
-            if (tenants := self._tenants(host)) and self._isolates(name):
+            tenants = metadata.tenants(self._metadata(host))
+            if tenants and _ISOLATION in self._listed[name]:
                 patterns = {one for one in tenants if _covers(patterns, {one})}
             reach |= patterns
         return reach
 
-    def is_unkept(self, host: str) -> bool:
-        """Whether it is marked for some projects, but nothing keeps it for them."""
-        return bool(self._tenants(host)) and not all(map(self._isolates, self._governing(host)))
+    def unread(self, host: str) -> set[str]:
+        """The keys of its metadata that one of its stacks lacks the plugin for."""
+        keys = _READ_BY.keys() & map(_family, self._metadata(host))
+        stacks = [self._listed[name] for name in self._governing(host)]
+        return {key for key in keys if any(_READ_BY[key] not in listed for listed in stacks)}
 
-    def _governing(self, host: str) -> Iterator[str]:
-        return filter(self._policy.governs, self._membership.of(host))
+    def _governing(self, host: str) -> frozenset[str]:
+        return self._membership.of(host).intersection(self._listed)
 
-    def _tenants(self, host: str) -> set[str]:
-        return metadata.tenants(self._membership.metadata(self._membership.of(host)))
+    def _metadata(self, host: str) -> metadata.Metadata:
+        return self._membership.metadata(self._membership.of(host))
 
-    def _isolates(self, aggregate: str) -> bool:
-        filters = self._policy.stack_of(aggregate)[1].filters
-        return any(short_name(entry.name) == _ISOLATION for entry in filters)
+
+def _plugins(stack: StackSpec) -> list[tuple[str, Mapping[str, object]]]:
+    """Each filter and weigher, with its options."""
+    filters = [(entry.name, entry.options) for entry in stack.filters]
+    weighers = [(entry.plugin or key, entry.options) for key, entry in stack.weighers.items()]
+    return [(short_name(name), options) for name, options in filters + weighers]
+
+
+def _family(key: str) -> str:
+    return metadata.TENANTS_KEY if key.startswith(metadata.TENANTS_KEY) else key
 
 
 def _covers(old: set[str], new: set[str]) -> bool:

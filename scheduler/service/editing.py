@@ -4,24 +4,23 @@ An edit is a function of the policy, worked out again under the ledger's lock. S
 edit at once each build on the other.
 """
 
-import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oslo_log import log
 
 from scheduler.engine.accounting import with_declaration
-from scheduler.errors import Conflict, InvalidPolicy, Unavailable
+from scheduler.errors import Conflict, InvalidPolicy
 from scheduler.model.amounts import Countable
-from scheduler.model.history import Authorship, differences
-from scheduler.model.parsing import Name, parse
-from scheduler.model.policy import Fleet, Policy
+from scheduler.model.history import Authorship, HostEdits
+from scheduler.model.parsing import parse
+from scheduler.model.policy import SECTIONS, Fleet, Policy
 from scheduler.model.records import Changes, HostRecord
-from scheduler.model.stacks import StackSpec
 from scheduler.service.advice import advise, some
-from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
+from scheduler.service.registry import Call
 from scheduler.service.replica import Replica
+from scheduler.service.vetting import check_stacks
 from scheduler.service.views import Json
 
 LOG = log.getLogger(__name__)
@@ -51,6 +50,7 @@ def edit(
 ) -> Json:
     """`propose` runs with the service locked, and refuses by raising."""
     replica = call.core.replica
+    countable = replica.settings.countable_capabilities
     check(call, propose)
     with call.core.lock:
         with call.transaction() as transaction:
@@ -67,11 +67,15 @@ def edit(
                 changes.policy = policy.model_copy(update={"version": before.version + 1})
                 summary = f"{action}: {_changed(before, policy, changes)}"
                 changes.authorship = Authorship(call.context.author, summary)
-            known = [host.name for host in replica.table.hosts]
+                blanks = map(HostRecord, changes.removed)
+                changes.host_edits = host_edits(replica, [*changes.hosts, *blanks])
+            known = [
+                host.record for host in replica.table.hosts if host.name not in changes.removed
+            ]
         after = replica.policy
     if authorship := changes.authorship:
         LOG.info("Policy version %d, by %s: %s", after.version, authorship.author, summary)
-    warnings = [*proposal.warnings, *advise(proposal.fleet, before, after, known)]
+    warnings = [*proposal.warnings, *advise(proposal.fleet, before, after, known, countable)]
     return {"version": after.version, "warnings": warnings}
 
 
@@ -81,14 +85,7 @@ def check(call: Call, propose: Callable[[Policy], Edit]) -> None:
         before = call.core.replica.policy
         proposal = propose(before)
     after = before.updated(proposal.fleet, proposal.dropped)
-    users: dict[str, list[str]] = {name: after.users_of(name) for name in proposal.fleet.stacks}
-    for aggregate in sorted(after.governing):
-        name = after.stack_of(aggregate)[0]
-        is_new = aggregate not in before.governing or before.stack_of(aggregate)[0] != name
-        if is_new and name not in proposal.fleet.stacks:
-            users.setdefault(name, []).append(aggregate)
-    for name, aggregates in users.items():
-        _check_where_it_runs(call, name, after.stack(name), aggregates)
+    check_stacks(call, before, after, proposal.fleet.stacks)
 
 
 def described(replica: Replica, fleet: Fleet) -> list[HostRecord]:
@@ -105,25 +102,15 @@ def described(replica: Replica, fleet: Fleet) -> list[HostRecord]:
     return [record for name, record in records.items() if record != replica.record(name)]
 
 
-@declare(BETWEEN_WORKERS)
-def check_stack(call: Call, name: Name, stack: StackSpec) -> None:
-    """Can this worker load the stack?"""
-    call.core.stacks.build(name, stack)
-
-
-def _check_where_it_runs(call: Call, name: str, stack: StackSpec, users: list[str]) -> None:
-    """A stack's plugins may be installed only on the workers of the aggregates that use it."""
-    core, is_checked = call.core, False
-    if elsewhere := {aggregate for aggregate in users if not core.serves(aggregate)}:
-        with core.lock:
-            workers = [w for w in core.replica.workers() if w.is_up(core.replica.clock())]
-        topics = {min(theirs) for w in workers if (theirs := elsewhere.intersection(w.topics))}
-        for topic in sorted(topics):
-            with contextlib.suppress(Unavailable):
-                call.forward(topic, "check_stack", name=name, stack=stack.written())
-                is_checked = True
-    if not is_checked or any(map(core.serves, users)):
-        check_stack(call, name, stack)
+def host_edits(replica: Replica, records: Iterable[HostRecord]) -> HostEdits:
+    pairs = {
+        record.name: (replica.record(record.name).declared, record.declared) for record in records
+    }
+    return {
+        name: (old and old.written(), new and new.written())
+        for name, (old, new) in pairs.items()
+        if old != new
+    }
 
 
 def _delete(replica: Replica, changes: Changes, name: str) -> None:
@@ -139,7 +126,10 @@ def _delete(replica: Replica, changes: Changes, name: str) -> None:
 
 
 def _changed(before: Policy, after: Policy, changes: Changes) -> str:
-    entries = {".".join(difference.path[:2]): None for difference in differences(before, after)}
+    entries = []
+    for section in (*SECTIONS, "disabled"):
+        old, new = getattr(before, section), getattr(after, section)
+        entries += [f"{section}.{name}" for name in old | new if old.get(name) != new.get(name)]
     hosts = [*(record.name for record in changes.hosts), *changes.removed]
     return some([*entries, *(f"hosts.{name}" for name in hosts)])
 

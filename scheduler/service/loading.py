@@ -36,6 +36,9 @@ def find(kind: str, name: str, plugin_modules: Collection[str]) -> Any:
     elif instead := nova_names.INSTEAD.get(kind, {}).get(name):
         raise InvalidPolicy(f"cannot be honoured here; use {instead}")
     elif not module:
+        for other in _BASES.keys() - {kind}:
+            if name in importlib.metadata.entry_points(group=f"scheduler.{other}s").names:
+                raise InvalidPolicy(f"is a {other}, not a {kind}")
         known = installed.names | always_done
         raise InvalidPolicy(f"no such {kind} is installed{suggest(name, known)}")
     elif module not in plugin_modules:

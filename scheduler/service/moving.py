@@ -8,6 +8,7 @@ from scheduler.engine.hints import OVERRIDES
 from scheduler.errors import InvalidRequest
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.parsing import Value, parse
+from scheduler.model.policy import Policy
 from scheduler.model.request import Instance, Request
 
 
@@ -15,7 +16,7 @@ class _Arguments(Value):
     request: Request
 
 
-def move_request(source: Claim, given: Mapping[str, Any]) -> Request:
+def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Request:
     """The request for a move. What `given` leaves out stays as it was."""
     was = Origin.of(source).instance
     members = given.get("instances") or [{}]
@@ -33,7 +34,8 @@ def move_request(source: Claim, given: Mapping[str, Any]) -> Request:
         "strict_hints": was.strict_hints,
     }
     # Another flavor, or a chosen host, may well belong in another aggregate.
-    if not (given.get("flavor") or members[0].get("flavor") or given.get("force_hosts")):
+    says_where = given.get("flavor") or members[0].get("flavor") or given.get("force_hosts")
+    if not says_where and was.aggregate in policy.aggregate_names:
         kept["aggregate"] = was.aggregate
     member = {"uuid": was.uuid, "properties": was.properties, **members[0]}
     asked = {"request": {**kept, **given, "instances": [member]}}

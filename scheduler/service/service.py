@@ -90,10 +90,13 @@ class Service:
         """What is amiss with the aggregates served, each with its log level."""
         core = self._core
         with core.lock:
-            missing = core.aggregates - core.replica.policy.aggregate_names
-            return dict.fromkeys(core.review().values(), log.ERROR) | {
-                f"aggregate {name!r} does not exist yet": log.WARNING for name in missing
-            }
+            policy, problems = core.replica.policy, core.review()
+            warnings = [
+                f"aggregate {name!r} does not exist yet"
+                for name in core.aggregates - policy.aggregate_names
+            ]
+            warnings += self._rules.misspelt_hints(core.stacks.hint_names())
+        return dict.fromkeys(problems.values(), log.ERROR) | dict.fromkeys(warnings, log.WARNING)
 
     def announce(self, name: str, topics: Collection[str]) -> None:
         """Tell `status` that this worker listens for these aggregates, if that is news or due."""

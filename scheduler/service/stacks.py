@@ -39,20 +39,27 @@ class Stacks:
                 raise Unavailable(f"aggregate {aggregate!r} cannot be served: {problem}") from None
         return built[1]
 
+    def hint_names(self) -> set[str]:
+        """Those of the stacks that have been in service."""
+        return {hint.name for _, stack in self._built.values() for hint in stack.hints}
+
     def build(self, name: str, spec: StackSpec, field: str | None = None) -> Stack:
         """Raises InvalidPolicy for a plugin that is missing, or that refuses its options."""
-        field = field or f"stacks.{name}"
-        with _at(f"{field}.driver.{spec.driver.name}"):
-            (driver,) = self._parts("driver", spec.driver)
+        problems = _Problems(field or f"stacks.{name}")
+        drivers: list[Part[Any]] = []
         filters: list[Part[Any]] = []
-        for entry in spec.filters:
-            with _at(f"{field}.filters.{entry.name}"):
-                filters += self._parts("filter", entry)
         weighers: list[tuple[Part[Any], float]] = []
+        with problems.at(f"driver.{spec.driver.name}"):
+            drivers += self._parts("driver", spec.driver)
+        for entry in spec.filters:
+            with problems.at(f"filters.{entry.name}"):
+                filters += self._parts("filter", entry)
         for key, weigher in spec.weighers.items():
-            with _at(f"{field}.weighers.{key}"):
+            with problems.at(f"weighers.{key}"):
                 weighers += self._weighers(key, weigher)
-        return Stack(name, driver, tuple(filters), tuple(weighers))
+        if problems.found:
+            raise InvalidPolicy("; ".join(problems.found))
+        return Stack(name, drivers[0], tuple(filters), tuple(weighers))
 
     def _with_filters(self, name: str, spec: StackSpec, filters: object) -> Stack:
         try:
@@ -95,11 +102,18 @@ def _in_the_hints(problem: str) -> InvalidRequest:
     return InvalidRequest(f"request.hints.{problem}")
 
 
-@contextlib.contextmanager
-def _at(field: str) -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as problem:
-        is_plain = type(problem) in (InvalidPolicy, ValueError)
-        cause = problem if is_plain else f"{type(problem).__name__}: {problem}"
-        raise InvalidPolicy(f"{field}: {cause}") from problem
+class _Problems:
+    """Gathers them, so that a pasted list of filters can be mended in one go."""
+
+    def __init__(self, stack: str) -> None:
+        self._stack = stack
+        self.found: list[str] = []
+
+    @contextlib.contextmanager
+    def at(self, field: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as problem:
+            is_plain = type(problem) in (InvalidPolicy, ValueError)
+            cause = problem if is_plain else f"{type(problem).__name__}: {problem}"
+            self.found.append(f"{self._stack}.{field}: {cause}")

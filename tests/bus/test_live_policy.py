@@ -1,5 +1,6 @@
 """Policy that changes under running workers."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 from scheduler import errors
 from tests.support.plugins import MODULE
-from tests.support.shapes import ask, governed, host, refusal, select
+from tests.support.shapes import TENANT, ask, governed, host, refusal, select
 from tests.support.waiting import wait_until
 
 STACKS = {"spread": {"weighers": {"RAMWeigher": 1}}, "pack": {"weighers": {"RAMWeigher": -1}}}
@@ -130,3 +131,15 @@ def test_hints_moves_drains_previews_and_why_work_on_whichever_worker_takes_them
         ]
         with pytest.raises(errors.InvalidPolicy, match="No module named 'local_plugins'"):
             client.update_aggregate("plain", {"stack": "own"})
+    for name in ("unused", "unused too"):
+        client.create_stack(name, fleet["stacks"]["own"])
+
+
+def test_sighup_rereads_the_access_rules_and_a_misspelt_hint_is_noticed(cloud, tmp_path):
+    worker, tenant = cloud.worker(), cloud.connect(context=TENANT)
+    with pytest.raises(errors.Forbidden):
+        tenant.list_hosts()
+    (tmp_path / "policy.yaml").write_text("list_hosts: '@'\nhint:diferent_host: '!'")
+    worker.send_signal(signal.SIGHUP)
+    worker.wait_for("for the rule hint:diferent_host; did you mean 'different_host'?")
+    assert tenant.list_hosts() == []

@@ -24,7 +24,7 @@ def why(call: Call, id: Name) -> Json:
         settings = replica.settings
         raise NotFound(
             f"no decision is on record for the instance or request {id!r}; the last "
-            f"{settings.max_decisions:,} are kept, for {settings.decision_retention / 3600:g} hours"
+            f"{settings.max_decisions:,} are kept, for {settings.decision_retention:,.0f} s"
         )
     view = _view(found[0], choices, id, sees_hosts=call.access.allows("explain"))
     return view | {"earlier": [_headline(decision) for decision in found[1:]]}

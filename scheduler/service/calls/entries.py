@@ -158,8 +158,10 @@ def _create(call: Call, section: str, name: str, entry: object) -> Json:
 
     def propose(policy: Policy) -> Edit:
         # The same entry again is a repeat of this call.
-        if name in getattr(policy, section) and policy.updated(fleet, ()) != policy:
-            raise Conflict(f"{kind} {name!r} exists already, and differs")
+        if name in _names(policy, section) and policy.updated(fleet, ()) != policy:
+            raise Conflict(
+                f"{kind} {name!r} exists already: use apply, or --replace, to replace it"
+            )
         return Edit(fleet)
 
     return edit(call, f"create_{kind}", propose)
@@ -186,7 +188,11 @@ def _delete(call: Call, section: str, name: str) -> Json:
     return edit(call, f"delete_{kind}", propose)
 
 
+def _names(policy: Policy, section: str) -> set[str]:
+    return {*getattr(policy, section), *(() if section == "flavors" else [DEFAULT])}
+
+
 def _check_exists(policy: Policy, section: str, name: str) -> None:
-    known = {*getattr(policy, section), *(() if section == "flavors" else [DEFAULT])}
+    known = _names(policy, section)
     if name not in known:
         raise NotFound(f"no {section[:-1]} is named {name!r}{suggest(name, known)}")

@@ -60,7 +60,7 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
         instances = sorted({claim.instance_uuid for claim in host.claims.values()})
         if instances and not release_claims:
             raise Conflict(
-                f"{name} has claims, for {some(instances)}: move them, or ask for their release"
+                f"{name} has claims, for {some(instances)}: move them, or use --release-claims"
             )
         aggregates = {
             key: aggregate.model_copy(
@@ -71,7 +71,8 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
         }
         is_reporting = host.record.report and not host.record.down
         warning = f"{name} was still reporting: if its agent runs on, it returns as a new host"
-        fleet = Fleet.model_validate({"aggregates": aggregates, "disabled": {name: False}})
+        disabled = {name: False} if name in policy.disabled else {}
+        fleet = Fleet.model_validate({"aggregates": aggregates, "disabled": disabled})
         return Edit(fleet, deleted_host=name, warnings=[warning] if is_reporting else [])
 
     return edit(call, "delete_host", propose)
@@ -95,7 +96,9 @@ def _turn(claim: Claim) -> tuple[list[int], str]:
 
 def _next_home(rehearsal: Rehearsal, claim: Claim, draw: str) -> Json:
     try:
-        aggregate, placements = rehearsal.place(move_request(claim, {}), draw, claim)
+        aggregate, placements = rehearsal.place(
+            move_request(rehearsal.table.policy, claim, {}), draw, claim
+        )
     except SchedulerError as problem:
         return _row(claim.instance_uuid, why=str(problem))
     rehearsal.keep(placements)

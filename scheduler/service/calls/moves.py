@@ -20,10 +20,10 @@ LOG = log.getLogger(__name__)
 @declare(ANYONE)
 def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None = None) -> Json:
     with call.core.lock:
-        own = own_claims(call, instance_uuid)
+        own, policy = own_claims(call, instance_uuid), call.core.replica.policy
     if not own:
         raise no_claim(instance_uuid, None)
-    asked = move_request(own[0], request or {})
+    asked = move_request(policy, own[0], request or {})
     # An operator's own project does not rub off on an instance that has none.
     meant = as_meant(call, asked).model_copy(update={"project_id": asked.project_id})
     answer = decide(call, meant, source=own[0].id)

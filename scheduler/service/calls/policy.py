@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scheduler.errors import NotFound
-from scheduler.model.history import differences
+from scheduler.model.history import HostEdits, differences
 from scheduler.model.parsing import Limit
 from scheduler.model.policy import Fleet, Policy
 from scheduler.service.access import OPERATOR
@@ -24,7 +24,7 @@ def export(call: Call) -> Json:
     with call.core.lock:
         policy = call.core.replica.policy
         entries = [host.record.declared for host in call.core.replica.table.hosts]
-    hosts = [entry.model_dump(mode="json", exclude_defaults=True) for entry in entries if entry]
+    hosts = [entry.written() for entry in entries if entry]
     return policy.written() | {"hosts": sorted(hosts, key=lambda entry: entry["name"])}
 
 
@@ -42,7 +42,7 @@ def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
 def policy_diff(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
     after = _version(call, new)
     before = _version(call, max(0, after.version - 1) if old is None else old)
-    return difference_views(differences(before, after))
+    return difference_views(differences(before, after, _host_edits(call, before, after)))
 
 
 @declare(OPERATOR)
@@ -51,16 +51,31 @@ def rollback(call: Call, version: Limit, if_version: Limit | None = None) -> Jso
     old = _version(call, version)
     fleet = Fleet(stacks=old.stacks, aggregates=old.aggregates, flavors=old.flavors)
 
+    edits = _host_edits(call, old, _version(call, None))
+    redescribed = sorted(name for name, (before, after) in edits.items() if before and after)
+
     def propose(policy: Policy) -> Edit:
-        hosts = sorted(policy.disabled.keys() ^ old.disabled.keys())
-        warning = "a rollback enables and disables no host, so these stay as they are: "
-        return Edit(fleet, policy.entries(), warnings=[warning + some(hosts)] if hosts else [])
+        left_alone = {
+            "enables and disables no host": sorted(policy.disabled.keys() ^ old.disabled.keys()),
+            "restores no entry under hosts": redescribed,
+        }
+        warnings = [
+            f"a rollback {what}, so these stay as they are: {some(hosts)}"
+            for what, hosts in left_alone.items()
+            if hosts
+        ]
+        return Edit(fleet, policy.entries(), warnings=warnings)
 
     return edit(call, f"rollback to {version}", propose, if_version)
 
 
 def applying(fleet: Fleet, prune: bool) -> Callable[[Policy], Edit]:
     return lambda policy: Edit(fleet, policy.entries() if prune else ())
+
+
+def _host_edits(call: Call, before: Policy, after: Policy) -> HostEdits:
+    with call.core.lock, call.core.replica.ledger.session() as session:
+        return session.policies.host_edits(before.version, after.version)
 
 
 def _version(call: Call, version: int | None) -> Policy:

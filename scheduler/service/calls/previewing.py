@@ -15,7 +15,7 @@ from scheduler.model.request import Request
 from scheduler.service.access import OPERATOR
 from scheduler.service.advice import advise
 from scheduler.service.calls.policy import applying
-from scheduler.service.editing import check, described, read_fleet
+from scheduler.service.editing import check, described, host_edits, read_fleet
 from scheduler.service.registry import Call, declare
 from scheduler.service.rehearsal import Rehearsal, Snapshot, handed_over
 from scheduler.service.views import Json, difference_views
@@ -32,6 +32,7 @@ def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> 
     with call.core.lock:
         today = Snapshot.of(replica)
         records = described(replica, given)
+        edits, countable = host_edits(replica, records), replica.table.countable
         with replica.ledger.session() as session:
             decisions = replica.decisions(session).recent("select_destinations", limit)
     policy = today.policy.updated(given, propose(today.policy).dropped)
@@ -43,8 +44,8 @@ def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> 
     replays = zip(decisions, _replay(today, decisions), _replay(proposed, decisions), strict=True)
     return {
         "version": today.policy.version,
-        "diff": difference_views(differences(today.policy, policy)),
-        "warnings": advise(given, today.policy, policy, [record.name for record in today.records]),
+        "diff": difference_views(differences(today.policy, policy, edits)),
+        "warnings": advise(given, today.policy, policy, today.records, countable),
         "replayed": len(decisions),
         "changes": [change for replay in replays for change in _changes(*replay)],
     }

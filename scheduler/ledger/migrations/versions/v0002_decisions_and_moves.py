@@ -12,6 +12,7 @@ down_revision = "0001"
 def upgrade() -> None:
     op.add_column("policies", sa.Column("author", NAME))
     op.add_column("policies", sa.Column("summary", BODY))
+    op.add_column("policies", sa.Column("host_edits", BODY))
     op.add_column("claims", sa.Column("move", sa.String(16)))
     op.add_column(
         "claims", sa.Column("whole", sa.Boolean, nullable=False, server_default=sa.false())
