@@ -57,8 +57,8 @@ SCHEDULER = [
         default=100_000,
         min=1,
         max=10**15,
-        help="The most decisions that are kept, counting one for each instance of a request. Past "
-        "it the oldest go first. Each takes about 2 KB.",
+        help="The most decisions that are kept, counting one for each instance placed. Past it "
+        "the oldest go first.",
     ),
     cfg.IntOpt(
         "broadcast_queue_length",

@@ -224,6 +224,9 @@ def test_a_hosts_life_and_a_move(run, as_json):
     for finish, left in {"revert": "gpu-02", "confirm": "gpu-01"}.items():
         assert as_json("move", "begin", "u1")["host"] == "gpu-01"
         assert as_json("move", finish, "u1")["host"] == left
+    grown = as_json("move", "begin", "u1", "--vcpus=4")["allocations"]
+    assert {name for amounts in grown.values() for name in amounts} >= {"PGPU", "MEMORY_MB"}
+    run("move", "revert", "u1")
     run("host", "delete", "gpu-02")
     run("host", "enable", "gpu-03")
     run("host", "disable", "cpu-01", "--reason=fan")

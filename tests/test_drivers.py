@@ -115,3 +115,14 @@ def test_a_node_held_whole_stays_whole_by_any_route_and_as_it_grows(metal):
             select(metal, vcpus=vcpus, ram=0, aggregate="shared", force_hosts=["m-medium"])
     metal.release("whole")
     assert free(metal, "m-medium") == 4
+
+
+@pytest.mark.parametrize("counted", [0, 1, 2])
+def test_a_whole_node_that_counts_its_gpus_has_no_more_than_before(counted):
+    simulation = stacked([], driver="baremetal")
+    node = host("node", vcpus={"total": 8, "allocation_ratio": 4})
+    simulation.update_capabilities(node | {"capabilities": {"gpus": 2}, "instances": []})
+    assert start(simulation, "u1")["allocations"]["node"]["VCPU"] == 8
+    simulation.update_capabilities(node | {"capabilities": {"gpus": counted}, "instances": ["u1"]})
+    simulation.release("u1")
+    assert free(simulation, "node") == 2

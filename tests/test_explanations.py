@@ -208,7 +208,7 @@ def test_a_preview_shows_what_would_land_elsewhere_and_changes_nothing(spread):
     assert outcomes(preview) == {uuid: "elsewhere" for uuid in real if real[uuid] != real["u0"]}
     for change in preview["changes"]:
         assert change["before"]["host"] == real[change["instance_uuid"]]
-        assert change["after"] == {"host": real["u0"], "aggregate": "default"}
+        assert change["after"] == {"host": real["u0"], "aggregate": "default", "whole": False}
     assert everything() == before
 
 
@@ -239,6 +239,34 @@ def test_in_a_preview_an_instance_that_has_gone_gives_its_room_back():
     changes = simulation.preview({"disabled": {"a": "fan"}}, prune=True)["changes"]
     assert [change["outcome"] for change in changes] == ["elsewhere"] * 3 + ["refused"]
     assert "no flavor is named 'm1'" in changes[-1]["why"]
+
+
+def test_a_preview_holds_the_room_of_past_instances_for_as_long_as_they_did(ledger, connect):
+    client = connect(ledger)
+    client.apply({"hosts": [host("a", vcpus=4)]})
+    for batch in ("ab", "c", "de"):
+        for uuid in batch:
+            start(client, uuid)
+            client.begin_move(uuid, {"resize": {"memory_mb": 1}})
+            client.confirm_move(uuid)
+        for uuid in batch:
+            client.release(uuid)
+    quarter = {"aggregates": {"default": {"metadata": {"cpu_allocation_ratio": 0.25}}}}
+    assert outcomes(client.preview(quarter)) == {"b": "refused", "e": "refused"}
+
+
+def test_a_preview_shows_an_instance_that_would_take_its_whole_host():
+    simulation = Simulation({"hosts": [host("a")]})
+    select(simulation, "u1")
+    (change,) = simulation.preview({"stacks": {"default": {"driver": "baremetal"}}})["changes"]
+    assert (change["before"]["whole"], change["after"]["whole"]) == (False, True)
+
+
+def test_a_large_refusal_does_not_crowd_out_the_record():
+    simulation = Simulation({"hosts": [host("a")]}, max_decisions=100)
+    select(simulation, "u1")
+    refusal(simulation, ask(*map(str, range(1000)), vcpus=99))
+    assert [simulation.why(uuid)["outcome"] for uuid in ("u1", "999")] == ["placed", "refused"]
 
 
 def test_a_preview_checks_the_file_as_apply_does(spread):

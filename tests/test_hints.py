@@ -179,3 +179,20 @@ def test_a_tenant_neither_sees_nor_uses_the_administrators_hints(connect, sqlite
 def test_a_plugins_hints_are_checked_with_its_stack(hint, cause):
     with pytest.raises(errors.InvalidPolicy, match=cause):
         stacked([], filters=[{"name": f"{MODULE}.Declaring", "hint": hint}])
+
+
+def test_a_tenant_cannot_take_an_administrators_override_to_other_hosts(connect, sqlite_ledger):
+    operator, tenant = connect(sqlite_ledger), connect(sqlite_ledger, context=TENANT)
+    operator.apply(
+        {
+            "hosts": [host("open"), host("bank", capabilities={"floor": 9})],
+            "stacks": {"default": {"filters": ["AggregateMultiTenancyIsolation"]}},
+            "aggregates": {"kept": {"hosts": "bank", "metadata": {"filter_tenant_id": "bank"}}},
+        }
+    )
+    low = {"name": "NumericCapabilityFilter", "capability": "floor", "max": 1, "if_missing": "pass"}
+    select(operator, "u1", project_id="ml", hints={"filters": [low]})
+    operator.apply({"hosts": [host("bank")]})
+    with pytest.raises(errors.NoValidHost, match="kept for other projects"):
+        tenant.claim_alternate("u1", "bank")
+    assert operator.claim_alternate("u1", "bank")["host"] == "bank"

@@ -114,6 +114,43 @@ def test_a_shrinking_instance_holds_its_old_size_until_that_is_confirmed():
     assert free(simulation, "lone", "VCPU") == 6
 
 
+def test_a_resize_changes_only_what_it_names_and_a_whole_flavor_warns_of_what_it_drops(simulation):
+    resized = simulation.begin_move("u1", {"resize": {"vcpus": 4, "extra_specs": {"x:y": 1}}})
+    assert resized["allocations"] == {"a": {"PGPU": 1, "VCPU": 4, "MEMORY_MB": 1024}}
+    simulation.revert_move("u1")
+    assert simulation.begin_move("u1", {"flavor": {"vcpus": 4}})["warnings"] == [
+        "the new flavor has no MEMORY_MB, PGPU, which the instance has now"
+    ]
+
+
+@pytest.mark.parametrize(("old", "new", "seen"), [(4, 6, 4), (4, 6, 6), (6, 2, 6), (6, 2, 2)])
+def test_a_node_may_report_either_size_during_a_resize_in_place(old, new, seen):
+    simulation = Simulation({"hosts": [host("lone", vcpus=8)]})
+    start(simulation, "u1", vcpus=old)
+    simulation.begin_move("u1", {"resize": {"vcpus": new}})
+    simulation.update_capabilities(host("lone", vcpus=8, used={"VCPU": seen}, instances=["u1"]))
+    assert free(simulation, "lone", "VCPU") == 2
+
+
+def test_a_move_whose_instance_is_at_neither_end_shows_as_orphaned(simulation):
+    def orphans_after_reports(**listed):
+        for _ in range(2):
+            simulation.advance(300)
+            for name, instances in listed.items():
+                simulation.update_capabilities(host(name, gpus=1, instances=instances))
+        return [claim["move"] for claim in simulation.list_claims(orphans=True)]
+
+    simulation.begin_move("u1")
+    assert orphans_after_reports(a=["u1"], b=[]) == []
+    assert orphans_after_reports(a=[], b=[]) == ["source", "destination"]
+
+
+def test_once_a_migration_is_over_the_old_host_is_like_any_other(simulation):
+    simulation.begin_move("u1")
+    simulation.confirm_move("u1")
+    assert simulation.claim_alternate("u1", "a")["host"] == "a"
+
+
 def test_a_resize_in_place_keeps_its_device():
     cards = [{"name": f"gpu{n}", "inventory": {"PGPU": 1}} for n in range(2)]
     simulation = Simulation({"hosts": [host("h", children=cards)]})
@@ -154,6 +191,8 @@ def test_a_refused_move_changes_nothing_and_can_be_asked_about(simulation):
         ({"count": 2}, errors.InvalidRequest, "a move is for one instance"),
         ({"instances": [{"uuid": "u2"}]}, errors.InvalidRequest, "is not 'u1'"),
         ({"flavour": "x"}, errors.InvalidRequest, "request.flavour: unknown key; did you mean"),
+        ({"resize": {"vcpus": 2}, "flavor": "m1"}, errors.InvalidRequest, "not both"),
+        ({"resize": {"vcpu": 2}}, errors.InvalidRequest, "did you mean 'vcpus'"),
         (ask(vcpus=2), errors.Conflict, "is in another move"),
     ],
 )
@@ -175,7 +214,12 @@ def test_a_move_keeps_the_group_zone_hints_and_aggregate_that_it_was_placed_with
     selection = simulation.begin_move("u1")
     assert (selection["host"], selection["alternates"]) == ("right", [])
     simulation.revert_move("u1")
-    assert simulation.begin_move("u1", {"aggregate": None})["host"] == "outside"
+    nulls = dict.fromkeys(["flavor", "group", "aggregate", "project_id", "hints", "count"])
+    assert simulation.begin_move("u1", nulls)["host"] == "right"
+    simulation.revert_move("u1")
+    assert simulation.begin_move("u1", {"hints": {"odd": 1}})["host"] == "right"
+    simulation.revert_move("u1")
+    assert simulation.begin_move("u1", {"hints": {"different_host": None}})["host"] == "foe"
     simulation.revert_move("u1")
     simulation.delete_aggregate("pool")
     assert simulation.begin_move("u1")["host"] == "outside"

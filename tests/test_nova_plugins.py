@@ -102,6 +102,19 @@ def test_the_builds_of_one_request_count_as_io_ops_but_earlier_claims_do_not():
         simulation.select_destinations(ask(count=2))
 
 
+def test_an_absurd_reading_harms_only_its_own_host():
+    hosts = [host("odd", capabilities={"num_io_ops": 1e306}), host("sane")]
+    assert passing(stacked(hosts, filters=["IoOpsFilter"], weighers=["IoOpsWeigher"]), ask()) == [
+        "sane"
+    ]
+
+
+def test_a_flavor_compares_a_bounded_number_of_capabilities():
+    specs = {f"capabilities:k{number}": 1 for number in range(41)}
+    error = refusal(Simulation({"hosts": [host("a")]}), ask(specs=specs), errors.InvalidRequest)
+    assert "more than 40 capabilities" in str(error)
+
+
 def test_metadata_follows_the_policy_as_it_changes():
     simulation = stacked(
         [host("a", gpus=1), host("b", gpus=1)],
@@ -215,6 +228,7 @@ def test_a_json_query(queried, query, expected):
         ('[["="], 1]', "is no operator"),
         ('[">", "$v"]', "needs two operands"),
         (["in", *range(500)], "more than 200 terms"),
+        (["or", *(f"$cpu.{n}" for n in range(41))], "more than 40 variables"),
         ("[" * 5000, "recursion"),
         ('["=", "$vcpus_used", 1' + "0" * 400 + "]", "too large"),
         (7, "not of type"),

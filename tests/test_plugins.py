@@ -108,3 +108,9 @@ def test_a_driver_orders_the_hosts_and_may_leave_some_out():
 def test_a_driver_cannot_offer_a_host_twice():
     simulation = stacked([host("a")], driver=f"{MODULE}.Stutter")
     assert "each at most once" in str(refusal(simulation, ask(), errors.SchedulerError))
+
+
+def test_a_plugin_that_misdeclares_its_extra_specs_is_named():
+    simulation = stacked([host("a")], filters=[f"{MODULE}.Misdeclared"])
+    failure = refusal(simulation, ask(specs={"x": 1}), errors.SchedulerError)
+    assert str(failure).startswith(f"{MODULE}.Misdeclared failed: TypeError")

@@ -39,6 +39,7 @@ class ListClaims(Lister):
         "host",
         "aggregate",
         "state",
+        "claimed_at",
         "expires_at",
         "project_id",
         "allocations",

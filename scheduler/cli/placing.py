@@ -24,14 +24,14 @@ class Select(Lister):
 
 
 class BeginMove(ShowOne):
-    """Claim a destination for an instance: to resize it, or with no flavor to migrate it."""
+    """Claim a destination to resize or migrate an instance to. Options say what changes."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
         add_request_arguments(parser, for_a_move=True)
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return _warned(self, client.begin_move(args.instance, request_of(args)))
+        return _warned(self, client.begin_move(args.instance, request_of(args, for_a_move=True)))
 
 
 class _OnAMove(ShowOne):

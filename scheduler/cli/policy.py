@@ -30,9 +30,14 @@ def _difference(difference: Json) -> str:
 def _change(change: Json) -> str:
     if change["outcome"] == "unknown":
         return f"{change['instance_uuid']}: not replayed: {change['why']}"
-    before = change["before"]["host"] if change["before"] else "refused"
-    after = change["after"]["host"] if change["after"] else f"refused: {change['why']}"
-    return f"{change['instance_uuid']}: {before} -> {after}"
+    why = f": {change['why']}" if change["why"] else ""
+    return (
+        f"{change['instance_uuid']}: {_place(change['before'])} -> {_place(change['after'])}{why}"
+    )
+
+
+def _place(placed: Json | None) -> str:
+    return f"{'all of ' * placed['whole']}{placed['host']}" if placed else "refused"
 
 
 class Apply(Edit):

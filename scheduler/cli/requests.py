@@ -68,7 +68,7 @@ def flavor_of(args: argparse.Namespace, from_file: Json) -> Json:
     return from_file | given(args, _SIZES) | {"extra_specs": specs}
 
 
-def request_of(args: argparse.Namespace) -> Json:
+def request_of(args: argparse.Namespace, for_a_move: bool = False) -> Json:
     request = read_document(args.file, InvalidRequest) if args.file else {}
     request |= given(args, _FIELDS)
     if args.flavor:
@@ -77,7 +77,8 @@ def request_of(args: argparse.Namespace) -> Json:
         flavor = request.get("flavor") or {}
         if not isinstance(flavor, dict):
             raise InvalidRequest("a flavor is given by name, or by --vcpus and the like, not both")
-        request["flavor"] = flavor_of(args, flavor)
+        # For a move, these options say only what changes.
+        request["resize" if for_a_move and not flavor else "flavor"] = flavor_of(args, flavor)
     if args.instances:
         request["instances"] = [{"uuid": uuid} for uuid in args.instances]
     if args.hint:

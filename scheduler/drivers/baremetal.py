@@ -10,6 +10,7 @@ from scheduler.engine.conditions import enough
 from scheduler.engine.driver import ColumnDriver
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
+from scheduler.engine.stock import Stock
 from scheduler.engine.table import HostTable
 from scheduler.engine.ties import Lots
 from scheduler.model.amounts import SIZE_PARTS, Allocations, Amounts, size_of
@@ -42,17 +43,20 @@ class BareMetalDriver(ColumnDriver):
     def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
         allocations: Allocations = {}
         for stock in host.stocks.values():
-            if stock.free:
-                allocations.setdefault(stock.path, {})[stock.resource_class] = stock.free
+            if usable := _usable(stock):
+                allocations.setdefault(stock.path, {})[stock.resource_class] = usable
         return allocations
 
 
-def _physical(host: Host) -> Amounts:
+def _usable(stock: Stock) -> int:
     """Metal cannot be overcommitted."""
+    return 0 if stock.fault else min(stock.physical, stock.capacity)
+
+
+def _physical(host: Host) -> Amounts:
     amounts: Amounts = {}
     for stock in host.stocks.values():
-        usable = 0 if stock.fault else min(stock.physical, stock.capacity)
-        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + usable
+        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + _usable(stock)
     return amounts
 
 

@@ -30,14 +30,13 @@ def with_broadcast(
 ) -> HostRecord:
     """The record after the host, which has `claims`, broadcast `report`."""
     counts = report.counts(countable)
-    claims = _surely_held(claims)
     if report.instances is None:
         included = [claim for claim in claims if claim.state == "active"]
         counted = {name: max(free, record.counted.get(name, 0)) for name, free in counts.items()}
     else:
         listed = set(report.instances)
         included = [claim for claim in claims if claim.instance_uuid in listed]
-        counted = {name: free + _total(included, name) for name, free in counts.items()}
+        counted = {name: _capacity(included, name, free) for name, free in counts.items()}
 
     # A count that one report leaves out is not forgotten.
     counted = record.counted | counted
@@ -55,7 +54,7 @@ def with_broadcast(
 def with_absences(
     record: HostRecord, claims: Collection[Claim], now: float, grace: float
 ) -> HostRecord:
-    """The record noting the active claims that its report, which came `now`, leaves out."""
+    """The record noting the lasting claims that its report, which came `now`, leaves out."""
     listed = record.report and record.report.instances
     unlisted = {}
     if listed is not None:
@@ -63,36 +62,23 @@ def with_absences(
         unlisted = {
             claim.id: record.unlisted.get(claim.id, now)
             for claim in claims
-            if claim.state == "active"
-            and not claim.is_moving
-            and claim.instance_uuid not in present
+            if (claim.state == "active" or claim.is_moving) and claim.instance_uuid not in present
         }
     orphans = frozenset(key for key, since in unlisted.items() if now - since >= grace)
     return replace(record, unlisted=unlisted, orphans=orphans)
 
 
-def _surely_held(claims: Collection[Claim]) -> list[Claim]:
-    """Of an instance that is being resized in place, only what it has in both sizes.
-
-    The node does not say which size it counted, and the larger would explain away other use.
-    """
-    ends = {(claim.instance_uuid, claim.move): claim for claim in claims if claim.is_moving}
-    held = []
-    for claim in claims:
-        source, new = (ends.get((claim.instance_uuid, end)) for end in ("source", "destination"))
-        if not (source and new):
-            held.append(claim)
-        elif claim is source:
-            common: Allocations = {}
-            for path, name, amount in source.parts():
-                both = min(amount, new.allocations.get(path, {}).get(name, 0))
-                common.setdefault(path, {})[name] = both
-            held.append(replace(source, allocations=common))
-    return held
-
-
-def _total(claims: list[Claim], wanted: str) -> int:
-    return sum(amount for claim in claims for _, name, amount in claim.parts() if name == wanted)
+def _capacity(listed: list[Claim], wanted: str, free: int) -> int:
+    """How many a node has, that counts `free` and lists these claims' instances. Never too many."""
+    sizes: dict[str, list[int]] = {}
+    for claim in listed:
+        amount = sum(amount for _, name, amount in claim.parts() if name == wanted)
+        if claim.whole:
+            # It holds all that there are, whether or not the node counts them as in use.
+            return max(free, amount)
+        sizes.setdefault(claim.instance_uuid, []).append(amount)
+    # An instance that is being resized in place has two sizes, and the node counted only one.
+    return free + sum(map(min, sizes.values()))
 
 
 def _dated(old: HostRecord, new: HostRecord, countable: Countable, revision: int) -> HostRecord:

@@ -140,7 +140,7 @@ def _placement(ranking: Ranking, leaders: list[Candidate], held: Collection[str]
     return Placement(
         instance=ranking.instance,
         host=host.name,
-        allocations=stack.driver.plugin.allocate(host, ranking.demand, held),
+        allocations=stack.allocate(host, ranking.demand, held),
         whole=stack.driver.plugin.takes_whole_hosts,
         alternates=tuple(leader.host.name for leader in leaders[1:]),
         hints=stack.outcomes(host, ranking.instance),

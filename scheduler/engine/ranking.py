@@ -74,7 +74,7 @@ class Ranking:
         checks = [
             *conditions.eligibility(table, instance),
             *stack.checks(table, instance),
-            *((CAPACITY, check) for check in stack.driver.plugin.room(table, self.demand)),
+            *((CAPACITY, check) for check in stack.room(table, self.demand)),
         ]
         self.checks: list[tuple[Constraint, Check]] = [
             (constraint, check)
@@ -120,7 +120,7 @@ class Ranking:
 
     def _vetoes(self, host: Host) -> Iterator[Veto]:
         stack, instance = self.search.stack, self.instance
-        if name := stack.driver.plugin.misfit(host, self.demand):
+        if name := stack.misfit(host, self.demand):
             amount = units(self.demand[name])
             why = f"with enough {name} in total, but not in pieces that make {amount}"
             yield Veto(host, Constraint(CAPACITY, name), why)

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 from scheduler.engine.columns import Coded, Mask, Numbers
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
-from scheduler.model.amounts import DISK_GB, MEMORY_MB, ONE, VCPU, units
+from scheduler.model.amounts import DISK_GB, MAX_AMOUNT, MEMORY_MB, ONE, VCPU, units
 from scheduler.model.specs import parse_requirement, to_number
 
 #: A capability's key, and then the keys inside it.
 Path = tuple[str, ...]
+
+#: How many one filter may read for a request. They must all fit in the table's cache of columns.
+MAX_READINGS = 40
 
 
 def _total(host: Host, resource_class: str) -> int:
@@ -30,6 +33,7 @@ def _used(host: Host, resource_class: str) -> int:
 def _io_ops(host: Host) -> int:
     # As in Nova, each instance placed earlier in the same request is one more build.
     reported = to_number(str(host.facts.get("num_io_ops"))) or 0
+    reported = max(-MAX_AMOUNT, min(reported, MAX_AMOUNT))
     return round((reported + sum(claim.state == "trial" for claim in host.claims.values())) * ONE)
 
 
@@ -66,7 +70,9 @@ class Reading:
             return units(host.free(resource_class))
         if self.is_live:
             return units(COMPUTED[self.name](host))
-        value: object = {"host": host.name} | host.facts
+        if self.name == "host":
+            return host.facts.get("host", host.name)
+        value: object = host.facts
         for step in self._path:
             if isinstance(value, str):
                 # Nova's nodes send nested capabilities, such as cpu_info, as JSON text.
@@ -106,6 +112,9 @@ class Reading:
         return self.numbers() if self.is_live else self._coded().objects("value", json.loads)
 
     def _coded(self) -> Coded[str]:
+        if not self.is_known:
+            # Callers choose the names, and each new column costs a pass over the fleet.
+            return self._table.facts("nothing", lambda _: "null")
         # As JSON, since a list cannot be hashed, and 1 and true must stay apart.
         return self._table.facts(("reading", self._path), lambda host: json.dumps(self.of(host)))
 

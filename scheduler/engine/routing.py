@@ -1,6 +1,6 @@
 """Which aggregates a request tries, and in what order."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -22,6 +22,12 @@ class Route:
     dead_end: str = ""
     #: Narrows each aggregate to the hosts that are also in this one.
     label: str | None = None
+
+    def refusal(self, causes: Mapping[str, str]) -> str:
+        """The message, given why each aggregate refused."""
+        return (
+            "; ".join(f"aggregate {name!r}: {why}" for name, why in causes.items()) or self.dead_end
+        )
 
     def scope(self, table: HostTable, aggregate: str) -> Mask:
         members = table.members(aggregate)

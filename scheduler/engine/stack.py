@@ -1,7 +1,7 @@
 """A stack: the plugins that serve an aggregate, ready to run."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -22,6 +22,7 @@ from scheduler.engine.plugins import (
 from scheduler.engine.table import HostTable
 from scheduler.engine.ties import Lots
 from scheduler.errors import InvalidRequest, SchedulerError
+from scheduler.model.amounts import Allocations, Amounts
 from scheduler.model.request import Instance
 
 P = TypeVar("P", bound=Plugin, covariant=True)
@@ -105,6 +106,25 @@ class Stack:
                 share = np.where(unknown, np.minimum(factor, 0), share)
             shares[part.name] = share
         return shares
+
+    def reads_extra_spec(self, key: str, table: HostTable) -> bool:
+        for part in self.parts:
+            with _blame(part.name):
+                if part.plugin.reads_extra_spec(key, table):
+                    return True
+        return False
+
+    def room(self, table: HostTable, demand: Amounts) -> list[Check]:
+        with _blame(self.driver.name):
+            return list(self.driver.plugin.room(table, demand))
+
+    def misfit(self, host: Host, demand: Amounts) -> str | None:
+        with _blame(self.driver.name):
+            return self.driver.plugin.misfit(host, demand)
+
+    def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
+        with _blame(self.driver.name):
+            return self.driver.plugin.allocate(host, demand, held)
 
     def turns(
         self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance

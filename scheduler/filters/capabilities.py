@@ -7,12 +7,13 @@ import numpy as np
 
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check, ColumnFilter
-from scheduler.engine.readings import Reading
+from scheduler.engine.readings import MAX_READINGS, Reading
 from scheduler.engine.table import HostTable
+from scheduler.errors import InvalidRequest
 from scheduler.model.flavor import counted_class
 from scheduler.model.parsing import Name, Number
 from scheduler.model.request import Instance
-from scheduler.model.specs import capability_path, parse_requirement, to_number
+from scheduler.model.specs import parse_requirement, to_number
 
 
 class ComputeCapabilitiesFilter(ColumnFilter):
@@ -24,15 +25,18 @@ class ComputeCapabilitiesFilter(ColumnFilter):
         return key.startswith("capabilities:") or (":" not in key and Reading(table, key).is_known)
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        for key, spec in instance.flavor.extra_specs.items():
-            if self.reads_extra_spec(key, table) and (path := capability_path(key)):
-                reading = Reading(table, path)
-                yield Check(
-                    reading.matching(spec),
-                    f"without {reading.name} {spec!r}",
-                    _Mismatch(reading, repr(spec), parse_requirement(spec).is_numeric),
-                    reading.name,
-                )
+        specs = instance.flavor.extra_specs
+        keys = [key for key in specs if self.reads_extra_spec(key, table)]
+        if len(keys) > MAX_READINGS:
+            raise InvalidRequest(f"request.flavor: compares more than {MAX_READINGS} capabilities")
+        for key in keys:
+            reading, spec = Reading(table, key.removeprefix("capabilities:")), specs[key]
+            yield Check(
+                reading.matching(spec),
+                f"without {reading.name} {spec!r}",
+                _Mismatch(reading, repr(spec), parse_requirement(spec).is_numeric),
+                reading.name,
+            )
 
 
 class NumericCapabilityFilter(ColumnFilter):

@@ -10,7 +10,7 @@ import numpy as np
 
 from scheduler.engine.columns import Mask
 from scheduler.engine.plugins import Check, ColumnFilter
-from scheduler.engine.readings import Reading
+from scheduler.engine.readings import MAX_READINGS, Reading
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
 from scheduler.model.request import Instance
@@ -47,6 +47,7 @@ class _Query:
     def __init__(self, table: HostTable) -> None:
         self._table = table
         self._terms = 0
+        self._names: set[str] = set()
 
     def holds(self, query: object) -> Mask:
         if not isinstance(query, list):
@@ -82,6 +83,9 @@ class _Query:
             return self.holds(raw)
         if not (isinstance(raw, str) and raw.startswith("$")):
             return np.array(raw, object)
+        self._names.add(raw)
+        if len(self._names) > MAX_READINGS:
+            raise ValueError(f"has more than {MAX_READINGS} variables")
         path = tuple(raw[1:].split("."))
         # Nova keeps what a node adds under `stats`.
         is_scoped = len(path) > 1 and path[0] in ("stats", "capabilities")

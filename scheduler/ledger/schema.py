@@ -82,7 +82,7 @@ claims = sa.Table(
     _column("group_name", _NAME, nullable=True),
 )
 
-#: `number` counts the instances decided on so far, which is what bounds the record.
+#: `number` rises by each decision's size, which is what bounds the record.
 decisions = sa.Table(
     "decisions",
     metadata,
@@ -102,6 +102,8 @@ choices = sa.Table(
     _key("number", sa.BigInteger),
     _key("instance_uuid", _NAME),
     _column("body", _BODY, nullable=True),
+    # The newest decision's number when the instance's last claim ended.
+    _column("ended_after", sa.BigInteger, nullable=True),
     sa.Index("choices_by_instance", "instance_uuid"),
 )
 

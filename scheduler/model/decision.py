@@ -1,7 +1,7 @@
 """The record of a decision, which `why` shows and a preview replays."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 # pydantic needs this one before Python 3.12.
 from typing_extensions import TypedDict
@@ -64,3 +64,10 @@ class Decision:
 
 #: Each instance of a decision, with its choice unless it was refused.
 Choices = dict[str, Choice | None]
+
+
+class Replay(NamedTuple):
+    number: int
+    decision: Decision
+    #: For each instance, the last decision's number while it was there, or None if it still is.
+    ends: dict[str, int | None]

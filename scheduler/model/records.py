@@ -25,7 +25,7 @@ class HostRecord:
     appeared: dict[str, dict[str, int]] = field(default_factory=dict)
     #: It is disabled until an operator first enables it.
     awaits_enabling: bool = False
-    #: Since when its reports have left out the instance of each of these active claims.
+    #: Since when its reports have left out the instance of each of these claims.
     unlisted: dict[str, float] = field(default_factory=dict)
     #: Those of them that it has kept leaving out.
     orphans: frozenset[str] = frozenset()

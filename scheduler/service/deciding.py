@@ -6,15 +6,22 @@ from dataclasses import dataclass, replace
 from oslo_log import log
 
 from scheduler.engine.hints import worst
-from scheduler.engine.placing import Placement, Refusal, nearest_miss, plan
+from scheduler.engine.placing import plan
 from scheduler.engine.ranking import Search
-from scheduler.errors import Conflict, HintNotHonored, NoValidHost, SchedulerError
+from scheduler.errors import Conflict
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
-from scheduler.model.request import Instance, Request, new_id
-from scheduler.service.moving import leaving
+from scheduler.model.request import Request
+from scheduler.service.moving import given_up, leaving
 from scheduler.service.orders import Order, step, unread_specs, walk
+from scheduler.service.outcomes import (
+    as_destination,
+    new_decision,
+    pending_claim,
+    refusal_error,
+    refused_attempt,
+)
 from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.replica import Replica
 from scheduler.service.views import Json, selection
@@ -78,63 +85,11 @@ def decide(call: Call, request: Request, source: str | None = None) -> Json:
 
 
 @declare(BETWEEN_WORKERS)
-def attempt(
+def decide_here(
     call: Call, request: Request, version: int, tried: list[Attempt], source: Name | None = None
 ) -> Json:
     goal = Goal(request.fingerprints(), source)
     return step(call, request, version, lambda order, at: _attempt(call, order, goal, at, tried))
-
-
-def pending(replica: Replica, placement: Placement, aggregate: str, origin: Origin) -> Claim:
-    now = replica.clock()
-    return replace(
-        placement.trial(),
-        id=new_id(),
-        state="pending",
-        starts_at=now,
-        expires_at=now + replica.settings.claim_timeout,
-        aggregate=aggregate,
-        revision=replica.revision,
-        origin=origin.encode(),
-    )
-
-
-def as_destination(claim: Claim) -> Claim:
-    return replace(claim, move="destination", expires_at=None)
-
-
-def refused(
-    search: Search, aggregate: str, instances: list[Instance], refusal: Refusal, own: list[Claim]
-) -> Attempt:
-    # For several instances it takes a whole plan for each guess, which is left to `explain`.
-    miss = nearest_miss(search, instances, refusal, own) if len(instances) == 1 else None
-    return Attempt(
-        aggregate=aggregate,
-        stack=search.stack.name,
-        refusal=refusal.text,
-        for_hints=refusal.for_hints,
-        funnel=refusal.funnel,
-        nearest_miss=miss,
-    )
-
-
-def decision(call: Call, name: str, project_id: str | None, request: Json) -> Decision:
-    """The start of a decision's record."""
-    replica = call.core.replica
-    return Decision(
-        request_id=call.context.request_id,
-        call=name,
-        decided_at=replica.clock(),
-        project_id=project_id,
-        policy_version=replica.policy.version,
-        request=request,
-        draw=call.core.draw,
-    )
-
-
-def refusal_error(record: Decision, request_id: str) -> SchedulerError:
-    kind = HintNotHonored if any(one["for_hints"] for one in record.tried) else NoValidHost
-    return kind(f"{record.refusal} (request {request_id})")
 
 
 def _visit(call: Call, order: Order, goal: Goal) -> Json:
@@ -144,15 +99,15 @@ def _visit(call: Call, order: Order, goal: Goal) -> Json:
         if core.serves(aggregate):
             outcome = _attempt(call, order, goal, aggregate, tried)
         else:
-            outcome = order.forward(call, aggregate, "attempt", tried=tried, source=goal.source)
+            outcome = order.forward(call, aggregate, "decide_here", tried=tried, source=goal.source)
         if "answer" in outcome:
             return dict(outcome["answer"])
         tried.append(outcome["refused"])
 
-    causes = "; ".join(f"aggregate {one['aggregate']!r}: {one['refusal']}" for one in tried)
+    refusal = order.route.refusal({one["aggregate"]: one["refusal"] for one in tried})
     with core.lock, call.transaction() as transaction:
         order.check_policy(core.replica.table)
-        record = replace(_record(call, order, goal, tried), refusal=causes or order.route.dead_end)
+        record = replace(_record(call, order, goal, tried), refusal=refusal)
         decisions = core.replica.decisions(transaction.session)
         request_id = decisions.add(record, dict.fromkeys(goal.fingerprints))
     raise refusal_error(record, request_id)
@@ -197,15 +152,17 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
         waiting = [leaving(instance, own[0]) for instance in waiting]
     planned = plan(search, waiting, replica.settings.max_alternates, own)
     if planned.refusal:
-        return refused(search, aggregate, waiting, planned.refusal, own)
+        return refused_attempt(search, aggregate, waiting, planned.refusal, own)
 
     warnings = tuple(unread_specs(search, aggregate, instances))
+    if own:
+        warnings += tuple(given_up(instances[0], own[0]))
     chosen = _Chosen(search, held, {}, {})
     for placement in planned.placements:
         instance = placement.instance
         fingerprint = goal.fingerprints[instance.uuid]
         origin = Origin(instance, fingerprint, placement.alternates, placement.hints, warnings)
-        claim = pending(replica, placement, aggregate, origin)
+        claim = pending_claim(replica, placement, aggregate, origin)
         chosen.new[instance.uuid] = as_destination(claim) if own else claim, origin
         chosen.choices[instance.uuid] = placement.choice
     return chosen
@@ -213,7 +170,7 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
 
 def _record(call: Call, order: Order, goal: Goal, tried: list[Attempt]) -> Decision:
     request = order.request
-    begun = decision(call, goal.call_name, request.project_id, request.to_json())
+    begun = new_decision(call, goal.call_name, request.project_id, request.to_json())
     return replace(begun, tried=tried)
 
 

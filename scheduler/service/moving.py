@@ -4,47 +4,67 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from pydantic import Field
+
 from scheduler.engine.hints import OVERRIDES
 from scheduler.errors import InvalidRequest
 from scheduler.model.claim import Claim, Origin
-from scheduler.model.parsing import Value, parse
+from scheduler.model.flavor import Flavor
+from scheduler.model.parsing import Properties, Value, parse
 from scheduler.model.policy import Policy
-from scheduler.model.request import Instance, Request
+from scheduler.model.request import Count, Instance, Request
 
 
 class _Arguments(Value):
     request: Request
 
 
+class _Changes(Value, extra="allow"):
+    """The keys of a move's request that are not simply those of any request."""
+
+    #: What changes in the flavor that the instance has.
+    resize: Properties | None = None
+    hints: Properties = Field(default_factory=dict)
+    count: Count = 1
+    instances: tuple[dict[str, Any], ...] = ({},)
+
+
 def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Request:
     """The request for a move. What `given` leaves out stays as it was."""
     was = Origin.of(source).instance
-    members = given.get("instances") or [{}]
-    if not (isinstance(members, list) and len(members) == 1 and isinstance(members[0], Mapping)):
-        raise InvalidRequest("request.instances: a move is for one instance")
-    if given.get("count") not in (None, 1, "1"):
-        raise InvalidRequest("request.count: a move is for one instance")
+    changes = parse(_Changes, given, lambda problem: InvalidRequest(f"request.{problem}"))
+    if changes.count != 1 or len(changes.instances) != 1:
+        raise InvalidRequest("request: a move is for one instance")
+    rest, member = _present(changes.model_extra or {}), _present(changes.instances[0])
+    has_flavor = "flavor" in rest or "flavor" in member
+    if changes.resize and has_flavor:
+        raise InvalidRequest("request: give flavor or resize, not both")
+    hints = {name: value for name, value in was.hints.items() if name not in OVERRIDES}
     kept = {
-        "flavor": was.flavor,
+        "flavor": _resized(was.flavor, changes.resize) if changes.resize else was.flavor,
         "image": {"id": was.image_id, "properties": was.image_properties},
         "project_id": was.project_id,
         "availability_zone": was.availability_zone,
         "group": was.group,
-        "hints": {name: value for name, value in was.hints.items() if name not in OVERRIDES},
+        "hints": hints | changes.hints,
         "strict_hints": was.strict_hints,
+        "instances": [{"uuid": was.uuid, "properties": was.properties} | member],
     }
     # Another flavor, or a chosen host, may well belong in another aggregate.
-    says_where = given.get("flavor") or members[0].get("flavor") or given.get("force_hosts")
-    if not says_where and was.aggregate in policy.aggregate_names:
+    if not (has_flavor or rest.get("force_hosts")) and was.aggregate in policy.aggregate_names:
         kept["aggregate"] = was.aggregate
-    member = {"uuid": was.uuid, "properties": was.properties, **members[0]}
-    asked = {"request": {**kept, **given, "instances": [member]}}
-    request = parse(_Arguments, asked, InvalidRequest).request
+    request = parse(_Arguments, {"request": kept | rest}, InvalidRequest).request
     if request.instances and request.instances[0].uuid != was.uuid:
         raise InvalidRequest(f"request.instances[0].uuid: is not {was.uuid!r}, which is to move")
     if was.project_id and request.project_id != was.project_id:
         raise InvalidRequest("request.project_id: a move cannot change it")
     return request
+
+
+def given_up(instance: Instance, source: Claim) -> list[str]:
+    """A flavor is whole, so one that names only what grows asks for none of the rest."""
+    lost = sorted(Origin.of(source).instance.demand.keys() - instance.demand.keys())
+    return [f"the new flavor has no {', '.join(lost)}, which the instance has now"] if lost else []
 
 
 def leaving(instance: Instance, source: Claim) -> Instance:
@@ -53,3 +73,14 @@ def leaving(instance: Instance, source: Claim) -> Instance:
     new, old = (flavor.model_copy(update={"name": None}) for flavor in flavors)
     is_migration = new == old and not instance.force_hosts
     return replace(instance, leaves=source.host) if is_migration else instance
+
+
+def _present(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _resized(flavor: Flavor, changes: Mapping[str, Any]) -> dict[str, Any]:
+    resized = flavor.model_dump() | _present(changes)
+    if isinstance(specs := changes.get("extra_specs"), Mapping):
+        resized["extra_specs"] = _present(flavor.extra_specs | dict(specs))
+    return resized

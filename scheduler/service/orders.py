@@ -124,5 +124,5 @@ def unread_specs(search: Search, aggregate: str, instances: Sequence[Instance]) 
         for key in sorted(keys)
         if not counted_class(key, table.countable)
         and not (accepts and key in accepts.extra_specs)
-        and not any(part.plugin.reads_extra_spec(key, table) for part in search.stack.parts)
+        and not search.stack.reads_extra_spec(key, table)
     ]

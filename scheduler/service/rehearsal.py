@@ -48,7 +48,7 @@ class Rehearsal:
         self, request: Request, draw: str, source: Claim | None = None
     ) -> tuple[str, list[Placement]]:
         """The aggregate and the hosts that a request, or a move from `source`, would get."""
-        order, refusals = Order.of(self.table, request), []
+        order, causes = Order.of(self.table, request), {}
         for aggregate in order.route.aggregates:
             search, instances = order.search(self.table, self._stacks, aggregate, draw)
             if source:
@@ -56,13 +56,14 @@ class Rehearsal:
             planned = plan(search, instances, 0, [source] if source else [])
             if not planned.refusal:
                 return aggregate, planned.placements
-            refusals.append(f"aggregate {aggregate!r}: {planned.refusal.text}")
-        raise NoValidHost("; ".join(refusals) or order.route.dead_end)
+            causes[aggregate] = planned.refusal.text
+        raise NoValidHost(order.route.refusal(causes))
 
-    def keep(self, placements: Iterable[Placement]) -> None:
-        """Let later requests find this room taken."""
+    def keep(self, placements: Iterable[Placement]) -> list[Claim]:
+        """Let later requests find this room taken, until the claims are dropped."""
         claims = [replace(one.trial(), id=new_id(), state="active") for one in placements]
         self.table.change_claims(put=claims)
+        return claims
 
 
 def handed_over(call: Call, policy: Policy, method: str, **arguments: Any) -> Any:

@@ -113,9 +113,16 @@ class Replica:
             touched = self._apply(session.since(self._revision))
             transaction = Transaction(session, touched, Changes(session.revision + 1))
             yield transaction
+            if transaction.changes.ended:
+                self.decisions(session).note_ends(self._leaving(transaction.changes))
             session.commit(transaction.changes, transaction.contacts.values(), self.clock())
         if transaction.changes:
             self._apply([transaction.changes])
+
+    def _leaving(self, changes: Changes) -> set[str]:
+        """The instances that these changes leave with no claim."""
+        staying = {claim.instance_uuid for claim in (*changes.claimed, *changes.amended)}
+        return {self.claims[key].instance_uuid for key in changes.ended} - staying
 
     def _is_pending(self, claim_id: str) -> bool:
         return claim_id in self.claims and self.claims[claim_id].state == "pending"

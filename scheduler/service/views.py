@@ -8,6 +8,7 @@ from scheduler.engine.table import HostTable
 from scheduler.model.amounts import in_units, units
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.history import Difference
+from scheduler.service.replica import Replica
 
 Json = dict[str, Any]
 
@@ -16,14 +17,17 @@ def selection(claim: Claim, origin: Origin) -> Json:
     return _held(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
 
 
-def claim_view(claim: Claim, host: Host) -> Json:
+def claim_view(replica: Replica, claim: Claim) -> Json:
+    # In a move, an instance need only be at one end.
+    ends = replica.claims_of(claim.instance_uuid)
     return _held(claim) | {
         "state": claim.state,
         "project_id": claim.project_id,
+        "claimed_at": iso_time(claim.starts_at),
         "expires_at": None if claim.expires_at is None else iso_time(claim.expires_at),
         "move": claim.move if claim.is_moving else None,
-        "orphan": claim.id in host.record.orphans and not claim.is_moving,
-        "vanished": host.vanished(claim),
+        "orphan": all(end.id in replica.host(end.host).record.orphans for end in ends),
+        "vanished": replica.host(claim.host).vanished(claim),
     }
 
 

@@ -145,3 +145,7 @@ class Anything(HostFilter):
 
     def host_passes(self, host, instance):
         return True
+
+
+class Misdeclared(Anything):
+    extra_spec_keys = None

@@ -25,7 +25,7 @@ def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
             if claim.state == "pending":
                 transaction.changes.activated.append(claim.id)
         LOG.info("Instance %s is confirmed on %s", instance_uuid, claim.host)
-        return claim_view(claim.activated(), call.core.replica.host(claim.host))
+        return claim_view(call.core.replica, claim.activated())
 
 
 @declare(ANYONE)
@@ -48,7 +48,7 @@ def list_claims(
     with call.core.lock:
         claims = replica.claims if host is None else named_host(call, host).claims
         views = (
-            claim_view(claim, replica.host(claim.host))
+            claim_view(replica, claim)
             for claim in sorted(claims.values(), key=lambda c: (c.host, c.instance_uuid, c.move))
             if project_id in (None, claim.project_id) and call.access.acts_for(claim.project_id)
         )

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from scheduler.engine.membership import is_pattern
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
 from scheduler.model.parsing import Name, suggest
 from scheduler.model.policy import DEFAULT, Patterns, Policy
@@ -66,13 +67,15 @@ def add_hosts(call: Call, aggregate: Name, hosts: Hosts) -> Json:
 @declare(OPERATOR)
 def remove_hosts(call: Call, aggregate: Name, hosts: Hosts) -> Json:
     def change(entry: Json) -> Json:
-        left = [host for host in entry["hosts"] if host not in hosts]
+        listed, leaving = set(entry["hosts"]), set(hosts)
+        left = [host for host in entry["hosts"] if host not in leaving]
+        patterns = list(filter(is_pattern, left))
         for host in hosts:
-            if pattern := next((p for p in left if fnmatchcase(host, p)), None):
+            if pattern := next((p for p in patterns if fnmatchcase(host, p)), None):
                 raise InvalidPolicy(
                     f"{host} is in aggregate {aggregate!r} by the pattern {pattern!r}: change that"
                 )
-            if host not in entry["hosts"]:
+            if host not in listed:
                 raise NotFound(
                     f"aggregate {aggregate!r} does not list {host!r}{suggest(host, left)}"
                 )

@@ -43,7 +43,7 @@ def _explain(call: Call, order: Order, limit: int | None) -> Json:
         return tried[-1] | {"fits": fits}
     return (tried[0] if tried else _nowhere()) | {
         "fits": fits,
-        "refusal": "; ".join(answer["refusal"] for answer in tried) or order.route.dead_end,
+        "refusal": order.route.refusal({one["aggregate"]: one["refusal"] for one in tried}),
         "nearest_miss": next(filter(None, (answer["nearest_miss"] for answer in tried)), None),
     }
 
@@ -70,7 +70,7 @@ def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> 
             "hints": {} if refusal else worst([one.hints for one in planned.placements]),
             "warnings": unread_specs(search, aggregate, instances),
             "fits": {aggregate: len(planned.placements)},
-            "refusal": refusal and f"aggregate {aggregate!r}: {refusal.text}",
+            "refusal": refusal and refusal.text,
             "nearest_miss": miss and {"aggregate": aggregate, **miss},
         }
 

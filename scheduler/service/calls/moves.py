@@ -63,4 +63,4 @@ def _finish(call: Call, uuid: str, claim_id: str | None, outcome: str) -> Json:
                 last = f": its last move was {kept.move}" if kept.move else ""
                 raise Conflict(f"instance {uuid!r} is not moving{last}")
         LOG.info("The move of instance %s is %s: it is on %s", uuid, outcome, kept.host)
-        return claim_view(kept, call.core.replica.host(kept.host))
+        return claim_view(call.core.replica, kept)

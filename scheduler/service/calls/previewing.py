@@ -4,11 +4,14 @@ They are replayed twice, under today's policy and under the new one, from the sa
 the same ties. So whatever differs is the policy's doing, and not the fleet's drift since.
 """
 
+import heapq
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from scheduler.errors import SchedulerError, Unavailable
-from scheduler.model.decision import Decision
+from scheduler.model.claim import Claim
+from scheduler.model.decision import Replay
 from scheduler.model.history import differences
 from scheduler.model.parsing import Limit
 from scheduler.model.request import Request
@@ -34,69 +37,79 @@ def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> 
         records = described(replica, given)
         edits, countable = host_edits(replica, records), replica.table.countable
         with replica.ledger.session() as session:
-            decisions = replica.decisions(session).recent("select_destinations", limit)
+            replays = replica.decisions(session).recent("select_destinations", limit)
     policy = today.policy.updated(given, propose(today.policy).dropped)
     for either in (policy, today.policy):
         if answer := handed_over(call, either, "preview", fleet=fleet, prune=prune, limit=limit):
             return dict(answer)
 
     proposed = replace(today, policy=policy, records=[*today.records, *records])
-    replays = zip(decisions, _replay(today, decisions), _replay(proposed, decisions), strict=True)
+    results = zip(replays, _replay(today, replays), _replay(proposed, replays), strict=True)
     return {
         "version": today.policy.version,
         "diff": difference_views(differences(today.policy, policy, edits)),
         "warnings": advise(given, today.policy, policy, today.records, countable),
-        "replayed": len(decisions),
-        "changes": [change for replay in replays for change in _changes(*replay)],
+        "replayed": len(replays),
+        "changes": [change for result in results for change in _changes(*result)],
     }
 
 
-def _replay(snapshot: Snapshot, decisions: list[Decision]) -> list[Result]:
-    """Take the instances out, and place them again in order. Only those that still run stay."""
-    last_placed = {uuid: one for one in decisions if not one.refusal for uuid in _instances(one)}
-    running = [claim for claim in snapshot.claims if claim.instance_uuid in last_placed]
-    stays = {claim.instance_uuid: last_placed[claim.instance_uuid] for claim in running}
+def _replay(snapshot: Snapshot, replays: list[Replay]) -> list[Result]:
+    """Take the instances out, and place them again in order, each for as long as it stayed."""
+    staying = {uuid for replay in replays for uuid, end in replay.ends.items() if end is None}
     rehearsal, results = Rehearsal(snapshot), list[Result]()
-    with rehearsal.table.without(running):
-        for decision in decisions:
+    leaving: list[tuple[int, str, Claim]] = []
+    with rehearsal.table.without([c for c in snapshot.claims if c.instance_uuid in staying]):
+        for number, decision, ends in replays:
+            while leaving and leaving[0][0] < number:
+                rehearsal.table.change_claims(drop=[heapq.heappop(leaving)[2]])
+            # A repeated request is decided only for those of its instances that had no claim.
+            members = [one for one in decision.request["instances"] if one["uuid"] in ends]
+            request = Request.model_validate(decision.request | {"instances": members})
             try:
-                request = Request.model_validate(decision.request)
                 aggregate, placed = rehearsal.place(request, decision.draw)
             except SchedulerError as problem:
                 results.append(problem)
                 continue
-            rehearsal.keep(one for one in placed if stays.get(one.instance.uuid) is decision)
+            for claim in rehearsal.keep(placed):
+                if (end := ends[claim.instance_uuid]) is not None:
+                    heapq.heappush(leaving, (end, claim.id, claim))
             results.append(
-                {p.instance.uuid: {"host": p.host, "aggregate": aggregate} for p in placed}
+                {
+                    one.instance.uuid: {
+                        "host": one.host,
+                        "aggregate": aggregate,
+                        "whole": one.whole,
+                    }
+                    for one in placed
+                }
             )
     return results
 
 
-def _changes(decision: Decision, before: Result, after: Result) -> list[Json]:
-    problems = [result for result in (after, before) if isinstance(result, SchedulerError)]
-    unknown = [problem for problem in problems if isinstance(problem, Unavailable)]
-    changes = []
-    for uuid in _instances(decision):
+def _changes(replay: Replay, before: Result, after: Result) -> Iterator[Json]:
+    unknown = next((result for result in (after, before) if isinstance(result, Unavailable)), None)
+    for uuid in (member["uuid"] for member in replay.decision.request["instances"]):
+        if uuid not in replay.ends:
+            continue
         old, new = (None if isinstance(r, SchedulerError) else r[uuid] for r in (before, after))
         if unknown:
             outcome = "unknown"
-        elif (old and old["host"]) == (new and new["host"]):
+        elif _room(old) == _room(new):
             continue
         else:
             outcome = "refused" if not new else "elsewhere" if old else "placed"
-        why = unknown[0] if unknown else None if new else after
-        changes.append(
-            {
-                "request_id": decision.request_id,
-                "instance_uuid": uuid,
-                "outcome": outcome,
-                "before": old,
-                "after": new,
-                "why": why and str(why),
-            }
-        )
-    return changes
+        why = unknown or (None if new else after)
+        yield {
+            "request_id": replay.decision.request_id,
+            "instance_uuid": uuid,
+            "outcome": outcome,
+            "before": old,
+            "after": new,
+            "why": why and str(why),
+        }
 
 
-def _instances(decision: Decision) -> list[str]:
-    return [member["uuid"] for member in decision.request["instances"]]
+def _room(placed: Json | None) -> tuple[str, bool] | None:
+    """The same host through another aggregate is no change to the instance."""
+    return (placed["host"], placed["whole"]) if placed else None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from oslo_log import log
 
+from scheduler.engine.hints import OVERRIDES
 from scheduler.engine.placing import plan
 from scheduler.engine.routing import Route, route
 from scheduler.engine.table import HostTable
@@ -12,7 +13,7 @@ from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Decision
 from scheduler.model.parsing import Name
 from scheduler.model.request import Instance, Request
-from scheduler.service import deciding
+from scheduler.service import deciding, outcomes
 from scheduler.service.access import ANYONE
 from scheduler.service.calls.claims import no_claim, own_claims
 from scheduler.service.calls.hosts import named_host
@@ -64,32 +65,48 @@ def _swap(call: Call, transaction: Transaction, own: list[Claim], host: str) -> 
     origin, uuid = Origin.of(old), old.instance_uuid
     decisions = replica.decisions(transaction.session)
     asked = {"instances": [{"uuid": uuid}], "force_hosts": [host]}
-    record = deciding.decision(call, "claim_alternate", old.project_id, asked)
+    record = outcomes.new_decision(call, "claim_alternate", old.project_id, asked)
 
     def refuse(record: Decision) -> Exception:
-        return deciding.refusal_error(record, decisions.add(record, {uuid: None}))
+        return outcomes.refusal_error(record, decisions.add(record, {uuid: None}))
 
-    way = _way_to(replica.table, origin.instance, old.aggregate, host)
+    instance = _as_it_stands(call, old, origin, host)
+    way = _way_to(replica.table, instance, old.aggregate, host)
     if way.dead_end:
         return refuse(replace(record, refusal=way.dead_end))
     search, instances = search_in(
-        replica.table, core.stacks, way, old.aggregate, [origin.instance], core.draw
+        replica.table, core.stacks, way, old.aggregate, [instance], core.draw
     )
     planned = plan(search.only(host), instances, 0, own)
     if planned.refusal:
-        tried = deciding.refused(search.only(host), old.aggregate, instances, planned.refusal, own)
+        tried = outcomes.refused_attempt(
+            search.only(host), old.aggregate, instances, planned.refusal, own
+        )
         refusal = f"that host cannot take the instance: {planned.refusal.text}"
         return refuse(replace(record, refusal=refusal, tried=[tried]))
 
     (placement,) = planned.placements
     left = tuple(name for name in origin.alternates if name != host)
     origin = replace(origin, alternates=left, hints=placement.hints, replaces=old.id)
-    new = deciding.pending(replica, placement, old.aggregate, origin)
+    new = outcomes.pending_claim(replica, placement, old.aggregate, origin)
     transaction.changes.ended.append(old.id)
-    transaction.changes.claimed.append(deciding.as_destination(new) if old.is_moving else new)
+    transaction.changes.claimed.append(outcomes.as_destination(new) if old.is_moving else new)
     record = replace(record, aggregate=old.aggregate, stack=search.stack.name, hints=origin.hints)
     decisions.add(record, {uuid: placement.choice})
     return selection(new, origin)
+
+
+def _as_it_stands(call: Call, claim: Claim, origin: Origin, host: str) -> Instance:
+    """The instance, without what was meant only for the call that placed it."""
+    instance = origin.instance
+
+    def still_counts(hint: str) -> bool:
+        # An administrator's override opens the hosts that it offered, and no others.
+        is_offered = hint not in OVERRIDES or host in origin.alternates
+        return is_offered or call.access.allows(call.access.rule_of_hint(hint))
+
+    hints = {name: value for name, value in instance.hints.items() if still_counts(name)}
+    return replace(instance, hints=hints, leaves=instance.leaves if claim.is_moving else None)
 
 
 def _way_to(table: HostTable, instance: Instance, aggregate: str, host: str) -> Route:

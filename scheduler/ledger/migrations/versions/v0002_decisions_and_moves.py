@@ -33,6 +33,7 @@ def upgrade() -> None:
         sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
         sa.Column("instance_uuid", NAME, primary_key=True),
         sa.Column("body", BODY),
+        sa.Column("ended_after", sa.BigInteger),
     )
     op.create_index("choices_by_instance", "choices", ["instance_uuid"])
     create(

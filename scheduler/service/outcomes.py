@@ -1,0 +1,65 @@
+"""Turns what the engine found into claims, records and errors."""
+
+from dataclasses import replace
+
+from scheduler.engine.placing import Placement, Refusal, nearest_miss
+from scheduler.engine.ranking import Search
+from scheduler.errors import HintNotHonored, NoValidHost, SchedulerError
+from scheduler.model.claim import Claim, Origin
+from scheduler.model.decision import Attempt, Decision
+from scheduler.model.request import Instance, new_id
+from scheduler.service.registry import Call
+from scheduler.service.replica import Replica
+from scheduler.service.views import Json
+
+
+def pending_claim(replica: Replica, placement: Placement, aggregate: str, origin: Origin) -> Claim:
+    now = replica.clock()
+    return replace(
+        placement.trial(),
+        id=new_id(),
+        state="pending",
+        starts_at=now,
+        expires_at=now + replica.settings.claim_timeout,
+        aggregate=aggregate,
+        revision=replica.revision,
+        origin=origin.encode(),
+    )
+
+
+def as_destination(claim: Claim) -> Claim:
+    return replace(claim, move="destination", expires_at=None)
+
+
+def refused_attempt(
+    search: Search, aggregate: str, instances: list[Instance], refusal: Refusal, own: list[Claim]
+) -> Attempt:
+    # For several instances it takes a whole plan for each guess, which is left to `explain`.
+    miss = nearest_miss(search, instances, refusal, own) if len(instances) == 1 else None
+    return Attempt(
+        aggregate=aggregate,
+        stack=search.stack.name,
+        refusal=refusal.text,
+        for_hints=refusal.for_hints,
+        funnel=refusal.funnel,
+        nearest_miss=miss,
+    )
+
+
+def new_decision(call: Call, name: str, project_id: str | None, request: Json) -> Decision:
+    """The start of a decision's record."""
+    replica = call.core.replica
+    return Decision(
+        request_id=call.context.request_id,
+        call=name,
+        decided_at=replica.clock(),
+        project_id=project_id,
+        policy_version=replica.policy.version,
+        request=request,
+        draw=call.core.draw,
+    )
+
+
+def refusal_error(record: Decision, request_id: str) -> SchedulerError:
+    kind = HintNotHonored if any(one["for_hints"] for one in record.tried) else NoValidHost
+    return kind(f"{record.refusal} (request {request_id})")
