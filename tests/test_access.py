@@ -3,7 +3,7 @@
 import pytest
 from oslo_context.context import RequestContext
 
-from scheduler import Client, errors
+from scheduler import Client, config, errors
 from scheduler.service.registry import CALLS
 from scheduler.service.service import Service
 from tests.support.cloud import write_config
@@ -66,6 +66,22 @@ def test_a_rule_opens_a_call_or_closes_one(ruled):
         reader.export()
 
 
+def test_callers_that_differ_only_in_what_a_rule_tests_get_their_own_verdicts():
+    rules = {"export": "token.domain:lab and not user_id:u-2"}
+    service = Service("sqlite://", config.settings(config.load(())), rules)
+
+    def may_export(user, domain):
+        try:
+            return bool(
+                service.call({"user": user, "token": {"domain": domain}}, None, "export", {})
+            )
+        except errors.Forbidden:
+            return False
+
+    callers = [("u-1", "lab"), ("u-2", "lab"), ("u-1", "shop"), ("u-1", "lab")]
+    assert [may_export(*caller) for caller in callers] == [True, False, False, True]
+
+
 def test_a_rule_opens_a_hint_or_closes_one(ruled):
     rules = "tuner: role:tuner\nhint:stack: rule:tuner\nhint: '!'\nhint:same_host: '@'"
     tuner = ruled(rules, TENANT | {"roles": ["tuner"]})
@@ -111,6 +127,7 @@ def test_acting_for_other_projects_is_a_rule_too(ruled):
         ("apply: role:a or", "cannot be read"),
         ("apply: rule:nobody", "the rule apply: refers to itself, or to a rule that does not"),
         ("release: user_id:%(user_id)s", r"%\(user_id\)s is not known here"),
+        ("apply: role:a or (https://policy.example/allow)", "asks a server"),
         ("apply: [role:a]", "must map names to rules"),
         ("apply: a\napply: b", "line 2: the key 'apply' is repeated"),
     ],

@@ -86,7 +86,8 @@ claims = sa.Table(
 decisions = sa.Table(
     "decisions",
     metadata,
-    _key("number", sa.BigInteger),
+    # To SQLite only an INTEGER key needs no index of its own, and each index slows every commit.
+    _key("number", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
     _column("request_id", _NAME),
     _column("call_name", sa.String(32)),
     _column("project_id", _NAME, nullable=True),

@@ -1,5 +1,7 @@
 """Who may use which call and which hint, by oslo.policy rules."""
 
+import functools
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -16,6 +18,7 @@ ANYONE = "@"
 OPERATOR = "rule:operator"
 ANY_PROJECT = "any_project"
 
+_VERDICTS_KEPT = 4096
 _HINT = "hint"
 _IS_EMPTY = policy.Rules.from_dict({"": "is_empty:True"})[""]
 _DEFAULTS = {
@@ -43,16 +46,27 @@ class Rules:
                 raise _bad(name, f"{text!r} cannot be read")
             if unknown := set(re.findall(r"%\((.*?)\)", text)) - {"project_id"}:
                 raise _bad(name, f"%({min(unknown)})s is not known here: only %(project_id)s is")
+            if re.search(r"(^|[\s(])https?:", text):
+                raise _bad(name, "asks a server, which would hold up every call")
         try:
             self._enforcer.check_rules(raise_on_violation=True)
         except policy.InvalidDefinitionError as problem:
             names = ", ".join(sorted(name for name in replaced if repr(name) in str(problem)))
             raise _bad(names, "refers to itself, or to a rule that does not exist") from None
+        tested = {re.split("[.:]", word)[0] for word in words if ":" in word}
+        self._keys = sorted(tested | {"roles", "project_id", "is_empty"})
+        # oslo.policy takes a tenth as long as a whole decision.
+        self.allow = functools.lru_cache(_VERDICTS_KEPT)(self._enforce)
 
-    def allow(self, rule: str, credentials: dict[str, Any]) -> bool:
+    def credentials(self, context: Mapping[str, Any]) -> str:
+        """What the rules can see of a context. Callers that are alike in it share verdicts."""
+        return json.dumps({key: context[key] for key in self._keys if key in context}, default=str)
+
+    def _enforce(self, rule: str, credentials: str) -> bool:
+        caller = json.loads(credentials)
         # Whose an instance is, is for `any_project` to judge. For the rest, it is the caller's.
-        own = credentials.get("project_id") if rule != ANY_PROJECT else None
-        return bool(self._enforcer.enforce(rule, {"project_id": own} if own else {}, credentials))
+        own = caller.get("project_id") if rule != ANY_PROJECT else None
+        return bool(self._enforcer.enforce(rule, {"project_id": own} if own else {}, caller))
 
     def misspelt_hints(self, hints: Collection[str]) -> Iterator[str]:
         """A hint's rule may be for a plugin that is elsewhere, so a near miss is only suspect."""
@@ -68,19 +82,17 @@ class Access:
     def __init__(self, rules: Rules, context: Context, raw: Mapping[str, Any]) -> None:
         self._rules = rules
         self._project_id = context.project_id
-        self._credentials = {
+        caller = {
             **raw,
             "user_id": context.user_id or context.user,
             # As on any OpenStack bus, only the cloud's own services send an empty context.
             "is_empty": context.is_empty,
             "roles": ["admin", "service"] if context.is_empty else list(context.roles),
         }
-        self._verdicts: dict[str, bool] = {}
+        self._credentials = rules.credentials(caller)
 
     def allows(self, rule: str) -> bool:
-        if rule not in self._verdicts:
-            self._verdicts[rule] = self._rules.allow(rule, self._credentials)
-        return self._verdicts[rule]
+        return self._rules.allow(rule, self._credentials)
 
     def require(self, rule: str, what: str) -> None:
         if not self.allows(rule):

@@ -8,6 +8,8 @@ from scheduler.ledger.migrations.tables import BODY, NAME, create
 revision = "0002"
 down_revision = "0001"
 
+ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
 
 def upgrade() -> None:
     op.add_column("policies", sa.Column("author", NAME))
@@ -20,7 +22,7 @@ def upgrade() -> None:
     op.add_column("claims", sa.Column("group_name", NAME))
     create(
         "decisions",
-        sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("number", ROW_NUMBER, primary_key=True, autoincrement=False),
         sa.Column("request_id", NAME, nullable=False),
         sa.Column("call_name", sa.String(32), nullable=False),
         sa.Column("project_id", NAME),
