@@ -53,6 +53,8 @@ class Coded(Generic[H]):
     def __init__(self, read: Callable[[Host], H]) -> None:
         self._dictionary: dict[H, int] = {}
         self._answers: Recent[list[NDArray[Any]]] = Recent(256)
+        #: Answers spread over the hosts, good until a host's value changes.
+        self._spread: Recent[NDArray[Any]] = Recent(16)
         self._codes: Rows = np.empty(0, np.intp)
         self.column = Column(lambda host: self._encode(read(host)), np.intp)
 
@@ -62,7 +64,9 @@ class Coded(Generic[H]):
         return len(self._dictionary) > 2 * len(self._codes) + 64
 
     def refresh(self, hosts: Sequence[Host]) -> None:
-        self._codes = self.column.refresh(hosts)
+        if self.column.stale or len(self._codes) != len(hosts):
+            self._spread.clear()
+            self._codes = self.column.refresh(hosts)
 
     def where(self, question: Hashable, holds: Callable[[H], bool]) -> Mask:
         """The hosts whose value `holds`. Equal `question`s must mean the same test."""
@@ -77,11 +81,18 @@ class Coded(Generic[H]):
     def _ask(
         self, question: Hashable, answer: Callable[[H], object], dtype: type[np.generic]
     ) -> NDArray[Any]:
-        cell = self._answers.fetch((question, dtype.__name__), lambda: [np.empty(0, dtype)])
-        if len(cell[0]) < len(self._dictionary):
-            unasked = list(self._dictionary)[len(cell[0]) :]
-            cell[0] = np.concatenate([cell[0], np.fromiter(map(answer, unasked), dtype)])
-        return cell[0].take(self._codes)
+        key = question, dtype.__name__
+
+        def spread() -> NDArray[Any]:
+            cell = self._answers.fetch(key, lambda: [np.empty(0, dtype)])
+            if len(cell[0]) < len(self._dictionary):
+                unasked = list(self._dictionary)[len(cell[0]) :]
+                cell[0] = np.concatenate([cell[0], np.fromiter(map(answer, unasked), dtype)])
+            answers = cell[0].take(self._codes)
+            answers.flags.writeable = False
+            return answers
+
+        return self._spread.fetch(key, spread)
 
     def _encode(self, value: H) -> int:
         return self._dictionary.setdefault(value, len(self._dictionary))

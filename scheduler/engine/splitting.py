@@ -13,8 +13,9 @@ Pieces = dict[Stock, int]
 def split(amount: int, stocks: Sequence[Stock]) -> Pieces | None:
     """The piece that each stock gives, or None if there is no way. Earlier stocks are preferred."""
     share = amount < ONE
-    sizes = {stock: _sizes(stock, share) for stock in stocks}
+    sizes = {}
     for stock in stocks:
+        sizes[stock] = _sizes(stock, share)
         if amount in sizes[stock]:
             return {stock: amount}
     if share:
@@ -30,6 +31,8 @@ def split(amount: int, stocks: Sequence[Stock]) -> Pieces | None:
 def _sizes(stock: Stock, share: bool) -> range:
     """Every piece that a stock can give now: shares, or else whole numbers."""
     inventory = stock.inventory
+    if inventory.step_size == 1 and not (inventory.min_unit or inventory.max_unit):
+        return range(ONE, stock.free + 1, ONE)
     step = thousandths(inventory.step_size)
     if not share:
         step = max(step, ONE)

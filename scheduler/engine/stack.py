@@ -1,6 +1,5 @@
 """A stack: the plugins that serve an aggregate, ready to run."""
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -60,7 +59,7 @@ class Stack:
         hints = dict(given)
         for hint in self.hints:
             if hint.name in hints:
-                with _blame(hint.plugin):
+                with _Blame(hint.plugin):
                     hints[hint.name] = hint.read(hints[hint.name])
         return hints
 
@@ -70,7 +69,7 @@ class Stack:
         for part in self.parts if outcomes else ():
             for name in (hint.name for hint in part.hints):
                 if outcomes.get(name) in (IGNORED, HONORED):
-                    with _blame(part.name):
+                    with _Blame(part.name):
                         is_met = part.plugin.honors(name, HostView(host), instance)
                         outcomes[name] = HONORED if is_met else MISSED
         return outcomes
@@ -79,7 +78,7 @@ class Stack:
         checks: list[tuple[str, Check]] = []
         for part in self.filters:
             if isinstance(part.plugin, ColumnFilter):
-                with _blame(part.name):
+                with _Blame(part.name):
                     checks += [(part.name, one) for one in part.plugin.checks(table, instance)]
         return checks
 
@@ -87,7 +86,7 @@ class Stack:
         """The per-host filters that turn the host down, each asked only when it is reached."""
         for part in self.filters:
             if isinstance(part.plugin, HostFilter):
-                with _blame(part.name):
+                with _Blame(part.name):
                     passes = bool(part.plugin.host_passes(HostView(host), instance))
                 if not passes:
                     yield part.name
@@ -96,7 +95,7 @@ class Stack:
         """What each weigher adds to the score of each of `rows`."""
         shares = {}
         for part, multiplier in self.weighers:
-            with _blame(part.name):
+            with _Blame(part.name):
                 weights = part.plugin.weights(table, rows, instance)
             key = part.plugin.multiplier_key
             setting = table.setting(key, multiplier) if key else multiplier
@@ -109,36 +108,40 @@ class Stack:
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
         for part in self.parts:
-            with _blame(part.name):
+            with _Blame(part.name):
                 if part.plugin.reads_extra_spec(key, table):
                     return True
         return False
 
     def room(self, table: HostTable, demand: Amounts) -> list[Check]:
-        with _blame(self.driver.name):
+        with _Blame(self.driver.name):
             return list(self.driver.plugin.room(table, demand))
 
     def misfit(self, host: Host, demand: Amounts) -> str | None:
-        with _blame(self.driver.name):
+        with _Blame(self.driver.name):
             return self.driver.plugin.misfit(host, demand)
 
     def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
-        with _blame(self.driver.name):
+        with _Blame(self.driver.name):
             return self.driver.plugin.allocate(host, demand, held)
 
     def turns(
         self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
     ) -> Iterator[int]:
-        with _blame(self.driver.name):
+        with _Blame(self.driver.name):
             yield from self.driver.plugin.turns(table, rows, scores, lots, instance)
 
 
-@contextlib.contextmanager
-def _blame(plugin: str) -> Iterator[None]:
+class _Blame:
     """A broken plugin fails the call by name. It is never mistaken for a full cloud."""
-    try:
-        yield
-    except InvalidRequest:
-        raise
-    except (Exception, SystemExit) as problem:
-        raise SchedulerError(f"{plugin} failed: {type(problem).__name__}: {problem}") from problem
+
+    def __init__(self, plugin: str) -> None:
+        self._plugin = plugin
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, problem: BaseException | None, __: object) -> None:
+        if isinstance(problem, Exception | SystemExit) and not isinstance(problem, InvalidRequest):
+            kind = type(problem).__name__
+            raise SchedulerError(f"{self._plugin} failed: {kind}: {problem}") from problem
