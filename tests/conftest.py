@@ -9,6 +9,14 @@ from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins, servers
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process runs all the tests that need a broker, so that only one is started."""
+    for item in items:
+        if "rabbitmq" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("bus"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """No test reads this machine's configuration, or writes to the user's own ledger."""

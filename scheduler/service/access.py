@@ -85,8 +85,8 @@ class Access:
         caller = {
             **raw,
             "user_id": context.user_id or context.user,
-            # As on any OpenStack bus, only the cloud's own services send an empty context.
             "is_empty": context.is_empty,
+            # As on any OpenStack bus, only the cloud's own services send an empty context.
             "roles": ["admin", "service"] if context.is_empty else list(context.roles),
         }
         self._credentials = rules.credentials(caller)
