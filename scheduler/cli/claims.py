@@ -10,20 +10,22 @@ if TYPE_CHECKING:
     from scheduler.client import Client
 
 
-class _OnAClaim(ShowOne):
+class OnAClaim(ShowOne):
+    claim_id_help = "act on this claim, and no later one"
+
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
-        parser.add_argument("--claim-id", metavar="ID", help="act on this claim, and no later one")
+        parser.add_argument("--claim-id", metavar="ID", help=self.claim_id_help)
 
 
-class Confirm(_OnAClaim):
+class Confirm(OnAClaim):
     """Make an instance's claim permanent."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.confirm(args.instance, args.claim_id)
 
 
-class Release(_OnAClaim):
+class Release(OnAClaim):
     """End an instance's claim."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from scheduler.cli.base import Command, Json, Lister, ShowOne
+from scheduler.cli.claims import OnAClaim
 from scheduler.cli.requests import add_request_arguments, request_of
 
 if TYPE_CHECKING:
@@ -34,10 +35,8 @@ class BeginMove(ShowOne):
         return _warned(self, client.begin_move(args.instance, request_of(args, for_a_move=True)))
 
 
-class _OnAMove(ShowOne):
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
-        parser.add_argument("--claim-id", metavar="ID", help="only the move to this destination")
+class _OnAMove(OnAClaim):
+    claim_id_help = "only the move to this destination"
 
 
 class ConfirmMove(_OnAMove):

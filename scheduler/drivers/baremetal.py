@@ -8,6 +8,7 @@ import numpy as np
 from scheduler.engine.columns import Numbers, Rows
 from scheduler.engine.conditions import enough
 from scheduler.engine.driver import ColumnDriver
+from scheduler.engine.fitting import by_path
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
 from scheduler.engine.stock import Stock
@@ -41,11 +42,7 @@ class BareMetalDriver(ColumnDriver):
         """Nothing is cut into pieces, so unit rules do not apply."""
 
     def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
-        allocations: Allocations = {}
-        for stock in host.stocks.values():
-            if usable := _usable(stock):
-                allocations.setdefault(stock.path, {})[stock.resource_class] = usable
-        return allocations
+        return by_path({stock: n for stock in host.stocks.values() if (n := _usable(stock))})
 
 
 def _usable(stock: Stock) -> int:

@@ -23,16 +23,16 @@ def allocate(host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
     """
     stocks = {name: [stock for stock in host.stocks_in(name) if stock.free] for name in demand}
     if all(len(some) == 1 for some in stocks.values()):
-        return _by_path({some[0]: demand[name] for name, some in stocks.items()})
+        return by_path({some[0]: demand[name] for name, some in stocks.items()})
     for name, amount in demand.items() if held else ():
         own = [stock for stock in stocks[name] if stock.path in held]
         if split(amount, own):
             stocks[name] = own
     ways = [_around(anchor, demand, stocks) for anchor in _anchors(stocks.values())]
-    return _by_path(min(ways, key=_cost) if len(ways) > 1 else ways[0])
+    return by_path(min(ways, key=_cost) if len(ways) > 1 else ways[0])
 
 
-def _by_path(pieces: Pieces) -> Allocations:
+def by_path(pieces: Pieces) -> Allocations:
     allocations: Allocations = {}
     for stock, piece in pieces.items():
         allocations.setdefault(stock.path, {})[stock.resource_class] = piece

@@ -14,7 +14,7 @@ from scheduler.model.decision import Choice, Choices, Decision, Replay
 from scheduler.model.settings import Settings
 
 _PRUNE_EVERY = 100
-# A refused instance takes about this much less space than one that was placed.
+# A refused instance has no choice to store, so a large refusal should not crowd out the rest.
 _REFUSED_TO_ONE = 20
 
 _DECISION = Codec(Decision)

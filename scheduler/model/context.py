@@ -34,7 +34,7 @@ class Context(Value, extra="ignore"):
     tries: tuple[Name, ...] = Field((), validation_alias=TRIES)
     #: Earlier sends that the sender gave up on, and that must no longer take effect.
     abandoned: tuple[Name, ...] = Field((), validation_alias=ABANDONED)
-    #: A worker passed it on, so its topic is a step of its route and not the caller's choice.
+    #: A worker passed it on, so it may be one of the calls between workers.
     forwarded: bool = Field(False, validation_alias=FORWARDED)
 
     @field_validator("request_id", mode="before")

@@ -115,6 +115,7 @@ Number = Annotated[float, NotBoolean]
 Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
 CommaList = Annotated[tuple[Name, ...], BeforeValidator(comma_separated)]
 
+T = TypeVar("T")
 V = TypeVar("V", bound=BaseModel)
 
 
@@ -124,6 +125,11 @@ def parse(kind: type[V], raw: object, error: Callable[[str], SchedulerError]) ->
         return kind.model_validate(raw)
     except ValidationError as problem:
         raise error(describe(problem.errors(), kind)) from None
+
+
+def without_nulls(mapping: Mapping[str, T | None]) -> dict[str, T]:
+    """After a merge, this lets a null remove its key."""
+    return {key: value for key, value in mapping.items() if value is not None}
 
 
 def schema_of(name: str, parameters: Iterable[inspect.Parameter]) -> type[Value]:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from scheduler.errors import InvalidPolicy
 from scheduler.model.amounts import MAX_AMOUNT
 from scheduler.model.flavor import Flavor
-from scheduler.model.parsing import Name, NotBoolean, Text, Value, as_list, suggest
+from scheduler.model.parsing import Name, NotBoolean, Text, Value, as_list, suggest, without_nulls
 from scheduler.model.report import Report
 from scheduler.model.stacks import BUILT_IN, StackSpec
 
@@ -139,13 +139,12 @@ class Policy(Value):
             for section in SECTIONS
         }
         flavors = {name: f.model_copy(update={"name": name}) for name, f in fleet.flavors.items()}
-        disabled = self.disabled | fleet.disabled
         policy = Policy(
             version=self.version,
             stacks=kept["stacks"] | fleet.stacks,
             aggregates=kept["aggregates"] | fleet.aggregates,
             flavors=kept["flavors"] | flavors,
-            disabled={host: reason for host, reason in disabled.items() if reason is not None},
+            disabled=without_nulls(self.disabled | fleet.disabled),
         )
         for name, aggregate in policy.aggregates.items():
             if not aggregate.stack or aggregate.stack in policy.stack_names:

@@ -13,7 +13,15 @@ from pydantic import Discriminator, Field, Tag, ValidationError, field_validator
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import Amounts, Countable
 from scheduler.model.flavor import Flavor
-from scheduler.model.parsing import Name, NameSet, NotBoolean, Properties, Value, suggest
+from scheduler.model.parsing import (
+    Name,
+    NameSet,
+    NotBoolean,
+    Properties,
+    Value,
+    suggest,
+    without_nulls,
+)
 
 MAX_INSTANCES = 10_000
 
@@ -92,7 +100,7 @@ class Request(Value):
     @field_validator("hints")
     @classmethod
     def _null_is_no_hint(cls, hints: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in hints.items() if value is not None}
+        return without_nulls(hints)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -10,7 +10,7 @@ from scheduler.engine.hints import OVERRIDES
 from scheduler.errors import InvalidRequest
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.flavor import Flavor
-from scheduler.model.parsing import Properties, Value, parse
+from scheduler.model.parsing import Properties, Value, parse, without_nulls
 from scheduler.model.policy import Policy
 from scheduler.model.request import Count, Instance, Request
 
@@ -35,7 +35,7 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
     changes = parse(_Changes, given, lambda problem: InvalidRequest(f"request.{problem}"))
     if changes.count != 1 or len(changes.instances) != 1:
         raise InvalidRequest("request: a move is for one instance")
-    rest, member = _present(changes.model_extra or {}), _present(changes.instances[0])
+    rest, member = without_nulls(changes.model_extra or {}), without_nulls(changes.instances[0])
     has_flavor = "flavor" in rest or "flavor" in member
     if changes.resize and has_flavor:
         raise InvalidRequest("request: give flavor or resize, not both")
@@ -75,12 +75,8 @@ def leaving(instance: Instance, source: Claim) -> Instance:
     return replace(instance, leaves=source.host) if is_migration else instance
 
 
-def _present(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in keys.items() if value is not None}
-
-
 def _resized(flavor: Flavor, changes: Mapping[str, Any]) -> dict[str, Any]:
-    resized = flavor.model_dump() | _present(changes)
+    resized = flavor.model_dump() | without_nulls(changes)
     if isinstance(specs := changes.get("extra_specs"), Mapping):
-        resized["extra_specs"] = _present(flavor.extra_specs | dict(specs))
+        resized["extra_specs"] = without_nulls(flavor.extra_specs | dict(specs))
     return resized

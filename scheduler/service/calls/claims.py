@@ -63,6 +63,13 @@ def own_claims(call: Call, instance_uuid: str) -> list[Claim]:
     return claims
 
 
+def required_claims(call: Call, instance_uuid: str, claim_id: str | None = None) -> list[Claim]:
+    """As `own_claims`, for a call that needs one. `claim_id` is only for the error."""
+    if claims := own_claims(call, instance_uuid):
+        return claims
+    raise no_claim(instance_uuid, claim_id)
+
+
 def check_devices(call: Call, claim: Claim) -> None:
     if failure := call.core.replica.host(claim.host).failure(claim):
         raise Conflict(f"instance {claim.instance_uuid!r} cannot start: {failure}")

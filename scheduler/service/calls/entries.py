@@ -8,7 +8,7 @@ from pydantic import Field
 
 from scheduler.engine.membership import is_pattern
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
-from scheduler.model.parsing import Name, suggest
+from scheduler.model.parsing import Name, suggest, without_nulls
 from scheduler.model.policy import DEFAULT, Patterns, Policy
 from scheduler.service.access import ANYONE, OPERATOR
 from scheduler.service.editing import Edit, edit, read_fleet
@@ -49,8 +49,7 @@ def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> Json:
     def change(entry: Json) -> Json:
         changed = entry | changes
         if isinstance(changes.get("metadata"), Mapping):
-            merged = entry["metadata"] | changes["metadata"]
-            changed["metadata"] = {key: value for key, value in merged.items() if value is not None}
+            changed["metadata"] = without_nulls(entry["metadata"] | changes["metadata"])
         return changed
 
     return _update(call, "update_aggregate", name, change)

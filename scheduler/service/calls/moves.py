@@ -7,7 +7,7 @@ from oslo_log import log
 from scheduler.errors import Conflict
 from scheduler.model.parsing import Name
 from scheduler.service.access import ANYONE
-from scheduler.service.calls.claims import check_devices, no_claim, own_claims
+from scheduler.service.calls.claims import check_devices, no_claim, required_claims
 from scheduler.service.deciding import decide
 from scheduler.service.moving import move_request
 from scheduler.service.orders import as_meant
@@ -20,9 +20,7 @@ LOG = log.getLogger(__name__)
 @declare(ANYONE)
 def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None = None) -> Json:
     with call.core.lock:
-        own, policy = own_claims(call, instance_uuid), call.core.replica.policy
-    if not own:
-        raise no_claim(instance_uuid, None)
+        own, policy = required_claims(call, instance_uuid), call.core.replica.policy
     asked = move_request(policy, own[0], request or {})
     # An operator's own project does not rub off on an instance that has none.
     meant = as_meant(call, asked).model_copy(update={"project_id": asked.project_id})
@@ -46,9 +44,7 @@ def revert_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -
 def _finish(call: Call, uuid: str, claim_id: str | None, outcome: str) -> Json:
     with call.core.lock:
         with call.transaction() as transaction:
-            own = own_claims(call, uuid)
-            if not own:
-                raise no_claim(uuid, claim_id)
+            own = required_claims(call, uuid, claim_id)
             kept = own[-1] if outcome == "confirmed" else own[0]
             # The destination of a reverted move is gone, so its id cannot be checked.
             if claim_id not in (None, own[-1].id) and not kept.move == outcome == "reverted":

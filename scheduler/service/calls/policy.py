@@ -79,9 +79,12 @@ def _host_edits(call: Call, before: Policy, after: Policy) -> HostEdits:
 
 
 def _version(call: Call, version: int | None) -> Policy:
-    with call.core.lock, call.core.replica.ledger.session() as session:
+    with call.core.lock:
         newest = call.core.replica.policy
-        policy = newest if version is None else session.policies.as_of(version)
+        if version is None:
+            return newest
+        with call.core.replica.ledger.session() as session:
+            policy = session.policies.as_of(version)
     if policy is None and version:
         raise NotFound(f"the policy has no version {version}: its newest is {newest.version}")
     return policy or Policy()

@@ -15,7 +15,7 @@ from scheduler.model.parsing import Name
 from scheduler.model.request import Instance, Request
 from scheduler.service import deciding, outcomes
 from scheduler.service.access import ANYONE
-from scheduler.service.calls.claims import no_claim, own_claims
+from scheduler.service.calls.claims import no_claim, required_claims
 from scheduler.service.calls.hosts import named_host
 from scheduler.service.orders import as_meant, search_in
 from scheduler.service.registry import Call, declare
@@ -36,11 +36,11 @@ def claim_alternate(
 ) -> Json:
     """During a move, it is the destination that is swapped."""
     core = call.core
-    with core.lock, call.transaction() as transaction:
+    # Suggesting a name for a misspelt one is slow, so the ledger is not locked for it.
+    with core.lock:
         named_host(call, host)
-        own = own_claims(call, instance_uuid)
-        if not own:
-            raise no_claim(instance_uuid, claim_id)
+    with core.lock, call.transaction() as transaction:
+        own = required_claims(call, instance_uuid, claim_id)
         old = own[-1]
         origin = Origin.of(old)
         if old.host == host and claim_id in (None, old.id, origin.replaces):
@@ -77,11 +77,10 @@ def _swap(call: Call, transaction: Transaction, own: list[Claim], host: str) -> 
     search, instances = search_in(
         replica.table, core.stacks, way, old.aggregate, [instance], core.draw
     )
-    planned = plan(search.only(host), instances, 0, own)
+    search = search.only(host)
+    planned = plan(search, instances, 0, own)
     if planned.refusal:
-        tried = outcomes.refused_attempt(
-            search.only(host), old.aggregate, instances, planned.refusal, own
-        )
+        tried = outcomes.refused_attempt(search, old.aggregate, instances, planned.refusal, own)
         refusal = f"that host cannot take the instance: {planned.refusal.text}"
         return refuse(replace(record, refusal=refusal, tried=[tried]))
 
