@@ -35,6 +35,13 @@ SCHEDULER = [
         "one claims that amount. Give all workers and agents the same value.",
     ),
     cfg.ListOpt(
+        "topology_levels",
+        default=["region", "zone", "datacenter", "room", "row", "rack", "chassis"],
+        help="The topology levels that lie one inside another, from the top down. A name counts "
+        "within the levels above it, so two rooms may each have a rack r1. At any other level, "
+        "such as a power feed, a name counts across the fleet. Give all workers the same value.",
+    ),
+    cfg.ListOpt(
         "plugin_modules",
         default=[],
         help="Modules whose classes a stack may name by dotted path. Plugins that are installed "

@@ -18,6 +18,7 @@ OPEN_TO_ALL = {
     "get_flavor",
     "list_claims",
     "list_flavors",
+    "list_topology",
     "release",
     "revert_move",
     "select_destinations",

@@ -47,7 +47,7 @@ def test_shares_add_up_exactly_and_each_comes_from_one_card():
     simulation.select_destinations(ask(gpus=0.6, count=2))
     assert free(simulation, "h") == 0.8
     with pytest.raises(
-        errors.NoValidHost, match=r"enough PGPU in total, but not in pieces that make 0\.6"
+        errors.NoValidHost, match=r"not together \(wanted 0\.6; 0\.8 free, at most 0\.4 together\)"
     ):
         select(simulation, gpus=0.6)
     simulation.select_destinations(ask(gpus=0.1, count=8, vcpus=0, ram=0))

@@ -55,6 +55,10 @@ class PlacingCalls(_Caller):
         """The hosts that a request could get, best first, and why not the others."""
         return dict(self._call("explain", request=request, limit=limit))
 
+    def candidates(self, query: str, limit: int | None = None) -> list[Json]:
+        """The distinct allocations that would serve a query, over the whole fleet."""
+        return list(self._call("candidates", query=query, limit=limit))
+
     def why(self, id: str) -> Json:
         """The last decision for an instance, or the one with a refusal's request id."""
         return dict(self._call("why", id=id))
@@ -90,6 +94,10 @@ class HostCalls(_Caller):
                 free=free,
             )
         )
+
+    def list_topology(self) -> list[Json]:
+        """The hierarchy of zones, rooms and racks, without host names."""
+        return list(self._call("list_topology"))
 
     def update_capabilities(self, report: Mapping[str, Any]) -> None:
         """Broadcast a host's report."""

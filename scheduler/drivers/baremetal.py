@@ -1,6 +1,6 @@
 """One instance takes the whole of the smallest node that fits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -8,13 +8,12 @@ import numpy as np
 from scheduler.engine.columns import Numbers, Rows
 from scheduler.engine.conditions import enough
 from scheduler.engine.driver import ColumnDriver
-from scheduler.engine.fitting import by_path
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
-from scheduler.engine.stock import Stock
+from scheduler.engine.pools import pooled
 from scheduler.engine.table import HostTable
 from scheduler.engine.ties import Lots
-from scheduler.model.amounts import SIZE_PARTS, Allocations, Amounts, size_of
+from scheduler.model.amounts import SIZE_PARTS, Amounts, size_of
 from scheduler.model.request import Instance
 
 
@@ -34,26 +33,15 @@ class BareMetalDriver(ColumnDriver):
     def room(self, table: HostTable, demand: Amounts) -> Iterator[Check]:
         for name, amount in demand.items():
             column = table.numbers(("physical", name), partial(_has, name))
-            yield enough(table, name, amount, column, "in all")
+            yield enough(table, name, amount, column + pooled(table, table.free(name)), "in all")
         in_use = table.numbers("in use", lambda host: bool(_occupant(host)))
         yield Check(in_use == 0, "in use", lambda host: f"in use: {_occupant(host)}", "whole node")
-
-    def misfit(self, host: Host, demand: Amounts) -> None:
-        """Nothing is cut into pieces, so unit rules do not apply."""
-
-    def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
-        return by_path({stock: n for stock in host.stocks.values() if (n := _usable(stock))})
-
-
-def _usable(stock: Stock) -> int:
-    """Metal cannot be overcommitted."""
-    return 0 if stock.fault else min(stock.physical, stock.capacity)
 
 
 def _physical(host: Host) -> Amounts:
     amounts: Amounts = {}
     for stock in host.stocks.values():
-        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + _usable(stock)
+        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + stock.usable
     return amounts
 
 

@@ -55,18 +55,18 @@ class Coded(Generic[H]):
         self._answers: Recent[list[NDArray[Any]]] = Recent(256)
         #: Answers spread over the hosts, good until a host's value changes.
         self._spread: Recent[NDArray[Any]] = Recent(16)
-        self._codes: Rows = np.empty(0, np.intp)
+        self.codes: Rows = np.empty(0, np.intp)
         self.column = Column(lambda host: self._encode(read(host)), np.intp)
 
     @property
     def is_bloated(self) -> bool:
         """Whether it is mostly values that no host has any more, as happens to a load figure."""
-        return len(self._dictionary) > 2 * len(self._codes) + 64
+        return len(self._dictionary) > 2 * len(self.codes) + 64
 
     def refresh(self, hosts: Sequence[Host]) -> None:
-        if self.column.stale or len(self._codes) != len(hosts):
+        if self.column.stale or len(self.codes) != len(hosts):
             self._spread.clear()
-            self._codes = self.column.refresh(hosts)
+            self.codes = self.column.refresh(hosts)
 
     def where(self, question: Hashable, holds: Callable[[H], bool]) -> Mask:
         """The hosts whose value `holds`. Equal `question`s must mean the same test."""
@@ -88,7 +88,7 @@ class Coded(Generic[H]):
             if len(cell[0]) < len(self._dictionary):
                 unasked = list(self._dictionary)[len(cell[0]) :]
                 cell[0] = np.concatenate([cell[0], np.fromiter(map(answer, unasked), dtype)])
-            answers = cell[0].take(self._codes)
+            answers = cell[0].take(self.codes)
             answers.flags.writeable = False
             return answers
 

@@ -1,12 +1,19 @@
 """The checks that hold in every stack, whatever it lists."""
 
 from collections.abc import Iterator
+from functools import partial
 
-from scheduler.engine.columns import Numbers
+import numpy as np
+
+from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.fitting.bounds import scattered
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
+from scheduler.engine.pools import outage, pooled
 from scheduler.engine.table import HostTable
 from scheduler.model.amounts import Amounts, units
+from scheduler.model.needs import Needs
+from scheduler.model.query import Terms
 from scheduler.model.request import Instance
 
 
@@ -24,19 +31,33 @@ def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Che
         Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
     )
     yield "down", Check(table.up(), "down (silent)")
-    if group := instance.group:
-        taken = table.in_group(instance.project_id, group.name) | table.running(group.members)
-        yield "group", Check(~taken, f"with a member of the anti-affinity group {group.name!r}")
+
+
+def traits(table: HostTable, needs: Needs) -> Iterator[Check]:
+    """Whether each host has the traits at all. Whether they are where needed is asked later."""
+    if needs.root_required:
+        own = table.facts("own traits", lambda host: host.providers[host.name].traits)
+        for terms, words in _one_by_one(needs.root_required):
+            yield Check(own.where(terms, terms.hold_for), words)
+    for terms, words in _one_by_one(Terms(tuple(needs.wanted_traits))):
+        having = table.facts("traits", Host.traits).where(terms, terms.hold_for)
+        yield Check(having | (pooled(table, having.astype(np.float64), max) > 0), words)
 
 
 def room(table: HostTable, demand: Amounts) -> Iterator[Check]:
     """Whether each host has the totals. Whether its tree can give them is asked later."""
     for name, amount in demand.items():
-        yield enough(table, name, amount, table.free(name), "free")
-    if not demand:
-        # Such a host has nothing free, which stops every other instance.
-        held = table.numbers("held whole", lambda h: any(c.whole for c in h.claims.values()))
+        yield enough(table, name, amount, within_reach(table, name), "free")
+    if not demand or table.pools_in(None):
+        # Such a host has nothing free, which stops every instance that wants any of it.
+        held = table.numbers("held whole", _is_held_whole)
         yield Check(held == 0, "held whole by another instance", subject="whole node")
+
+
+def within_reach(table: HostTable, resource_class: str) -> Numbers:
+    """What is free on each host and its pools."""
+    free = table.free(resource_class)
+    return free + pooled(table, free) if table.pools_in(None) else free
 
 
 def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, how: str) -> Check:
@@ -44,10 +65,14 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
     short = f"short of {resource_class} (wanted {units(amount)}"
 
     def why(host: Host) -> str:
-        stocks = host.stocks_in(resource_class)
-        faults = "".join(f"; {stock.path}: {stock.fault}" for stock in stocks if stock.fault)
+        pools = [
+            p for p in table.pools_in(table.aggregates_of(host)) if p.stocks_in(resource_class)
+        ]
+        stocks = [stock for one in (host, *pools) for stock in one.stocks_in(resource_class)]
+        faults = [f"; {stock.path}: {stock.fault}" for stock in stocks if stock.fault]
+        faults += [f"; pool {p.name} is {outage(table, p)}" for p in pools if outage(table, p)]
         has = f"{units(column[table.row(host)])} {how}" if stocks else "it has none"
-        return f"{short}, {has}{faults})"
+        return f"{short}, {has}{''.join(faults)})"
 
     return Check(
         column >= amount,
@@ -56,3 +81,40 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
         resource_class,
         lambda rows: 1 - column[rows] / amount,
     )
+
+
+def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
+    """Whether one provider has each largest piece. It spares fitting the hosts that have not."""
+    for name, piece in needs.largest_pieces.items():
+        largest = table.numbers(("largest", name), partial(_largest, name))
+        if table.pools_in(None):
+            largest = np.maximum(largest, pooled(table, largest, max))
+        free = within_reach(table, name)
+        # A host that lacks the total has been told so.
+        if not (passes := (largest >= piece) | (free < needs.totals[name])).all():
+            cause = partial(_scattered, name, piece, free, largest)
+            yield Check(passes, cause, None, name, partial(_shortfall, largest, piece))
+
+
+def _is_held_whole(host: Host) -> bool:
+    return host.shares_with is None and any(claim.whole for claim in host.claims.values())
+
+
+def _largest(resource_class: str, host: Host) -> int:
+    return max((stock.free for stock in host.stocks_in(resource_class)), default=0)
+
+
+def _scattered(name: str, piece: int, free: Numbers, largest: Numbers, rows: Rows) -> str:
+    closest = rows[largest[rows].argmax()]
+    return scattered(name, piece, free[closest], largest[closest]).why
+
+
+def _shortfall(largest: Numbers, piece: int, rows: Rows) -> Numbers:
+    return 1 - largest[rows] / piece
+
+
+def _one_by_one(terms: Terms) -> Iterator[tuple[Terms, str]]:
+    for names in terms.wanted:
+        yield Terms((names,)), f"without the trait {' or '.join(sorted(names))}"
+    for name in sorted(terms.forbidden):
+        yield Terms(forbidden=frozenset([name])), f"with the forbidden trait {name}"

@@ -1,16 +1,15 @@
-"""What a driver is: it says who has room, in which order hosts are tried, and what is taken."""
+"""What a driver is: it says who has room, and in which order hosts are tried."""
 
 import abc
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
-from scheduler.engine import conditions, fitting
+from scheduler.engine import conditions
 from scheduler.engine.columns import Numbers, Rows
-from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check, HostView, Plugin
 from scheduler.engine.table import HostTable
 from scheduler.engine.ties import Lots, best_first
-from scheduler.model.amounts import Allocations, Amounts
+from scheduler.model.amounts import Amounts
 from scheduler.model.request import Instance
 
 
@@ -27,12 +26,6 @@ class ColumnDriver(Plugin, abc.ABC):
 
     def room(self, table: HostTable, demand: Amounts) -> Iterable[Check]:
         return conditions.room(table, demand)
-
-    def misfit(self, host: Host, demand: Amounts) -> str | None:
-        return fitting.misfit(host, demand)
-
-    def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
-        return fitting.allocate(host, demand, held)
 
 
 class Driver(ColumnDriver):

@@ -8,7 +8,7 @@ import numpy as np
 
 from scheduler.engine.columns import Rows
 from scheduler.engine.plugins import Check
-from scheduler.engine.ranking import Constraint, Ranking
+from scheduler.engine.ranking import Constraint, Ranking, Veto
 from scheduler.model.decision import Stage
 
 
@@ -51,7 +51,8 @@ def causes(ranking: Ranking) -> str:
     counts: Counter[str] = Counter()
     for (by, _), check, rows in _failures(ranking):
         counts[check.cause_for(rows) + (f" ({by})" if by in filters else "")] += len(rows)
-    counts.update(veto.why for veto in ranking.vetoes)
+    for closest, count in _by_constraint(ranking.vetoes):
+        counts[closest.why] += count
     total = np.count_nonzero(ranking.search.scope)
     if not total:
         return "it has no hosts"
@@ -65,9 +66,8 @@ def near_misses(ranking: Ranking) -> list[Rejection]:
     A small shortfall is nearest. Among the rest, the constraint that stops more hosts is nearer.
     """
     misses: list[tuple[float, int, Rejection]] = []
-    for constraint, count in Counter(veto.constraint for veto in ranking.vetoes).items():
-        host, _, why = next(veto for veto in ranking.vetoes if veto.constraint == constraint)
-        misses.append((1, -count, Rejection(host.name, constraint, why)))
+    for (host, constraint, why, shortfall), count in _by_constraint(ranking.vetoes):
+        misses.append((shortfall, -count, Rejection(host.name, constraint, why)))
     failures = np.zeros(len(ranking.search.scope), np.intp)
     for _, check in ranking.checks:
         failures += ~check.passes
@@ -78,6 +78,14 @@ def near_misses(ranking: Ranking) -> list[Rejection]:
             closest = _rejection(ranking, constraint, check, rows[shortfalls.argmin()])
             misses.append((float(shortfalls.min()), -len(rows), closest))
     return [miss for *_, miss in sorted(misses)]
+
+
+def _by_constraint(vetoes: list[Veto]) -> list[tuple[Veto, int]]:
+    """For each constraint, the veto of the host that came closest, and how many there were."""
+    alike: dict[Constraint, list[Veto]] = {}
+    for veto in vetoes:
+        alike.setdefault(veto.constraint, []).append(veto)
+    return [(min(some, key=lambda veto: veto.shortfall), len(some)) for some in alike.values()]
 
 
 def _rejection(ranking: Ranking, constraint: Constraint, check: Check, row: int) -> Rejection:

@@ -2,16 +2,33 @@
 
 import copy
 from collections.abc import Iterable
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from scheduler.engine.metadata import Metadata, ratios
-from scheduler.engine.stock import Stock, charge, heirs, stocks_of
-from scheduler.model.amounts import Amounts, Countable, units
+from scheduler.engine.stock import Offer, Stock, charge, heirs, stocks_of
+from scheduler.model.amounts import Allocations, Amounts, Countable, units
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
+from scheduler.model.report import Report
+
+
+class Sketch(NamedTuple):
+    """A provider without its name."""
+
+    #: Its parent's position in the outline.
+    parent: int | None
+    traits: frozenset[str]
+    is_faulty: bool
+    offers: tuple[tuple[str, Offer], ...]
+
+
+Outline = tuple[Sketch, ...]
 
 
 class Host:
+    """A compute host, or a shared pool."""
+
     def __init__(
         self, record: HostRecord, countable: Countable, metadata: Metadata, claims: Iterable[Claim]
     ) -> None:
@@ -22,6 +39,7 @@ class Host:
         for resource_class, ratio in ratios(metadata).items() if metadata else ():
             for stock in self.stocks_in(resource_class):
                 stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
+        self.shares_with = record.shares_with
         self.topology: dict[str, str] = {}
         #: The capabilities that are not counts.
         self.facts: dict[str, Any] = {}
@@ -32,7 +50,9 @@ class Host:
             listed = source.instances or ()
         #: Those that it lists or has claims for, each with its number of such reasons.
         self.instances = dict.fromkeys(listed, 1)
+        #: Each is whole, also the amounts that it has elsewhere.
         self.claims: dict[str, Claim] = {}
+        self._outlines: dict[bool, Outline] = {}
         self._countable = countable
         #: How many claims there are whose amounts do not simply add up.
         self._irregular = 0
@@ -40,17 +60,46 @@ class Host:
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         was_irregular = self._irregular
+        self._outlines.clear()
         for claim in drop:
-            self._count(self.claims.pop(claim.id), -1)
+            # A pool that was deleted and has come back does not hold the claims of its past.
+            if held := self.claims.pop(claim.id, None):
+                self._count(held, -1)
         for claim in put:
             if claim.id in self.claims:
                 self._count(self.claims[claim.id], -1)
             self.claims[claim.id] = claim
             self._count(claim, +1)
         if was_irregular or self._irregular:
-            charge(self.stocks, self.claims.values())
+            charge(self.stocks, self.portions())
+
+    def portions(self) -> list[Claim]:
+        """The claims, each with only its amounts here."""
+        return [claim.portion(self.name) for claim in self.claims.values()]
+
+    @cached_property
+    def providers(self) -> dict[str, Sketch]:
+        """By path, parents first, and without their offers."""
+        providers: dict[str, Sketch] = {}
+        positions: dict[str, int] = {}
+        for path, provider, fault in (self.record.source or Report(name=self.name)).walk():
+            parent, positions[path] = positions.get(path.rpartition("/")[0]), len(providers)
+            providers[path] = Sketch(parent, frozenset(provider.traits), bool(fault), ())
+        return providers
+
+    def outline(self, whole: bool = False) -> Outline:
+        """Equal for hosts that can give the same. Taken `whole`, it offers all, in any pieces."""
+        if whole not in self._outlines:
+            offers: dict[str, list[tuple[str, Offer]]] = {path: [] for path in self.providers}
+            for (path, name), stock in self.stocks.items():
+                offers[path].append((name, Offer(stock.usable).uncut() if whole else stock.offer))
+            self._outlines[whole] = tuple(
+                Sketch(*sketch[:3], tuple(offers[path])) for path, sketch in self.providers.items()
+            )
+        return self._outlines[whole]
 
     def _count(self, claim: Claim, sign: int) -> None:
+        claim = claim.portion(self.name)
         if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
             self.instances[claim.instance_uuid] = reasons
         if claim.ends_at is not None or claim.whole or claim.is_moving or self.vanished(claim):
@@ -71,12 +120,17 @@ class Host:
             free[stock.resource_class] = free.get(stock.resource_class, 0) + stock.free
         return free
 
+    def everything(self) -> Allocations:
+        """What a claim on the whole host holds."""
+        allocations: Allocations = {}
+        for (path, resource_class), stock in self.stocks.items():
+            if stock.usable:
+                allocations.setdefault(path, {})[resource_class] = stock.usable
+        return allocations
+
     def traits(self) -> frozenset[str]:
         """Those of any of its providers."""
-        source = self.record.source
-        return (
-            frozenset(t for _, p, _ in source.walk() for t in p.traits) if source else frozenset()
-        )
+        return frozenset[str]().union(*(provider.traits for provider in self.providers.values()))
 
     def capabilities(self) -> dict[str, Any]:
         """A copy of the facts, with each countable capability at its current free count."""
@@ -85,12 +139,13 @@ class Host:
         return copy.deepcopy(self.facts) | counts
 
     def vanished(self, claim: Claim) -> list[str]:
-        """The paths of a claim that the host no longer reports."""
-        return sorted({path for path, name, _ in claim.parts() if (path, name) not in self.stocks})
+        """The paths of a claim here that the host no longer reports."""
+        parts = claim.portion(self.name).parts()
+        return sorted({path for path, name, _ in parts if (path, name) not in self.stocks})
 
     def failure(self, claim: Claim) -> str | None:
-        """Why a claim's instance could not start on the devices that it was given."""
-        for path, resource_class, _ in claim.parts():
+        """Why a claim's instance could not start on the devices that it was given here."""
+        for path, resource_class, _ in claim.portion(self.name).parts():
             own = self.stocks.get((path, resource_class))
             stocks = [own] if own else heirs(self.stocks, claim, resource_class)
             if not stocks:

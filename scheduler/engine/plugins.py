@@ -5,7 +5,7 @@ against their annotations.
 """
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -61,6 +61,10 @@ class Plugin:
         """Whether placing on `host` meets one of its hints. For a soft hint it must be defined."""
         return True
 
+    def meets(self, hint: str, table: HostTable, host: Host, instance: Instance) -> bool:
+        """`honors`, for a built-in plugin that needs the table."""
+        return self.honors(hint, HostView(host), instance)
+
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
         return any(fnmatchcase(key, pattern) for pattern in self.extra_spec_keys)
 
@@ -105,6 +109,10 @@ class ColumnWeigher(Plugin, abc.ABC):
     @abc.abstractmethod
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
         """A weight from 0 to 1 for each of `rows`, or NaN for one that is to rank worst."""
+
+    def favours(self, table: HostTable, host: Host, instance: Instance) -> Collection[str]:
+        """The paths that the instance had best take on the host that was chosen."""
+        return ()
 
 
 class HostWeigher(ColumnWeigher):

@@ -9,8 +9,10 @@ import numpy as np
 from scheduler.engine.columns import Mask
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
+from scheduler.model.amounts import Countable, units
+from scheduler.model.flavor import counted_class
 from scheduler.model.parsing import suggest
-from scheduler.model.policy import DEFAULT, Accepts, Policy
+from scheduler.model.policy import DEFAULT, Policy
 from scheduler.model.request import Instance
 
 
@@ -30,7 +32,7 @@ class Route:
         )
 
     def scope(self, table: HostTable, aggregate: str) -> Mask:
-        members = table.members(aggregate)
+        members = table.destinations(aggregate)
         return members & table.members(self.label) if self.label else members
 
 
@@ -39,7 +41,7 @@ def route(table: HostTable, instances: Sequence[Instance], topic: str | None) ->
     policy = table.policy
     governing, label = _named(policy, instances[0].aggregate, topic)
     if governing:
-        if objection := _objection(policy.aggregate(governing).accepts, instances):
+        if objection := _objection(table, governing, instances):
             return Route([], _turned_away(governing, objection))
         return Route([governing], label=label)
 
@@ -48,11 +50,11 @@ def route(table: HostTable, instances: Sequence[Instance], topic: str | None) ->
         wanted = wanted & table.named(forced)
     names = sorted(policy.governing, key=lambda n: _turn(policy, n))
     # An aggregate with none of those hosts could only refuse, so it needs no worker.
-    stocked = [name for name in names if (table.members(name) & wanted).any()]
+    stocked = [name for name in names if (table.destinations(name) & wanted).any()]
     if not stocked:
         which = "no host of force_hosts" if forced else "no host"
         return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
-    objections = {name: _objection(policy.aggregate(name).accepts, instances) for name in stocked}
+    objections = {name: _objection(table, name, instances) for name in stocked}
     if willing := [name for name in stocked if not objections[name]]:
         return Route(willing, label=label)
     return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
@@ -87,9 +89,9 @@ def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
     return tier, -aggregate.priority, name
 
 
-def _objection(accepts: Accepts | None, instances: Sequence[Instance]) -> str | None:
+def _objection(table: HostTable, aggregate: str, instances: Sequence[Instance]) -> str | None:
     """The part of the request that an aggregate does not accept."""
-    if accepts is None:
+    if (accepts := table.policy.aggregate(aggregate).accepts) is None:
         return None
     for instance in instances:
         flavor = instance.flavor
@@ -102,10 +104,21 @@ def _objection(accepts: Accepts | None, instances: Sequence[Instance]) -> str | 
         if not _matches(flavor.name, accepts.flavors):
             return f"flavor {flavor.name!r}" if flavor.name else "a flavor with no name"
         for key, patterns in accepts.extra_specs.items():
-            value = flavor.extra_specs.get(key, flavor.extra_specs.get(f"capabilities:{key}"))
+            value = _spec(instance, key, table.countable)
             if not _matches(value, patterns):
                 return f"a flavor without {key}" if value is None else f"{key} {value!r}"
     return None
+
+
+def _spec(instance: Instance, key: str, countable: Countable) -> str | None:
+    """A countable key stands for its class, in whatever way the amount is asked for."""
+    specs = instance.flavor.extra_specs
+    written = specs.get(key, specs.get(f"capabilities:{key}"))
+    resource_class = counted_class(key, countable)
+    if not resource_class or (written is not None and instance.query is None):
+        return written
+    amount = instance.demand.get(resource_class)
+    return str(units(amount)) if amount else None
 
 
 def _matches(value: str | None, patterns: Iterable[str] | None) -> bool:

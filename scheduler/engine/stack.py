@@ -21,7 +21,7 @@ from scheduler.engine.plugins import (
 from scheduler.engine.table import HostTable
 from scheduler.engine.ties import Lots
 from scheduler.errors import InvalidRequest, SchedulerError
-from scheduler.model.amounts import Allocations, Amounts
+from scheduler.model.amounts import Amounts
 from scheduler.model.request import Instance
 
 P = TypeVar("P", bound=Plugin, covariant=True)
@@ -51,6 +51,10 @@ class Stack:
         return [self.driver, *self.filters, *(part for part, _ in self.weighers), _OWN]
 
     @property
+    def takes_whole_hosts(self) -> bool:
+        return self.driver.plugin.takes_whole_hosts
+
+    @property
     def hints(self) -> list[Hint]:
         return [hint for part in self.parts for hint in part.hints]
 
@@ -63,14 +67,14 @@ class Stack:
                     hints[hint.name] = hint.read(hints[hint.name])
         return hints
 
-    def outcomes(self, host: Host, instance: Instance) -> dict[str, str]:
+    def outcomes(self, table: HostTable, host: Host, instance: Instance) -> dict[str, str]:
         """What becomes of each of an instance's hints on this host."""
         outcomes = dict.fromkeys(instance.hints, IGNORED)
         for part in self.parts if outcomes else ():
             for name in (hint.name for hint in part.hints):
                 if outcomes.get(name) in (IGNORED, HONORED):
                     with _Blame(part.name):
-                        is_met = part.plugin.honors(name, HostView(host), instance)
+                        is_met = part.plugin.meets(name, table, host, instance)
                         outcomes[name] = HONORED if is_met else MISSED
         return outcomes
 
@@ -117,13 +121,13 @@ class Stack:
         with _Blame(self.driver.name):
             return list(self.driver.plugin.room(table, demand))
 
-    def misfit(self, host: Host, demand: Amounts) -> str | None:
-        with _Blame(self.driver.name):
-            return self.driver.plugin.misfit(host, demand)
-
-    def allocate(self, host: Host, demand: Amounts, held: Collection[str]) -> Allocations:
-        with _Blame(self.driver.name):
-            return self.driver.plugin.allocate(host, demand, held)
+    def favoured(self, table: HostTable, host: Host, instance: Instance) -> Collection[str]:
+        """The devices that the first weigher with a view on them would have the instance take."""
+        for part, multiplier in self.weighers:
+            with _Blame(part.name):
+                if multiplier > 0 and (paths := part.plugin.favours(table, host, instance)):
+                    return paths
+        return ()
 
     def turns(
         self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance

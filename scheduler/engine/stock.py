@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from scheduler.model.amounts import ONE, Countable, thousandths
 from scheduler.model.claim import Claim
@@ -13,6 +14,40 @@ from scheduler.model.report import Inventory
 
 #: A provider's path and a resource class.
 Place = tuple[str, str]
+
+
+_NO_LIMIT = 2**63
+
+
+class Offer(NamedTuple):
+    """What a stock can give now, and in what pieces."""
+
+    free: int
+    least: int = 0
+    step: int = ONE
+    #: To one instance.
+    most: int = _NO_LIMIT
+
+    @property
+    def room(self) -> int:
+        return min(self.free, self.most)
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether it refuses any whole number that it has."""
+        return self.least > ONE or self.step > ONE or self.most < _NO_LIMIT
+
+    def cuts(self, amount: int) -> bool:
+        """Whether it gives pieces of this size."""
+        step = self.step if amount < ONE else max(self.step, ONE)
+        return amount >= self.least and not amount % step
+
+    def whole_pieces(self, room: int) -> range:
+        step = max(self.step, ONE)
+        return range(max(math.ceil(self.least / step), 1) * step, room + 1, step)
+
+    def uncut(self) -> "Offer":
+        return self._replace(least=0, step=1)
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +81,17 @@ class Stock:
     @property
     def free(self) -> int:
         return 0 if self.fault else max(0, self.capacity - self.used)
+
+    @property
+    def usable(self) -> int:
+        """What a claim on the whole host gets. Metal cannot be overcommitted."""
+        return 0 if self.fault else min(self.physical, self.capacity)
+
+    @property
+    def offer(self) -> Offer:
+        rules = self.inventory
+        least, most = thousandths(rules.min_unit or 0), thousandths(rules.max_unit or 0)
+        return Offer(self.free, least, thousandths(rules.step_size), most or _NO_LIMIT)
 
 
 def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from scheduler.engine.columns import Coded, Column, H, Mask, Numbers, Recent, Ro
 from scheduler.engine.host import Host
 from scheduler.engine.membership import Membership
 from scheduler.engine.metadata import Metadata, ratios, smallest
+from scheduler.engine.mix import Mix
 from scheduler.model.amounts import Countable
 from scheduler.model.claim import Claim
 from scheduler.model.policy import Policy
@@ -21,8 +22,11 @@ _NEW_HOST = "new, and not enabled yet"
 
 
 class HostTable:
-    def __init__(self, countable: Countable) -> None:
+    def __init__(self, countable: Countable, hierarchy: Sequence[str]) -> None:
         self.countable = countable
+        #: The topology levels that lie one inside another, from the top down.
+        self.hierarchy = tuple(hierarchy)
+        self.mixes: dict[str, Mix] = defaultdict(Mix)
         self.policy = Policy()
         self.membership = Membership(self.policy)
         self.hosts: list[Host] = []
@@ -32,14 +36,20 @@ class HostTable:
         self._facts: Recent[Coded[Any]] = Recent(_COLUMNS_KEPT)
         self._fact_keys: Counter[str] = Counter()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
-        #: For each project's group, the host of each of its claims.
-        self._groups: dict[tuple[str | None, str], dict[str, str]] = {}
+        self._levels: Counter[str] = Counter()
+        #: The claims of each project's group.
+        self._groups: dict[tuple[str | None, str], dict[str, Claim]] = {}
+        #: The pools that serve each aggregate, and under None all of them.
+        self._pools: dict[str | None, dict[str, Host]] = defaultdict(dict)
 
     def get(self, name: str) -> Host | None:
         return self.hosts[self._rows[name]] if name in self._rows else None
 
     def row(self, host: Host) -> int:
         return self._rows[host.name]
+
+    def row_named(self, name: str) -> int:
+        return self._rows[name]
 
     def set_policy(self, policy: Policy) -> None:
         before, self.policy = self.policy, policy
@@ -49,7 +59,7 @@ class HostTable:
         self.membership = Membership(policy)
         self._facts.pop("aggregates", None)
         for host in self.hosts:
-            metadata = self._metadata_of(host.name)
+            metadata = self._metadata_of(host.record)
             if metadata != host.metadata and ratios(metadata) != ratios(host.metadata):
                 self.describe(host.record)
             else:
@@ -59,11 +69,15 @@ class HostTable:
         """Add a host, or replace its description. Its claims stay."""
         old = self.get(record.name)
         claims = old.claims.values() if old else ()
-        host = Host(record, self.countable, self._metadata_of(record.name), claims)
+        host = Host(record, self.countable, self._metadata_of(record), claims)
         row = self._rows.setdefault(record.name, len(self.hosts))
         self.hosts[row : row + 1] = [host]
-        self._fact_keys.subtract(old.facts.keys() if old else ())
+        if old:
+            self._unlist(old)
         self._fact_keys.update(host.facts.keys())
+        self._levels.update(host.topology.keys())
+        for aggregate in () if host.shares_with is None else (None, *host.shares_with):
+            self._pools[aggregate][host.name] = host
         for facts in self._facts.values():
             facts.column.stale.add(row)
         self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
@@ -73,7 +87,7 @@ class HostTable:
         host = self.hosts[self._rows[name]]
         listed, host.instances = host.instances, {}
         self._changed(host, listed)
-        self._fact_keys.subtract(host.facts.keys())
+        self._unlist(host)
         self.hosts.remove(host)
         self._rows = {other.name: row for row, other in enumerate(self.hosts)}
         self._by_name = np.empty(0, np.intp)
@@ -83,13 +97,20 @@ class HostTable:
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         changes: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
         for claim in put:
-            changes[claim.host][0].append(claim)
+            places = claim.host, *self._pools_of(claim)
+            for name in places:
+                changes[name][0].append(claim)
+            if old := self.hosts[self._rows[claim.host]].claims.get(claim.id):
+                for name in set(self._pools_of(old)).difference(places):
+                    changes[name][1].append(old)
+            self._enrol(claim)
         for claim in drop:
-            changes[claim.host][1].append(claim)
+            for name in (claim.host, *self._pools_of(claim)):
+                changes[name][1].append(claim)
+            self._strike(claim)
         for name, (to_put, to_drop) in changes.items():
             host = self.hosts[self._rows[name]]
             host.change_claims(to_put, to_drop)
-            self._regroup(to_put, to_drop)
             self._changed(host, [claim.instance_uuid for claim in (*to_put, *to_drop)])
 
     @contextlib.contextmanager
@@ -133,10 +154,26 @@ class HostTable:
         return self.policy.disabled.get(host.name, unadmitted)
 
     def aggregates(self) -> Coded[frozenset[str]]:
-        return self.facts("aggregates", lambda host: self.membership.of(host.name))
+        return self.facts("aggregates", self.aggregates_of)
+
+    def aggregates_of(self, host: Host) -> frozenset[str]:
+        """A pool is in those that it names, whatever lists or patterns it would match."""
+        return self.membership.of(host.name) if host.shares_with is None else host.shares_with
 
     def members(self, aggregate: str) -> Mask:
         return self.aggregates().where(("in", aggregate), lambda names: aggregate in names)
+
+    def destinations(self, aggregate: str) -> Mask:
+        """Its members other than pools."""
+        members = self.members(aggregate)
+        pools = self._pools.get(aggregate)
+        return members & ~self.named(pools) if pools else members
+
+    def pools_in(self, aggregates: Iterable[str] | None) -> Collection[Host]:
+        """The pools that serve any of these, or with None all pools."""
+        if aggregates is None or not self._pools[None]:
+            return self._pools[None].values()
+        return {pool: None for name in aggregates for pool in self._pools.get(name, {}).values()}
 
     def where_metadata(self, question: Hashable, holds: Callable[[Metadata], bool]) -> Mask:
         """The hosts whose metadata `holds`. Equal `question`s must mean the same test."""
@@ -162,12 +199,17 @@ class HostTable:
 
     def running(self, instances: Iterable[str]) -> Mask:
         """The hosts that list, or hold a claim for, any of these instances."""
-        located = self._hosts_of_instance
-        return self.named(name for instance in instances for name in located.get(instance, ()))
+        return self.named(name for instance in instances for name in self.hosts_of(instance))
 
-    def in_group(self, project_id: str | None, group: str) -> Mask:
-        """The hosts that hold a claim of the group."""
-        return self.named(self._groups.get((project_id, group), {}).values())
+    def hosts_of(self, instance: str) -> tuple[str, ...]:
+        names, pools = self._hosts_of_instance.get(instance, ()), self._pools[None]
+        return tuple(name for name in names if name not in pools) if pools else names
+
+    def claims_in_group(self, project_id: str | None, group: str) -> Collection[Claim]:
+        return self._groups.get((project_id, group), {}).values()
+
+    def has_level(self, level: str) -> bool:
+        return self._levels[level] > 0
 
     def is_reported(self, capability: str) -> bool:
         return self._fact_keys[capability] > 0
@@ -178,20 +220,33 @@ class HostTable:
             self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
         return self._by_name.compress(mask.take(self._by_name))
 
-    def _regroup(self, put: Iterable[Claim], drop: Iterable[Claim]) -> None:
-        for claim in drop:
-            if claim.group_name is not None:
-                key = claim.project_id, claim.group_name
-                del self._groups[key][claim.id]
-                if not self._groups[key]:
-                    del self._groups[key]
-        for claim in put:
-            if claim.group_name is not None:
-                key = claim.project_id, claim.group_name
-                self._groups.setdefault(key, {})[claim.id] = claim.host
+    def _pools_of(self, claim: Claim) -> list[str]:
+        # While the log is replayed over a snapshot, a claim may name a pool deleted since.
+        return [name for name in claim.pools if name in self._rows]
 
-    def _metadata_of(self, name: str) -> Metadata:
-        return self.membership.metadata(self.membership.of(name))
+    def _enrol(self, claim: Claim) -> None:
+        if claim.group_name is not None:
+            self._groups.setdefault((claim.project_id, claim.group_name), {})[claim.id] = claim
+        if claim.aggregate:
+            self.mixes[claim.aggregate].note(claim.instance_uuid, claim.allocations)
+
+    def _strike(self, claim: Claim) -> None:
+        if claim.group_name is not None:
+            key = claim.project_id, claim.group_name
+            del self._groups[key][claim.id]
+            if not self._groups[key]:
+                del self._groups[key]
+
+    def _unlist(self, host: Host) -> None:
+        self._fact_keys.subtract(host.facts.keys())
+        self._levels.subtract(host.topology.keys())
+        for aggregate in () if host.shares_with is None else (None, *host.shares_with):
+            del self._pools[aggregate][host.name]
+
+    def _metadata_of(self, record: HostRecord) -> Metadata:
+        # One aggregate's ratio must not overcommit a pool that others share.
+        is_pool = record.shares_with is not None
+        return {} if is_pool else self.membership.metadata(self.membership.of(record.name))
 
     def _changed(self, host: Host, instances: Iterable[str]) -> None:
         """Note a change to a host, by which `instances` may have come or gone."""

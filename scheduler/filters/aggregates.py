@@ -6,7 +6,6 @@ from scheduler.engine.host import Host
 from scheduler.engine.metadata import Metadata, tenants
 from scheduler.engine.plugins import Check, ColumnFilter
 from scheduler.engine.table import HostTable
-from scheduler.model.flavor import counted_class
 from scheduler.model.parsing import Text
 from scheduler.model.request import Instance
 from scheduler.model.specs import metadata_key, parse_requirement
@@ -16,10 +15,10 @@ class AggregateInstanceExtraSpecsFilter(ColumnFilter):
     """Every unscoped or `aggregate_instance_extra_specs:` key needs a matching metadata value."""
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
-        return metadata_key(key) is not None and not counted_class(key, table.countable)
+        return metadata_key(key) is not None
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        for key, spec in instance.flavor.extra_specs.items():
+        for key, spec in instance.flavor.compared_specs(table.countable).items():
             if self.reads_extra_spec(key, table):
                 yield _matching(table, metadata_key(key) or "", spec)
 

@@ -10,7 +10,6 @@ from scheduler.engine.plugins import Check, ColumnFilter
 from scheduler.engine.readings import MAX_READINGS, Reading
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
-from scheduler.model.flavor import counted_class
 from scheduler.model.parsing import Name, Number
 from scheduler.model.request import Instance
 from scheduler.model.specs import parse_requirement, to_number
@@ -20,12 +19,10 @@ class ComputeCapabilitiesFilter(ColumnFilter):
     """Reads `capabilities:a:b` specs, and an unscoped one once any host reports its key."""
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
-        if counted_class(key, table.countable):
-            return False  # claimed, in every stack, rather than compared
         return key.startswith("capabilities:") or (":" not in key and Reading(table, key).is_known)
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        specs = instance.flavor.extra_specs
+        specs = instance.flavor.compared_specs(table.countable)
         keys = [key for key in specs if self.reads_extra_spec(key, table)]
         if len(keys) > MAX_READINGS:
             raise InvalidRequest(f"request.flavor: compares more than {MAX_READINGS} capabilities")

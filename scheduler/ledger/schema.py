@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 #: The newest migration that this release knows.
-FORMAT = 2
+FORMAT = 3
 
 metadata = sa.MetaData()
 

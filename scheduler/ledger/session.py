@@ -150,7 +150,7 @@ class Session:
     def _snapshot(self) -> Changes:
         connection = self._connection
         # Claims first, so that each one's host is among those read after, unless it was deleted.
-        claims = connection.execute(sa.select(schema.claims)).all()
+        claims = connection.execute(sa.select(schema.claims).order_by("revision")).all()
         hosts = connection.scalars(sa.select(schema.hosts.c.body)).all()
         return Changes(
             self.revision,

@@ -1,4 +1,4 @@
-"""A claim on a host's resources.
+"""A claim on a host's resources, and on those of shared pools.
 
     select_destinations --> pending --- confirm, or its node lists it --> active
                                |                                            |
@@ -46,6 +46,29 @@ class Claim:
     @property
     def is_moving(self) -> bool:
         return self.move in ("source", "destination")
+
+    @property
+    def pools(self) -> list[str]:
+        """The shared pools that it draws on."""
+        roots = dict.fromkeys(path.partition("/")[0] for path in self.allocations)
+        return [root for root in roots if root != self.host]
+
+    @property
+    def places(self) -> list[str]:
+        return [self.host, *self.pools]
+
+    def portion(self, root: str) -> "Claim":
+        """As much of it as is on its host, or on one of its pools."""
+        here = {p: some for p, some in self.allocations.items() if p.partition("/")[0] == root}
+        if root == self.host and len(here) == len(self.allocations):
+            return self
+        return replace(self, allocations=here, whole=self.whole and root == self.host)
+
+    def without_pool(self, pool: str) -> "Claim":
+        gone = self.portion(pool).allocations
+        return replace(
+            self, allocations={p: a for p, a in self.allocations.items() if p not in gone}
+        )
 
     def parts(self) -> Iterator[tuple[str, str, int]]:
         """Each provider path, resource class and amount."""

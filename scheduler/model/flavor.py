@@ -1,6 +1,13 @@
-"""A flavor: the amounts that an instance takes, and what it needs of its host."""
+"""A flavor: the amounts that an instance takes, and what it needs of its host.
+
+The specs that make its query are read on use and not on parsing, so that a stored flavor opens
+whatever they hold. Those methods raise ValueError.
+"""
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -13,11 +20,22 @@ from scheduler.model.amounts import (
     Amounts,
     Countable,
     Whole,
+    class_name,
     thousandths,
+    units,
     whole_or_share,
 )
-from scheduler.model.parsing import Name, Text, Value
+from scheduler.model.parsing import Name, Text, Value, at_field
+from scheduler.model.query import Query, Terms
+from scheduler.model.query_syntax import OF_THE_WHOLE, SUFFIX, amount_of, query_of
 from scheduler.model.specs import capability_path, metadata_key, parse_requirement, to_number
+
+NUMA_NODES = "hw:numa_nodes"
+MAX_NUMA_NODES = 64
+
+_RESOURCES = re.compile(f"resources({SUFFIX}):(.*)", re.DOTALL)
+_TRAIT = re.compile(f"trait({SUFFIX}):(.*)", re.DOTALL)
+_CONDITION = re.compile(f"(?:required|member_of|in_tree)({SUFFIX})")
 
 
 class Flavor(Value):
@@ -32,31 +50,94 @@ class Flavor(Value):
     @model_validator(mode="after")
     def _specs_parse(self) -> Self:
         for key, text in self.extra_specs.items():
-            try:
-                if capability_path(key) or metadata_key(key):
+            if capability_path(key) or metadata_key(key):
+                with at_field(f"extra_specs.{key}"):
                     parse_requirement(text)
-            except ValueError as problem:
-                raise ValueError(f"extra_specs.{key}: {problem}") from None
         return self
 
-    def demand(self, countable: Countable) -> Amounts:
-        """What one instance claims. Raises ValueError for a count that cannot be claimed."""
+    def claims_by(self, key: str, countable: Countable) -> bool:
+        """Whether an extra spec says what to claim. Every stack reads those, and no filter does."""
+        is_scoped = key == NUMA_NODES or _RESOURCES.match(key) or _TRAIT.match(key)
+        return bool(is_scoped or counted_class(key, countable) or self._is_parameter(key))
+
+    def compared_specs(self, countable: Countable) -> dict[str, str]:
+        """Those that are left for filters."""
+        return {k: text for k, text in self.extra_specs.items() if not self.claims_by(k, countable)}
+
+    def query(self, countable: Countable) -> Query:
+        """Its amounts and its groups, without its unsuffixed traits."""
+        amounts: dict[str, Amounts] = defaultdict(dict)
+        for key, suffix, name, text in self._scoped(_RESOURCES):
+            with at_field(f"extra_specs.{key}"):
+                amounts[suffix][class_name(name)] = amount_of(text)
+        amounts[""] = self._own_amounts(amounts, countable)
+        pairs = [
+            (f"resources{suffix}", ",".join(f"{k}:{units(n)}" for k, n in some.items() if n))
+            for suffix, some in amounts.items()
+            if any(some.values())
+        ]
+        pairs += [(f"required{suffix}", term) for suffix, term in self._trait_terms() if suffix]
+        for key in filter(self._is_parameter, self.extra_specs):
+            # A key cannot be repeated, as a query's parameter can.
+            pairs += [(key, text) for text in self.extra_specs[key].split(";")]
+        with at_field("extra_specs"):
+            return query_of(pairs)
+
+    def traits(self) -> Terms:
+        terms = [term for suffix, term in self._trait_terms() if not suffix]
+        wanted = tuple(frozenset([term]) for term in terms if not term.startswith("!"))
+        return Terms(wanted, frozenset(term[1:] for term in terms if term.startswith("!")))
+
+    def numa_nodes(self) -> int | None:
+        text = self.extra_specs.get(NUMA_NODES)
+        if text is None:
+            return None
+        if not (re.fullmatch("[0-9]{1,3}", text.strip()) and 1 <= int(text) <= MAX_NUMA_NODES):
+            raise ValueError(
+                f"extra_specs.{NUMA_NODES}: must be from 1 to {MAX_NUMA_NODES}, not {text!r}"
+            )
+        return int(text)
+
+    def _own_amounts(self, groups: dict[str, Amounts], countable: Countable) -> Amounts:
+        """As in Nova, a class that any `resources` spec names replaces the flavor's size of it."""
+        named: Amounts = defaultdict(int)
+        for name, amount in (pair for some in groups.values() for pair in some.items()):
+            named[name] += amount
         counted: Amounts = {}
         for key, text in self.extra_specs.items():
-            resource_class = counted_class(key, countable)
-            if resource_class is None:
-                continue
-            try:
-                amount = _count(text)
-            except ValueError as problem:
-                raise ValueError(f"extra_specs.{key}: {problem}") from None
-            if counted.setdefault(resource_class, amount) != amount:
-                raise ValueError(f"extra_specs.{key}: another key asks for a different amount")
+            if resource_class := counted_class(key, countable):
+                with at_field(f"extra_specs.{key}"):
+                    amount = _count(text)
+                    if (counted | named).get(resource_class, amount) != amount:
+                        raise ValueError("another key asks for a different amount")
+                counted[resource_class] = amount
         disk_gb = self.root_gb + self.ephemeral_gb + math.ceil(self.swap / 1024)
-        own = {VCPU: self.vcpus * ONE, MEMORY_MB: self.memory_mb * ONE, DISK_GB: disk_gb * ONE}
-        # Counted classes lead: they are the scarce ones, so a refusal should blame them first.
-        amounts = {name: counted.get(name, 0) + own.get(name, 0) for name in (*counted, *own)}
-        return {name: amount for name, amount in amounts.items() if amount}
+        sizes = {VCPU: self.vcpus * ONE, MEMORY_MB: self.memory_mb * ONE, DISK_GB: disk_gb * ONE}
+        # Devices lead: they are the scarce ones, so a refusal should blame them first.
+        own = {name: counted.get(name, 0) + sizes.get(name, 0) for name in (*counted, *sizes)}
+        return groups[""] | {name: amount for name, amount in own.items() if name not in named}
+
+    def _trait_terms(self) -> Iterator[tuple[str, str]]:
+        """Each suffix, with `TRAIT` or `!TRAIT`."""
+        for key, suffix, name, text in self._scoped(_TRAIT):
+            if not re.fullmatch(r"[^\s!,:]+", name):
+                raise ValueError(f"extra_specs.{key}: must name one trait after the colon")
+            if text not in ("required", "forbidden"):
+                raise ValueError(f"extra_specs.{key}: must be required or forbidden, not {text!r}")
+            yield suffix, name if text == "required" else f"!{name}"
+
+    def _scoped(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, str, str, str]]:
+        """Each spec like `resources_x:NAME`, as its key, suffix, name and value."""
+        for key, text in self.extra_specs.items():
+            if found := pattern.match(key):
+                yield key, found[1], found[2], text.strip()
+
+    def _is_parameter(self, key: str) -> bool:
+        """Whether a spec is a query's parameter as it stands. `required_x` needs a group `_x`."""
+        if not (found := _CONDITION.fullmatch(key)):
+            return key in OF_THE_WHOLE
+        scopes = f"resources{found[1]}:", f"trait{found[1]}:"
+        return not found[1] or any(other.startswith(scopes) for other in self.extra_specs)
 
 
 def counted_class(key: str, countable: Countable) -> str | None:

@@ -1,10 +1,11 @@
 """The field types that outside input is made of, and errors that name the field."""
 
+import contextlib
 import difflib
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 from uuid import UUID
 
@@ -125,6 +126,15 @@ def parse(kind: type[V], raw: object, error: Callable[[str], SchedulerError]) ->
         return kind.model_validate(raw)
     except ValidationError as problem:
         raise error(describe(problem.errors(), kind)) from None
+
+
+@contextlib.contextmanager
+def at_field(field: str) -> Iterator[None]:
+    """Name the field in any ValueError."""
+    try:
+        yield
+    except ValueError as problem:
+        raise ValueError(f"{field}: {problem}") from None
 
 
 def without_nulls(mapping: Mapping[str, T | None]) -> dict[str, T]:

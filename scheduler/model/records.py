@@ -35,6 +35,14 @@ class HostRecord:
         """What its providers come from. A broadcast overrides the fleet file whole."""
         return self.report or self.declared
 
+    @property
+    def shares_with(self) -> frozenset[str] | None:
+        """The aggregates that it serves, if either description makes it a shared pool."""
+        for source in (self.report, self.declared):
+            if source and source.shares_with is not None:
+                return frozenset(source.shares_with)
+        return None
+
 
 @dataclass(slots=True)
 class Changes:

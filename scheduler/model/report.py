@@ -4,7 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import ONE, Amounts, ClassName, Countable, Quantity, Unit, Whole
@@ -16,6 +23,7 @@ from scheduler.model.parsing import (
     Properties,
     Text,
     Value,
+    comma_separated,
     describe,
     field_of,
 )
@@ -94,6 +102,8 @@ class Report(Provider):
     topology: dict[Name, Name] = Field(default_factory=dict)
     capabilities: Properties = Field(default_factory=dict)
     instances: NameSet | None = None
+    #: Makes it a shared pool.
+    shares_with: Annotated[NameSet, BeforeValidator(comma_separated)] | None = None
 
     @model_validator(mode="after")
     def _is_not_too_deep(self) -> Self:

@@ -6,40 +6,36 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, Tag, ValidationError, field_validator, model_validator
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import Amounts, Countable
 from scheduler.model.flavor import Flavor
+from scheduler.model.group import Group
 from scheduler.model.parsing import (
     Name,
     NameSet,
     NotBoolean,
     Properties,
+    Text,
     Value,
+    at_field,
     suggest,
     without_nulls,
 )
+from scheduler.model.translation import needs_of
 
 MAX_INSTANCES = 10_000
+
+_NO_FLAVOR = Flavor()
 
 Count = Annotated[int, Field(ge=1, le=MAX_INSTANCES), NotBoolean]
 FlavorOrName = Annotated[
     Annotated[Flavor, Tag("[flavor]")] | Annotated[Name, Tag("[name]")],
     Discriminator(lambda raw: "[name]" if isinstance(raw, str | int) else "[flavor]"),
 ]
-
-
-class Group(Value):
-    """Instances of one project that must not share a host."""
-
-    name: Name
-    policy: Literal["anti-affinity"]
-    level: Literal["host"] = "host"
-    #: Instances that count as members although they were placed some other way.
-    members: NameSet = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +59,10 @@ class Instance:
     strict_hints: bool = False
     #: The host that it is being moved off.
     leaves: str | None = None
+    #: It gives the amounts, in place of the flavor.
+    query: str | None = None
+    #: The aggregate that is placing it.
+    governed_by: str = ""
 
 
 class Member(Value):
@@ -85,6 +85,7 @@ class _Counted(Value):
 
 class Request(Value):
     flavor: FlavorOrName | None = None
+    query: Text | None = None
     count: Count | None = None
     instances: tuple[Member, ...] | None = None
     image: Image = Image()
@@ -113,8 +114,12 @@ class Request(Value):
             name, times = Counter(member.uuid for member in self.instances).most_common(1)[0]
             if times > 1:
                 raise ValueError(f"instances: {name!r} is listed {times} times")
-        if not self.flavor and not (self.instances and all(m.flavor for m in self.instances)):
-            raise ValueError("flavor: is required")
+        each_has_one = self.instances and all(member.flavor for member in self.instances)
+        if not (self.flavor or each_has_one) and self.query is None:
+            raise ValueError("flavor: is required, unless there is a query")
+        if self.query is not None:
+            with at_field("query"):
+                needs_of(_NO_FLAVOR, self.query, {})
         return self
 
     def identified(self) -> Self:
@@ -136,12 +141,19 @@ class Request(Value):
 
     def resolve(self, flavors: Mapping[str, Flavor], countable: Countable) -> list[Instance]:
         """The listed instances, each with its flavor looked up and its amounts worked out."""
-        shared = self.flavor and _size(self.flavor, "request.flavor", flavors, countable)
+
+        def size_of(flavor: Flavor | str, field: str) -> tuple[Flavor, Amounts]:
+            flavor = _looked_up(flavor, field, flavors)
+            try:
+                return flavor, dict(needs_of(flavor, self.query, countable).totals)
+            except ValueError as problem:
+                raise InvalidRequest(f"{field}: {problem}") from None
+
+        shared = size_of(self.flavor or _NO_FLAVOR, "request.flavor")
         instances = []
         for index, member in enumerate(self.instances or ()):
             field = f"request.instances[{index}].flavor"
-            size = _size(member.flavor, field, flavors, countable) if member.flavor else shared
-            assert size, "checked on parsing"
+            size = size_of(member.flavor, field) if member.flavor else shared
             instances.append(
                 Instance(
                     uuid=member.uuid,
@@ -159,6 +171,7 @@ class Request(Value):
                     image_id=self.image.id,
                     group=self.group,
                     strict_hints=self.strict_hints,
+                    query=self.query,
                 )
             )
         return instances
@@ -184,16 +197,9 @@ def new_id() -> str:
     return str(uuid.uuid4())
 
 
-def _size(
-    flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor], countable: Countable
-) -> tuple[Flavor, Amounts]:
-    if isinstance(flavor, str):
-        if flavor not in flavors:
-            raise InvalidRequest(
-                f"{field}: no flavor is named {flavor!r}{suggest(flavor, flavors)}"
-            )
-        flavor = flavors[flavor]
-    try:
-        return flavor, flavor.demand(countable)
-    except ValueError as problem:
-        raise InvalidRequest(f"{field}: {problem}") from None
+def _looked_up(flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor]) -> Flavor:
+    if isinstance(flavor, Flavor):
+        return flavor
+    if flavor not in flavors:
+        raise InvalidRequest(f"{field}: no flavor is named {flavor!r}{suggest(flavor, flavors)}")
+    return flavors[flavor]

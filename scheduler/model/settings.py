@@ -1,6 +1,6 @@
 """The `[scheduler]` options, as the plain value that is passed to whatever needs them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from scheduler.model.amounts import Countable
@@ -12,6 +12,7 @@ class Settings:
     claim_timeout: float
     max_alternates: int
     countable_capabilities: Countable
+    topology_levels: Sequence[str]
     plugin_modules: Collection[str]
     enable_new_hosts: bool
     decision_retention: float

@@ -41,6 +41,7 @@ def advise(
     reports = [*fleet.hosts, *(one for r in known for one in (r.declared, r.report) if one)]
     return [
         *_unknown_hosts(fleet, before, hosts),
+        *_unknown_aggregates(fleet, after),
         *_odd_metadata(fleet, after),
         *_odd_stacks(fleet, reports, countable),
         *_consequences(before, after, names, hosts),
@@ -65,6 +66,15 @@ def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[st
             slips = [entry for entry in unknown if entry.lower() in folded]
             first = slips + [entry for entry in unknown if entry.lower() not in folded]
             yield f"{field}: not known yet: {some(first)}{suggest(first[0], known)}"
+
+
+def _unknown_aggregates(fleet: Fleet, policy: Policy) -> Iterator[str]:
+    known = policy.aggregate_names
+    for entry in fleet.hosts:
+        for name in entry.shares_with or ():
+            if name not in known:
+                slip = suggest(name, known)
+                yield f"{entry.name}.shares_with: no aggregate is named {name!r} yet{slip}"
 
 
 def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:

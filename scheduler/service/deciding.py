@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from oslo_log import log
 
+from scheduler.engine.groups import members_of
 from scheduler.engine.hints import worst
 from scheduler.engine.placing import plan
 from scheduler.engine.ranking import Search
@@ -123,8 +124,7 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
         source = replica.claims[goal.source] if goal.source else None
         with call.transaction() as transaction:
             order.check_policy(replica.table)
-            claims = [source, *(claim for claim, _ in (chosen.held | chosen.new).values())]
-            is_stale = any(claim and claim.host in transaction.touched for claim in claims)
+            is_stale = _is_stale(chosen, source, order, replica, transaction.touched)
             if is_stale or (not source and any(map(replica.claims_of, chosen.new))):
                 chosen = _choose(call, order, goal, aggregate)
                 if not isinstance(chosen, _Chosen):
@@ -142,6 +142,18 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
     return {"answer": _answer(chosen.held | chosen.new, goal.fingerprints)}
 
 
+def _is_stale(
+    chosen: _Chosen, source: Claim | None, order: Order, replica: Replica, touched: set[str]
+) -> bool:
+    """Whether others have changed a host or a pool that was chosen, or one with a group member."""
+    if not touched:
+        return False
+    claims = [source, *(claim for claim, _ in (chosen.held | chosen.new).values())]
+    places = [claim.places for claim in claims if claim]
+    members = members_of(replica.table, order.instances[0]).values()
+    return not all(map(touched.isdisjoint, (*places, *members)))
+
+
 def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | Attempt:
     core, replica = call.core, call.core.replica
     search, instances = order.search(replica.table, core.stacks, aggregate, core.draw)
@@ -152,6 +164,8 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
         waiting = [leaving(instance, own[0]) for instance in waiting]
     planned = plan(search, waiting, replica.settings.max_alternates, own)
     if planned.refusal:
+        # Claims reach every worker's mix through the ledger. A refusal reaches only this one's.
+        replica.table.mixes[aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
         return refused_attempt(search, aggregate, waiting, planned.refusal, own)
 
     warnings = tuple(unread_specs(search, aggregate, instances))

@@ -17,6 +17,7 @@ from scheduler.model.history import Authorship, HostEdits
 from scheduler.model.parsing import parse
 from scheduler.model.policy import SECTIONS, Fleet, Policy
 from scheduler.model.records import Changes, HostRecord
+from scheduler.model.translation import needs_of
 from scheduler.service.advice import advise, some
 from scheduler.service.registry import Call
 from scheduler.service.replica import Replica
@@ -114,9 +115,15 @@ def host_edits(replica: Replica, records: Iterable[HostRecord]) -> HostEdits:
 
 
 def _delete(replica: Replica, changes: Changes, name: str) -> None:
-    claims = replica.host(name).claims
     changes.removed.append(name)
+    claims = {key: claim for key, claim in replica.host(name).claims.items() if claim.host == name}
     changes.ended += claims
+    # An instance that only drew on it as a pool runs on, and must keep the rest of its claim.
+    changes.amended += [
+        claim.without_pool(name)
+        for claim in replica.host(name).claims.values()
+        if claim.host != name
+    ]
     changes.amended += [
         other.without_its_other_end()
         for claim in claims.values()
@@ -139,7 +146,7 @@ def _check_counts(fleet: Fleet, countable: Countable) -> None:
     try:
         for name, flavor in fleet.flavors.items():
             where = f"flavors.{name}"
-            flavor.demand(countable)
+            needs_of(flavor, None, countable)
         for index, entry in enumerate(fleet.hosts):
             where = f"hosts[{index}]"
             entry.counts(countable)

@@ -76,7 +76,8 @@ def hints_of(plugin: Plugin, name: str) -> tuple[Hint, ...]:
             raise InvalidPolicy(f"describe_hints(): {problem}") from None
         if hint.name in OVERRIDES:
             raise InvalidPolicy(f"describe_hints(): the name {hint.name!r} is reserved")
-        if hint.kind == "soft" and type(plugin).honors is Plugin.honors:
+        judges = type(plugin).honors, type(plugin).meets
+        if hint.kind == "soft" and judges == (Plugin.honors, Plugin.meets):
             raise InvalidPolicy(f"has the soft hint {hint.name!r}, so it must define honors()")
         hints.append(hint)
     return tuple(hints)

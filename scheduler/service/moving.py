@@ -39,9 +39,15 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
     has_flavor = "flavor" in rest or "flavor" in member
     if changes.resize and has_flavor:
         raise InvalidRequest("request: give flavor or resize, not both")
+    query = rest.get("query", None if has_flavor else was.query)
+    if changes.resize and query:
+        raise InvalidRequest(
+            "request.resize: a query gives the instance's amounts; give a new query"
+        )
     hints = {name: value for name, value in was.hints.items() if name not in OVERRIDES}
     kept = {
         "flavor": _resized(was.flavor, changes.resize) if changes.resize else was.flavor,
+        "query": query,
         "image": {"id": was.image_id, "properties": was.image_properties},
         "project_id": was.project_id,
         "availability_zone": was.availability_zone,
@@ -51,7 +57,8 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
         "instances": [{"uuid": was.uuid, "properties": was.properties} | member],
     }
     # Another flavor, or a chosen host, may well belong in another aggregate.
-    if not (has_flavor or rest.get("force_hosts")) and was.aggregate in policy.aggregate_names:
+    is_other = has_flavor or "query" in rest or rest.get("force_hosts")
+    if not is_other and was.aggregate in policy.aggregate_names:
         kept["aggregate"] = was.aggregate
     request = parse(_Arguments, {"request": kept | rest}, InvalidRequest).request
     if request.instances and request.instances[0].uuid != was.uuid:
@@ -69,8 +76,8 @@ def given_up(instance: Instance, source: Claim) -> list[str]:
 
 def leaving(instance: Instance, source: Claim) -> Instance:
     """An instance that keeps its flavor is migrating, so its own host will not do unless forced."""
-    flavors = instance.flavor, Origin.of(source).instance.flavor
-    new, old = (flavor.model_copy(update={"name": None}) for flavor in flavors)
+    both = instance, Origin.of(source).instance
+    new, old = ((one.flavor.model_copy(update={"name": None}), one.query) for one in both)
     is_migration = new == old and not instance.force_hosts
     return replace(instance, leaves=source.host) if is_migration else instance
 

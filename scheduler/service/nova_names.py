@@ -29,8 +29,8 @@ INSTEAD = {
         "ExactDiskFilter": _WHOLE_NODES,
         "ExactRamFilter": _WHOLE_NODES,
         "MetricsFilter": "NumericCapabilityFilter, on a capability that the nodes report",
-        "NUMATopologyFilter": "NUMA nodes as `children` in the hosts' reports",
-        "PciPassthroughFilter": "devices as inventory, with [scheduler] countable_capabilities",
+        "NUMATopologyFilter": "hw:numa_nodes alone, which every stack reads; none pins CPUs",
+        "PciPassthroughFilter": "devices as inventory, which flavors claim with resources:CLASS",
         "TrustedFilter": "ComputeCapabilitiesFilter, on a capability that marks trusted hosts",
         "TypeAffinityFilter": "AggregateTypeAffinityFilter",
     },
@@ -41,7 +41,7 @@ INSTEAD = {
         "HypervisorVersionWeigher": f"{_ANY_NUMBER} on hypervisor_version",
         "ImagePropertiesWeigher": "AggregateImagePropertiesIsolation, which is a filter",
         "MetricsWeigher": f"{_ANY_NUMBER}, on a capability that the nodes report",
-        "PCIWeigher": "GPUWeigher, with a negative multiplier",
+        "PCIWeigher": "FragmentationWeigher, or GPUWeigher with a negative multiplier",
     },
 }
 

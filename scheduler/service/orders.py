@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from scheduler.engine.fitting.fitter import Fitter
 from scheduler.engine.ranking import Search
 from scheduler.engine.routing import Route, route
 from scheduler.engine.table import HostTable
 from scheduler.errors import Conflict, Forbidden, SchedulerError
-from scheduler.model.flavor import counted_class
 from scheduler.model.request import Instance, Request
 from scheduler.service.registry import Call
 from scheduler.service.stacks import Stacks
@@ -108,21 +108,24 @@ def search_in(
 ) -> tuple[Search, list[Instance]]:
     given = instances[0].hints
     stack = stacks.serving(table.policy, aggregate, given)
-    if given:
-        hints = stack.read_hints(given)
-        instances = [replace(instance, hints=hints) for instance in instances]
-    return Search(table, stack, way.scope(table, aggregate), draw), instances
+    hints = stack.read_hints(given) if given else given
+    instances = [replace(instance, hints=hints, governed_by=aggregate) for instance in instances]
+    fitter = Fitter(table, stack.takes_whole_hosts)
+    return Search(table, stack, way.scope(table, aggregate), draw, fitter), instances
 
 
 def unread_specs(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
     """A warning for each extra spec that has no effect in this aggregate."""
     table = search.table
     accepts = table.policy.aggregate(aggregate).accepts
-    keys = {key for instance in instances for key in instance.flavor.extra_specs}
-    return [
-        f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}"
-        for key in sorted(keys)
-        if not counted_class(key, table.countable)
-        and not (accepts and key in accepts.extra_specs)
-        and not search.stack.reads_extra_spec(key, table)
-    ]
+    routed_by = accepts.extra_specs if accepts else {}
+    warnings = set()
+    for instance in {id(instance.flavor): instance for instance in instances}.values():
+        flavor = instance.flavor
+        for key in flavor.extra_specs:
+            if flavor.claims_by(key, table.countable):
+                if instance.query is not None and not key.startswith("trait:"):
+                    warnings.add(f"the query replaces the extra spec {key!r}")
+            elif key not in routed_by and not search.stack.reads_extra_spec(key, table):
+                warnings.add(f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}")
+    return sorted(warnings)

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from scheduler.engine.placing import Placement, Refusal, nearest_miss
+from scheduler.engine.near_misses import nearest_miss
+from scheduler.engine.placement import Placement, Refusal
 from scheduler.engine.ranking import Search
 from scheduler.errors import HintNotHonored, NoValidHost, SchedulerError
 from scheduler.model.claim import Claim, Origin

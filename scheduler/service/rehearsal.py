@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from scheduler.engine.placing import Placement, plan
+from scheduler.engine.placement import Placement
+from scheduler.engine.placing import plan
 from scheduler.engine.table import HostTable
 from scheduler.errors import NoValidHost, Unavailable
 from scheduler.model.claim import Claim
@@ -37,8 +38,9 @@ class Snapshot:
 
 class Rehearsal:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._stacks = Stacks(snapshot.settings.plugin_modules)
-        self.table = HostTable(snapshot.settings.countable_capabilities)
+        settings = snapshot.settings
+        self._stacks = Stacks(settings.plugin_modules)
+        self.table = HostTable(settings.countable_capabilities, settings.topology_levels)
         self.table.set_policy(snapshot.policy)
         for record in snapshot.records:
             self.table.describe(record)

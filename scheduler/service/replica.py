@@ -23,7 +23,7 @@ from scheduler.model.workers import WorkerRecord
 @dataclass(slots=True)
 class Transaction:
     session: Session
-    #: The hosts that other writers changed since the last catch-up.
+    #: The hosts and pools that other writers changed since the last catch-up.
     touched: set[str]
     #: To be written when the transaction ends.
     changes: Changes
@@ -52,9 +52,9 @@ class Replica:
         return self._revision or 0
 
     def reconfigure(self, settings: Settings) -> None:
-        recount = settings.countable_capabilities != self.settings.countable_capabilities
         self.settings = settings
-        if recount:
+        shaped_by = settings.countable_capabilities, tuple(settings.topology_levels)
+        if shaped_by != (self.table.countable, self.table.hierarchy):
             self._revision = None
 
     def host(self, name: str) -> Host:
@@ -128,7 +128,7 @@ class Replica:
         return claim_id in self.claims and self.claims[claim_id].state == "pending"
 
     def _forget(self) -> None:
-        self.table = HostTable(self.settings.countable_capabilities)
+        self.table = HostTable(self.settings.countable_capabilities, self.settings.topology_levels)
         self.claims: dict[str, Claim] = {}
         self._claim_ids: dict[str, tuple[str, ...]] = {}
         self._expiries: list[tuple[float, str]] = []
@@ -146,7 +146,8 @@ class Replica:
             for record in changes.hosts:
                 self.table.describe(record)
                 touched.add(record.name)
-            touched.update(claim.host for claim in self._apply_claims(changes))
+            for claim in self._apply_claims(changes):
+                touched.update(claim.places)
             for name in changes.removed:
                 self._remove(name)
                 touched.add(name)
@@ -181,5 +182,5 @@ class Replica:
 
     def _remove(self, name: str) -> None:
         if host := self.table.get(name):
-            self._end(list(host.claims))
+            self._end([claim.id for claim in host.claims.values() if claim.host == name])
             self.table.remove(name)

@@ -86,7 +86,7 @@ class Intake:
     def _fold(self, record: HostRecord, contact: Contact, report: Report, now: float) -> HostRecord:
         replica = self._replica
         host = replica.table.get(report.name)
-        claims = host.claims.values() if host else ()
+        claims = host.portions() if host else ()
         if contact.repeats(report) and report.content() == record.report:
             # Another worker got there first, and settled it against the claims of that moment.
             record = replace(record, down=False)

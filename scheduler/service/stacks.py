@@ -9,7 +9,7 @@ from scheduler.engine.hints import FILTERS, STACK
 from scheduler.engine.stack import Part, Stack
 from scheduler.errors import InvalidPolicy, InvalidRequest, Unavailable
 from scheduler.model.parsing import parse, suggest
-from scheduler.model.policy import DEFAULT, Policy
+from scheduler.model.policy import Policy
 from scheduler.model.stacks import PluginEntry, StackSpec, WeigherEntry
 from scheduler.service import loading
 
@@ -26,7 +26,7 @@ class Stacks:
         """An aggregate's stack, or the one that a request's hints put in its place."""
         is_named = STACK.name in hints
         name = STACK.read(hints[STACK.name]) if is_named else policy.stack_of(aggregate)[0]
-        if name != DEFAULT and name not in policy.stacks:
+        if is_named and name not in policy.stack_names:
             raise _in_the_hints(f"stack: none is named {name!r}{suggest(name, policy.stack_names)}")
         spec = policy.stack(name)
         if FILTERS.name in hints:

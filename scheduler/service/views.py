@@ -5,7 +5,7 @@ from typing import Any
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
-from scheduler.model.amounts import in_units, units
+from scheduler.model.amounts import Allocations, in_units, units
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.history import Difference
 from scheduler.service.replica import Replica
@@ -20,6 +20,7 @@ def selection(claim: Claim, origin: Origin) -> Json:
 def claim_view(replica: Replica, claim: Claim) -> Json:
     # In a move, an instance need only be at one end.
     ends = replica.claims_of(claim.instance_uuid)
+    places = map(replica.host, claim.places)
     return _held(claim) | {
         "state": claim.state,
         "project_id": claim.project_id,
@@ -27,8 +28,18 @@ def claim_view(replica: Replica, claim: Claim) -> Json:
         "expires_at": None if claim.expires_at is None else iso_time(claim.expires_at),
         "move": claim.move if claim.is_moving else None,
         "orphan": all(end.id in replica.host(end.host).record.orphans for end in ends),
-        "vanished": replica.host(claim.host).vanished(claim),
+        "vanished": [path for place in places for path in place.vanished(claim)],
+        "fault": fault_of(replica, claim),
     }
+
+
+def fault_of(replica: Replica, claim: Claim) -> str | None:
+    """What has become of a device or a pool that the claim holds."""
+    return next(filter(None, (replica.host(name).failure(claim) for name in claim.places)), None)
+
+
+def allocations_view(allocations: Allocations) -> Json:
+    return {path: in_units(amounts) for path, amounts in allocations.items()}
 
 
 def iso_time(seconds: float) -> str:
@@ -45,7 +56,7 @@ def host_summary(table: HostTable, host: Host, report_age: float | None) -> Json
         "up": not host.record.down,
         "disabled": table.why_disabled(host),
         "report_age": None if report_age is None else int(report_age),
-        "aggregates": sorted(table.membership.of(host.name)),
+        "aggregates": sorted(table.aggregates_of(host)),
         "free": in_units(dict(sorted(host.free_amounts().items()))),
     }
 
@@ -66,6 +77,9 @@ def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
         "topology": dict(host.topology),
         "providers": providers,
         "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},
+        "affected": sorted({c.instance_uuid for c in host.claims.values() if host.failure(c)}),
+        "is_pool": host.shares_with is not None,
+        "pools": sorted(p.name for p in table.pools_in(table.aggregates_of(host)) if p is not host),
     }
 
 
@@ -75,5 +89,5 @@ def _held(claim: Claim) -> Json:
         "claim_id": claim.id,
         "host": claim.host,
         "aggregate": claim.aggregate,
-        "allocations": {path: in_units(amounts) for path, amounts in claim.allocations.items()},
+        "allocations": allocations_view(claim.allocations),
     }

@@ -1,6 +1,7 @@
 """One module for each family of calls. Importing them declares them."""
 
 from scheduler.service.calls import (
+    candidates,
     claims,
     decisions,
     entries,
@@ -13,9 +14,11 @@ from scheduler.service.calls import (
     previewing,
     selecting,
     status,
+    topology,
 )
 
 __all__ = [
+    "candidates",
     "claims",
     "decisions",
     "entries",
@@ -28,4 +31,5 @@ __all__ = [
     "previewing",
     "selecting",
     "status",
+    "topology",
 ]

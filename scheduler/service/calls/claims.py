@@ -8,7 +8,7 @@ from scheduler.model.parsing import Name
 from scheduler.service.access import ANYONE
 from scheduler.service.calls.hosts import named_host
 from scheduler.service.registry import Call, declare
-from scheduler.service.views import Json, claim_view
+from scheduler.service.views import Json, claim_view, fault_of
 
 LOG = log.getLogger(__name__)
 
@@ -71,7 +71,7 @@ def required_claims(call: Call, instance_uuid: str, claim_id: str | None = None)
 
 
 def check_devices(call: Call, claim: Claim) -> None:
-    if failure := call.core.replica.host(claim.host).failure(claim):
+    if failure := fault_of(call.core.replica, claim):
         raise Conflict(f"instance {claim.instance_uuid!r} cannot start: {failure}")
 
 

@@ -4,7 +4,8 @@ import itertools
 
 from scheduler.engine import funnel
 from scheduler.engine.hints import worst
-from scheduler.engine.placing import nearest_miss, plan
+from scheduler.engine.near_misses import nearest_miss
+from scheduler.engine.placing import plan
 from scheduler.engine.ranking import Ranking
 from scheduler.model.parsing import Limit
 from scheduler.model.request import Request

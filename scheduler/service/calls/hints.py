@@ -50,6 +50,6 @@ def _aggregates(call: Call, named: str | None, request: Request | None) -> list[
         if named and policy.governs(named):
             return [named]
         wanted = table.members(named) if named else True
-        stocked = [name for name in policy.governing if (table.members(name) & wanted).any()]
+        stocked = [name for name in policy.governing if (table.destinations(name) & wanted).any()]
     # Before there are any hosts, what can be said without waiting for another worker.
     return stocked or list(filter(call.core.serves, [DEFAULT] if named else policy.governing))

@@ -1,0 +1,126 @@
+"""Refuses by counting, which is far quicker than by searching and can say what is short."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from scheduler.engine.fitting.forest import Providers, members, union
+from scheduler.engine.fitting.puzzle import Block, Puzzle
+from scheduler.engine.fitting.splitting import fewest
+from scheduler.model.amounts import units
+from scheduler.model.needs import Spread
+
+TRAITS = "traits"
+ARRANGEMENT = "arrangement"
+
+
+class Misfit(NamedTuple):
+    #: A resource class, `TRAITS` or `ARRANGEMENT`.
+    subject: str
+    #: In words that name no host.
+    why: str
+    #: How far it is from fitting, from 0 to 1.
+    shortfall: float = 1
+
+
+NO_WAY = Misfit(ARRANGEMENT, "with enough in total, but no way to arrange it as asked")
+
+
+def scattered(name: str, wanted: int, free: float, together: float, how: str = "") -> Misfit:
+    amounts = f"{units(free)} free, at most {units(together)} together{how}"
+    why = f"with enough {name} in total, but not together (wanted {units(wanted)}; {amounts})"
+    return Misfit(name, why, 1 - together / wanted)
+
+
+def _uneven(name: str, wanted: int) -> Misfit:
+    return Misfit(name, f"with enough {name} in total, but not in pieces that make {units(wanted)}")
+
+
+def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
+    """What surely stands in the way. That nothing does is no proof of a fit."""
+    needs, forest = puzzle.needs, puzzle.forest
+    if not needs.root_required.hold_for(forest.traits[0]):
+        yield Misfit(TRAITS, "without the traits that are asked of the host")
+    for name, amount in needs.totals.items():
+        if forest.free(name) < amount:
+            yield Misfit(name, f"short of {name} (wanted {units(amount)})")
+    for need, eligible in zip(needs.each, puzzle.eligible, strict=True):
+        if not eligible:
+            classes = ", ".join(name for name, _ in need.amounts) or "any kind"
+            which = f"group {need.group}" if need.group else "the request"
+            subject = TRAITS if need.traits else ARRANGEMENT
+            yield Misfit(subject, f"with no provider of {classes} that suits {which}")
+    for served, having in puzzle.covers:
+        if not any(puzzle.allowed[need] & having for need in served):
+            yield Misfit(TRAITS, "with no room on a provider that has the required traits")
+    yield from _crowded(puzzle, [puzzle.block_of_need(need) for need in range(len(needs.each))])
+    yield from _crowded(puzzle, [puzzle.block_of_subtree(subtree) for subtree in needs.subtrees])
+    yield from _too_few_providers(puzzle)
+
+
+def without_a_way(puzzle: Puzzle) -> Misfit:
+    """What to say when only a search could refuse."""
+    if puzzle.needs.is_plain:
+        for need, allowed in zip(puzzle.needs.each, puzzle.allowed, strict=True):
+            ((name, amount),) = need.amounts
+            offers = {at: puzzle.forest.offers[at][name] for at in members(allowed)}
+            sizes = {at: offer.whole_pieces(offer.room) for at, offer in offers.items()}
+            if need.spread is not Spread.ONE_PROVIDER and not fewest(amount, sizes):
+                return _uneven(name, amount)
+    return NO_WAY
+
+
+def _crowded(puzzle: Puzzle, blocks: list[Block]) -> Iterator[Misfit]:
+    alike: dict[Hashable, list[Block]] = defaultdict(list)
+    counted: set[int] = set()
+    for block in blocks:
+        # A need that is in two blocks takes its room only once.
+        is_separate = counted.isdisjoint(block.needs)
+        counted.update(block.needs)
+        alike[puzzle.likeness(block) if is_separate else block.needs].append(block)
+    for block, *others in alike.values():
+        room, covered = 0, 0
+        for top, copies in puzzle.copies(block).items():
+            if block.reaches[top] & ~covered:
+                room, covered = room + copies, covered | block.reaches[top]
+        wanted = len({block.needs, *(other.needs for other in others)})
+        if not room:
+            yield _nowhere(puzzle, block)
+        elif room < wanted:
+            parts = ",".join(f"{name}:{units(n)}" for name, n in puzzle.demand(block).items())
+            why = f"with enough in total, but room for only {room} of {wanted} parts of {parts}"
+            yield Misfit(ARRANGEMENT, why, 1 - room / wanted)
+
+
+def _nowhere(puzzle: Puzzle, block: Block) -> Misfit:
+    """Blames the class that is shortest, in the place that comes closest."""
+    demand, free = puzzle.demand(block), puzzle.forest.free
+    eligible = [puzzle.eligible[need] for need in block.needs]
+    amounts = [
+        {name: free(name, reach & union(eligible)) for name in demand}
+        for reach in block.reaches.values()
+        if all(some & reach for some in eligible)
+    ]
+    if not amounts or not demand:
+        return NO_WAY
+    closest = max(amounts, key=lambda has: min(has[name] / n for name, n in demand.items()))
+    name = min(demand, key=lambda name: closest[name] / demand[name])
+    if closest[name] >= demand[name]:
+        return _uneven(name, demand[name]) if len(demand) == 1 else NO_WAY
+    is_most = closest[name] == max(has[name] for has in amounts)
+    return scattered(
+        name, demand[name], free(name), closest[name], " with the rest" * (not is_most)
+    )
+
+
+def _too_few_providers(puzzle: Puzzle) -> Iterator[Misfit]:
+    rules: dict[Hashable, dict[str, Providers]] = defaultdict(lambda: defaultdict(int))
+    for need, allowed in zip(puzzle.needs.each, puzzle.allowed, strict=True):
+        if need.apart:
+            rules[need.owner, need.apart][need.group] |= allowed
+    for groups in rules.values():
+        if (count := union(groups.values()).bit_count()) < len(groups):
+            why = (
+                f"with too few separate providers (wanted {len(groups)}, at most {count} with room)"
+            )
+            yield Misfit(ARRANGEMENT, why, 1 - count / len(groups))

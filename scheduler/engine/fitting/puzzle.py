@@ -1,0 +1,132 @@
+"""Needs laid over a forest: who could serve each, before any is served."""
+
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from scheduler.engine.fitting.forest import Forest, Providers, Tree, members, set_of, union
+from scheduler.engine.stock import Offer
+from scheduler.model.amounts import ONE, Amounts
+from scheduler.model.needs import Need, Needs, Spread, Subtree
+
+
+class Block(NamedTuple):
+    """Needs that must all be served within one of several sets of providers."""
+
+    needs: tuple[int, ...]
+    #: Each such set, by the provider at its top.
+    reaches: dict[int, Providers]
+
+
+class Puzzle:
+    def __init__(self, needs: Needs, trees: Sequence[Tree]) -> None:
+        self.needs = needs
+        self.forest = forest = Forest(trees)
+        #: For each need, the providers that meet its conditions, and those of them with room.
+        self.eligible: list[Providers] = []
+        self.allowed: list[Providers] = []
+        known: dict[Hashable, tuple[Providers, Providers]] = {}
+        for need in needs.each:
+            key = (
+                need.amounts,
+                need.spread,
+                need.traits,
+                need.member_of,
+                need.in_tree,
+                need.is_slice,
+            )
+            if key not in known:
+                eligible = [at for at in members(forest.sound) if self._meets(need, at)]
+                roomy = (at for at in eligible if _has_room(need, forest.offers[at]))
+                known[key] = set_of(eligible), set_of(roomy)
+            self.eligible.append(known[key][0])
+            self.allowed.append(known[key][1])
+        #: The needs of each cover that the host does not meet itself, and who would meet it.
+        self.covers = [
+            (cover.needs, forest.having(cover.traits))
+            for cover in needs.covers
+            if not cover.or_the_host or cover.traits.isdisjoint(forest.traits[0])
+        ]
+        self._copies: dict[Hashable, dict[int, int]] = {}
+
+    @cached_property
+    def looks(self) -> list[Hashable]:
+        """What these needs can tell about each provider. Room beyond their totals is all alike."""
+        totals, forest = self.needs.totals, self.forest
+        sets = {*self.allowed, *(having for _, having in self.covers), forest.under[0]}
+        return [
+            (
+                tuple(some >> at & 1 for some in sets),
+                tuple(
+                    (name, offer._replace(free=min(offer.free, totals[name])))
+                    for name, offer in sorted(offers.items())
+                    if name in totals
+                ),
+            )
+            for at, offers in enumerate(forest.offers)
+        ]
+
+    def block_of_need(self, need: int) -> Block:
+        forest, spread = self.forest, self.needs.each[need].spread
+        if spread is Spread.ONE_PROVIDER:
+            return Block((need,), {at: 1 << at for at in members(self.eligible[need])})
+        trees = {root: forest.under[root] for root in forest.roots}
+        return Block((need,), trees if spread is Spread.ONE_TREE else {0: union(trees.values())})
+
+    def block_of_subtree(self, subtree: Subtree) -> Block:
+        under, loose = self.forest.under, 0
+        for name, _ in self.needs.each[subtree.inside[0]].amounts if subtree.is_cell else ():
+            loose = under[0] & ~union(under[node] for node in members(self.forest.offering(name)))
+        tops = union(self.eligible[need] for need in heads(subtree))
+        return Block(subtree.inside, {top: under[top] | loose for top in members(tops)})
+
+    def likeness(self, block: Block) -> Hashable:
+        """Equal for blocks that are served in the same ways."""
+        needs = ((self.needs.each[need].amounts, self.allowed[need]) for need in block.needs)
+        return tuple(needs), tuple(block.reaches.items())
+
+    def demand(self, block: Block) -> Amounts:
+        amounts: Amounts = {}
+        for name, amount in (pair for n in block.needs for pair in self.needs.each[n].amounts):
+            amounts[name] = amounts.get(name, 0) + amount
+        return amounts
+
+    def copies(self, block: Block) -> dict[int, int]:
+        """At most how many such blocks fit below each top that might hold one."""
+        key = self.likeness(block)
+        if key not in self._copies:
+            demand, plenty = self.demand(block), len(self.needs.each)
+            self._copies[key] = counts = {}
+            for top, reach in block.reaches.items():
+                if all(self.allowed[need] & reach for need in block.needs):
+                    useful = reach & union(self.allowed[need] for need in block.needs)
+                    fits = (self.forest.free(name, useful) // n for name, n in demand.items())
+                    if count := min(fits, default=plenty):
+                        counts[top] = count
+        return self._copies[key]
+
+    def _meets(self, need: Need, at: int) -> bool:
+        forest = self.forest
+        tree = forest.trees[forest.tree_of[at]]
+        return (
+            all(name in forest.offers[at] for name, _ in need.amounts)
+            and need.in_tree in (None, tree.name)
+            and need.traits.hold_for(forest.traits[at])
+            and need.member_of.hold_for(tree.aggregates)
+        )
+
+
+def heads(subtree: Subtree) -> tuple[int, ...]:
+    """The needs of which one is served by the subtree's top."""
+    return subtree.inside[:1] if subtree.is_cell else subtree.inside
+
+
+def _has_room(need: Need, offers: dict[str, Offer]) -> bool:
+    for name, amount in need.amounts:
+        offer = offers[name].uncut() if need.is_slice else offers[name]
+        if need.spread is Spread.ONE_PROVIDER:
+            if amount > offer.room or not offer.cuts(amount):
+                return False
+        elif offer.room < ONE or not offer.whole_pieces(min(amount, offer.room)):
+            return False
+    return True

@@ -1,0 +1,220 @@
+"""Serves one need after another, and goes back on a choice when it leads nowhere.
+
+A state that has been searched is remembered by its shape. So neither identical providers nor
+identical groups are ever tried in another order.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from scheduler.engine.fitting import splitting
+from scheduler.engine.fitting import state as notes
+from scheduler.engine.fitting.budget import Budget
+from scheduler.engine.fitting.forest import Providers, members, set_of
+from scheduler.engine.fitting.puzzle import Puzzle, heads
+from scheduler.engine.fitting.splitting import Pieces
+from scheduler.engine.fitting.state import Key, State, Taking
+from scheduler.engine.fitting.steps import Pin, contested, kept_notes, steps_of
+from scheduler.engine.fitting.symmetry import Shapes
+from scheduler.engine.fitting.walking import leaves
+from scheduler.model.needs import Spread
+
+#: One way to serve all needs.
+Way = tuple[Taking, ...]
+
+
+class Preference(NamedTuple):
+    """What to try first. It never decides whether there is a way."""
+
+    #: Lower is better, for each provider.
+    ranks: Sequence[tuple[int, ...]]
+    #: An amount is split over these alone if it can be, even in more pieces.
+    favoured: Providers = 0
+
+
+class TreeSearch:
+    def __init__(self, puzzle: Puzzle, budget: Budget, lists_all: bool = False) -> None:
+        self.puzzle = puzzle
+        self._forest, self._needs = puzzle.forest, puzzle.needs.each
+        self._budget = budget
+        self._lists_all = lists_all
+        self._steps = steps_of(puzzle)
+        order = [step for step in self._steps if isinstance(step, int)]
+        self._contested = set(order) if lists_all else contested(puzzle, order)
+        self._last_reader = kept_notes(puzzle, order)
+        self._searched: dict[int, set[Hashable]] = defaultdict(set)
+
+    def first(self, preference: Preference | None = None) -> Way | None:
+        """Raises OverBudget. Dead ends are remembered from one call to the next."""
+        return next((state.takings for state in self._ends(preference)), None)
+
+    def every(self) -> Iterator[Way]:
+        """Each way that gives other amounts on some provider. Needs `lists_all`."""
+        for state in self._ends(None):
+            used = set_of(taking.provider for taking in state.takings)
+            for image in self._shapes.images(self._shapes_in(state), used):
+                yield tuple(one._replace(provider=image[one.provider]) for one in state.takings)
+            self._searched[state.depth].add(self._shape(state))
+
+    def _ends(self, preference: Preference | None) -> Iterator[State]:
+        preference = preference or Preference([()] * self._forest.size)
+        self._budget.begin(self._forest.size)
+
+        def branches(state: State) -> Iterator[State]:
+            step, searched = self._steps[state.depth], self._searched[state.depth + 1]
+            if isinstance(step, Pin):
+                options = self._pin(step, state, preference)
+            else:
+                options = self._take(step, state, preference)
+            for option in options:
+                if searched and self._shape(option) in searched:
+                    self._budget.spend()
+                else:
+                    yield option
+            self._searched[state.depth].add(self._shape(state))
+            self._budget.spend()
+
+        end = len(self._steps)
+        return leaves(State(0, {}, {}, ()), lambda at: branches(at) if at.depth < end else None)
+
+    def _pin(self, pin: Pin, state: State, preference: Preference) -> Iterator[State]:
+        """Choose who has a required trait, or is a subtree's top, and which need it serves."""
+        subtree = pin.subtree
+        choices = sorted(pin.reaches, key=lambda at: (preference.ranks[at], self._spare(state, at)))
+        for at in self._unlike(choices, state):
+            sets = dict(state.sets)
+            for need in subtree.inside if subtree else ():
+                sets[notes.allowed(need)] = self._allowed(sets, need) & pin.reaches[at]
+            for need in subtree.outside if subtree else ():
+                sets[notes.allowed(need)] = self._allowed(sets, need) & ~pin.reaches[at]
+            for need in heads(subtree) if subtree else pin.needs:
+                if self._allowed(sets, need) >> at & 1:
+                    must = {notes.must(need): sets.get(notes.must(need), 0) | 1 << at}
+                    yield state._replace(depth=state.depth + 1, sets=sets | must)
+
+    def _take(self, index: int, state: State, preference: Preference) -> Iterator[State]:
+        need = self._needs[index]
+        allowed, must = self._allowed(state.sets, index), state.sets.get(notes.must(index), 0)
+        if need.apart:
+            own = state.sets.get(notes.occupied(need.owner, need.apart, need.group), 0)
+            allowed &= own | ~state.sets.get(notes.occupied(need.owner, need.apart), 0)
+        if must & ~allowed:
+            return
+        rooms = {
+            at: [self._room(state, need.owner, at, name) for name, _ in need.amounts]
+            for at in members(allowed)
+        }
+        # The fullest first, to leave the larger gaps for larger instances.
+        order = sorted(rooms, key=lambda at: (preference.ranks[at], rooms[at]))
+        ways: Iterable[dict[int, tuple[tuple[str, int], ...]]]
+        if need.spread is Spread.ONE_PROVIDER:
+            amounts = [amount for _, amount in need.amounts]
+            able = [
+                at
+                for at in order
+                if must in (0, 1 << at) and all(map(int.__ge__, rooms[at], amounts))
+            ]
+            ways = ({at: need.amounts} for at in self._unlike(able, state))
+        else:
+            splits = self._splits(index, state, {at: rooms[at][0] for at in order}, preference)
+            name = need.amounts[0][0]
+            ways = ({at: ((name, piece),) for at, piece in split.items()} for split in splits)
+        for way in ways:
+            if after := self._after(state, index, way):
+                yield after
+            else:
+                self._budget.spend()
+
+    def _splits(
+        self, index: int, state: State, rooms: dict[int, int], preference: Preference
+    ) -> Iterator[Pieces]:
+        need, forest = self._needs[index], self._forest
+        ((name, amount),) = need.amounts
+        must = members(state.sets.get(notes.must(index), 0))
+        trees: dict[int, dict[int, range]] = defaultdict(dict)
+        for at, room in rooms.items():
+            offer = forest.offers[at][name]
+            if sizes := (offer.uncut() if need.is_slice else offer).whole_pieces(room):
+                trees[forest.tree_of[at] if need.spread is Spread.ONE_TREE else 0][at] = sizes
+        for offered in trees.values():
+            favoured = {at: sizes for at, sizes in offered.items() if preference.favoured >> at & 1}
+            best = splitting.fewest(amount, favoured, must) if favoured else None
+            if not (best := best or splitting.fewest(amount, offered, must)):
+                continue
+            yield best
+            if index not in self._contested:
+                return
+            if len(offered) > 1:
+                twins = list(zip(forest.parents, self._shapes_in(state), strict=True))
+                for split in splitting.every(
+                    amount, offered, twins.__getitem__, self._budget.spend
+                ):
+                    if split != best and split.keys() >= set(must):
+                        yield split
+                    else:
+                        self._budget.spend()
+
+    def _after(
+        self, state: State, index: int, way: dict[int, tuple[tuple[str, int], ...]]
+    ) -> State | None:
+        """The state once a need is served, or None if that leaves its group's slices uneven."""
+        need, last_reader = self._needs[index], self._last_reader
+        sets, sums = dict(state.sets), dict(state.sums)
+        takings = [Taking(index, at, *pair) for at, pairs in way.items() for pair in pairs]
+        for _, at, name, amount in takings:
+            for key in notes.sums_of(need, name):
+                if key in last_reader:
+                    before = sums.get(key) or (0,) * self._forest.size
+                    sums[key] = (*before[:at], before[at] + amount, *before[at + 1 :])
+        for key in notes.sets_of(need):
+            sets[key] = sets.get(key, 0) | set_of(way)
+        for name, _ in need.amounts if need.is_slice else ():
+            if last_reader.get(key := notes.sliced(need, name)) == index:
+                totals = ((at, total) for at, total in enumerate(sums[key]) if total)
+                if not all(self._forest.offers[at][name].cuts(total) for at, total in totals):
+                    return None
+
+        def matters(key: Key) -> bool:
+            return last_reader[key] != index or (self._lists_all and key == notes.taken(key[2]))
+
+        return State(
+            state.depth + 1,
+            {key: value for key, value in sets.items() if matters(key)},
+            {key: value for key, value in sums.items() if matters(key)},
+            (*state.takings, *takings),
+        )
+
+    def _allowed(self, sets: dict[Key, Providers], need: int) -> Providers:
+        return sets.get(notes.allowed(need), self.puzzle.allowed[need])
+
+    def _room(self, state: State, owner: int, at: int, name: str) -> int:
+        offer = self._forest.offers[at][name]
+        taken, own = state.sums.get(notes.taken(name)), state.sums.get(notes.taken_by(owner, name))
+        return min(offer.free - (taken[at] if taken else 0), offer.most - (own[at] if own else 0))
+
+    def _spare(self, state: State, at: int) -> list[int]:
+        offers = self._forest.offers[at]
+        return [
+            self._room(state, 0, at, name) for name in self.puzzle.needs.totals if name in offers
+        ]
+
+    def _unlike(self, providers: list[int], state: State) -> Iterator[int]:
+        """The providers, less those that could only repeat the fate of one before them."""
+        yield from providers[:1]
+        if len(providers) > 1:
+            roles = self._shapes.roles(self._shapes_in(state))
+            firsts = {roles[at]: at for at in reversed(providers)}
+            yield from (at for at in providers[1:] if firsts[roles[at]] == at)
+
+    @functools.cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self._forest, self.puzzle.looks)
+
+    def _shapes_in(self, state: State) -> list[int]:
+        return self._shapes.of(state.columns(self._forest.size))
+
+    def _shape(self, state: State) -> Hashable:
+        shapes = self._shapes_in(state)
+        return frozenset(state.sets), *sorted(shapes[root] for root in self._forest.roots)

@@ -1,0 +1,42 @@
+"""Short ways to write trees of providers, and to compare what is taken from them."""
+
+from scheduler import Simulation
+
+
+def node(name, *children, traits=(), used=None, **inventory):
+    provider = {"name": name, "inventory": inventory, "traits": list(traits), "used": used}
+    return provider | {"children": list(children)}
+
+
+def cards(count, first=0, traits=(), **rules):
+    inventory = {"total": 1, **rules}
+    return [node(f"gpu{n}", traits=traits, PGPU=inventory) for n in range(first, first + count)]
+
+
+def gpu_host(name, sockets=2, gpus=4, vcpus=32, **rules):
+    def numa(n):
+        below = cards(gpus, n * gpus, **rules)
+        return node(f"numa{n}", *below, traits=["HW_NUMA_ROOT"], VCPU=vcpus, MEMORY_MB=65536)
+
+    return node(name, *map(numa, range(sockets)), DISK_GB=1000)
+
+
+def pool(name, *aggregates, **details):
+    return node(name, **details) | {"shares_with": list(aggregates)}
+
+
+def fleet_of(*hosts, **rest):
+    return Simulation({"hosts": list(hosts), **rest})
+
+
+def taken(client, request=None, **keys):
+    """The allocations of a request for one instance."""
+    (selection,) = client.select_destinations((request or {}) | keys)["selections"]
+    return selection["allocations"]
+
+
+def as_set(candidates):
+    return {
+        frozenset((path, *pair) for path, amounts in one.items() for pair in amounts.items())
+        for one in candidates
+    }
