@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from scheduler.model.policy import DEFAULT, Policy
+from scheduler.model.policy import Policy
+from scheduler.model.stacks import BUILT_IN
 
 #: The entries under `hosts:` that changed, as written before and after. None is no entry.
 HostEdits = dict[str, tuple[Any, Any]]
@@ -28,9 +29,9 @@ def differences(before: Policy, after: Policy, hosts: HostEdits) -> list[Differe
         policy.written() | {"hosts": {name: pair[side] for name, pair in sorted(hosts.items())}}
         for side, policy in enumerate((before, after))
     )
-    # To define `default` is to replace the built-in stack, and should show what that loses.
+    # To define a built-in stack is to replace it, and should show what that loses.
     for written, policy in ((old, before), (new, after)):
-        written["stacks"][DEFAULT] = policy.stack(DEFAULT).written()
+        written["stacks"] |= {name: policy.stack(name).written() for name in BUILT_IN}
     return list(_differences((), old, new))
 
 

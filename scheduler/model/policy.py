@@ -103,7 +103,7 @@ class Policy(Value):
 
     @property
     def stack_names(self) -> set[str]:
-        return {DEFAULT, *self.stacks}
+        return {*BUILT_IN, *self.stacks}
 
     @property
     def governing(self) -> set[str]:
@@ -113,7 +113,7 @@ class Policy(Value):
         return self.aggregates.get(name) or Aggregate()
 
     def stack(self, name: str) -> StackSpec:
-        return self.stacks.get(name, BUILT_IN)
+        return self.stacks.get(name) or BUILT_IN[name]
 
     def governs(self, name: str) -> bool:
         """Whether an aggregate decides for its hosts, or is only a label on them."""

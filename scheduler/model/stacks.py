@@ -83,14 +83,17 @@ class StackSpec(Value):
         }
 
 
-BUILT_IN = StackSpec.model_validate(
-    {
-        "filters": [
-            "ComputeCapabilitiesFilter",
-            "ImagePropertiesFilter",
-            "SameHostFilter",
-            "DifferentHostFilter",
-        ],
-        "weighers": {"RAMWeigher": 1.0},
-    }
-)
+_USUAL_FILTERS = [
+    "ComputeCapabilitiesFilter",
+    "ImagePropertiesFilter",
+    "SameHostFilter",
+    "DifferentHostFilter",
+]
+#: These exist until a fleet file redefines them.
+BUILT_IN = {
+    name: StackSpec.model_validate({"filters": _USUAL_FILTERS, "weighers": weighers})
+    for name, weighers in {
+        "default": {"RAMWeigher": 1.0},
+        "gpu-packing": {"FragmentationWeigher": 1.0, "ProximityWeigher": 10.0},
+    }.items()
+}

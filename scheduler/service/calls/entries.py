@@ -9,7 +9,7 @@ from pydantic import Field
 from scheduler.engine.membership import is_pattern
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
 from scheduler.model.parsing import Name, suggest, without_nulls
-from scheduler.model.policy import DEFAULT, Patterns, Policy
+from scheduler.model.policy import Patterns, Policy
 from scheduler.service.access import ANYONE, OPERATOR
 from scheduler.service.editing import Edit, edit, read_fleet
 from scheduler.service.registry import Call, declare
@@ -191,7 +191,8 @@ def _delete(call: Call, section: str, name: str) -> Json:
 
 
 def _names(policy: Policy, section: str) -> set[str]:
-    return {*getattr(policy, section), *(() if section == "flavors" else [DEFAULT])}
+    built_in = {"aggregates": policy.aggregate_names, "stacks": policy.stack_names}
+    return built_in.get(section) or set(policy.flavors)
 
 
 def _check_exists(policy: Policy, section: str, name: str) -> None:
