@@ -11,7 +11,19 @@ from typing import Any
 from cliff.app import App
 from cliff.commandmanager import CommandManager
 
-from scheduler.cli import claims, daemons, demo, entries, explaining, hosts, placing, policy, upkeep
+from scheduler.cli import (
+    claims,
+    daemons,
+    demo,
+    entries,
+    explaining,
+    hosts,
+    placing,
+    policy,
+    replay,
+    topology,
+    upkeep,
+)
 from scheduler.cli.base import Command
 from scheduler.errors import SchedulerError
 
@@ -26,6 +38,7 @@ _COMMANDS: dict[str, type[Command]] = {
     "aggregate show": entries.ShowAggregate,
     "aggregate unset": entries.UnsetAggregate,
     "apply": policy.Apply,
+    "candidates": topology.Candidates,
     "claim list": claims.ListClaims,
     "confirm": claims.Confirm,
     "db upgrade": upkeep.UpgradeLedger,
@@ -50,12 +63,14 @@ _COMMANDS: dict[str, type[Command]] = {
     "policy history": policy.History,
     "policy rollback": policy.Rollback,
     "release": claims.Release,
+    "replay": replay.Replay,
     "select": placing.Select,
     "stack create": entries.CreateStack,
     "stack delete": entries.DeleteStack,
     "stack list": entries.ListStacks,
     "stack show": entries.ShowStack,
     "status": upkeep.Status,
+    "topology": topology.Topology,
     "why": explaining.Why,
     "worker": daemons.Worker,
 }

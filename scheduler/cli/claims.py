@@ -48,6 +48,7 @@ class ListClaims(Lister):
         "move",
         "orphan",
         "vanished",
+        "fault",
     )
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,9 @@ from scheduler.cli.base import Json, given, grouped, pair, read_document
 from scheduler.errors import InvalidRequest
 
 _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap")
+_OF_THE_GROUP = ("group_name", "group_policy", "group_level", "group_max_per_domain")
 _FIELDS = (
+    "query",
     "count",
     "aggregate",
     "project_id",
@@ -31,6 +33,7 @@ def add_request_arguments(parser: argparse.ArgumentParser, for_a_move: bool = Fa
     add = parser.add_argument_group("the request", "Options override the file.").add_argument
     add("file", nargs="?", metavar="FILE", help="a request in YAML or JSON; - for standard input")
     add("--flavor", metavar="NAME", help="a flavor of the fleet file, in place of amounts")
+    add("--query", metavar="QUERY", help="the amounts, as in 'resources=VCPU:2,PGPU:1'")
     if for_a_move:
         parser.set_defaults(count=None, instances=None, project_id=None)
     else:
@@ -60,6 +63,15 @@ def add_request_arguments(parser: argparse.ArgumentParser, for_a_move: bool = Fa
         metavar="HOST",
         help="only these; repeatable",
     )
+    add = parser.add_argument_group("its server group").add_argument
+    add("--group", dest="group_name", metavar="NAME")
+    add(
+        "--group-policy",
+        metavar="POLICY",
+        help="affinity, anti-affinity, soft-affinity, soft-anti-affinity or same-rack",
+    )
+    add("--group-level", metavar="LEVEL", help="a topology level, such as rack; host by default")
+    add("--max-per-domain", dest="group_max_per_domain", metavar="N", help="for anti-affinity")
     add_flavor_arguments(parser)
 
 
@@ -81,6 +93,9 @@ def request_of(args: argparse.Namespace, for_a_move: bool = False) -> Json:
         request["resize" if for_a_move and not flavor else "flavor"] = flavor_of(args, flavor)
     if args.instances:
         request["instances"] = [{"uuid": uuid} for uuid in args.instances]
+    if group := given(args, _OF_THE_GROUP):
+        keys = {name.removeprefix("group_"): value for name, value in group.items()}
+        request["group"] = _merged(request.get("group"), keys)
     if args.hint:
         hints = {
             key: some if len(some) > 1 else some[0] for key, some in grouped(args.hint).items()

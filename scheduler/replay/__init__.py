@@ -1,0 +1,1 @@
+"""Runs a trace against a stack on a simulated fleet, so that stacks can be compared."""

@@ -1,0 +1,111 @@
+"""Reads traces: the CSV files of Alibaba's GPU trace, or requests as JSON lines."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field
+
+from scheduler.errors import InvalidRequest
+from scheduler.model.amounts import MEMORY_MB, ONE, PGPU, VCPU, Whole, units
+from scheduler.model.parsing import Name, Text, Value, parse, suggest
+from scheduler.model.request import Request
+
+Json = dict[str, Any]
+
+
+class _Node(Value, extra="ignore"):
+    sn: Name
+    cpu_milli: Whole
+    memory_mib: Whole
+    gpu: Annotated[Whole, Field(le=1024)]
+    model: Text = ""
+
+    def report(self) -> Json:
+        card = {PGPU: {"total": 1, "step_size": 0.001}}
+        return {
+            "name": self.sn,
+            "inventory": {VCPU: self.cpu_milli, MEMORY_MB: self.memory_mib},
+            "capabilities": {"gpu_model": self.model},
+            "children": [{"name": f"gpu{n}", "inventory": card} for n in range(self.gpu)],
+        }
+
+
+class _Pod(Value, extra="ignore"):
+    cpu_milli: Whole
+    memory_mib: Whole
+    num_gpu: Whole
+    gpu_milli: Annotated[Whole, Field(le=ONE)]
+    gpu_spec: Text = ""
+
+    def request(self) -> Json:
+        gpus = units(self.gpu_milli) if self.num_gpu == 1 else self.num_gpu
+        specs: Json = {f"resources:{PGPU}": gpus}
+        if self.gpu_spec:
+            specs["capabilities:gpu_model"] = "<or> " + self.gpu_spec.replace("|", " <or> ")
+        flavor = {"vcpus": self.cpu_milli, "memory_mb": self.memory_mib, "extra_specs": specs}
+        return {"flavor": flavor}
+
+
+Row = TypeVar("Row", _Node, _Pod)
+
+
+def read_nodes(path: str) -> list[Json]:
+    """Reports. Like the pods' requests, they count `VCPU` in thousandths of a CPU."""
+    return [node.report() for node in _rows(path, _Node)]
+
+
+def read_pods(path: str) -> list[Json]:
+    return [pod.request() for pod in _rows(path, _Pod)]
+
+
+def read_requests(path: str) -> list[Json]:
+    requests = []
+    for number, line in enumerate(_text(path).split("\n"), 1):
+        if line.strip():
+            error = _at(path, number)
+            try:
+                requests.append(json.loads(line))
+            except (ValueError, RecursionError):
+                raise error("is not JSON; a CSV of pods needs --nodes") from None
+            parse(Request, requests[-1], error)
+    return requests
+
+
+def _rows(path: str, kind: type[Row]) -> Iterator[Row]:
+    text = _text(path)
+    header = text.lstrip().partition("\n")[0]
+    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count))
+    try:
+        rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
+        columns = [name.lower() for name in next(rows, [])]
+        for name, field in kind.model_fields.items():
+            if field.is_required() and name not in columns:
+                raise InvalidRequest(f"{path}: has no column {name!r}{suggest(name, columns, 0.9)}")
+            if columns.count(name) > 1:
+                raise InvalidRequest(f"{path}: has the column {name!r} twice")
+        for row in rows:
+            error = _at(path, reader.line_num)
+            if len(row) != len(columns):
+                raise error(f"has {len(row)} values, for {len(columns)} columns")
+            yield parse(kind, dict(zip(columns, row, strict=True)), error)
+    except csv.Error as problem:
+        raise _at(path, reader.line_num)(str(problem)) from None
+
+
+def _text(path: str) -> str:
+    try:
+        content = Path(path).read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except OSError as problem:
+        raise InvalidRequest(f"{path}: {problem.strerror}") from None
+    except UnicodeError:
+        raise InvalidRequest(f"{path}: is not text in UTF-8 or UTF-16") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _at(path: str, line: int) -> Callable[[str], InvalidRequest]:
+    return lambda problem: InvalidRequest(f"{path}: line {line}: {problem}")
