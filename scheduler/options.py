@@ -128,6 +128,70 @@ AGENT = [
     cfg.FloatOpt("cpu_allocation_ratio", default=1.0, help="vCPUs given out for each CPU."),
     cfg.FloatOpt("ram_allocation_ratio", default=1.0, help="How far memory is overcommitted."),
     cfg.FloatOpt("disk_allocation_ratio", default=1.0, help="How far disk is overcommitted."),
+    cfg.IntOpt(
+        "cpu_units_per_cpu",
+        min=0,
+        max=1_000_000,
+        help="The speed of one CPU, in the units that flavors claim as CUSTOM_CPU_UNITS. The "
+        "default is its base frequency in MHz. If that is unknown, or this is 0, none are offered.",
+    ),
+    cfg.BoolOpt(
+        "gpu_shares",
+        default=False,
+        help="Whether a GPU may be given out in shares, down to a thousandth. Nothing here keeps "
+        "an instance within its share.",
+    ),
+    cfg.ListOpt(
+        "nics",
+        default=["*"],
+        help="The physical network interfaces whose bandwidth is offered: names or glob patterns.",
+    ),
+    cfg.StrOpt(
+        "libvirt_uri",
+        help="Report the domains of this libvirt, such as qemu:///system, as the node's instances. "
+        "It needs virsh.",
+    ),
+    cfg.StrOpt(
+        "instances_dir",
+        help="Report the entries of this directory as the node's instances, each named by its id.",
+    ),
+    cfg.MultiStrOpt(
+        "script",
+        default=[],
+        help="A command that prints a fragment of a report as JSON. It is run without a shell. "
+        "Repeat the option for more.",
+    ),
+    cfg.ListOpt(
+        "probes",
+        default=["cpu", "memory", "disk", "gpu", "nic", "libvirt", "directory", "script"],
+        help="The probes to run, from the entry point group scheduler.probes. Of two that give a "
+        "provider the same resource class, the later fails.",
+    ),
+    cfg.FloatOpt(
+        "probe_interval",
+        default=5,
+        min=0.05,
+        max=86_400,
+        help="Seconds between the looks that cost something: at GPUs, at libvirt and by scripts.",
+    ),
+    cfg.FloatOpt(
+        "probe_timeout",
+        default=20,
+        min=0.05,
+        max=3600,
+        help="Seconds after which a probe that has not answered has failed.",
+    ),
+    cfg.StrOpt(
+        "state_dir",
+        help="Where the node keeps its GPUs' faults, and what each probe last found. The default "
+        "is aggregate-scheduler/agent in the user's state directory.",
+    ),
+    cfg.StrOpt("sysfs_root", default="/sys", help="Where the machine's sysfs is mounted."),
+    cfg.StrOpt(
+        "proc_root",
+        default="/proc",
+        help="Where the machine's proc is mounted, for telling whose a GPU's processes are.",
+    ),
 ]
 
 

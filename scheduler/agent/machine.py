@@ -1,28 +1,36 @@
-"""Describes this machine as a host report."""
+"""Describes this machine as a host report: what is configured, and what its probes find."""
 
+import json
 import socket
-from collections.abc import Mapping
+import time
+from collections.abc import Callable
 from typing import Any
 
-import psutil
 from oslo_config import cfg
 
+from scheduler.agent import usage
+from scheduler.agent.fragment import Fragment, Instances
+from scheduler.agent.probe import Node, load_probes
+from scheduler.agent.state import State
+from scheduler.agent.sysfs import Sysfs
+from scheduler.agent.tree import Tree
+from scheduler.agent.watch import Watch
 from scheduler.errors import InvalidConfig, InvalidRequest
-from scheduler.model.amounts import DISK_GB, MEMORY_MB, VCPU, thousandths, units
-from scheduler.model.report import parse_broadcast
+from scheduler.model.report import MAX_REPORT_SIZE, Inventory, parse_broadcast
 
-#: Each instance's `allocations`, as in its selection.
-Instances = Mapping[str, Mapping[str, Mapping[str, float]]]
-
-_MB, _GB = 2**20, 2**30
-# Use flickers all the time. Only a move of this much of the total counts as a change.
-_NOTICEABLE = 0.02
+# Nearly every look ends within this. A slower one is picked up the next time.
+_GLANCE_S = 0.25
 
 
 class Machine:
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self._options = options = conf.agent
+    """For one thread at a time."""
+
+    def __init__(
+        self, conf: cfg.ConfigOpts, predecessor: "Machine | None" = None, read_only: bool = False
+    ) -> None:
+        options = conf.agent
         self.name: str = options.host or socket.gethostname()
+        self._topology = dict(options.topology)
         self._countable = conf.scheduler.countable_capabilities
         self._capabilities = {**conf.instance_type_extra_specs, **options.instance_type_extra_specs}
         self._devices = {
@@ -34,54 +42,112 @@ class Machine:
             if any(len(triple) != 3 or not all(triple) for triple in triples):
                 raise InvalidConfig("[agent] supported_instances: each must be like x86_64:kvm:hvm")
             self._capabilities["supported_instances"] = triples
-        self._last_seen: dict[str, int] = {}
+        self._watches: list[Watch] = []
         try:
-            parse_broadcast(self.describe(None), self._countable)
-        except OSError as problem:
-            raise InvalidConfig(f"[agent] disk_path: {problem}") from None
+            parse_broadcast(self._written(self._configured()), self._countable)
         except InvalidRequest as problem:
             raise InvalidConfig(f"the [agent] options make a bad {problem}") from None
 
-    def describe(self, instances: Instances | None) -> dict[str, Any]:
-        """The report as of now. `instances` is None if nobody has said what is defined here."""
-        options = self._options
-        memory, disk = psutil.virtual_memory(), psutil.disk_usage(options.disk_path)
-        inventory = {
-            VCPU: _stock(
-                psutil.cpu_count() or 1, options.reserved_cpus, options.cpu_allocation_ratio
-            ),
-            MEMORY_MB: _stock(
-                memory.total // _MB, options.reserved_memory_mb, options.ram_allocation_ratio
-            ),
-            DISK_GB: _stock(
-                disk.total // _GB, options.reserved_disk_gb, options.disk_allocation_ratio
-            ),
-            **{name: _stock(total, 0, 1.0) for name, total in self._devices.items()},
-        }
-        seen = {
-            MEMORY_MB: self._use(MEMORY_MB, inventory[MEMORY_MB], memory.available // _MB),
-            DISK_GB: self._use(DISK_GB, inventory[DISK_GB], disk.free // _GB),
-        }
-        # An instance counts in full, however little of its memory and disk it has touched.
-        used = {
-            name: max(seen.get(name, 0), _allocated(instances or {}, name)) for name in inventory
-        }
-        report = {
-            "name": self.name,
-            "topology": dict(options.topology),
-            "capabilities": dict(self._capabilities),
-            "inventory": inventory,
-            "used": {name: amount for name, amount in used.items() if amount},
-        }
-        return report if instances is None else report | {"instances": sorted(instances)}
+        state = State(options.state_dir, read_only)
+        node = Node(self.name, options, Sysfs(options.sysfs_root), state)
+        earlier = {watch.name: watch for watch in predecessor._watches} if predecessor else {}
+        self._watches = [Watch(name, probe, earlier.get(name)) for name, probe in load_probes(node)]
+        # Only a look can tell that an option does not suit the hardware.
+        cheap = [watch for watch in self._watches if watch.probe.is_cheap]
+        _look_afresh(cheap)
+        for watch in cheap:
+            if isinstance(watch.outcome, InvalidConfig):
+                raise watch.outcome
 
-    def _use(self, resource_class: str, stock: dict[str, Any], available: int) -> int:
-        """Measured use beyond the reserve, which is there to cover the host's own."""
-        use: int = max(0, stock["total"] - available - stock.get("reserved", 0))
-        last = self._last_seen.setdefault(resource_class, use)
-        if abs(use - last) > _NOTICEABLE * stock["total"]:
-            self._last_seen[resource_class] = use
-        return self._last_seen[resource_class]
+    def look(self) -> None:
+        """Have every probe look now, and wait for them, though not past their timeout."""
+        _look_afresh(self._watches)
+
+    def glance(self) -> bool:
+        """Start the looks that are due. Says whether every probe has answered or failed yet."""
+        until = time.monotonic() + _GLANCE_S
+        for watch in self._watches:
+            watch.start(even_if_early=False)
+        for watch in self._watches:
+            watch.wait(until)
+        return all(watch.outcome is not None for watch in self._watches)
+
+    def describe(
+        self,
+        given: Instances | None = None,
+        settle: Callable[[str, Instances], Instances] | None = None,
+    ) -> dict[str, Any]:
+        """The report as of the last looks, with the instances that are `given` as well."""
+        tree, failures = self._configured(), {}
+        listings: list[Instances] = []
+        is_listing_whole = True
+        for watch in self._watches:
+            problem = watch.outcome
+            if isinstance(fragment := watch.outcome, Fragment):
+                try:
+                    tree = self._with(tree, fragment)
+                except (InvalidRequest, ValueError) as refusal:
+                    problem = refusal
+                else:
+                    watch.note_success(fragment)
+                    listings += [] if fragment.instances is None else [fragment.instances]
+                    continue
+            assert isinstance(problem, BaseException)
+            failures[watch.name] = watch.note_failure(problem)
+            why = f"the probe {watch.name} failed: {failures[watch.name]}"
+            tree.add_failed(watch.probe.last, why)
+            if watch.probe.lists_instances or watch.probe.last.instances is not None:
+                # An unseen instance may hold anything. And an old or partial list would confirm
+                # or orphan the wrong claims, where no list does neither.
+                tree.root.fault, is_listing_whole = why, False
+        if failures:
+            tree.capabilities["failed_probes"] = failures
+
+        found = {uuid: seen for listing in listings for uuid, seen in listing.items()}
+        if settle and any(steps and b.inventory for steps, b in tree.branches.items()):
+            found = settle(self.name, found)
+        instances = found | (given or {})
+        usage.charge(tree, self.name, instances)
+        is_listed = is_listing_whole and (listings or given is not None)
+        return self._written(tree) | ({"instances": sorted(instances)} if is_listed else {})
+
+    def _configured(self) -> Tree:
+        """A tree with the configured count of each device that no probe answers for."""
+        probed: set[str | None] = set()
+        for watch in self._watches:
+            fresh = watch.outcome if isinstance(watch.outcome, Fragment) else None
+            if fresh is None or fresh.children:
+                probed.add(watch.probe.device_class)
+            for fragment in filter(None, (fresh, watch.probe.last)):
+                probed.update(name for _, part in fragment.walk() for name in part.inventory)
+        tree = Tree()
+        for resource_class, total in self._devices.items():
+            if resource_class not in probed:
+                tree.root.inventory[resource_class] = Inventory.model_construct(total=total)
+        return tree
+
+    def _with(self, tree: Tree, fragment: Fragment) -> Tree:
+        """A larger tree, unless the scheduler would refuse the whole report for it."""
+        larger = tree.copy()
+        larger.add(fragment)
+        report = self._written(larger)
+        # The other half is for what is added later, such as failed probes' providers.
+        if len(json.dumps([report, *(fragment.instances or ())])) > MAX_REPORT_SIZE // 2:
+            raise ValueError("makes the report too large")
+        parse_broadcast(report, self._countable)
+        return larger
+
+    def _written(self, tree: Tree) -> dict[str, Any]:
+        report = {"name": self.name, "topology": dict(self._topology)} | tree.written()
+        return report | {"capabilities": tree.capabilities | self._capabilities}
+
+
+def _look_afresh(watches: list[Watch]) -> None:
+    for watch in watches:
+        watch.wait()  # a look that is under way began too early to count
+        watch.start(even_if_early=True)
+    for watch in watches:
+        watch.wait()
 
 
 def _total(key: str, value: object) -> int:
@@ -91,17 +157,3 @@ def _total(key: str, value: object) -> int:
             f"instance_type_extra_specs: {key} must be a whole number, not {text!r}"
         )
     return int(text)
-
-
-def _stock(total: int, reserved: int, ratio: float) -> dict[str, Any]:
-    stock: dict[str, Any] = {"total": total}
-    if reserved:
-        stock["reserved"] = reserved
-    if ratio != 1:
-        stock["allocation_ratio"] = ratio
-    return stock
-
-
-def _allocated(instances: Instances, resource_class: str) -> float:
-    providers = (amounts for allocations in instances.values() for amounts in allocations.values())
-    return units(sum(thousandths(amounts.get(resource_class, 0)) for amounts in providers))

@@ -5,26 +5,30 @@ import random
 import threading
 import time
 import uuid
+from collections.abc import Mapping
 from typing import Any, Self
 
 from oslo_log import log
 
 from scheduler import config
-from scheduler.agent.machine import Instances, Machine
+from scheduler.agent.fragment import Instances
+from scheduler.agent.machine import Machine
+from scheduler.agent.whereabouts import Whereabouts
 from scheduler.client import Client
 from scheduler.errors import InvalidRequest, SchedulerError
-from scheduler.model.amounts import ClassName, Quantity
-from scheduler.model.parsing import Name, Value, parse
+from scheduler.model.parsing import Value, parse
 
 LOG = log.getLogger(__name__)
 
 _LOOK_EVERY_S = 1.0
+# Lets `publish` and `reload` have the lock while the first looks are awaited.
+_LEAST_PAUSE_S = 0.01
 _FIRST_WAIT_S = 1.0
 _RETRY_S = 5.0
 
 
 class _Defined(Value):
-    instances: dict[Name, dict[str, dict[ClassName, Quantity]]]
+    instances: Instances
 
 
 class Publisher:
@@ -36,34 +40,30 @@ class Publisher:
         self._boot_id = uuid.uuid4().hex
         self._seq = itertools.count(1)
         self._instances: Instances | None = None
+        self._whereabouts = Whereabouts(client)
+        # Looking and numbering go together, or an older look could get the higher number.
         self._publishing = threading.Lock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
         self._sent: dict[str, Any] | None = None
-        self.reload()
+        self._configure(None)
 
     def reload(self) -> None:
         """Read the configuration again. If it is bad, raise and keep the old."""
-        conf = config.load(self._config_file)
-        config.override(conf, "agent", self._options)
-        self._machine = Machine(conf)
-        self._interval: float = conf.agent.report_interval
+        with self._publishing:
+            self._configure(self._machine)
         self._wake.set()
 
-    def set_instances(self, instances: Instances) -> None:
+    def set_instances(self, instances: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
         """Say what is defined here, running or stopped: each instance's id and `allocations`."""
         self._instances = parse(_Defined, {"instances": instances}, InvalidRequest).instances
         self._wake.set()
 
     def publish(self) -> None:
-        """Send one report now."""
-        # Looking and numbering go together, or an older look could get the higher number.
+        """Run every probe, and send one report now."""
         with self._publishing:
-            report = self._machine.describe(self._instances)
-            self._client.update_capabilities(
-                report | {"boot_id": self._boot_id, "seq": next(self._seq)}
-            )
-            self._sent = report
+            self._machine.look()
+            self._send(self._describe())
 
     def start(self) -> None:
         """Keep publishing from a thread, through any outage, until `stop`."""
@@ -84,18 +84,43 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def _configure(self, predecessor: Machine | None) -> None:
+        conf = config.load(self._config_file)
+        config.override(conf, "agent", self._options)
+        self._machine: Machine = Machine(conf, predecessor)
+        self._interval: float = conf.agent.report_interval
+
+    def _describe(self) -> dict[str, Any]:
+        return self._machine.describe(self._instances, self._whereabouts.settle)
+
+    def _send(self, report: dict[str, Any]) -> None:
+        self._client.update_capabilities(
+            report | {"boot_id": self._boot_id, "seq": next(self._seq)}
+        )
+        self._sent = report
+
+    def _send_news(self, even_if_none: bool) -> bool:
+        """Whether a report went. None does until each probe has answered, or run out of time."""
+        with self._publishing:
+            if not self._machine.glance():
+                return False
+            report = self._describe()
+            if report == self._sent and not even_if_none:
+                return False
+            self._send(report)
+            return True
+
     def _run(self) -> None:
         LOG.info("Reports of %s go to %s", self._machine.name, self._client)
         due, wait = 0.0, _FIRST_WAIT_S
         while self._thread is threading.current_thread():
             failure = None
             try:
-                if time.monotonic() >= due or self._machine.describe(self._instances) != self._sent:
-                    self.publish()
+                if self._send_news(even_if_none=time.monotonic() >= due):
                     # Waits start short and double: a broadcast is lost if no worker is there yet.
                     due = time.monotonic() + min(wait, self._interval) * random.uniform(0.75, 1)
                     wait = min(2 * wait, self._interval)
-                pause = min(_LOOK_EVERY_S, due - time.monotonic())
+                pause = min(_LOOK_EVERY_S, max(_LEAST_PAUSE_S, due - time.monotonic()))
             except (SchedulerError, OSError) as problem:
                 failure = str(problem)
                 due, wait = 0.0, _FIRST_WAIT_S

@@ -8,7 +8,7 @@ import os
 import queue
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from scheduler.cli.base import Command
@@ -70,34 +70,81 @@ class Agent(_Daemon):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--once", action="store_true", help="send one report and exit")
         parser.add_argument("--print", action="store_true", help="show the report; send nothing")
+        parser.add_argument(
+            "--clear-fault",
+            metavar="NAME",
+            help="clear the fault of this GPU, or forget one that is gone, and exit",
+        )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
+        if parsed_args.clear_fault is not None:
+            if parsed_args.once or parsed_args.print:
+                self.usage_error("--clear-fault goes with neither --once nor --print")
+            self._clear_fault(parsed_args)
+        elif parsed_args.print or parsed_args.once:
+            with self._showing_warnings():
+                (self._print if parsed_args.print else self._send_once)(parsed_args)
+        else:
+            self._keep_reporting(parsed_args)
+
+    def _clear_fault(self, args: argparse.Namespace) -> None:
         from scheduler import config
-        from scheduler.agent import Publisher
+        from scheduler.agent.probes.cards import clear_fault
+        from scheduler.agent.state import State
+        from scheduler.agent.sysfs import Sysfs
+
+        options = config.load(args.config_file).agent
+        done = clear_fault(State(options.state_dir), Sysfs(options.sysfs_root), args.clear_fault)
+        print(done, file=self.app.stdout)
+
+    def _print(self, args: argparse.Namespace) -> None:
+        from scheduler import config
         from scheduler.agent.machine import Machine
 
-        if parsed_args.print:
-            report = Machine(config.load(parsed_args.config_file)).describe(None)
-            print(json.dumps(report, indent=2), file=self.app.stdout)
-            return
-        with self.client(parsed_args) as client:
-            publisher = Publisher(client, config_file=parsed_args.config_file)
-            if parsed_args.once:
-                print(f"The report goes to {client}", file=self.app.stderr)
-                publisher.publish()
-                return
+        machine = Machine(config.load(args.config_file), read_only=True)
+        machine.look()
+        print(json.dumps(machine.describe(), indent=2), file=self.app.stdout)
+
+    def _send_once(self, args: argparse.Namespace) -> None:
+        from scheduler.agent import Publisher
+
+        with self.client(args) as client:
+            publisher = Publisher(client, config_file=args.config_file)
+            print(f"The report goes to {client}", file=self.app.stderr)
+            publisher.publish()
+
+    def _keep_reporting(self, args: argparse.Namespace) -> None:
+        from scheduler.agent import Publisher
+
+        with self.client(args) as client:
+            signals = _Signals()
+            self.configure(args)
+            publisher = Publisher(client, config_file=args.config_file)
 
             def run(stop: threading.Event) -> None:
                 with publisher:
                     stop.wait()
 
             def reload() -> None:
-                self.configure(parsed_args)
+                self.configure(args)
                 publisher.reload()
 
-            signals = _Signals()
-            self.configure(parsed_args)
             signals.supervise(run, reload)
+
+    @contextlib.contextmanager
+    def _showing_warnings(self) -> Iterator[None]:
+        """A single run keeps no log, but must still say what is wrong with a probe."""
+        handler, logger = (
+            logging.StreamHandler(self.app.stderr),
+            logging.getLogger("scheduler.agent"),
+        )
+        handler.setFormatter(logging.Formatter("warning: %(message)s"))
+        handler.setLevel(logging.WARNING)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
 
 
 class _Signals:

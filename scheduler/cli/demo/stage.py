@@ -61,6 +61,12 @@ class Stage(contextlib.ExitStack):
 
     def _node_file(self, name: str, extra_specs: str) -> Path:
         options = {"host": name, "instance_type_extra_specs": extra_specs, **_GENEROUS}
+        # The story's GPUs are the configured ones, whatever cards and NUMA nodes are really here.
+        options |= {
+            "probes": "cpu, memory, disk",
+            "sysfs_root": self._folder / "no-sysfs",
+            "state_dir": self._folder / name,
+        }
         return self._write(name, {"agent": options})
 
 

@@ -1,0 +1,73 @@
+"""What a probe is, and how the configured ones are found."""
+
+import abc
+import importlib.metadata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from scheduler.agent.fragment import Fragment
+from scheduler.agent.state import State
+from scheduler.agent.sysfs import Sysfs
+from scheduler.errors import InvalidConfig
+from scheduler.model.parsing import suggest
+
+
+class ProbeError(Exception):
+    """A failure whose message says it all."""
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    #: The `[agent]` options, as attributes.
+    options: Any
+    sysfs: Sysfs
+    state: State
+
+
+class Probe(abc.ABC):
+    """Looks at one part of the machine, on a thread of its own."""
+
+    #: Whether a look costs so little that it may be taken every second.
+    is_cheap: ClassVar[bool] = False
+    #: Whether its fragments have `instances`, as can be known before it has ever answered.
+    lists_instances: ClassVar[bool] = False
+    #: The class whose configured count is void once it finds devices, or cannot tell.
+    device_class: ClassVar[str | None] = None
+    #: Tells it from others of its kind.
+    label = ""
+    #: The providers that it last reported, even if that was before a restart.
+    last = Fragment()
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @classmethod
+    def configured(cls, node: Node) -> Sequence[Self]:
+        """The probes of this kind that the options call for."""
+        return [cls(node)]
+
+    @abc.abstractmethod
+    def look(self) -> Mapping[str, Any]:
+        """A fragment of a report. If it cannot tell, it raises."""
+
+
+def load_probes(node: Node) -> Iterator[tuple[str, Probe]]:
+    """Each with its name, in the order of `[agent] probes`."""
+    installed = importlib.metadata.entry_points(group="scheduler.probes")
+    for kind in dict.fromkeys(node.options.probes):
+        if kind not in installed.names:
+            hint = suggest(kind, installed.names)
+            raise InvalidConfig(f"[agent] probes: no probe {kind!r} is installed{hint}")
+        try:
+            plugin = installed[kind].load()
+            if not (isinstance(plugin, type) and issubclass(plugin, Probe)):
+                raise TypeError("is not a subclass of Probe")
+            probes = plugin.configured(node)
+        except InvalidConfig:
+            raise
+        except Exception as problem:
+            raise InvalidConfig(f"[agent] probes: {kind}: {problem}") from None
+        for probe in probes:
+            yield f"{kind} {probe.label}".strip(), probe

@@ -1,0 +1,1 @@
+"""The built-in probes. Like any other, each is found through its entry point."""

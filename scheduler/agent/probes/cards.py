@@ -1,0 +1,110 @@
+"""The GPUs that a node has known, and the faults that last until an operator clears them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pydantic import Field
+
+from scheduler.agent.state import State
+from scheduler.agent.sysfs import PciDevice, Sysfs
+from scheduler.errors import NotFound
+from scheduler.model.parsing import Name, Text, Value, suggest
+
+FILE = "gpus"
+_DRIVER = "nvidia"
+
+
+class Slice(Value):
+    name: Name
+    uuid: Name
+    profile: Name
+
+
+class Card(Value):
+    #: None once another card has taken its slot.
+    address: Name | None = None
+    numa_node: int | None = None
+    driver: Text = ""
+    model: Text = ""
+    memory_mb: int = 0
+    #: None unless it is in MIG mode.
+    slices: tuple[Slice, ...] | None = None
+    fault: Text = ""
+
+    def but(self, **changes: object) -> "Card":
+        return self.model_copy(update=changes)
+
+
+@dataclass
+class Reading:
+    """A card as NVML shows it now."""
+
+    card: Card
+    #: The compute processes on the card or on each slice, by UUID. None if it will not say.
+    pids: dict[str, list[int] | None] = field(default_factory=dict)
+    #: A fault that lifts by itself.
+    trouble: str = ""
+
+
+class Known(Value):
+    #: By UUID. A card that only VMs have ever had is under its address.
+    cards: dict[Name, Card] = Field(default_factory=dict)
+
+
+def provider_name(address: str) -> str:
+    return f"gpu-{address}"
+
+
+def updated(
+    known: Mapping[str, Card],
+    seen: Mapping[str, Card],
+    before: Mapping[str, PciDevice],
+    after: Mapping[str, PciDevice],
+) -> dict[str, Card]:
+    """The cards, given those that NVML has `seen`, and the bus just `before` and `after` that."""
+    taken = {card.address for card in seen.values()}
+    cards = {}
+    for uuid, card in known.items():
+        if uuid in seen:
+            # What a sick card no longer says of itself still stands.
+            news = {key: getattr(seen[uuid], key) for key in seen[uuid].model_fields_set}
+            cards[uuid] = card.but(**news | {"fault": card.fault or seen[uuid].fault})
+        elif card.address in taken or card.address is None:
+            if card.fault:  # it may be put back
+                cards[uuid] = card.but(address=None)
+        else:
+            loss = _loss(card, before.get(card.address), after.get(card.address))
+            cards[uuid] = card.but(fault=card.fault or loss)
+    cards = {**seen, **cards}
+    taken = {card.address for card in cards.values()}
+    for address, device in after.items():
+        if device.is_for_vms and address not in taken:
+            cards[address] = Card(address=address)
+    for uuid, card in cards.items():
+        if device_now := after.get(card.address or ""):
+            cards[uuid] = card.but(numa_node=device_now.numa_node, driver=device_now.driver)
+    return cards
+
+
+def _loss(card: Card, before: PciDevice | None, after: PciDevice | None) -> str:
+    """Why NVML does not show a card, unless that is because it is with a VM or on its way."""
+    if after is None:
+        return "lost: it is no longer on the bus"
+    is_settled = before is not None and card.driver == before.driver == after.driver == _DRIVER
+    return "lost: the driver no longer sees it" if is_settled else ""
+
+
+def clear_fault(state: State, sysfs: Sysfs, name: str) -> str:
+    """Have a card judged anew, or forget one that is gone. Says which it did."""
+    name = name.rpartition("/")[2]
+    with state.locked():
+        cards = dict(state.read(FILE, Known).cards)
+        uuids = {provider_name(card.address): uuid for uuid, card in cards.items() if card.address}
+        if name not in uuids:
+            raise NotFound(f"{state.path(FILE)} has no GPU named {name!r}{suggest(name, uuids)}")
+        card = cards.pop(uuids[name])
+        device = sysfs.nvidia_cards().get(card.address or "")
+        if is_here := device is not None and (device.driver == _DRIVER or device.is_for_vms):
+            cards[uuids[name]] = card.but(fault="")
+        state.write(FILE, Known(cards=cards))
+    return f"{'Cleared' if is_here else 'Forgot'} {name}: {card.fault or 'it had no lasting fault'}"

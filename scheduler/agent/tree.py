@@ -1,0 +1,90 @@
+"""Joins the probes' fragments into one tree of providers."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler.agent.fragment import Fragment, Steps
+from scheduler.model.amounts import MAX_AMOUNT, thousandths, units
+from scheduler.model.report import Inventory
+
+
+@dataclass
+class Branch:
+    inventory: dict[str, Inventory] = field(default_factory=dict)
+    #: In thousandths.
+    used: dict[str, int] = field(default_factory=dict)
+    traits: set[str] = field(default_factory=set)
+    fault: str = ""
+    cgroups: list[str] = field(default_factory=list)
+
+    def use(self, resource_class: str, amount: int) -> None:
+        """Whoever sees use sees all of it, so two sightings do not add up."""
+        self.used[resource_class] = max(amount, self.used.get(resource_class, 0))
+
+    def copy(self) -> "Branch":
+        return Branch(**{name: copy.copy(value) for name, value in vars(self).items()})
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = Branch()
+        self.branches: dict[Steps, Branch] = {(): self.root}
+        self.capabilities: dict[str, Any] = {}
+
+    def copy(self) -> "Tree":
+        tree = Tree()
+        tree.branches = {steps: branch.copy() for steps, branch in self.branches.items()}
+        tree.root, tree.capabilities = tree.branches[()], dict(self.capabilities)
+        return tree
+
+    def holding(self, resource_class: str) -> Iterator[tuple[Steps, Branch]]:
+        return ((s, b) for s, b in self.branches.items() if resource_class in b.inventory)
+
+    def add(self, fragment: Fragment) -> None:
+        """Providers of the same path are one. Raises ValueError if two give it the same class."""
+        self.capabilities |= fragment.capabilities
+        for steps, part in fragment.walk():
+            branch = self.branches.setdefault(steps, Branch())
+            if twice := part.inventory.keys() & branch.inventory.keys():
+                raise ValueError(f"{'/'.join(steps) or 'the host'} already has {min(twice)}")
+            branch.inventory |= part.inventory
+            for resource_class, amount in part.used.items():
+                branch.use(resource_class, thousandths(amount))
+            branch.traits.update(part.traits)
+            branch.cgroups += part.cgroups
+            branch.fault = branch.fault or part.fault
+
+    def add_failed(self, outline: Fragment, why: str) -> None:
+        """Keep what a failed probe last reported, in such a way that none of it is free."""
+        self.capabilities = outline.capabilities | self.capabilities
+        for steps, part in outline.walk():
+            is_its_own = steps not in self.branches and bool(part.inventory)
+            branch = self.branches.setdefault(steps, Branch())
+            branch.inventory = part.inventory | branch.inventory
+            branch.fault = branch.fault or part.fault or (why if is_its_own else "")
+            if not is_its_own:
+                # A fault here would also stop what the other probes still vouch for.
+                for name in (part.inventory.keys() | part.used.keys()) & branch.inventory.keys():
+                    stock = branch.inventory[name]
+                    branch.inventory[name] = stock.model_copy(update={"reserved": stock.total})
+
+    def written(self) -> dict[str, Any]:
+        """As in a report."""
+        entries: dict[Steps, dict[str, Any]] = {}
+        for steps, branch in self.branches.items():
+            entry = {
+                "inventory": {
+                    name: stock.model_dump(exclude_defaults=True)
+                    for name, stock in branch.inventory.items()
+                },
+                "used": {name: min(units(n), MAX_AMOUNT) for name, n in branch.used.items() if n},
+                "traits": sorted(branch.traits),
+                "fault": branch.fault,
+            }
+            entries[steps] = {key: value for key, value in entry.items() if value}
+            if steps:
+                entries[steps] = {"name": steps[-1]} | entries[steps]
+                entries[steps[:-1]].setdefault("children", []).append(entries[steps])
+        return {"capabilities": self.capabilities, "inventory": {}, "used": {}} | entries[()]

@@ -1,0 +1,305 @@
+"""The GPU probe, on a stand-in for NVML."""
+
+import json
+import sys
+import threading
+
+import pynvml
+import pytest
+
+from scheduler import errors
+from scheduler.cli.app import main
+from tests.support.nvml import Slice
+from tests.support.shapes import ask, passing, refusal, select, start
+from tests.support.waiting import wait_until
+
+pytest_plugins = ["tests.support.hardware"]
+
+A, B = "n/gpu-0000:17:00.0", "n/gpu-0000:2a:00.0"
+CONFIGURED = {"instance_type_extra_specs": "gpus:2"}
+
+
+def agent(node, *arguments):
+    return main(["agent", f"--config-file={node.config()}", *arguments])
+
+
+def test_each_card_is_a_provider_under_its_numa_node_in_place_of_the_configured_count(node):
+    node.two_sockets()
+    node.plug("GPU-a", "17", numa_node=1)
+    node.plug("GPU-b", "2a")
+    host = node.start(instance_type_extra_specs="gpus:5")
+    assert node.amounts("PGPU") == {"n/numa1/gpu-0000:17:00.0": 1, B: 1}
+    assert host["capabilities"] == {
+        "gpus": 2,
+        "gpu_model": "NVIDIA H100 80GB HBM3",
+        "gpu_memory_mb": 81559,
+        "gpu_uuids": {"gpu-0000:17:00.0": "GPU-a", "gpu-0000:2a:00.0": "GPU-b"},
+    }
+    assert {"CUSTOM_GPU_NVIDIA_H100_80GB_HBM3", "CUSTOM_GPU_MEMORY_80GB"} < set(host["traits"])
+    assert node.nvml.sessions == 0
+
+
+def test_a_host_of_mixed_cards_promises_only_what_all_of_them_have(node):
+    node.plug("GPU-a", "17")
+    node.start()
+    wishes = [{"gpu_model": "<in> H100"}, {"gpu_memory_mb": ">= 80000"}]
+    assert [passing(node.cloud, ask(gpus=1, specs=wish)) for wish in wishes] == [["n"], ["n"]]
+    node.plug("GPU-b", "2a", model="Tesla T4", memory_mb=15360)
+    node.look()
+    assert [passing(node.cloud, ask(gpus=1, specs=wish)) for wish in wishes] == [[], []]
+
+
+def test_scenario_17_one_of_eight_cards_is_lost(node, capsys):
+    cards = [node.plug(f"GPU-{index}", f"{index + 1}a") for index in range(8)]
+    node.start()
+    names = list(node.amounts("PGPU"))
+    (path,) = start(node.cloud, "holder", gpus=1, vcpus=0, ram=0)["allocations"]
+    lost = cards[names.index(path)]
+    assert lost is not cards[-1], "the others' indexes must shift"
+
+    node.nvml.cards.remove(lost)
+    faults = node.look()["faults"]
+    assert faults == {path: "lost: the driver no longer sees it"}
+    assert node.amounts("PGPU") == dict.fromkeys(names, 1) | {path: 0}
+    claims = node.cloud.list_claims("n")
+    assert [c["instance_uuid"] for c in claims if c["allocations"].keys() & faults] == ["holder"]
+
+    node.cloud.release("holder")
+    node.nvml.cards.append(lost)
+    assert node.start()["faults"] == faults
+    assert agent(node, "--clear-fault", path) == 0
+    assert capsys.readouterr().out.startswith(f"Cleared gpu-{lost.address}: lost")
+    assert node.amounts("PGPU") == dict.fromkeys(names, 1)
+
+    node.unplug(lost)
+    assert list(node.look()["faults"]) == [path]
+    node.plug("GPU-new", lost.address[5:7])
+    assert node.amounts("PGPU") == dict.fromkeys(names, 1)
+
+    node.plug(lost.uuid, "ff")
+    assert list(node.look()["faults"]) == ["n/gpu-0000:ff:00.0"]
+
+
+@pytest.mark.parametrize(
+    ("ailment", "fault"),
+    [
+        ({"ecc_errors": 2}, "uncorrected ECC errors: 2"),
+        ({"remapping": (0, 1, 1, 0)}, "needs a reset, to remap a row of its memory"),
+        ({"remapping": (0, 9, 0, 1)}, "remapping a row of its memory failed"),
+        ({"errors": {}}, "needs a reset, to retire a page of its memory"),
+        ({"errors": {"Name": pynvml.NVML_ERROR_GPU_IS_LOST}}, "lost: GPU is lost"),
+        ({"errors": {"Handle": pynvml.NVML_ERROR_UNKNOWN}}, "lost: the driver no longer sees it"),
+    ],
+)
+def test_a_sick_card_is_out_until_it_is_both_well_and_cleared(node, ailment, fault):
+    card = node.plug("GPU-a", "17", remapping=(3, 1, 0, 0))
+    node.plug("GPU-b", "2a")
+    assert node.start()["faults"] == {}
+    well = dict(vars(card))
+    vars(card).update(ailment)
+    assert node.look()["faults"] == {A: fault}
+    agent(node, "--clear-fault", A)
+    host = node.look()
+    assert host["faults"] == {A: fault}
+    assert host["capabilities"]["gpu_model"] == card.model
+    vars(card).update(well)
+    assert node.amounts("PGPU") == {A: 0, B: 1}
+    agent(node, "--clear-fault", A)
+    assert node.amounts("PGPU") == {A: 1, B: 1}
+
+
+def test_an_unsupported_reading_is_no_fault_and_a_failed_one_is_only_while_it_fails(node):
+    unsupported = dict.fromkeys(["Ecc", "Remap", "Retired", "Mig"], pynvml.NVML_ERROR_NOT_SUPPORTED)
+    card = node.plug("GPU-a", "17", errors=unsupported | {"Name": pynvml.NVML_ERROR_TIMEOUT})
+    assert node.start()["faults"] == {A: "cannot be read: Timeout"}
+    card.errors = unsupported
+    assert node.amounts("PGPU") == {A: 1}
+    card.errors["Processes"] = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+    assert node.amounts("PGPU", "foreign") == {A: 1}
+
+
+def test_clearing_a_card_that_is_gone_forgets_it(node, capsys):
+    card = node.plug("GPU-a", "17")
+    node.plug("GPU-b", "2a")
+    node.start()
+    node.unplug(card)
+    assert node.look()["faults"] == {A: "lost: it is no longer on the bus"}
+    assert agent(node, "--clear-fault", "gpu-0000:17:00") == 1
+    assert "did you mean 'gpu-0000:17:00.0'?" in capsys.readouterr().err
+    assert agent(node, "--clear-fault", "gpu-0000:17:00.0") == 0
+    assert node.amounts("PGPU") == {B: 1}
+
+
+def test_a_card_goes_to_a_vm_and_back_without_being_lost(node):
+    card = node.plug("GPU-a", "17")
+    node.start()
+    node.nvml.cards.clear()
+    node.pci(card.address, driver=None)
+    assert node.amounts("PGPU") == {A: 0}
+    node.pci(card.address, "vfio-pci")
+    node.nvml.on_init = lambda: pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+    host = node.start()
+    assert (host["faults"], host["capabilities"]["gpu_model"]) == ({}, card.model)
+    assert node.amounts("PGPU", "foreign") == {A: 1}
+    node.pci(card.address, "vfio-pci", enable=0)
+    assert node.amounts("PGPU") == {A: 1}
+    node.nvml.on_init = lambda: pynvml.NVML_SUCCESS
+    node.pci(card.address, "nvidia")
+    assert node.amounts("PGPU") == {A: 0}
+    node.nvml.cards.append(card)
+    assert node.amounts("PGPU") == {A: 1}
+
+
+def test_a_card_that_only_vms_have_ever_had_is_found(node):
+    node.pci("0000:17:00.0", "vfio-pci", enable=0)
+    node.pci("0000:17:00.1", "vfio-pci", kind="0x040300")
+    node.start(**CONFIGURED)
+    assert node.amounts("PGPU") == {A: 1}
+    node.plug("GPU-a", "17")
+    assert node.look()["capabilities"]["gpu_uuids"] == {"gpu-0000:17:00.0": "GPU-a"}
+
+
+def test_mig_slices_are_providers_that_keep_their_names(node):
+    slices = [Slice("MIG-0", "3g.40gb", 2), Slice("MIG-1", "1g.10gb", 9)]
+    card = node.plug("GPU-a", "17", slices=[*slices, None, Slice("MIG-2", "1g.10gb", 10, [7])])
+    host = node.start(**CONFIGURED)
+    assert (host["free"]["CUSTOM_MIG_3G_40GB"], "PGPU" in host["free"]) == (1, False)
+    assert host["capabilities"]["gpu_uuids"]["mig-0000:17:00.0-9-0"] == "MIG-1"
+    small = {f"{A}/mig-0000:17:00.0-9-0": 1, f"{A}/mig-0000:17:00.0-10-0": 0}
+    assert node.amounts("CUSTOM_MIG_1G_10GB") == small
+    del card.slices[0]
+    assert node.amounts("CUSTOM_MIG_1G_10GB") == small
+    node.unplug(card)
+    assert node.start()["faults"].keys() == small.keys()
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "free"),
+    [
+        ("/system.slice/docker-job-1.scope", 0.75),
+        (r"/machine.slice/machine-job\x2d1.scope/payload", 0.75),
+        ("/kubepods.slice/kubepods-burstable-podjob_1.slice/cri-o.scope", 0.75),
+        ("/system.slice/docker-job-12.scope", 0),
+        ("/system.slice/docker-elsewhere.scope", 0),
+        ("/user.slice/session-3.scope", 0),
+    ],
+)
+def test_a_process_takes_a_whole_card_unless_it_is_of_an_instance_with_a_share(node, cgroup, free):
+    card = node.plug("GPU-a", "17")
+    node.start(gpu_shares=True)
+    allocations = select(node.cloud, "job-1", gpus=0.25)["allocations"]
+    node.agent.set_instances({"job-1": allocations, "elsewhere": {}})
+    card.pids.append(node.process(4242, cgroup))
+    assert node.amounts("PGPU") == {A: free}
+
+
+def test_with_no_list_of_instances_our_own_process_is_not_charged_twice(node):
+    card = node.plug("GPU-a", "17")
+    node.start()
+    start(node.cloud, "u1", gpus=1)
+    card.pids.append(4242)
+    assert node.amounts("PGPU", "foreign") == {A: 0}
+    node.cloud.release("u1")
+    assert node.amounts("PGPU") == {A: 0}
+
+
+def test_a_gpu_that_is_allocated_on_no_card_in_particular_takes_a_free_one(node):
+    node.plug("GPU-a", "17")
+    node.plug("GPU-b", "2a")
+    node.start()
+    node.agent.set_instances({"new": {A: {"PGPU": 1}}, "old": {"n": {"PGPU": 1}}})
+    assert node.amounts("PGPU") == {A: 0, B: 0}
+
+
+def test_when_nvml_fails_the_cards_stay_faulted_across_a_restart_until_it_works(node):
+    node.plug("GPU-a", "17")
+    node.start(**CONFIGURED)
+    node.nvml.on_init = lambda: pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+    for host in node.look(), node.start(**CONFIGURED):
+        assert host["faults"] == {A: "the probe gpu failed: NVML: Driver Not Loaded"}
+        assert host["free"]["PGPU"] == 0 < host["free"]["VCPU"]
+    (node.state / "last-gpu.json").write_text("{")
+    assert "PGPU" not in node.start(**CONFIGURED)["free"]
+    node.nvml.on_init = lambda: pynvml.NVML_SUCCESS
+    assert node.amounts("PGPU") == {A: 1}
+
+
+def test_a_hung_driver_is_entered_once_and_holds_up_nothing_else(node):
+    node.plug("GPU-a", "17")
+    node.start(probe_timeout=0.3, probe_interval=0.05, report_interval=0.05)
+    unstuck = threading.Event()
+    node.nvml.on_init = lambda: not unstuck.wait(60)
+    assert node.look()["faults"] == {A: "the probe gpu failed: no answer in 0.3 s"}
+    node.agent.reload()
+    with node.agent:
+        node.nic("eth0", 1000)
+        wait_until(lambda: "n/nic-eth0" in node.cloud.get_host("n")["providers"])
+        refusal(node.cloud, ask(gpus=1))
+    assert node.nvml.inits == 2
+    unstuck.set()
+    wait_until(lambda: node.amounts("PGPU") == {A: 1})
+
+
+def test_a_running_agent_does_not_ask_nvml_at_every_look(node):
+    node.plug("GPU-a", "17")
+    node.start(probe_interval=3600)
+    with node.agent:
+        node.agent.set_instances({"u1": {A: {"PGPU": 1}}})
+        wait_until(lambda: node.cloud.get_host("n")["free"]["PGPU"] == 0)
+    assert node.nvml.inits == 1
+
+
+def test_a_damaged_state_file_clears_no_fault(node, capsys):
+    node.plug("GPU-a", "17")
+    node.start()
+    (node.state / "gpus.json").write_text('{"cards": 7}')
+    assert "gpus.json is damaged; mend or remove it" in node.start()["faults"][A]
+    assert agent(node, "--clear-fault", A) == 1
+    assert "cards: must be a mapping" in capsys.readouterr().err
+
+
+def test_only_a_machine_with_gpus_needs_to_write_its_state(node):
+    node.state.write_text("a file is in the folder's place")
+    host = node.start(**CONFIGURED)
+    assert (host["free"]["PGPU"], host["capabilities"]) == (2, {"gpus": 2})
+    card = node.plug("GPU-a", "17")
+    assert f"cannot write {node.state}/gpus.json" in node.look()["faults"][A]
+    card.ecc_errors = 1
+    node.look()
+    card.ecc_errors = 0
+    node.state.unlink()
+    assert node.look()["faults"] == node.start()["faults"] == {A: "uncorrected ECC errors: 1"}
+
+
+def test_print_writes_nothing(node, capsys):
+    node.plug("GPU-a", "17", ecc_errors=1)
+    assert agent(node, "--print") == 0
+    output, complaints = capsys.readouterr()
+    assert json.loads(output)["children"][0]["fault"] == "uncorrected ECC errors: 1"
+    assert "warning: gpu-0000:17:00.0 (GPU-a) has failed" in complaints
+    assert not node.state.exists()
+
+
+@pytest.mark.parametrize("missing", ["nvidia-ml-py is missing", "NVML Shared Library Not Found"])
+def test_with_no_library_there_are_no_gpus_which_is_odd_only_beside_a_card(
+    node, missing, monkeypatch, caplog
+):
+    node.nvml.on_init = lambda: pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+    if "ml-py" in missing:
+        monkeypatch.setitem(sys.modules, "pynvml", None)
+        monkeypatch.delitem(sys.modules, "scheduler.agent.probes.nvml", raising=False)
+    assert node.start()["capabilities"] == {}
+    assert not caplog.text
+    node.pci("0000:17:00.0", driver=None)
+    assert node.start(**CONFIGURED)["free"]["PGPU"] == 2
+    assert "NVIDIA cards at 0000:17:00.0" in caplog.text and missing in caplog.text
+
+
+def test_a_claim_on_a_card_that_has_since_failed_cannot_be_confirmed(node):
+    card = node.plug("GPU-a", "17")
+    node.start()
+    select(node.cloud, "u1", gpus=1)
+    card.ecc_errors = 1
+    node.look()
+    with pytest.raises(errors.Conflict, match="has failed: uncorrected ECC"):
+        node.cloud.confirm("u1")

@@ -1,0 +1,98 @@
+"""NUMA nodes, CPU units and NICs, from sysfs."""
+
+import pytest
+
+from tests.support.shapes import select
+
+pytest_plugins = ["tests.support.hardware"]
+
+UNITS, EGRESS, INGRESS = (
+    "CUSTOM_CPU_UNITS",
+    *(f"NET_BW_{d}_KILOBIT_PER_SEC" for d in ("EGR", "IGR")),
+)
+
+
+def test_each_numa_node_has_its_cpus_and_memory_less_its_part_of_the_reserve(node):
+    node.two_sockets()
+    node.write("sys/devices/system/cpu", online="0-13")
+    node.numa(0, "0-3,8-11", 65536, used_mb=9216, cache_mb=50000)
+    host = node.start(reserved_cpus=3, reserved_memory_mb=4096, cpu_allocation_ratio=2)
+    assert node.amounts("VCPU") == {"n/numa0": 12, "n/numa1": 10}
+    assert node.amounts("MEMORY_MB", "capacity") == {"n/numa0": 63488, "n/numa1": 63488}
+    assert node.amounts("MEMORY_MB", "foreign") == {"n/numa0": 5120, "n/numa1": 0}
+    assert list(host["providers"]["n"]) == ["DISK_GB"]
+    assert host["traits"] == ["HW_NUMA_ROOT"]
+    assert host["faults"] == host["capabilities"] == {}
+
+
+def test_a_node_may_lack_cpus_or_memory_or_both(node):
+    node.two_sockets()
+    node.numa(1, "4-7,12-15", 0)
+    node.numa(2, "", 0)
+    node.numa(10, "", 32768)
+    node.nic("eth0", 1000, numa_node=2)
+    node.start(reserved_cpus=2, reserved_memory_mb=3072)
+    assert node.amounts("VCPU") == {"n/numa0": 7, "n/numa1": 7}
+    assert node.amounts("MEMORY_MB") == {"n/numa0": 63488, "n/numa10": 31744}
+    assert list(node.amounts(EGRESS)) == ["n/nic-eth0"]
+
+
+def test_a_lone_node_is_the_host_itself(node):
+    node.numa(0, "0-3", 8192)
+    node.nic("eth0", 1000, numa_node=0)
+    node.plug("GPU-a", "17", numa_node=0)
+    assert list(node.start()["providers"]) == ["n", "n/gpu-0000:17:00.0", "n/nic-eth0"]
+    assert list(node.amounts("VCPU")) == ["n"]
+
+
+def test_an_instance_is_charged_once_wherever_the_kernel_puts_its_pages(node):
+    node.two_sockets()
+    node.start()
+    allocations = select(node.cloud, "u1", vcpus=4, ram=16384)["allocations"]
+    assert list(allocations) == ["n/numa0"]
+    node.agent.set_instances({"u1": allocations | {"a-shared-pool": {"VCPU": 2}}})
+    node.numa(1, "4-7,12-15", 65536, used_mb=16384)
+    assert node.amounts("VCPU") == {"n/numa0": 4, "n/numa1": 8}
+    assert node.amounts("MEMORY_MB") == {"n/numa0": 49152, "n/numa1": 65536}
+    node.numa(1, "4-7,12-15", 65536, used_mb=20480)
+    assert node.amounts("MEMORY_MB") == {"n/numa0": 49152, "n/numa1": 61440}
+
+
+def test_cpu_units_are_the_unreserved_cpus_at_base_speed_and_never_overcommitted(node):
+    node.two_sockets()
+    for cpu, khz in enumerate([2_400_000, 2_100_000]):
+        node.write(f"sys/devices/system/cpu/cpu{cpu}/cpufreq", base_frequency=khz)
+    host = node.start(reserved_cpus=2, cpu_allocation_ratio=16)
+    assert host["capabilities"] == {"cpu_units_per_cpu": 2100}
+    node.write("sys/devices/system/cpu/cpu0/cpufreq", base_frequency=800_000)
+    assert node.amounts(UNITS) == {"n/numa0": 14700, "n/numa1": 14700}
+    assert node.start(cpu_units_per_cpu=10)["free"][UNITS] == 160
+    assert UNITS not in node.start(cpu_units_per_cpu=0)["free"]
+
+
+def test_physical_nics_offer_their_speed_each_way(node):
+    node.two_sockets()
+    node.nic("ens1", 100_000, numa_node=1, phys_port_name="p0")
+    node.nic("eno1", 1000)
+    node.nic("virtio", -1)
+    node.nic("unplugged", -1, operstate="down")
+    node.nic("representor", 100_000, phys_port_name="pf0vf0")
+    (node.nic("ens1v0", 100_000) / "physfn").mkdir()
+    node.write("sys/class/net/bond0", speed=200_000, operstate="up")
+    node.start()
+    offered = {"n/numa1/nic-ens1": 100_000_000, "n/nic-eno1": 1_000_000}
+    assert node.amounts(EGRESS) == node.amounts(INGRESS) == offered
+    node.start(nics="ens*")
+    assert list(node.amounts(EGRESS)) == ["n/numa1/nic-ens1"]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_link_that_goes_down_is_a_fault_until_it_is_back(node, restarts):
+    node.nic("eth0", 10_000)
+    node.start()
+    node.nic("eth0", -1, operstate="down")
+    host = node.start() if restarts else node.look()
+    assert host["faults"] == {"n/nic-eth0": "the link is down"}
+    assert node.amounts(EGRESS, "capacity") == {"n/nic-eth0": 10_000_000}
+    node.nic("eth0", 1000)
+    assert node.amounts(EGRESS) == {"n/nic-eth0": 1_000_000}
