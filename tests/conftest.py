@@ -1,12 +1,16 @@
 import contextlib
+import json
 import os
 
 import pytest
 
 from scheduler import Client
+from scheduler.cli.app import main
 from scheduler.ledger.database import Database
 from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins, servers
+
+pytest_plugins = ["tests.support.hardware"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -69,3 +73,27 @@ def connect():
         yield lambda url, **options: opened.enter_context(
             Client(connection=url, plugin_modules=[plugins.MODULE], **options)
         )
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main(list(arguments))
+        except SystemExit as leaving:
+            status = leaving.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def as_json(run):
+    def as_json(*arguments):
+        status, output, errors = run(*arguments, "-f", "json")
+        assert status == 0, errors
+        return json.loads(output)
+
+    return as_json

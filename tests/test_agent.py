@@ -10,8 +10,6 @@ from tests.support.cloud import write_config
 from tests.support.shapes import ask, free, passing, select
 from tests.support.waiting import wait_until
 
-pytest_plugins = ["tests.support.hardware"]
-
 GB = 2**30
 
 

@@ -13,8 +13,6 @@ from tests.support.nvml import Slice
 from tests.support.shapes import ask, passing, refusal, select, start
 from tests.support.waiting import wait_until
 
-pytest_plugins = ["tests.support.hardware"]
-
 A, B = "n/gpu-0000:17:00.0", "n/gpu-0000:2a:00.0"
 CONFIGURED = {"instance_type_extra_specs": "gpus:2"}
 
@@ -61,8 +59,8 @@ def test_scenario_17_one_of_eight_cards_is_lost(node, capsys):
     faults = node.look()["faults"]
     assert faults == {path: "lost: the driver no longer sees it"}
     assert node.amounts("PGPU") == dict.fromkeys(names, 1) | {path: 0}
-    claims = node.cloud.list_claims("n")
-    assert [c["instance_uuid"] for c in claims if c["allocations"].keys() & faults] == ["holder"]
+    assert node.cloud.get_host("n")["affected"] == ["holder"]
+    assert node.cloud.list_claims("n")[0]["fault"] == f"{path} has failed: {faults[path]}"
 
     node.cloud.release("holder")
     node.nvml.cards.append(lost)

@@ -2,9 +2,7 @@
 
 import pytest
 
-from tests.support.shapes import select
-
-pytest_plugins = ["tests.support.hardware"]
+from tests.support.shapes import ask, refusal, select
 
 UNITS, EGRESS, INGRESS = (
     "CUSTOM_CPU_UNITS",
@@ -68,6 +66,23 @@ def test_cpu_units_are_the_unreserved_cpus_at_base_speed_and_never_overcommitted
     assert node.amounts(UNITS) == {"n/numa0": 14700, "n/numa1": 14700}
     assert node.start(cpu_units_per_cpu=10)["free"][UNITS] == 160
     assert UNITS not in node.start(cpu_units_per_cpu=0)["free"]
+
+
+@pytest.mark.parametrize(
+    ("specs", "fit"),
+    [
+        ({f"resources:{UNITS}": 400}, 4),
+        ({f"resources_port:{EGRESS}": 300_000, f"resources_port:{INGRESS}": 100_000}, 3),
+        ({f"resources_port:{EGRESS}": 100_000, f"resources_port:{INGRESS}": 500_000}, 2),
+    ],
+)
+def test_flavors_claim_entitlements_and_no_ratio_oversells_them(node, specs, fit):
+    node.two_sockets()
+    node.nic("eno1", 1000)
+    node.start(cpu_units_per_cpu=100, cpu_allocation_ratio=16)
+    node.cloud.update_aggregate("default", {"metadata": {"cpu_allocation_ratio": 32}})
+    node.cloud.select_destinations(ask(ram=0, specs=specs, count=fit))
+    assert "short of" in str(refusal(node.cloud, ask(ram=0, specs=specs)))
 
 
 def test_physical_nics_offer_their_speed_each_way(node):

@@ -8,8 +8,6 @@ import pytest
 from scheduler import errors
 from tests.support.shapes import ask, refusal, select, start
 
-pytest_plugins = ["tests.support.hardware"]
-
 GPU = "n/numa0/gpu-0000:2a:00.0"
 # As the real one, it carries on past a domain that has gone, and exits as its last command did.
 VIRSH = """#!/bin/sh

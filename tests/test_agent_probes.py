@@ -13,8 +13,6 @@ from tests.support.documents import example
 from tests.support.shapes import ask, passing
 from tests.support.waiting import wait_until
 
-pytest_plugins = ["tests.support.hardware"]
-
 GOOD = {
     "capabilities": {"celsius": 40},
     "traits": ["CUSTOM_COOL"],

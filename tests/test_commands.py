@@ -7,35 +7,10 @@ import sys
 
 import pytest
 
-from scheduler.cli.app import main
 from tests.support.cloud import SCHEDULER, write_config
 from tests.support.shapes import ROOT
 
 FLEET = str(ROOT / "etc/fleet.yaml")
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        try:
-            status = main(list(arguments))
-        except SystemExit as leaving:
-            status = leaving.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def as_json(run):
-    def as_json(*arguments):
-        status, output, errors = run(*arguments, "-f", "json")
-        assert status == 0, errors
-        return json.loads(output)
-
-    return as_json
 
 
 def assert_tells_the_story(output):
@@ -115,8 +90,8 @@ def test_a_misspelt_or_misplaced_option_is_warned_of_once(tmp_path):
 
 
 def test_db_upgrade_is_safe_to_repeat(run):
-    assert run("db", "upgrade")[1].endswith("is now at format 2.\n")
-    assert run("db", "upgrade")[1].endswith("is already at format 2.\n")
+    assert run("db", "upgrade")[1].endswith("is now at format 3.\n")
+    assert run("db", "upgrade")[1].endswith("is already at format 3.\n")
 
 
 @pytest.mark.parametrize(
@@ -212,7 +187,7 @@ def test_editing_the_policy(run, as_json, tmp_path):
     ok("policy rollback 8")
     assert as_json("export") == exported
     assert as_json("policy", "history", "--limit=1")[0]["version"] == 14
-    for kind, count in {"aggregate": 3, "stack": 3, "flavor": 3}.items():
+    for kind, count in {"aggregate": 3, "stack": 4, "flavor": 3}.items():
         assert len(as_json(kind, "list")) == count
 
 
@@ -266,3 +241,14 @@ def test_the_tables_that_explain(run, tmp_path):
     }.items():
         assert shown in run(*command.split(), "--max-width=500")[1]
     assert "HintNotHonored" in run("select", "--vcpus=1", "--hint=x=1", "--strict-hints")[2]
+
+
+def test_queries_groups_and_the_topology(as_json):
+    as_json("apply", FLEET)
+    listed = as_json("candidates", "resources_a=PGPU:1&resources_b=PGPU:1", "--limit=2")
+    assert [len(row["allocations"]) for row in listed] == [2, 2]
+    apart = "--group=g", "--group-policy=anti-affinity", "--group-level=rack", "--max-per-domain=2"
+    request = "--query=resources=PGPU:1", *apart
+    assert len(as_json("select", *request, "--count=2")) == 2
+    assert "in a rack with 2 members" in as_json("explain", *request)["refusal"]
+    assert {"level": "rack", "name": "r7", "within": "z1", "host_count": 2} in as_json("topology")

@@ -45,7 +45,7 @@ def test_an_aggregate_from_creation_to_deletion(simulation):
     assert simulation.get_stack("pack")["aggregates"] == ["gpu"]
     simulation.delete_aggregate("gpu")
     simulation.delete_stack("pack")
-    assert [stack["name"] for stack in simulation.list_stacks()] == ["default"]
+    assert [stack["name"] for stack in simulation.list_stacks()] == ["default", "gpu-packing"]
     assert len(simulation.get_aggregate("default")["members"]) == 3
     assert len(simulation.list_claims()) == 2
 

@@ -17,6 +17,7 @@ from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.upgrade import stored_format, upgrade
 from tests.support import plugins
 from tests.support.shapes import ROOT, ask, free, governed, host, in_order, passing, select, start
+from tests.support.trees import pool
 
 
 def execute(url, statement):
@@ -88,6 +89,28 @@ def test_a_choice_that_went_stale_before_its_commit_is_made_again(rivals, meanwh
     ours, theirs = rivals
     plugins.interruptions.append(lambda: meanwhile(theirs))
     assert select(ours, "ours", gpus=1)["host"] == "b"
+
+
+@pytest.mark.parametrize(
+    ("policy", "theirs_on", "ours_on"), [("anti-affinity", "a2", "b"), ("affinity", "b", "b")]
+)
+def test_a_member_placed_meanwhile_on_another_host_is_heeded(rivals, policy, theirs_on, ours_on):
+    ours, theirs = rivals
+    racks = {"a": "r1", "a2": "r1", "b": "r2"}
+    theirs.apply({"hosts": [h | {"topology": {"rack": racks[h["name"]]}} for h in in_order(racks)]})
+    group = {"name": "g", "policy": policy, "level": "rack"}
+    plugins.interruptions.append(lambda: select(theirs, group=group, force_hosts=[theirs_on]))
+    assert select(ours, group=group)["host"] == ours_on
+
+
+def test_a_pool_emptied_meanwhile_from_another_host_is_heeded(rivals, ledger, connect):
+    ours, theirs = rivals
+    theirs.apply({"hosts": [pool("net", "default", IPV4_ADDRESS=1)]})
+    address = {"resources:IPV4_ADDRESS": 1}
+    plugins.interruptions.append(lambda: select(theirs, specs=address, force_hosts=["b"]))
+    with pytest.raises(errors.NoValidHost, match="short of IPV4_ADDRESS"):
+        select(ours, specs=address)
+    assert free(connect(ledger), "net", "IPV4_ADDRESS") == 0
 
 
 def test_one_request_sent_to_two_workers_at_once_makes_one_claim(rivals):
@@ -234,22 +257,36 @@ def test_the_record_of_decisions_is_bounded(ledger, connect):
     assert counts == [[(3,)], [(30,)]]
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgresql", "mariadb"])
-def test_a_ledger_of_format_1_opens_whole(kind, request, sqlite_ledger, connect):
-    url = sqlite_ledger if kind == "sqlite" else request.getfixturevalue(kind).new_database()
-    with contextlib.closing(Database(url)) as database:
-        with database.connect(writing=True) as connection:
-            settings = config.Config(attributes={"connection": connection})
-            settings.set_main_option("script_location", "scheduler.ledger:migrations")
-            command.upgrade(settings, "0001")
-            connection.execute(sa.text("DELETE FROM head"))
-            for line in (ROOT / "tests/ledgers/format-1.jsonl").read_text().splitlines():
-                table, row = json.loads(line).values()
-                connection.execute(sa.table(table, *map(sa.column, row)).insert().values(row))
-            connection.commit()
-        assert upgrade(database) == (1, schema.FORMAT)
+@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
+def upgraded(request, sqlite_ledger):
+    """Gives the URL of a ledger that an earlier commit wrote in this format."""
 
-    client = connect(url, host_timeout=10**9)
+    def upgraded(number):
+        url = (
+            sqlite_ledger
+            if request.param == "sqlite"
+            else request.getfixturevalue(request.param).new_database()
+        )
+        with contextlib.closing(Database(url)) as database:
+            with database.connect(writing=True) as connection:
+                settings = config.Config(attributes={"connection": connection})
+                settings.set_main_option("script_location", "scheduler.ledger:migrations")
+                command.upgrade(settings, f"{number:04}")
+                connection.execute(sa.text("DELETE FROM head"))
+                for line in (
+                    (ROOT / f"tests/ledgers/format-{number}.jsonl").read_text().splitlines()
+                ):
+                    table, row = json.loads(line).values()
+                    connection.execute(sa.table(table, *map(sa.column, row)).insert().values(row))
+                connection.commit()
+            assert upgrade(database) == (number, schema.FORMAT)
+        return url
+
+    return upgraded
+
+
+def test_a_ledger_of_format_1_opens_whole(upgraded, connect):
+    client = connect(upgraded(1), host_timeout=10**9)
     claims = [(c["instance_uuid"], c["host"], c["state"]) for c in client.list_claims()]
     assert claims == [("waiting", "cpu-01", "pending"), ("running", "gpu-01", "active")]
     assert client.get_host("gpu-01")["free"] == {"PGPU": 1, "VCPU": 5}
@@ -264,3 +301,17 @@ def test_a_ledger_of_format_1_opens_whole(kind, request, sqlite_ledger, connect)
     assert repeat["selections"][0]["claim_id"] == client.list_claims()[0]["claim_id"]
     bigger = {"flavor": {"vcpus": 7, "extra_specs": {"gpus": 1}}}
     assert client.begin_move("running", bigger)["hints"] == {"different_host": "honored"}
+
+
+def test_a_ledger_of_format_2_opens_whole_and_shuts_out_its_old_workers(upgraded, connect):
+    url = upgraded(2)
+    client = connect(url)
+    assert execute(url, "SELECT oldest_usable_format FROM head") == [(3,)]
+    assert [claim["move"] for claim in client.list_claims()] == [None, "source", "destination"]
+    assert client.why("w1")["host"] == "a"
+    client.confirm_move("w2")
+    assert select(client, ram=0, group={"name": "web", "policy": "anti-affinity"})["host"] == "b"
+    # That spec was ignored then. Its flavor still opens, and is refused only on use.
+    assert client.get_flavor("odd")["extra_specs"] == {"resources:VGPU": "some"}
+    with pytest.raises(errors.InvalidRequest, match="resources:VGPU: must be a whole number"):
+        client.select_destinations({"flavor": "odd"})

@@ -125,7 +125,9 @@ class Policy(Value):
         return name, self.stack(name)
 
     def users_of(self, stack: str) -> list[str]:
-        return sorted(name for name in self.governing if self.stack_of(name)[0] == stack)
+        return sorted(
+            name for name in self.governing if (self.aggregate(name).stack or DEFAULT) == stack
+        )
 
     def entries(self) -> set[tuple[str, str]]:
         return {(section, name) for section in SECTIONS for name in getattr(self, section)}

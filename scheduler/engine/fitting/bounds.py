@@ -1,6 +1,6 @@
 """Refuses by counting, which is far quicker than by searching and can say what is short."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -79,10 +79,10 @@ def _crowded(puzzle: Puzzle, blocks: list[Block]) -> Iterator[Misfit]:
         counted.update(block.needs)
         alike[puzzle.likeness(block) if is_separate else block.needs].append(block)
     for block, *others in alike.values():
-        room, covered = 0, 0
+        room, covered, most = 0, 0, _most_in_one_place(puzzle, [block, *others])
         for top, copies in puzzle.copies(block).items():
             if block.reaches[top] & ~covered:
-                room, covered = room + copies, covered | block.reaches[top]
+                room, covered = room + min(copies, most), covered | block.reaches[top]
         wanted = len({block.needs, *(other.needs for other in others)})
         if not room:
             yield _nowhere(puzzle, block)
@@ -90,6 +90,18 @@ def _crowded(puzzle: Puzzle, blocks: list[Block]) -> Iterator[Misfit]:
             parts = ",".join(f"{name}:{units(n)}" for name, n in puzzle.demand(block).items())
             why = f"with enough in total, but room for only {room} of {wanted} parts of {parts}"
             yield Misfit(ARRANGEMENT, why, 1 - room / wanted)
+
+
+def _most_in_one_place(puzzle: Puzzle, blocks: list[Block]) -> int:
+    """Of the needs that a rule keeps apart, one provider serves only one group's."""
+    needs = [puzzle.needs.each[need] for block in blocks for need in block.needs]
+    is_one_provider = all(reach.bit_count() == 1 for reach in blocks[0].reaches.values())
+    if len(needs) > len(blocks) or not is_one_provider:
+        return len(blocks)
+    rules: dict[Hashable, Counter[str]] = defaultdict(Counter)
+    for need in needs:
+        rules[need.owner, need.apart][need.group if need.apart else ""] += 1
+    return sum(max(groups.values()) for groups in rules.values())
 
 
 def _nowhere(puzzle: Puzzle, block: Block) -> Misfit:

@@ -22,14 +22,17 @@ class Budget:
         self._shared = DEAD_ENDS
         self._free = 0
         self._price = 1
+        self._is_optional = False
 
-    def begin(self, providers: int) -> None:
+    def begin(self, providers: int, is_optional: bool) -> None:
+        """A search that only improves on a known way gets nothing but the free dead ends."""
+        self._is_optional = is_optional
         self._free, self._price = FREE_DEAD_ENDS, max(1, providers // _ORDINARY_SIZE)
 
     def spend(self) -> None:
         if self._free:
             self._free -= 1
-        elif self._shared > 0:
+        elif self._shared > 0 and not self._is_optional:
             self._shared -= self._price
         else:
             raise OverBudget

@@ -13,8 +13,8 @@ def best_way(search: TreeSearch, known: Way, favoured: Providers) -> Way:
     """The cheapest of the ways that gather around each place. `known` is any way at all."""
     puzzle = search.puzzle
     ways = []
-    with contextlib.suppress(OverBudget):
-        for anchor in _anchors(puzzle):
+    for anchor in _anchors(puzzle):
+        with contextlib.suppress(OverBudget):
             ways.append(search.first(_around(puzzle, anchor, favoured)) or known)
     return (
         min(ways, key=lambda way: _cost(puzzle, way, favoured)) if ways[1:] else [*ways, known][0]

@@ -1,5 +1,6 @@
 """A host's providers and its pools', by number. A set of them is the bits of an int."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,10 @@ class Forest:
                 self.offers.append(dict(provider.offers))
                 self.sound |= (not provider.is_faulty) << at
         self.size = len(self.parents)
+        self._free: dict[str, dict[int, int]] = defaultdict(dict)
+        for at, offers in enumerate(self.offers):
+            for name, offer in offers.items():
+                self._free[name][at] = offer.free
         self.roots = [at for at, parent in enumerate(self.parents) if parent is None]
         self.children: list[list[int]] = [[] for _ in self.parents]
         #: Each provider, with all those below it.
@@ -48,11 +53,10 @@ class Forest:
                 self.under[parent] |= self.under[at]
 
     def free(self, resource_class: str, providers: Providers = -1) -> int:
-        offers = (offers.get(resource_class) for offers in self.offers)
-        return sum(offer.free for at, offer in enumerate(offers) if offer and providers >> at & 1)
+        return sum(n for at, n in self._free[resource_class].items() if providers >> at & 1)
 
     def offering(self, resource_class: str) -> Providers:
-        return set_of(at for at, offers in enumerate(self.offers) if resource_class in offers)
+        return set_of(self._free[resource_class])
 
     def having(self, traits: frozenset[str]) -> Providers:
         return set_of(at for at, own in enumerate(self.traits) if not traits.isdisjoint(own))

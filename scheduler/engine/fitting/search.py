@@ -59,8 +59,8 @@ class TreeSearch:
             self._searched[state.depth].add(self._shape(state))
 
     def _ends(self, preference: Preference | None) -> Iterator[State]:
+        self._budget.begin(self._forest.size, is_optional=preference is not None)
         preference = preference or Preference([()] * self._forest.size)
-        self._budget.begin(self._forest.size)
 
         def branches(state: State) -> Iterator[State]:
             step, searched = self._steps[state.depth], self._searched[state.depth + 1]
@@ -82,7 +82,12 @@ class TreeSearch:
     def _pin(self, pin: Pin, state: State, preference: Preference) -> Iterator[State]:
         """Choose who has a required trait, or is a subtree's top, and which need it serves."""
         subtree = pin.subtree
-        choices = sorted(pin.reaches, key=lambda at: (preference.ranks[at], self._spare(state, at)))
+        left = {
+            at: [self._left(state, reach, name) - amount for name, amount in pin.demand]
+            for at, reach in pin.reaches.items()
+        }
+        roomy = (at for at, spare in left.items() if min(spare, default=0) >= 0)
+        choices = sorted(roomy, key=lambda at: self._turn(preference, at, left[at]))
         for at in self._unlike(choices, state):
             sets = dict(state.sets)
             for need in subtree.inside if subtree else ():
@@ -106,8 +111,7 @@ class TreeSearch:
             at: [self._room(state, need.owner, at, name) for name, _ in need.amounts]
             for at in members(allowed)
         }
-        # The fullest first, to leave the larger gaps for larger instances.
-        order = sorted(rooms, key=lambda at: (preference.ranks[at], rooms[at]))
+        order = sorted(rooms, key=lambda at: self._turn(preference, at, rooms[at]))
         ways: Iterable[dict[int, tuple[tuple[str, int], ...]]]
         if need.spread is Spread.ONE_PROVIDER:
             amounts = [amount for _, amount in need.amounts]
@@ -186,6 +190,14 @@ class TreeSearch:
             (*state.takings, *takings),
         )
 
+    def _turn(self, preference: Preference, at: int, rooms: list[int]) -> tuple[int, ...]:
+        """The fullest first, which leaves the larger gaps for larger instances.
+
+        Instances are fitted together only after that has failed, so then it is the emptiest.
+        """
+        is_joint = self._needs[-1].owner > 0
+        return *preference.ranks[at], *((-room for room in rooms) if is_joint else rooms)
+
     def _allowed(self, sets: dict[Key, Providers], need: int) -> Providers:
         return sets.get(notes.allowed(need), self.puzzle.allowed[need])
 
@@ -194,11 +206,9 @@ class TreeSearch:
         taken, own = state.sums.get(notes.taken(name)), state.sums.get(notes.taken_by(owner, name))
         return min(offer.free - (taken[at] if taken else 0), offer.most - (own[at] if own else 0))
 
-    def _spare(self, state: State, at: int) -> list[int]:
-        offers = self._forest.offers[at]
-        return [
-            self._room(state, 0, at, name) for name in self.puzzle.needs.totals if name in offers
-        ]
+    def _left(self, state: State, providers: Providers, name: str) -> int:
+        taken = enumerate(state.sums.get(notes.taken(name), ()))
+        return self._forest.free(name, providers) - sum(n for at, n in taken if providers >> at & 1)
 
     def _unlike(self, providers: list[int], state: State) -> Iterator[int]:
         """The providers, less those that could only repeat the fate of one before them."""

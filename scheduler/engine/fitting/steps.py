@@ -18,6 +18,8 @@ class Pin(NamedTuple):
     #: Each provider that might do, and the subtree that it would give.
     reaches: dict[int, Providers]
     subtree: Subtree | None = None
+    #: What must be left in that subtree.
+    demand: tuple[tuple[str, int], ...] = ()
 
 
 def steps_of(puzzle: Puzzle) -> list[Pin | int]:
@@ -27,7 +29,8 @@ def steps_of(puzzle: Puzzle) -> list[Pin | int]:
     for subtree in subtrees:
         block = puzzle.block_of_subtree(subtree)
         tops = {top: block.reaches[top] for top in puzzle.copies(block)}
-        pins.append(Pin(subtree.inside + subtree.outside, tops, subtree))
+        demand = tuple(puzzle.demand(block).items())
+        pins.append(Pin(subtree.inside + subtree.outside, tops, subtree, demand))
     for needs, having in puzzle.covers:
         able = having & union(puzzle.allowed[need] for need in needs)
         pins.append(Pin(needs, dict.fromkeys(members(able), 0)))
