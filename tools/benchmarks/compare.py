@@ -13,9 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import trees
 import workload
 
-from scheduler import Client
+from scheduler import Client, errors
 
 TARGET = 100
 NOVA_RUNS = 15
@@ -72,6 +73,25 @@ def time_disk(folder: str) -> list[float]:
         return timed(lambda: (file.write(bytes(4096)), os.fsync(file.fileno())), 200)
 
 
+def time_trees(folder: str) -> dict[str, list[float]]:
+    """Each request's claims are released, outside its time, so that every run sees one fleet."""
+    times: dict[str, list[float]] = {name: [] for name in trees.REQUESTS}
+    with Client(connection=f"sqlite:///{folder}/trees.db") as client:
+        client.apply({"hosts": trees.make_fleet()})
+        for name, (request, fits) in list(trees.REQUESTS.items()) * trees.RUNS:
+            began = time.perf_counter()
+            try:
+                selections = client.select_destinations(request)["selections"]
+            except errors.NoValidHost:
+                selections = []
+            times[name].append(time.perf_counter() - began)
+            if bool(selections) != fits:
+                sys.exit(f"{name}: was {'refused' if fits else 'placed'}, and should not be.")
+            for selection in selections:
+                client.release(selection["instance_uuid"])
+    return times
+
+
 def check_agreement(client: Client, theirs: dict[str, float]) -> None:
     ours = {entry["host"]: entry["score"] for entry in client.explain(REQUEST)["ranked"]}
     if ours.keys() != theirs.keys() or not all(math.isclose(ours[h], theirs[h]) for h in ours):
@@ -104,13 +124,16 @@ def main() -> None:
             restart = timed(lambda: reopened.explain(REQUEST, limit=1), 1)
             if len(reopened.list_claims()) != calls:
                 sys.exit("The ledger does not hold every claim that was answered.")
-        disk = time_disk(folder)
+        disk, on_trees = time_disk(folder), time_trees(folder)
 
     print(f"{f'{args.hosts:,} hosts':52}{'median ms':>10}{'worst ms':>10}{'runs':>7}")
     show(f"Nova {nova['version']}: filters and weighers alone", nova["seconds"])
     show("select_destinations, claimed durably on SQLite", ours)
     show("The first answer after a restart", restart)
     show("This disk: append 4 KB and fsync", disk)
+    print(f"\n{trees.HOSTS:,} hosts of two sockets and eight GPUs")
+    for name, seconds in on_trees.items():
+        show(name, seconds)
     ratio = statistics.median(nova["seconds"]) / statistics.median(ours)
     print(f"\n{ratio:.0f} times faster. The target at 10,000 hosts is {TARGET}.")
     sys.exit(args.hosts >= 10_000 and ratio < TARGET)
