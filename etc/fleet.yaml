@@ -1,7 +1,7 @@
 # An example fleet file: scheduler apply etc/fleet.yaml
 
 stacks:
-  pack-gpus:
+  pack-gpus:                                         # the built-in gpu-packing goes further
     filters: [ComputeCapabilitiesFilter, ImagePropertiesFilter]
     weighers: {GPUWeigher: -1.0, RAMWeigher: -0.1}   # negative packs, which keeps whole hosts free
 
@@ -43,7 +43,7 @@ hosts:
   - name: gpu-02
     topology: {zone: z1, rack: r7}
     capabilities: {cpu_arch: x86_64, gpu_arch: fermi}
-    inventory: {VCPU: 16, MEMORY_MB: 65536, DISK_GB: 1000, PGPU: 2}
+    inventory: {VCPU: 16, MEMORY_MB: 65536, DISK_GB: 1000, PGPU: {total: 2, step_size: 0.001}}
   - name: gpu-03
     topology: {zone: z2, rack: r1}
     capabilities: {cpu_arch: x86_64, gpu_arch: kepler}

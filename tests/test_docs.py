@@ -14,6 +14,7 @@ from scheduler.model.documents import load_document
 from tests.support.cloud import write_config
 from tests.support.documents import example
 from tests.support.shapes import ROOT, TENANT, ask, free, host, hosts_of, passing, refusal
+from tests.support.trees import fleet_of, gpu_host, node, taken
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -35,6 +36,9 @@ def test_the_readmes_commands(monkeypatch):
         ("hints", "Hints"),
         ("explaining", "Explanations"),
         ("calls", "Moves"),
+        ("queries", "Queries"),
+        ("groups", "Racks and groups"),
+        ("packing", "GPU packing"),
     ],
 )
 def test_a_pages_commands(page, heading, monkeypatch):
@@ -48,6 +52,24 @@ def test_a_stack(heading):
     stack = yaml_example("docs/filters.md", heading)
     explanation = Simulation({"hosts": [host("a")], "stacks": {"default": stack}}).explain(ask())
     assert "RAMWeigher" in str(explanation["shares"]["a"])
+
+
+@pytest.mark.parametrize("heading", ["In a flavor", "Entitlements"])
+def test_the_flavors_of_the_queries_page(heading):
+    nic = node("nic", NET_BW_EGR_KILOBIT_PER_SEC=10**7, NET_BW_IGR_KILOBIT_PER_SEC=10**7)
+    server = gpu_host("h") | {"traits": ["HW_CPU_X86_AVX2"]}
+    server["inventory"]["CUSTOM_CPU_UNITS"] = 10**5
+    server["children"].append(nic)
+    server["capabilities"] = {"cpu_units_per_cpu": 2400}
+    fleet = yaml_example("docs/queries.md", heading)
+    for name in fleet["flavors"]:
+        answer = fleet_of(server, **fleet).select_destinations({"flavor": name})
+        assert (hosts_of(answer), answer["warnings"]) == (["h"], [])
+
+
+def test_the_pool():
+    simulation = fleet_of(host("h"), yaml_example("docs/hosts.md", "Shared pools"))
+    assert taken(simulation, flavor={"root_gb": 10}) == {"ceph-east": {"DISK_GB": 10}}
 
 
 def test_the_query_hint():
