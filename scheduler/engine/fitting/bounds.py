@@ -53,9 +53,10 @@ def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
     for served, having in puzzle.covers:
         if not any(puzzle.allowed[need] & having for need in served):
             yield Misfit(TRAITS, "with no room on a provider that has the required traits")
+    if all(puzzle.allowed):
+        yield from _too_few_providers(puzzle)
     yield from _crowded(puzzle, [puzzle.block_of_need(need) for need in range(len(needs.each))])
     yield from _crowded(puzzle, [puzzle.block_of_subtree(subtree) for subtree in needs.subtrees])
-    yield from _too_few_providers(puzzle)
 
 
 def without_a_way(puzzle: Puzzle) -> Misfit:
