@@ -1,5 +1,7 @@
 """free = capacity - claimed - foreign."""
 
+import itertools
+
 import pytest
 
 from scheduler import Simulation, errors
@@ -8,6 +10,7 @@ from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report
 from tests.support.shapes import free, host, select, start
+from tests.support.trees import cards, fleet_of, node, taken
 
 
 def cards(*names, **rest):
@@ -144,3 +147,42 @@ def test_a_report_that_leaves_the_count_out_does_not_erase_the_highest_seen():
     for capabilities in ({}, {"gpus": 1}):
         simulation.update_capabilities(host("h", capabilities=capabilities))
     assert free(simulation, "h") == 1
+
+
+def test_a_card_that_moves_to_another_parent_keeps_its_claim():
+    simulation = fleet_of()
+    simulation.update_capabilities(node("h", *cards(2)))
+    taken(simulation, query="resources=PGPU:1", instances=[{"uuid": "first"}])
+    (held,) = taken(simulation, query="resources=PGPU:1")
+    simulation.release("first")
+    simulation.update_capabilities(node("h", node("n0", *cards(1)), node("n1", *cards(1, 1))))
+    ((left,),) = simulation.candidates("resources=PGPU:1")
+    assert (held, left) == ("h/gpu1", "h/n0/gpu0")
+
+
+CUTS = {
+    "PGPU": node("gpu0", PGPU=1),
+    "CUSTOM_MIG_3G": node("gpu0", node("a", CUSTOM_MIG_3G=1), node("b", CUSTOM_MIG_3G=1)),
+    "CUSTOM_MIG_7G": node("gpu0", node("c", CUSTOM_MIG_7G=1)),
+}
+
+
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations(CUTS, 2)))
+def test_a_card_that_is_cut_up_differently_under_a_claim_is_not_given_out_again(before, after):
+    simulation = fleet_of()
+    simulation.update_capabilities(node("h", node("n0", CUTS[before], VCPU=1)))
+    taken(simulation, query=f"resources={before}:1", instances=[{"uuid": "u"}])
+    simulation.update_capabilities(node("h", node("n0", CUTS[after], node("f", FPGA=1), VCPU=1)))
+    assert (free(simulation, "h", after), free(simulation, "h", "FPGA")) == (0, 1)
+    simulation.release("u")
+    assert free(simulation, "h", after) > 0
+
+
+def test_a_socket_that_becomes_two_nodes_has_no_more_to_give():
+    simulation = fleet_of()
+    simulation.update_capabilities(node("h", node("n0", VCPU=16)))
+    select(simulation, "u", vcpus=12, ram=0)
+    simulation.update_capabilities(node("h", node("n0", VCPU=8), node("n1", VCPU=8)))
+    assert free(simulation, "h", "VCPU") == 4
+    simulation.release("u")
+    assert free(simulation, "h", "VCPU") == 16

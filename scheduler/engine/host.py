@@ -54,8 +54,8 @@ class Host:
         self.claims: dict[str, Claim] = {}
         self._outlines: dict[bool, Outline] = {}
         self._countable = countable
-        #: How many claims there are whose amounts do not simply add up.
-        self._irregular = 0
+        #: How many claims there are whose amounts do not simply add up. New paths count as one.
+        self._irregular = int(bool(record.appeared))
         self.change_claims(put=claims)
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
@@ -147,7 +147,7 @@ class Host:
         """Why a claim's instance could not start on the devices that it was given here."""
         for path, resource_class, _ in claim.portion(self.name).parts():
             own = self.stocks.get((path, resource_class))
-            stocks = [own] if own else heirs(self.stocks, claim, resource_class)
+            stocks = [own] if own else heirs(self.stocks, claim, (path, resource_class))
             if not stocks:
                 return f"{path} no longer reports {resource_class}"
             if all(stock.fault for stock in stocks):

@@ -129,22 +129,46 @@ def charge(stocks: dict[Place, Stock], claims: Collection[Claim]) -> None:
     for place, claim, amount in _parts(claims):
         spans[place].append((claim, amount))
     for place, stock in stocks.items():
-        stock.claimed = _peak(spans.pop(place)) if place in spans else 0
-    for (_, resource_class), stranded in spans.items():
-        for claim, amount in stranded:
-            _spread(amount, heirs(stocks, claim, resource_class))
+        stock.claimed = _peak(spans[place]) if place in spans else 0
+    for place, held in spans.items():
+        if place not in stocks:
+            for claim, amount in held:
+                _spread(amount, heirs(stocks, claim, place))
+                for stock in _recut(stocks, claim, place):
+                    stock.claimed = max(stock.claimed, stock.capacity)
+        elif (excess := _peak(held) - stocks[place].capacity) > 0:
+            # It has shrunk, as when a socket becomes two NUMA nodes.
+            oldest = min(claim.revision for claim, _ in held)
+            _spread(excess, [s for s in _newer(stocks, oldest) if s.resource_class == place[1]])
     if any(claim.whole for claim in claims):
         for stock in stocks.values():
             stock.claimed = max(stock.claimed, stock.capacity)
 
 
-def heirs(stocks: dict[Place, Stock], claim: Claim, resource_class: str) -> list[Stock]:
+def heirs(stocks: dict[Place, Stock], claim: Claim, place: Place) -> list[Stock]:
     """Where a claim may really be once its path has vanished: under a path that is new to it."""
-    return [
-        stock
-        for stock in stocks.values()
-        if stock.resource_class == resource_class and stock.appeared > claim.revision
-    ]
+    new = [stock for stock in _newer(stocks, claim.revision) if stock.resource_class == place[1]]
+    # A device that has moved to another parent is still the same one.
+    name = place[0].rpartition("/")[2]
+    namesakes = [stock for stock in new if stock.path.endswith(f"/{name}")]
+    return namesakes if len(namesakes) == 1 else new
+
+
+def _recut(stocks: dict[Place, Stock], claim: Claim, place: Place) -> list[Stock]:
+    """What a device offers anew after it has been cut up differently, as by MIG, under a claim."""
+    path, resource_class = place
+    new = _newer(stocks, claim.revision)
+    for device in (path, path.rpartition("/")[0]):
+        if below := [stock for stock in new if f"{stock.path}/".startswith(f"{device}/")]:
+            # A host, or a NUMA node with its CPUs, has only gained something.
+            is_device = "/" in device and all(s in new for s in stocks.values() if s.path == device)
+            has_heir = any(stock.resource_class == resource_class for stock in below)
+            return below if is_device and not has_heir else []
+    return []
+
+
+def _newer(stocks: dict[Place, Stock], revision: int) -> list[Stock]:
+    return [stock for stock in stocks.values() if stock.appeared > revision]
 
 
 def _parts(claims: Iterable[Claim]) -> Iterator[tuple[Place, Claim, int]]:
