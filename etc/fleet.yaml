@@ -31,11 +31,13 @@ hosts:
     inventory: {DISK_GB: 2000}
     children:
       - name: numa0
+        traits: [HW_NUMA_ROOT]
         inventory: {VCPU: 32, MEMORY_MB: {total: 131072, reserved: 2048}}
         children:
           - {name: gpu0, inventory: {PGPU: 1}}
           - {name: gpu1, inventory: {PGPU: 1}}
       - name: numa1
+        traits: [HW_NUMA_ROOT]
         inventory: {VCPU: 32, MEMORY_MB: 131072}
         children:
           - {name: gpu2, inventory: {PGPU: 1}}

@@ -10,7 +10,7 @@ from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report
 from tests.support.shapes import free, host, select, start
-from tests.support.trees import cards, fleet_of, node, taken
+from tests.support.trees import fleet_of, node, taken
 
 
 def cards(*names, **rest):
@@ -150,12 +150,12 @@ def test_a_report_that_leaves_the_count_out_does_not_erase_the_highest_seen():
 
 
 def test_a_card_that_moves_to_another_parent_keeps_its_claim():
-    simulation = fleet_of()
-    simulation.update_capabilities(node("h", *cards(2)))
+    simulation, gpus = fleet_of(), [node(f"gpu{n}", PGPU=1) for n in (0, 1)]
+    simulation.update_capabilities(node("h", *gpus))
     taken(simulation, query="resources=PGPU:1", instances=[{"uuid": "first"}])
     (held,) = taken(simulation, query="resources=PGPU:1")
     simulation.release("first")
-    simulation.update_capabilities(node("h", node("n0", *cards(1)), node("n1", *cards(1, 1))))
+    simulation.update_capabilities(node("h", node("n0", gpus[0]), node("n1", gpus[1])))
     ((left,),) = simulation.candidates("resources=PGPU:1")
     assert (held, left) == ("h/gpu1", "h/n0/gpu0")
 

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from scheduler import Simulation, errors
+from scheduler.engine.fitting import budget
 from tests.support.shapes import (
     TENANT,
     ask,
@@ -136,6 +137,49 @@ def test_a_newcomer_cannot_change_the_rule():
     select(simulation, group=group("anti-affinity"))
     error = refusal(simulation, ask(group=group("anti-affinity", "host")), errors.Conflict)
     assert "has members under anti-affinity at rack, not anti-affinity at host" in str(error)
+
+
+def test_nor_can_it_keep_the_rule_that_a_lone_member_is_moving_away_from():
+    simulation, soft = cloud_of("a1", "b1"), group("soft-anti-affinity")
+    start(simulation, "u1", group=soft)
+    simulation.begin_move("u1", {"group": group("anti-affinity")})
+    refusal(simulation, ask(group=soft), errors.Conflict)
+
+
+def test_members_placed_some_other_way_do_not_spread_an_affinity_group():
+    hosts = [one | {"instances": [one["name"]]} for one in racked("a1", "b1", "b2", "c1", gpus=1)]
+    simulation, together = Simulation({"hosts": hosts}), group("affinity", members=["a1", "b1"])
+    assert place(simulation, count=2, gpus=1, group=together) == ["b1", "b2"]
+    assert passing(simulation, ask(group=together)) == ["b1", "b2"]
+
+
+def test_an_anti_affinity_member_is_offered_alternates_that_its_siblings_left_open():
+    simulation = cloud_of("a1", "b1", "c1", "a2", "b2", "c2")
+    answer = simulation.select_destinations(ask(count=3, group=group("anti-affinity")))
+    offered = [[one["host"] for one in each["alternates"]] for each in answer["selections"]]
+    assert offered == [["a2"], ["b2"], ["c2"]]
+
+
+def test_a_misspelt_level_is_pointed_out():
+    simulation, slip = cloud_of("a1"), "no host has the level 'Rack'; did you mean 'rack'?"
+    assert slip in str(refusal(simulation, ask(group=group("affinity", "Rack"))))
+    soft = ask(group=group("soft-affinity", "Rack"))
+    assert simulation.select_destinations(soft)["warnings"] == [slip]
+
+
+def test_a_look_ahead_that_runs_out_of_budget_is_no_refusal(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 30)
+    one_each = {"name": "NumInstancesFilter", "max_instances_per_host": 1}
+    simulation = stacked(racked(*"abcdef"), filters=[one_each])
+    request = ask(count=2, group=group("affinity"))
+    assert "not known whether this fits" in str(refusal(simulation, request, errors.InvalidRequest))
+
+
+def test_a_rack_of_occupied_metal_is_explained():
+    simulation = stacked(racked("a1", "a2"), driver="baremetal")
+    place(simulation, count=2)
+    explanation = simulation.explain(ask(count=2, group=group("affinity")))
+    assert explanation["nearest_miss"]["relax"] == "capacity: whole node"
 
 
 def test_moves_and_alternates_keep_the_rule():

@@ -38,7 +38,10 @@ def test_a_pasted_nova_conf_works():
     ("stack", "advice"),
     [
         ({"filters": "ComputeFilter,MetricsFilter"}, "use NumericCapabilityFilter"),
-        ({"filters": "NUMATopologyFilter,TrustedFilter"}, "use NUMA nodes .* marks trusted hosts"),
+        (
+            {"filters": "NUMATopologyFilter,TrustedFilter"},
+            "use hw:numa_nodes .* marks trusted hosts",
+        ),
         ({"filters": ["PciPassthroughFilter"]}, "use devices as inventory"),
         ({"filters": ["ExactRamFilter"]}, "use the driver baremetal"),
         ({"weighers": ["nova.scheduler.weights.all_weighers"]}, "use the weighers that you want"),

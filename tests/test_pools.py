@@ -64,6 +64,29 @@ def test_the_pool_that_fewer_hosts_depend_on_goes_first():
     assert hosts_of(simulation.select_destinations(vm(addresses=0, count=2))) == ["a", "b"]
 
 
+def test_hosts_with_a_disk_of_their_own_go_first_if_the_pool_is_too_small_for_all():
+    hosts = [one | {"topology": {"rack": one["name"][0]}} for one in in_order(["a1", "a2", "b1"])]
+    hosts[1]["inventory"]["DISK_GB"] = 100
+    simulation = fleet_of(*hosts, pool("ceph", "default", DISK_GB=10))
+    request = vm(addresses=0, group={"name": "g", "policy": "anti-affinity", "level": "rack"})
+    assert "other choices might fit" in str(refusal(simulation, request | {"count": 3}))
+    assert hosts_of(simulation.select_destinations(request | {"count": 2})) == ["a2", "b1"]
+
+
+def test_a_host_that_became_a_pool_can_be_deleted_under_a_move():
+    simulation = fleet_of(node("a", VCPU=8, DISK_GB=50), node("b", VCPU=8))
+    taken(simulation, vm("u", addresses=0))
+    simulation.apply({"hosts": [pool("a", "default", DISK_GB=50)]})
+    simulation.begin_move("u")
+    simulation.delete_host("a", release_claims=True)
+    (claim,) = simulation.list_claims()
+    assert (claim["allocations"], claim["move"]) == ({"b": {"VCPU": 1}}, None)
+
+
+def test_an_edit_that_cuts_hosts_off_from_a_pool_gets_a_warning(cloud):
+    assert "the pool ceph no longer serves b" in cloud.remove_hosts("east", ["b"])["warnings"]
+
+
 def test_a_pool_that_is_silent_disabled_or_faulty_takes_nothing_new(cloud):
     taken(cloud, vm("u"))
     cloud.disable_host("ceph", "rebalancing")

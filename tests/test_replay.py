@@ -62,9 +62,27 @@ def test_an_operators_own_requests_and_fleet_with_a_progress_bar(run, tmp_path):
     fleet = {"hosts": [gpu_host("h")], "flavors": {"three": ask(gpus=3)["flavor"]}}
     (tmp_path / "fleet.json").write_text(json.dumps(fleet))
     (tmp_path / "trace.jsonl").write_text('{"flavor": "three", "instances": [{"uuid": "u"}]}\n\n')
-    status, output, bar = run("replay", "trace.jsonl", "--fleet=fleet.json", "-f", "json")
+    status, output, bar = run(
+        "replay", "trace.jsonl", "--fleet=fleet.json", BASELINES, "--stack=random", "-f", "json"
+    )
     assert (status, json.loads(output)[0]["allocated_percent"]) == (0, 75)
     assert "100%" in bar
+    (tmp_path / "trace.jsonl").write_text('{"flavor": "three"}\n{"flavor": "four"}\n')
+    complaint = run("replay", "trace.jsonl", "--fleet=fleet.json")[2]
+    assert "trace.jsonl: line 2: request.flavor: no flavor is named 'four'" in complaint
+
+
+@pytest.mark.parametrize(
+    ("nodes", "cause"),
+    [
+        (NODES + "Total,1,1,24,\n", "line 8: sn: is a row of totals"),
+        (NODES.replace("T4", ""), "no node has a model"),
+    ],
+)
+def test_nodes_that_would_give_a_wrong_figure_are_refused(files, run, tmp_path, nodes, cause):
+    command = files(HEADER + "p,1,1,1,1000,T4\n")
+    (tmp_path / "nodes.csv").write_text(nodes)
+    assert cause in run(*command)[2]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -37,7 +37,7 @@ def gpus_by_node(allocations):
 
 @pytest.fixture
 def small_budget(monkeypatch):
-    monkeypatch.setattr(budget, "DEAD_ENDS", 100)
+    monkeypatch.setattr(budget, "STEPS", 100)
 
 
 @pytest.mark.parametrize(
@@ -115,10 +115,50 @@ def test_a_flavors_trait_chooses_the_cards_and_may_be_the_hosts_own():
     request = ask(gpus=2, vcpus=0, ram=0, specs=traits)
     simulation = fleet_of(mixed)
     assert set(taken(simulation, request)) == {"h/gpu2", "h/gpu3"}
-    assert "no room on a provider that has the required traits" in str(refusal(simulation, request))
+    message = str(refusal(simulation, request))
+    assert "short of PGPU on the providers that suit (wanted 2, 0 free)" in message
     for trait, paths in (("CUSTOM_H100", ["h"]), ("HW_CPU_X86_AVX2", [])):
         without = ask(gpus=2, vcpus=0, ram=0, specs={f"trait:{trait}": "forbidden"})
         assert passing(simulation, without) == paths
+
+
+@pytest.mark.parametrize(("gpus", "fit"), [(1, 4), (2, 2), (3, 1)])
+def test_every_card_has_a_flavors_trait_and_no_search_is_needed(gpus, fit, monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 0)
+    host = gpu_host("h")
+    for numa in host["children"]:
+        for card in numa["children"][:2]:
+            card["traits"] = ["CUSTOM_H100"]
+    request = ask(gpus=gpus, vcpus=4, ram=8192, specs={"trait:CUSTOM_H100": "required"})
+    simulation = fleet_of(host)
+    assert f"{fit} of {fit + 1} instances fit" in str(
+        refusal(simulation, request | {"count": fit + 1})
+    )
+    selections = simulation.select_destinations(request | {"count": fit})["selections"]
+    given = {path[-4:] for one in selections for path in one["allocations"] if "gpu" in path}
+    assert len(given) == gpus * fit and given <= {"gpu0", "gpu1", "gpu4", "gpu5"}
+
+
+def test_a_failure_in_one_class_does_not_try_the_splits_of_another(small_budget):
+    nodes = (
+        node(f"n{n}", MEMORY_MB=4096, DISK_GB={"total": 10**4, "step_size": 10**3}) for n in (0, 1)
+    )
+    query = "resources_a=MEMORY_MB:2000&resources_b=MEMORY_MB:2000&resources_c=DISK_GB:12500"
+    refusal(fleet_of(node("h", *nodes)), {"query": query + "&can_split=a,b,c"})
+
+
+def test_a_large_amount_is_split_around_minimums():
+    nics = (node(name, CUSTOM_KBIT={"total": 10**8, "min_unit": 1000}) for name in "ab")
+    flavor = {"extra_specs": {"resources:CUSTOM_KBIT": 10**8 + 1}}
+    pieces = taken(fleet_of(node("h", *nics)), flavor=flavor)
+    assert pieces == {"h/a": {"CUSTOM_KBIT": 10**8 - 999}, "h/b": {"CUSTOM_KBIT": 1000}}
+
+
+def test_cpu_units_follow_the_cpus_to_their_numa_nodes():
+    nodes = (node(f"n{n}", VCPU=4, CUSTOM_CPU_UNITS=9600) for n in (0, 1))
+    specs = {"hw:numa_nodes": 2, "resources:CUSTOM_CPU_UNITS": 8000}
+    allocations = taken(fleet_of(node("h", *nodes)), ask(vcpus=4, ram=0, specs=specs))
+    assert list(allocations.values()) == [{"VCPU": 2, "CUSTOM_CPU_UNITS": 4000}] * 2
 
 
 def test_a_missing_trait_is_named_and_is_the_nearest_miss():
@@ -151,7 +191,7 @@ def test_a_flat_host_is_one_numa_node_and_a_device_under_no_node_is_near_all():
 
 def test_scenario_8_six_eight_and_nine_of_eight_gpus(monkeypatch):
     # With no dead ends beyond the free ones, nothing can have been permuted.
-    monkeypatch.setattr(budget, "DEAD_ENDS", 0)
+    monkeypatch.setattr(budget, "STEPS", 0)
     simulation = fleet_of(*(gpu_host(f"h{n}") for n in range(1000)))
     assert gpus_by_node(taken(simulation, query=one_gpu_groups(6))) == [2, 4]
     assert gpus_by_node(taken(simulation, query=one_gpu_groups(8))) == [4, 4]
@@ -190,7 +230,8 @@ def test_identical_instances_are_fitted_together_when_one_by_one_fails():
     assert [one["allocations"] for one in answer["selections"]] == [halves, halves]
 
 
-def test_many_instances_on_three_of_four_numa_nodes_fill_the_host(small_budget):
+def test_many_instances_on_three_of_four_numa_nodes_fill_the_host(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 1000)
     request = ask(vcpus=3, ram=3072, count=42, specs={"hw:numa_nodes": 3})
     simulation = fleet_of(gpu_host("h", sockets=4))
     assert len(simulation.select_destinations(request)["selections"]) == 42
@@ -217,7 +258,7 @@ def test_a_search_past_its_budget_is_an_error_and_no_refusal(small_budget):
         lambda: simulation.select_destinations({"query": query}),
         lambda: simulation.candidates(query),
     ):
-        with pytest.raises(errors.InvalidRequest, match="dead ends, so it is not known whether"):
+        with pytest.raises(errors.InvalidRequest, match="steps, so it is not known whether"):
             call()
     assert simulation.list_claims() == []
 
@@ -229,7 +270,27 @@ def test_a_host_that_is_too_hard_does_not_stop_an_easy_one(small_budget):
     assert hosts_of(simulation.select_destinations({"query": query})) == ["easy"]
 
 
-def test_many_slices_fit_or_are_refused_without_a_search(small_budget):
+def test_nor_does_it_end_the_walk_and_explain_shows_it(small_budget):
+    host, query = hard_to_pack()
+    simulation = fleet_of(host, node("easy", VCPU=1000), aggregates={"later": governed("easy")})
+    assert hosts_of(simulation.select_destinations({"query": query})) == ["easy"]
+    explanation = simulation.explain({"query": query, "aggregate": "default"})
+    assert explanation["rejected"]["hard"]["why"] == "left undecided"
+    assert "it is not known whether this fits" in explanation["refusal"]
+
+
+def test_a_small_request_cannot_ask_for_endless_work():
+    simulation = fleet_of(gpu_host("h"))
+    slices = "resources_a=MEMORY_MB:512&can_split=a,b&same_subtree=a&resources_b=MEMORY_MB:512&"
+    for request, cause in (
+        ({"query": slices + "same_subtree=b,!a"}, "names more than 16384 parts"),
+        ({"query": slices, "count": 10_000}, "more than 100,000 parts"),
+    ):
+        assert cause in str(refusal(simulation, request, errors.InvalidRequest))
+
+
+def test_many_slices_fit_or_are_refused_without_a_search(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 2000)
     nodes = (node(f"n{n}", VCPU=40 + n, MEMORY_MB=1024 * (47 - n)) for n in range(8))
     simulation = fleet_of(node("h", *nodes))
 
@@ -294,7 +355,7 @@ def test_bare_metal_heeds_traits_and_custom_classes():
         ("resources_a=VCPU:1&can_split=_b", "can_split: no group is named '_b'"),
         ("resources_a=VCPU:1&same_subtree=!a", "needs a group without !"),
         ("resources_a=VCPU:1&same_subtree=a,!_a", "both inside and outside"),
-        ("resources_a=MEMORY_MB:4096&same_subtree=a&can_split=a", "more than 1024 slices"),
+        ("resources_a=MEMORY_MB:4096&same_subtree=a&can_split=a", "more than 1024 parts"),
         ("resources=VCPU:1&limit=0", "limit: must be a whole number above 0"),
     ],
 )
@@ -313,6 +374,7 @@ def test_a_bad_query_is_refused_by_its_cause(query, cause):
         ({"trait:CUSTOM_A": "yes"}, "must be required or forbidden, not 'yes'"),
         ({"trait_a:CUSTOM_A": "required"}, "group _a has no resources"),
         ({"resources:PGPU": 1, "gpus": 2}, "gpus: another key asks for a different amount"),
+        ({"traits:CUSTOM_A": "required"}, "did you mean 'trait:CUSTOM_A'"),
         ({"hw:numa_nodes": 0}, "must be from 1 to 64"),
         ({"hw:numa_nodes": 2}, "3 VCPU do not divide by 2"),
         ({"same_subtree": "_a"}, "same_subtree: no group is named '_a'"),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cliff import lister
 
-from scheduler.cli.base import Command, Json, read_document
+from scheduler.cli.base import Command, read_document
 from scheduler.cli.cells import cell
 from scheduler.errors import InvalidPolicy
 
@@ -27,7 +27,7 @@ class Replay(Command, lister.Lister):
         add = parser.add_argument
         add("trace", metavar="TRACE", help="a request on each line, as JSON; or a CSV of pods")
         add("--nodes", metavar="CSV", help="the nodes that go with a CSV of pods")
-        add("--fleet", metavar="FILE", help="a fleet file, with hosts, stacks or flavors")
+        add("--fleet", action="append", metavar="FILE", help="hosts, stacks, flavors; repeatable")
         add("--stack", action="append", metavar="NAME", help="repeatable; gpu-packing by default")
         add("--seeds", type=int, default=1, metavar="N", help="run with seeds 0 to N - 1")
         add("--demand", type=float, default=130, metavar="PERCENT", help="of capacity; 130")
@@ -72,12 +72,15 @@ def _filling(args: argparse.Namespace) -> "Filling":
     from scheduler.replay import traces
     from scheduler.replay.filling import Filling
 
-    fleet: Json = read_document(args.fleet, InvalidPolicy) if args.fleet else {}
+    fleets = [read_document(path, InvalidPolicy) for path in args.fleet or ()]
     if args.nodes:
-        fleet["hosts"] = traces.read_nodes(args.nodes)
-    trace = traces.read_pods(args.trace) if args.nodes else traces.read_requests(args.trace)
+        nodes = traces.read_nodes(args.nodes)
+        fleets = [*(fleet | {"hosts": []} for fleet in fleets), {"hosts": nodes}]
+        trace = traces.read_pods(args.trace, nodes)
+    else:
+        trace = traces.read_requests(args.trace)
     settings = dataclasses.asdict(config.settings(config.load(args.config_file)))
-    return Filling(fleet, trace, settings | {"enable_new_hosts": True})
+    return Filling(fleets, trace, settings | {"enable_new_hosts": True})
 
 
 def _row(runs: list["Run"]) -> list[Any]:

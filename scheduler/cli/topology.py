@@ -13,14 +13,15 @@ if TYPE_CHECKING:
 class Candidates(Lister):
     """List the ways to serve a query, over the whole fleet. It claims nothing."""
 
-    keys = ("allocations",)
+    keys = ("number", "allocations")
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("query", metavar="QUERY", help="as in 'resources=VCPU:2,PGPU:1'")
         parser.add_argument("--limit", metavar="N", help="list no more than this many")
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return [{"allocations": one} for one in client.candidates(args.query, args.limit)]
+        found = client.candidates(args.query, args.limit)
+        return [{"number": number, "allocations": one} for number, one in enumerate(found, 1)]
 
 
 class Topology(Lister):

@@ -11,7 +11,7 @@ from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
 from scheduler.engine.pools import outage, pooled
 from scheduler.engine.table import HostTable
-from scheduler.model.amounts import Amounts, units
+from scheduler.model.amounts import ONE, Amounts, units
 from scheduler.model.needs import Needs
 from scheduler.model.query import Terms
 from scheduler.model.request import Instance
@@ -106,7 +106,8 @@ def _largest(resource_class: str, host: Host) -> int:
 
 def _scattered(name: str, piece: int, free: Numbers, largest: Numbers, rows: Rows) -> str:
     closest = rows[largest[rows].argmax()]
-    return scattered(name, piece, free[closest], largest[closest]).why
+    how = " on one provider" if piece > ONE else ""
+    return scattered(name, piece, free[closest], largest[closest], how).why
 
 
 def _shortfall(largest: Numbers, piece: int, rows: Rows) -> Numbers:

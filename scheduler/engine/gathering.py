@@ -9,7 +9,7 @@ from scheduler.engine.columns import Mask, Numbers
 from scheduler.engine.conditions import within_reach
 from scheduler.engine.ranking import Ranking
 from scheduler.engine.topology import Domains
-from scheduler.model.request import Instance
+from scheduler.model.request import Instance, are_alike
 
 
 class Gathering:
@@ -20,8 +20,7 @@ class Gathering:
         self._numbers = domains.numbers
         self._wanted = len(instances)
         kinds = Counter(search.needs_of(instance) for instance in instances)
-        is_uniform = all(instance.flavor == instances[0].flavor for instance in instances)
-        usable = ranking.passing() if is_uniform else search.scope
+        usable = ranking.passing() if are_alike(instances) else search.scope
         names = {name for needs in kinds for name in needs.totals}
         free = {name: within_reach(search.table, name) * usable for name in names}
 
@@ -43,13 +42,12 @@ class Gathering:
                 firsts.setdefault(int(self._numbers[row]), row)
         self._rows = list(firsts.values())
 
-    def promising(self) -> Iterator[Mask]:
-        """The domains that have the totals, in the order of their best hosts."""
-        return (self._around(row) for row in self._rows if self._most[row] >= self._wanted)
-
-    def roomiest(self) -> Mask | None:
-        """The domain to name in a refusal."""
-        return self._around(max(self._rows, key=self._most.__getitem__)) if self._rows else None
+    def domains(self, at_least_one: bool) -> Iterator[Mask]:
+        """Those that have the totals, in the order of their best hosts; or else the roomiest."""
+        rows = [row for row in self._rows if self._most[row] >= self._wanted]
+        if at_least_one and self._rows and not rows:
+            rows = [max(self._rows, key=self._most.__getitem__)]
+        return map(self._around, rows)
 
     def _around(self, row: int) -> Mask:
         same: Mask = self._numbers == self._numbers[row]

@@ -1,5 +1,8 @@
 """What a group's policy makes of each host, given where its members are."""
 
+import itertools
+from collections import defaultdict
+
 import numpy as np
 
 from scheduler.engine.columns import Numbers
@@ -9,68 +12,99 @@ from scheduler.engine.topology import Domains
 from scheduler.errors import Conflict
 from scheduler.model.claim import Origin
 from scheduler.model.group import HOST, Group
+from scheduler.model.parsing import suggest
 from scheduler.model.request import Instance
 
 
-def members_of(table: HostTable, instance: Instance) -> dict[str, set[str]]:
-    """The hosts of each other member of its group. One that is moving has two."""
-    members: dict[str, set[str]] = {}
-    if group := instance.group:
-        members = {uuid: set(hosts) for uuid in group.members if (hosts := table.hosts_of(uuid))}
-        for claim in table.claims_in_group(instance.project_id, group.name):
-            members.setdefault(claim.instance_uuid, set()).add(claim.host)
-        members.pop(instance.uuid, None)
-    return members
+def hosts_of_members(table: HostTable, instance: Instance) -> set[str]:
+    if not (group := instance.group):
+        return set()
+    guests = (host for uuid in group.members for host in table.hosts_of(uuid))
+    return table.roster(instance.project_id, group.name).hosts.union(guests)
 
 
 def check_same_rule(table: HostTable, instance: Instance) -> None:
     """A newcomer under a laxer rule would break the one that the members were promised."""
     if group := instance.group:
-        claims = table.claims_in_group(instance.project_id, group.name)
-        member = next((claim for claim in claims if claim.origin), None)
-        if member and (theirs := Origin.of(member).instance.group) and theirs.rule != group.rule:
-            raise Conflict(
-                f"group {group.name!r} has members under {theirs.rule}, not {group.rule}"
-            )
+        roster = table.roster(instance.project_id, group.name)
+        # One speaks for all, except that a lone member may take on a new rule by a move.
+        for claim in (*itertools.islice(roster.claims.values(), 1), *roster.moving.values()):
+            theirs = claim.origin and Origin.of(claim).instance.group
+            if theirs and theirs.rule != group.rule:
+                raise Conflict(
+                    f"group {group.name!r} has members under {theirs.rule}, not {group.rule}"
+                )
+
+
+def unknown_level(table: HostTable, group: Group | None) -> str | None:
+    if not group or group.level in (HOST, *table.levels):
+        return None
+    return f"no host has the level {group.level!r}{suggest(group.level, [HOST, *table.levels])}"
 
 
 class Standing:
     """Valid until the table changes."""
 
     def __init__(self, table: HostTable, instance: Instance, group: Group) -> None:
-        self._group = group
-        self.domains = Domains(table, group.level)
-        self._places = [self.domains.of(hosts) for hosts in members_of(table, instance).values()]
-        self._counts = self.domains.tally([domain for some in self._places for domain in some])
+        self._table, self._group = table, group
+        self.domains = domains = Domains(table, group.level)
+        self._roster = roster = table.roster(instance.project_id, group.name)
+        ends: dict[str, set[int]] = defaultdict(set)
+        for claim in roster.moving.values():
+            ends[claim.instance_uuid] |= domains.of([claim.host])
+        #: The domains of each member that is moving, and of each that only `members` names.
+        self._moving = list(ends.values())
+        self._guests = [
+            domains.of(hosts)
+            for uuid in group.members
+            if uuid != instance.uuid and uuid not in roster.instances
+            if (hosts := table.hosts_of(uuid))
+        ]
+        settled = np.zeros(len(table.hosts))
+        settled[list(map(table.row_named, roster.settled))] = list(roster.settled.values())
+        self._settled = domains.total(settled)
+        others = [domain for some in (*self._moving, *self._guests) for domain in some]
+        self._counts = self._settled + domains.tally(others) if others else self._settled
 
     @property
-    def is_empty(self) -> bool:
-        return not self._places
+    def has_no_domain(self) -> bool:
+        """Whether it is for the next member to choose where the rest will go."""
+        return not self._roster.claims and not (self._group.is_soft and self._guests)
 
     def checks(self) -> list[Check]:
         """What a hard policy demands."""
         group, known = self._group, self.domains.known
         if group.is_soft:
             return []
-        checks = (
-            [] if group.level == HOST else [Check(known, f"in no {group.level}", None, "level")]
-        )
-        where = "" if group.level == HOST else f"in a {group.level} "
+        checks = []
+        if group.level != HOST:
+            slip = unknown_level(self._table, group)
+            cause = f"in no {group.level}" + (f" ({slip})" if slip else "")
+            checks.append(Check(known, cause, subject="level"))
         if not group.attracts:
+            where = "" if group.level == HOST else f"in a {group.level} "
             members = "a member" if group.limit == 1 else f"{group.limit} members"
             cause = f"{where}with {members} of the anti-affinity group {group.name!r}"
-            checks.append(Check(self._counts < group.limit, cause))
-        elif self._places:
-            # Until its move ends, a member that is in two domains could be left in either.
-            settled = [domain for some in self._places if len(some) == 1 for domain in some]
-            cause = f"outside the {group.level} of the affinity group {group.name!r}"
-            if not settled and any(self._places):
-                cause = f"closed to the affinity group {group.name!r} until its member's move ends"
-            checks.append(Check((self.domains.tally(settled) > 0) | ~known, cause))
+            checks.append(Check((self._counts < group.limit) | ~known, cause))
+        elif self._roster.claims or self._guests:
+            checks.append(self._affinity())
         return checks
 
     def tiers(self) -> Numbers | None:
         """What a soft policy prefers, the lowest most. It outranks any score."""
         if not self._group.is_soft:
             return None
-        return np.where(self.domains.known, self._counts * (1 - 2 * self._group.attracts), np.inf)
+        counts = -self._counts if self._group.attracts else self._counts
+        return np.where(self.domains.known, counts, np.inf)
+
+    def _affinity(self) -> Check:
+        group, domains = self._group, self.domains
+        # Were guests to count beside the group's own members, it could spread to their domains.
+        others = self._moving if self._roster.claims else self._guests
+        # Until its move ends, a member that is in two domains could be left in either.
+        certain = [domain for some in others if len(some) == 1 for domain in some]
+        passes = self._settled + domains.tally(certain) > 0
+        cause = f"outside the {group.level} of the affinity group {group.name!r}"
+        if any(others) and not passes.any():
+            cause = f"closed to the affinity group {group.name!r} until its member's move ends"
+        return Check(passes | ~domains.known, cause)

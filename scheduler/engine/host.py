@@ -50,7 +50,7 @@ class Host:
             listed = source.instances or ()
         #: Those that it lists or has claims for, each with its number of such reasons.
         self.instances = dict.fromkeys(listed, 1)
-        #: Each is whole, also the amounts that it has elsewhere.
+        #: Each also has its amounts on other hosts and pools.
         self.claims: dict[str, Claim] = {}
         self._outlines: dict[bool, Outline] = {}
         self._countable = countable

@@ -10,7 +10,6 @@ from scheduler.engine.groups import check_same_rule
 from scheduler.engine.placement import Plan, Refusal
 from scheduler.engine.ranking import GROUP, Constraint, Ranking, Search
 from scheduler.engine.turns import in_turn
-from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import size_of
 from scheduler.model.claim import Claim
 from scheduler.model.parsing import suggest
@@ -31,36 +30,38 @@ def plan(
     held = {path for claim in own for path in claim.allocations}
     with search.table.without(own):
         check_same_rule(search.table, instances[0])
-        planned = _together(search, instances, alternates) or in_turn(
+        planned = _in_one_domain(search, instances, alternates) or in_turn(
             search, instances, alternates, held
         )
     if planned.refusal and planned.refusal.is_doubtful:
-        raise InvalidRequest(f"request: {TOO_HARD}")
+        text = f"{planned.refusal.text}; {TOO_HARD}"
+        return replace(planned, refusal=replace(planned.refusal, text=text))
     return planned
 
 
-def _together(search: Search, instances: list[Instance], alternates: int) -> Plan | None:
+def _in_one_domain(search: Search, instances: list[Instance], alternates: int) -> Plan | None:
     """For the first members of an affinity group, whose first host fixes the domain of them all."""
     group = instances[0].group
     if not (group and group.attracts and instances[1:]) or search.waived == Constraint(GROUP):
         return None
     ranking = Ranking(search, instances[0])
-    if not (ranking.standing and ranking.standing.is_empty):
+    if not (ranking.standing and ranking.standing.has_no_domain):
         return None
     gathering = Gathering(ranking, ranking.standing.domains, instances)
-    failures = []
-    for domain in gathering.promising():
+    best, is_doubtful = None, False
+    for domain in gathering.domains(at_least_one=not group.is_soft):
         planned = in_turn(search.within(domain), instances, alternates, ())
         if not planned.refusal:
             return planned
-        failures.append(planned)
-    if group.is_soft or (roomiest := gathering.roomiest()) is None:
+        is_doubtful |= planned.refusal.is_doubtful
+        if not best or len(planned.placements) > len(best.placements):
+            best = planned
+        if not search.fitter.budget.placed_in_vain(len(planned.placements)):
+            is_doubtful = True
+            break
+    if group.is_soft or not (best and best.refusal):
         return None
-    failures.append(in_turn(search.within(roomiest), instances, 0, ()))
-    best = max(failures, key=lambda failure: len(failure.placements))
-    assert best.refusal, "it lacks the totals, or has just failed"
     text = f"no {group.level} holds all of group {group.name!r}; in the best, {best.refusal.text}"
-    is_doubtful = any(failure.refusal and failure.refusal.is_doubtful for failure in failures)
     holds = f"its {group.level} holds {len(best.placements)} of the {len(instances)}"
     misses = [Rejection(one.host, Constraint(GROUP), holds) for one in best.placements[:1]]
     misses += best.refusal.near_misses

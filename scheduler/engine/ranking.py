@@ -21,6 +21,7 @@ from scheduler.engine.plugins import Check
 from scheduler.engine.stack import Stack
 from scheduler.engine.table import HostTable
 from scheduler.engine.ties import draw_lots
+from scheduler.errors import InvalidRequest
 from scheduler.model.needs import Needs
 from scheduler.model.request import Instance
 from scheduler.model.translation import needs_of
@@ -51,6 +52,8 @@ class Search:
     fitter: Fitter
     #: A constraint to do without, to learn whether it is all that stands in the way.
     waived: Constraint | None = None
+    #: Hosts that need fewer classes from pools come first, whatever their scores.
+    spares_pools: bool = False
 
     def within(self, hosts: Mask) -> "Search":
         return replace(self, scope=self.scope & hosts)
@@ -59,7 +62,11 @@ class Search:
         return self.within(self.table.named([host]))
 
     def needs_of(self, instance: Instance) -> Needs:
-        needs = needs_of(instance.flavor, instance.query, self.table.countable)
+        try:
+            needs = needs_of(instance.flavor, instance.query, self.table.countable)
+        except ValueError as problem:
+            # It was placed before the spec had a meaning, or under other countable_capabilities.
+            raise InvalidRequest(f"instance {instance.uuid!r}: {problem}") from None
         if self.waived == Constraint(TRAITS):
             return needs.without_traits
         if self.waived == Constraint(CAPACITY, ARRANGEMENT):
@@ -181,6 +188,12 @@ class Ranking:
     def _tiers(self, passing: Mask) -> Iterable[Mask | slice]:
         """Parts of the scored rows. The driver sees one only when those before it are used up."""
         tiers = self.standing.tiers() if self.standing else None
+        if self.search.spares_pools:
+            totals, free = self.needs.totals, self.search.table.free
+            lacking = np.zeros(len(passing))
+            for name, amount in totals.items():
+                lacking += free(name) < amount
+            tiers = lacking if tiers is None else tiers * (len(totals) + 1) + lacking
         if tiers is None:
             return [passing.take(self._rows) if self._pieces else slice(None)]
         tiers, passing = tiers.take(self._rows), passing.take(self._rows)

@@ -12,6 +12,7 @@ from scheduler.engine.host import Host
 from scheduler.engine.membership import Membership
 from scheduler.engine.metadata import Metadata, ratios, smallest
 from scheduler.engine.mix import Mix
+from scheduler.engine.roster import Roster
 from scheduler.model.amounts import Countable
 from scheduler.model.claim import Claim
 from scheduler.model.policy import Policy
@@ -37,8 +38,8 @@ class HostTable:
         self._fact_keys: Counter[str] = Counter()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
         self._levels: Counter[str] = Counter()
-        #: The claims of each project's group.
-        self._groups: dict[tuple[str | None, str], dict[str, Claim]] = {}
+        #: By project and name.
+        self._groups: dict[tuple[str | None, str], Roster] = defaultdict(Roster)
         #: The pools that serve each aggregate, and under None all of them.
         self._pools: dict[str | None, dict[str, Host]] = defaultdict(dict)
 
@@ -205,11 +206,13 @@ class HostTable:
         names, pools = self._hosts_of_instance.get(instance, ()), self._pools[None]
         return tuple(name for name in names if name not in pools) if pools else names
 
-    def claims_in_group(self, project_id: str | None, group: str) -> Collection[Claim]:
-        return self._groups.get((project_id, group), {}).values()
+    def roster(self, project_id: str | None, group: str) -> Roster:
+        return self._groups.get((project_id, group)) or Roster()
 
-    def has_level(self, level: str) -> bool:
-        return self._levels[level] > 0
+    @property
+    def levels(self) -> Collection[str]:
+        """The topology levels that any host has."""
+        return +self._levels
 
     def is_reported(self, capability: str) -> bool:
         return self._fact_keys[capability] > 0
@@ -226,15 +229,15 @@ class HostTable:
 
     def _enrol(self, claim: Claim) -> None:
         if claim.group_name is not None:
-            self._groups.setdefault((claim.project_id, claim.group_name), {})[claim.id] = claim
+            self._groups[claim.project_id, claim.group_name].put(claim)
         if claim.aggregate:
             self.mixes[claim.aggregate].note(claim.instance_uuid, claim.allocations)
 
     def _strike(self, claim: Claim) -> None:
         if claim.group_name is not None:
             key = claim.project_id, claim.group_name
-            del self._groups[key][claim.id]
-            if not self._groups[key]:
+            self._groups[key].drop(claim.id)
+            if not self._groups[key].claims:
                 del self._groups[key]
 
     def _unlist(self, host: Host) -> None:

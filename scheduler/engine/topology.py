@@ -37,7 +37,7 @@ class Domains:
             self.known = np.ones(len(table.hosts), np.bool_)
         else:
             # Callers choose the level, and each new column costs a pass over the fleet.
-            level = level if table.has_level(level) else ""
+            level = level if level in table.levels else ""
             coded = table.facts(("domain", level), lambda h: domain_of(h, level, table.hierarchy))
             self.numbers, self.known = coded.codes, coded.where("known", bool)
 

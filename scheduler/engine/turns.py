@@ -1,6 +1,7 @@
 """Places instances one after another, each seeing those before it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -9,25 +10,30 @@ from scheduler.engine.fitting.bounds import Misfit
 from scheduler.engine.fitting.fitter import UNDECIDED
 from scheduler.engine.host import Host
 from scheduler.engine.placement import Placement, Plan, Refusal
-from scheduler.engine.pools import pools_of
-from scheduler.engine.ranking import STRICT_HINTS, Candidate, Ranking, Search
+from scheduler.engine.ranking import CAPACITY, STRICT_HINTS, Candidate, Constraint, Ranking, Search
 from scheduler.model.amounts import Allocations
 from scheduler.model.decision import Choice, Leader
-from scheduler.model.request import Instance
+from scheduler.model.request import Instance, are_alike
 
 
 def in_turn(
     search: Search, instances: Sequence[Instance], alternates: int, held: Collection[str]
 ) -> Plan:
     """Leaves the table as it was. An instance stays on the paths `held`, where they will do."""
-    turns = _Turns(search, alternates, held)
-    try:
-        for instance in instances:
-            if refusal := turns.place(instance):
-                return Plan(turns.placements, _in_full(refusal, turns, instances))
-        return Plan(turns.placements)
-    finally:
-        turns.withdraw()
+    planned = _Turns(search, alternates, held).place_all(instances)
+    if not planned.refusal or len(instances) == 1:
+        return planned
+    remark = ""
+    if not are_alike(instances):
+        remark = "; mixed instances go largest first, and another order might fit"
+    if _may_have_wasted_a_pool(search, instances, planned):
+        sparing = _Turns(replace(search, spares_pools=True), alternates, held).place_all(instances)
+        if not sparing.refusal:
+            return sparing
+        remark = remark or "; instances draw on pools in turn, and other choices might fit"
+    fit = f"{len(planned.placements)} of {len(instances)} instances fit"
+    text = f"{fit}; for the next, {planned.refusal.text}{remark}"
+    return replace(planned, refusal=replace(planned.refusal, text=text))
 
 
 class _Turns:
@@ -39,34 +45,51 @@ class _Turns:
         #: How many of the placements hold their room in the table. The last need not.
         self._entered = 0
 
-    def place(self, instance: Instance) -> Refusal | None:
+    def place_all(self, instances: Sequence[Instance]) -> Plan:
+        try:
+            for instance in instances:
+                self._enter()
+                if refusal := self._place(instance):
+                    return Plan(self.placements, refusal)
+            group = instances[0].group
+            if group and not (group.attracts or group.is_soft) and self._alternates:
+                self._renew_alternates()
+            return Plan(self.placements)
+        finally:
+            entered = self.placements[: self._entered]
+            self.search.table.change_claims(drop=[placement.trial() for placement in entered])
+
+    def _enter(self) -> None:
         new, self._entered = self.placements[self._entered :], len(self.placements)
         self.search.table.change_claims(put=[placement.trial() for placement in new])
+
+    def _place(self, instance: Instance) -> Refusal | None:
         ranking, leaders = self._rank(instance)
-        doubt = any(veto.why == UNDECIDED.why for veto in ranking.vetoes)
+        is_doubtful = False
         if not leaders and (crowded := self._crowded_hosts(ranking)):
             for host in crowded:
-                misfit = self._make_room(host, instance)
-                # Only for identical instances is placing promised to be exact.
-                doubt |= misfit is UNDECIDED and self._are_like(instance)
-                if not misfit:
+                if not (misfit := self._make_room(host, instance)):
                     break
+                is_doubtful |= misfit is UNDECIDED
             ranking, leaders = self._rank(instance)
         if not leaders:
-            return _refusal(ranking, doubt)
+            return _refusal(ranking, is_doubtful)
         self.placements.append(self._placement(ranking, leaders))
         return None
 
-    def withdraw(self) -> None:
-        entered = self.placements[: self._entered]
-        self.search.table.change_claims(drop=[placement.trial() for placement in entered])
+    def _renew_alternates(self) -> None:
+        """Later members of an anti-affinity group have closed the hosts that came next."""
+        table = self.search.table
+        for at, placement in enumerate(self.placements[:-1]):
+            self._enter()
+            with table.without([placement.trial()]):
+                hosts = (one.host.name for one in Ranking(self.search, placement.instance).best())
+                others = itertools.islice(filter(placement.host.__ne__, hosts), self._alternates)
+                self.placements[at] = replace(placement, alternates=tuple(others))
 
     def _rank(self, instance: Instance) -> tuple[Ranking, list[Candidate]]:
         ranking = Ranking(self.search, instance)
         return ranking, list(itertools.islice(ranking.best(), 1 + self._alternates))
-
-    def _are_like(self, instance: Instance) -> bool:
-        return all(one.instance.flavor == instance.flavor for one in self.placements)
 
     def _crowded_hosts(self, ranking: Ranking) -> list[Host]:
         """Those that refuse only for their trees, which this request's earlier instances are in."""
@@ -86,7 +109,7 @@ class _Turns:
         ]
         search.table.change_claims(drop=[placements[at].trial() for at in there])
         try:
-            ways = search.fitter.allocate_together(host, needs)
+            ways = search.fitter.allocate_jointly(host, needs)
             if isinstance(ways, Misfit):
                 return ways
             for at, allocations in zip(there, ways, strict=False):
@@ -122,27 +145,19 @@ class _Turns:
 
 
 def _refusal(ranking: Ranking, is_doubtful: bool) -> Refusal:
-    for_hints = any(veto.constraint.by == STRICT_HINTS for veto in ranking.vetoes)
+    stopped_by = {veto.constraint for veto in ranking.vetoes}
+    is_doubtful |= Constraint(CAPACITY, UNDECIDED.subject) in stopped_by
+    for_hints = any(constraint.by == STRICT_HINTS for constraint in stopped_by)
     stages, misses = funnel.stages(ranking), funnel.near_misses(ranking)
     return Refusal(funnel.causes(ranking), for_hints, stages, misses, is_doubtful)
 
 
-def _in_full(refusal: Refusal, turns: _Turns, instances: Sequence[Instance]) -> Refusal:
-    if len(instances) == 1:
-        return refusal
-    text = (
-        f"{len(turns.placements)} of {len(instances)} instances fit; for the next, {refusal.text}"
-    )
-    if any(instance.flavor != instances[0].flavor for instance in instances):
-        text += "; mixed instances go largest first, and another order might fit"
-    elif any(_had_a_choice_of_pools(turns.search, one) for one in turns.placements):
-        text += "; instances choose among pools in turn, and other choices might fit"
-    return replace(refusal, text=text)
-
-
-def _had_a_choice_of_pools(search: Search, placement: Placement) -> bool:
-    """Whether it took from a pool what it could also have had from another."""
-    claim, table = placement.trial(), search.table
-    classes = {name for pool in claim.pools for _, name, _ in claim.portion(pool).parts()}
-    pools = pools_of(table, table.hosts[table.row_named(claim.host)]) if classes else []
-    return any(sum(bool(pool.stocks_in(name)) for pool in pools) > 1 for name in classes)
+def _may_have_wasted_a_pool(search: Search, instances: Sequence[Instance], failed: Plan) -> bool:
+    """Whether an instance drew on a pool, although there is enough of everything in total."""
+    if not any(placement.trial().pools for placement in failed.placements):
+        return False
+    table, wanted = search.table, Counter[str]()
+    for instance in instances:
+        wanted.update(search.needs_of(instance).totals)
+    anywhere = search.scope | table.named(pool.name for pool in table.pools_in(None))
+    return all(table.free(name)[anywhere].sum() >= amount for name, amount in wanted.items())

@@ -17,6 +17,7 @@ VCPU = "VCPU"
 MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
 PGPU = "PGPU"
+CPU_UNITS = "CUSTOM_CPU_UNITS"
 _ORDINARY = (VCPU, MEMORY_MB, DISK_GB)
 #: The length of what `size_of` returns.
 SIZE_PARTS = 1 + len(_ORDINARY)

@@ -1,7 +1,7 @@
 """The record of a decision, which `why` shows and a preview replays."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired
 
 # pydantic needs this one before Python 3.12.
 from typing_extensions import TypedDict
@@ -40,6 +40,8 @@ class Attempt(TypedDict):
     stack: str
     refusal: str
     for_hints: bool
+    #: A search ran out of budget, so there may be a way after all.
+    is_doubtful: NotRequired[bool]
     funnel: list[Stage]
     nearest_miss: NearestMiss | None
 

@@ -120,6 +120,8 @@ class Flavor(Value):
     def _trait_terms(self) -> Iterator[tuple[str, str]]:
         """Each suffix, with `TRAIT` or `!TRAIT`."""
         for key, suffix, name, text in self._scoped(_TRAIT):
+            if suffix == "s":
+                raise ValueError(f"extra_specs.{key}: did you mean 'trait:{name}'?")
             if not re.fullmatch(r"[^\s!,:]+", name):
                 raise ValueError(f"extra_specs.{key}: must name one trait after the colon")
             if text not in ("required", "forbidden"):

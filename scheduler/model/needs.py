@@ -46,8 +46,9 @@ class Cover(NamedTuple):
 
     needs: tuple[int, ...]
     traits: frozenset[str]
-    #: It will also do if the host itself has it.
-    or_the_host: bool = False
+    #: Then it will do if the host itself has it. Otherwise each of these needs that a provider
+    #: with the trait could serve is served only by such.
+    is_a_flavors: bool = False
 
 
 class Subtree(NamedTuple):
@@ -135,7 +136,7 @@ def _without_class(needs: Needs, name: str) -> Needs:
     return Needs(tuple(each), *_rules(needs, moved), needs.root_required)
 
 
-def together(several: Sequence[Needs]) -> Needs:
+def joined(several: Sequence[Needs]) -> Needs:
     """The needs of several instances as one, each with its position as `owner`."""
     joint = Needs(())
     each: list[Need] = []

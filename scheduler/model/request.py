@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -14,6 +14,7 @@ from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import Amounts, Countable
 from scheduler.model.flavor import Flavor
 from scheduler.model.group import Group
+from scheduler.model.needs import Needs
 from scheduler.model.parsing import (
     Name,
     NameSet,
@@ -28,6 +29,7 @@ from scheduler.model.parsing import (
 from scheduler.model.translation import needs_of
 
 MAX_INSTANCES = 10_000
+MAX_PARTS = 10 * MAX_INSTANCES
 
 _NO_FLAVOR = Flavor()
 
@@ -142,10 +144,12 @@ class Request(Value):
     def resolve(self, flavors: Mapping[str, Flavor], countable: Countable) -> list[Instance]:
         """The listed instances, each with its flavor looked up and its amounts worked out."""
 
-        def size_of(flavor: Flavor | str, field: str) -> tuple[Flavor, Amounts]:
+        parts = 0
+
+        def size_of(flavor: Flavor | str, field: str) -> tuple[Flavor, Needs]:
             flavor = _looked_up(flavor, field, flavors)
             try:
-                return flavor, dict(needs_of(flavor, self.query, countable).totals)
+                return flavor, needs_of(flavor, self.query, countable)
             except ValueError as problem:
                 raise InvalidRequest(f"{field}: {problem}") from None
 
@@ -153,17 +157,21 @@ class Request(Value):
         instances = []
         for index, member in enumerate(self.instances or ()):
             field = f"request.instances[{index}].flavor"
-            size = size_of(member.flavor, field) if member.flavor else shared
+            flavor, needs = size_of(member.flavor, field) if member.flavor else shared
+            if (parts := parts + len(needs.each)) > MAX_PARTS:
+                raise InvalidRequest(
+                    f"request: its instances come to more than {MAX_PARTS:,} parts"
+                )
             instances.append(
                 Instance(
                     uuid=member.uuid,
                     index=index,
                     properties=member.properties,
                     hints=self.hints,
-                    flavor=size[0],
+                    flavor=flavor,
                     image_properties=self.image.properties,
                     project_id=self.project_id,
-                    demand=size[1],
+                    demand=dict(needs.totals),
                     aggregate=self.aggregate,
                     availability_zone=self.availability_zone,
                     ignore_hosts=self.ignore_hosts,
@@ -191,6 +199,15 @@ def with_ids(request: Any) -> Any:
     rest = {key: value for key, value in request.items() if key != "count"}
     identified = [m if m.get("uuid") is not None else m | {"uuid": new_id()} for m in members]
     return rest | {"instances": identified}
+
+
+def are_alike(instances: Sequence[Instance]) -> bool:
+    """Whether instances of one request ask for the same, whatever their flavors are called."""
+    first = instances[0]
+    return all(
+        (one.demand, one.flavor.extra_specs) == (first.demand, first.flavor.extra_specs)
+        for one in instances
+    )
 
 
 def new_id() -> str:

@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from scheduler.model.amounts import MEMORY_MB, ONE, VCPU, Amounts, Countable, units
+from scheduler.model.amounts import CPU_UNITS, MEMORY_MB, ONE, VCPU, Amounts, Countable, units
 from scheduler.model.flavor import NUMA_NODES, Flavor
 from scheduler.model.needs import Cover, Need, Needs, Spread, Subtree
 from scheduler.model.query import Query, RequestGroup, Terms
 from scheduler.model.query_syntax import parse_query
 
-MAX_SLICES = 1024
+MAX_NEEDS = 1024
+# Subtrees times the needs that each names, which a search notes one by one.
+_MAX_TIES = 16 * MAX_NEEDS
 
 #: What a NUMA node gives. The first of them that a flavor asks for marks a provider as a node.
 _OF_A_NODE = (VCPU, "PCPU", MEMORY_MB)
@@ -24,7 +26,7 @@ def needs_of(flavor: Flavor, query: str | None, countable: Countable) -> Needs:
     return _needs_of(sizes, tuple(flavor.extra_specs.items()), query, tuple(countable.items()))
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _needs_of(
     sizes: tuple[int, ...],
     specs: tuple[tuple[str, str], ...],
@@ -44,7 +46,7 @@ def _needs_of(
         return _Translation(parse_query(query)).finish(flavor.traits())
     translation = _Translation(flavor.query(dict(countable)), own_spread=Spread.ONE_TREE)
     if nodes := flavor.numa_nodes():
-        translation.add_cells(nodes, devices={name for _, name in countable})
+        translation.add_cells(nodes, followers={CPU_UNITS, *(name for _, name in countable)})
     return translation.finish(flavor.traits())
 
 
@@ -63,8 +65,8 @@ class _Translation:
         self._covers: list[Cover] = []
         self._subtrees: list[Subtree] = []
 
-    def add_cells(self, count: int, devices: Collection[str]) -> None:
-        """CPUs and memory go evenly to `count` nodes, and devices as evenly as they can."""
+    def add_cells(self, count: int, followers: Collection[str]) -> None:
+        """CPUs and memory go evenly to `count` nodes, and the followers as evenly as they can."""
         local = {name: self._own.pop(name) for name in _OF_A_NODE if name in self._own}
         if not local:
             raise ValueError(f"extra_specs.{NUMA_NODES}: needs vcpus or memory_mb to divide")
@@ -73,7 +75,7 @@ class _Translation:
                 raise ValueError(
                     f"extra_specs.{NUMA_NODES}: {units(amount)} {name} do not divide by {count}"
                 )
-        local |= {name: self._own.pop(name) for name in list(self._own) if name in devices}
+        local |= {name: self._own.pop(name) for name in list(self._own) if name in followers}
         for cell in range(count):
             parts = {name: _part(amount, cell, count) for name, amount in local.items()}
             node, *rest = self._add_own({name: part for name, part in parts.items() if part})
@@ -89,7 +91,7 @@ class _Translation:
         self._add_suffixed_groups()
 
         bound = own or tuple(range(len(self._needs)))
-        self._covers += [Cover(bound, traits, or_the_host=True) for traits in flavor_traits.wanted]
+        self._covers += [Cover(bound, traits, is_a_flavors=True) for traits in flavor_traits.wanted]
         forbidden = Terms(forbidden=flavor_traits.forbidden)
         for at in bound if forbidden else ():
             self._needs[at] = replace(self._needs[at], traits=self._needs[at].traits & forbidden)
@@ -111,12 +113,14 @@ class _Translation:
         def whole(suffixes: Iterable[str]) -> tuple[int, ...]:
             return tuple(need for suffix in suffixes for part in parts[suffix] for need in part)
 
+        ties = 0
         for inside, outside in query.same_subtree:
+            held, kept_out = [whole(inside)], whole(outside)
             if _is_proportional(query, inside):
-                for pieces in zip(*(parts[suffix] for suffix in inside), strict=True):
-                    self._subtrees.append(Subtree(sum(pieces, ()), whole(outside)))
-            else:
-                self._subtrees.append(Subtree(whole(inside), whole(outside)))
+                held = [sum(one, ()) for one in zip(*map(parts.__getitem__, inside), strict=True)]
+            self._subtrees += [Subtree(needs, kept_out) for needs in held]
+            if (ties := ties + sum(len(needs) + len(kept_out) for needs in held)) > _MAX_TIES:
+                raise ValueError(f"same_subtree: names more than {_MAX_TIES} parts in all")
 
     def _add_group(self, suffix: str, slices: int) -> tuple[int, ...]:
         """Add a suffixed group, or one of its slices."""
@@ -136,6 +140,11 @@ class _Translation:
     def _add(self, needs: Iterable[Need]) -> tuple[int, ...]:
         first = len(self._needs)
         self._needs += needs
+        if len(self._needs) > MAX_NEEDS:
+            raise ValueError(
+                f"comes to more than {MAX_NEEDS} parts; a split in proportion makes fewer slices "
+                "if it includes a small amount, such as CPUs or devices"
+            )
         return tuple(range(first, len(self._needs)))
 
 
@@ -171,9 +180,4 @@ def _slices(query: Query) -> dict[str, int]:
         amounts = [n for suffix in suffixes for n in query.groups[suffix].amounts.values()]
         count = math.gcd(*amounts) // ONE if min(amounts, default=0) >= ONE else 1
         slices |= dict.fromkeys(suffixes, count)
-    if sum(slices[min(suffixes)] for suffixes in set(bound.values())) > MAX_SLICES:
-        raise ValueError(
-            f"splitting in proportion would make more than {MAX_SLICES} slices: "
-            "add the smaller amount that they are to follow, such as CPUs or devices"
-        )
     return slices

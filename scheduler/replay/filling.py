@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from scheduler.engine.routing import check_aggregate
 from scheduler.errors import HintNotHonored, InvalidPolicy, InvalidRequest, NoValidHost
 from scheduler.model.amounts import PGPU, thousandths
 from scheduler.model.parsing import parse, suggest
 from scheduler.model.policy import Fleet, Policy
 from scheduler.model.request import Request
+from scheduler.replay.traces import Json, Trace, error_at
 from scheduler.simulation import Simulation
-
-Json = dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -33,15 +33,19 @@ class Run:
 
 
 class Filling:
-    """`options` are those of `[scheduler]`."""
+    """The fleet files are applied in turn. `options` are those of `[scheduler]`."""
 
-    def __init__(self, fleet: Json, trace: Sequence[Json], options: Mapping[str, Any]) -> None:
-        self._fleet, self._options = fleet, options
-        self._policy = Policy().updated(parse(Fleet, fleet, InvalidPolicy), ())
-        with Simulation(fleet, **options) as simulation:
+    def __init__(self, fleets: Sequence[Json], trace: Trace, options: Mapping[str, Any]) -> None:
+        self._options = options
+        with Simulation(**options) as simulation:
+            for fleet in fleets:
+                simulation.apply(fleet)
+            self._fleet = simulation.export()
             hosts = [host for host in simulation.list_hosts() if not host["disabled"]]
+        self._policy = Policy().updated(parse(Fleet, self._fleet, InvalidPolicy), ())
         self._capacity = sum(thousandths(host["free"].get(PGPU, 0)) for host in hosts)
-        self._trace = [(_anonymous(request), self._gpus(request)) for request in trace]
+        sized = [(raw, self._gpus(raw, where)) for where, raw in trace.items()]
+        self._trace = [(_anonymous(request), gpus) for request, gpus in sized]
         if not self._capacity:
             raise InvalidRequest(f"the fleet has no free {PGPU} to fill")
         if not any(gpus for _, gpus in self._trace):
@@ -71,9 +75,16 @@ class Filling:
                 progress(min(1, run.curve[-1][0] / demand))
         return run
 
-    def _gpus(self, raw: Json) -> int:
-        request = parse(Request, raw, InvalidRequest).identified()
-        instances = request.resolve(self._policy.flavors, self._options["countable_capabilities"])
+    def _gpus(self, raw: Json, where: str) -> int:
+        request = parse(Request, raw, error_at(where)).identified()
+        try:
+            if request.aggregate:
+                check_aggregate(self._policy, request.aggregate, "request.aggregate")
+            instances = request.resolve(
+                self._policy.flavors, self._options["countable_capabilities"]
+            )
+        except InvalidRequest as problem:
+            raise error_at(where)(str(problem)) from None
         return sum(instance.demand.get(PGPU, 0) for instance in instances)
 
 

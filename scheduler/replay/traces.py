@@ -3,18 +3,19 @@
 import csv
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import MEMORY_MB, ONE, PGPU, VCPU, Whole, units
 from scheduler.model.parsing import Name, Text, Value, parse, suggest
-from scheduler.model.request import Request
 
 Json = dict[str, Any]
+#: Each request, by its file and line.
+Trace = dict[str, Json]
 
 
 class _Node(Value, extra="ignore"):
@@ -23,6 +24,13 @@ class _Node(Value, extra="ignore"):
     memory_mib: Whole
     gpu: Annotated[Whole, Field(le=1024)]
     model: Text = ""
+
+    @field_validator("sn")
+    @classmethod
+    def _is_no_sum(cls, name: str) -> str:
+        if name.lower() in ("total", "totals", "sum"):
+            raise ValueError("is a row of totals, and no node")
+        return name
 
     def report(self) -> Json:
         card = {PGPU: {"total": 1, "step_size": 0.001}}
@@ -55,28 +63,36 @@ Row = TypeVar("Row", _Node, _Pod)
 
 def read_nodes(path: str) -> list[Json]:
     """Reports. Like the pods' requests, they count `VCPU` in thousandths of a CPU."""
-    return [node.report() for node in _rows(path, _Node)]
+    return [node.report() for node in _rows(path, _Node).values()]
 
 
-def read_pods(path: str) -> list[Json]:
-    return [pod.request() for pod in _rows(path, _Pod)]
+def read_pods(path: str, nodes: list[Json]) -> Trace:
+    pods = _rows(path, _Pod)
+    if not any(node["capabilities"]["gpu_model"] for node in nodes):
+        for where, pod in pods.items():
+            if pod.gpu_spec:
+                raise InvalidRequest(f"{where}: gpu_spec: no node has a model")
+    return {where: pod.request() for where, pod in pods.items()}
 
 
-def read_requests(path: str) -> list[Json]:
-    requests = []
+def read_requests(path: str) -> Trace:
+    trace: Trace = {}
     for number, line in enumerate(_text(path).split("\n"), 1):
-        if line.strip():
-            error = _at(path, number)
-            try:
-                requests.append(json.loads(line))
-            except (ValueError, RecursionError):
-                raise error("is not JSON; a CSV of pods needs --nodes") from None
-            parse(Request, requests[-1], error)
-    return requests
+        where = f"{path}: line {number}"
+        try:
+            trace |= {where: json.loads(line)} if line.strip() else {}
+        except (ValueError, RecursionError):
+            advice = "" if line.lstrip().startswith("{") else "; a CSV of pods needs --nodes"
+            raise InvalidRequest(f"{where}: is not JSON{advice}") from None
+    return trace
 
 
-def _rows(path: str, kind: type[Row]) -> Iterator[Row]:
-    text = _text(path)
+def error_at(where: str) -> Callable[[str], InvalidRequest]:
+    return lambda problem: InvalidRequest(f"{where}: {problem}")
+
+
+def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
+    text, found = _text(path), {}
     header = text.lstrip().partition("\n")[0]
     reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count))
     try:
@@ -88,12 +104,13 @@ def _rows(path: str, kind: type[Row]) -> Iterator[Row]:
             if columns.count(name) > 1:
                 raise InvalidRequest(f"{path}: has the column {name!r} twice")
         for row in rows:
-            error = _at(path, reader.line_num)
+            where = f"{path}: line {reader.line_num}"
             if len(row) != len(columns):
-                raise error(f"has {len(row)} values, for {len(columns)} columns")
-            yield parse(kind, dict(zip(columns, row, strict=True)), error)
+                raise InvalidRequest(f"{where}: has {len(row)} values, for {len(columns)} columns")
+            found[where] = parse(kind, dict(zip(columns, row, strict=True)), error_at(where))
     except csv.Error as problem:
-        raise _at(path, reader.line_num)(str(problem)) from None
+        raise InvalidRequest(f"{path}: line {reader.line_num}: {problem}") from None
+    return found
 
 
 def _text(path: str) -> str:
@@ -105,7 +122,3 @@ def _text(path: str) -> str:
     except UnicodeError:
         raise InvalidRequest(f"{path}: is not text in UTF-8 or UTF-16") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _at(path: str, line: int) -> Callable[[str], InvalidRequest]:
-    return lambda problem: InvalidRequest(f"{path}: line {line}: {problem}")

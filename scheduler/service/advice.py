@@ -44,6 +44,7 @@ def advise(
         *_unknown_aggregates(fleet, after),
         *_odd_metadata(fleet, after),
         *_odd_stacks(fleet, reports, countable),
+        *_cut_off_from_pools(before, after, known),
         *_consequences(before, after, names, hosts),
     ]
 
@@ -105,6 +106,20 @@ def _odd_stacks(fleet: Fleet, reports: Sequence[Report], countable: Countable) -
                 key = str(options.get("capability")).partition(":")[0]
                 if key not in known:
                     yield f"stacks.{name}: no host reports {key!r} yet{suggest(key, known)}"
+
+
+def _cut_off_from_pools(
+    before: Policy, after: Policy, known: Sequence[HostRecord]
+) -> Iterator[str]:
+    pools = {record.name: record.shares_with for record in known if record.shares_with is not None}
+    if not pools or before.aggregates == after.aggregates:
+        return
+    was, now = Membership(before), Membership(after)
+    hosts = sorted(record.name for record in known if record.name not in pools)
+    moved = [host for host in hosts if was.of(host) != now.of(host)]
+    for pool, served in sorted(pools.items()):
+        if lost := [host for host in moved if served & was.of(host) and not served & now.of(host)]:
+            yield f"the pool {pool} no longer serves {some(lost)}"
 
 
 def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str]) -> Iterator[str]:

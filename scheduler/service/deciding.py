@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from oslo_log import log
 
-from scheduler.engine.groups import members_of
+from scheduler.engine.groups import hosts_of_members
 from scheduler.engine.hints import worst
 from scheduler.engine.placing import plan
 from scheduler.engine.ranking import Search
@@ -15,7 +15,7 @@ from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
 from scheduler.model.request import Request
 from scheduler.service.moving import given_up, leaving
-from scheduler.service.orders import Order, step, unread_specs, walk
+from scheduler.service.orders import Order, step, walk, without_effect
 from scheduler.service.outcomes import (
     as_destination,
     new_decision,
@@ -150,8 +150,8 @@ def _is_stale(
         return False
     claims = [source, *(claim for claim, _ in (chosen.held | chosen.new).values())]
     places = [claim.places for claim in claims if claim]
-    members = members_of(replica.table, order.instances[0]).values()
-    return not all(map(touched.isdisjoint, (*places, *members)))
+    members = hosts_of_members(replica.table, order.instances[0])
+    return not all(map(touched.isdisjoint, (*places, members)))
 
 
 def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | Attempt:
@@ -168,7 +168,7 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
         replica.table.mixes[aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
         return refused_attempt(search, aggregate, waiting, planned.refusal, own)
 
-    warnings = tuple(unread_specs(search, aggregate, instances))
+    warnings = tuple(without_effect(search, aggregate, instances))
     if own:
         warnings += tuple(given_up(instances[0], own[0]))
     chosen = _Chosen(search, held, {}, {})

@@ -116,20 +116,16 @@ def host_edits(replica: Replica, records: Iterable[HostRecord]) -> HostEdits:
 
 def _delete(replica: Replica, changes: Changes, name: str) -> None:
     changes.removed.append(name)
-    claims = {key: claim for key, claim in replica.host(name).claims.items() if claim.host == name}
-    changes.ended += claims
+    claims = replica.host(name).claims.values()
+    ended = [claim for claim in claims if claim.host == name]
+    changes.ended += [claim.id for claim in ended]
     # An instance that only drew on it as a pool runs on, and must keep the rest of its claim.
-    changes.amended += [
-        claim.without_pool(name)
-        for claim in replica.host(name).claims.values()
-        if claim.host != name
-    ]
-    changes.amended += [
-        other.without_its_other_end()
-        for claim in claims.values()
-        for other in replica.claims_of(claim.instance_uuid)
-        if other.host != name
-    ]
+    kept = {claim.id: claim.without_pool(name) for claim in claims if claim.host != name}
+    for claim in ended:
+        for other in replica.claims_of(claim.instance_uuid):
+            if other.host != name:
+                kept[other.id] = kept.get(other.id, other).without_its_other_end()
+    changes.amended += kept.values()
 
 
 def _changed(before: Policy, after: Policy, changes: Changes) -> str:

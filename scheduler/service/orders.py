@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from scheduler.engine.fitting.fitter import Fitter
+from scheduler.engine.groups import unknown_level
 from scheduler.engine.ranking import Search
 from scheduler.engine.routing import Route, route
 from scheduler.engine.table import HostTable
@@ -114,12 +115,12 @@ def search_in(
     return Search(table, stack, way.scope(table, aggregate), draw, fitter), instances
 
 
-def unread_specs(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
-    """A warning for each extra spec that has no effect in this aggregate."""
+def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
+    """A warning for each extra spec, or group level, that has no effect in this aggregate."""
     table = search.table
     accepts = table.policy.aggregate(aggregate).accepts
     routed_by = accepts.extra_specs if accepts else {}
-    warnings = set()
+    warnings = set(filter(None, [unknown_level(table, instances[0].group)]))
     for instance in {id(instance.flavor): instance for instance in instances}.values():
         flavor = instance.flavor
         for key in flavor.extra_specs:

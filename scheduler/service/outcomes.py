@@ -5,7 +5,7 @@ from dataclasses import replace
 from scheduler.engine.near_misses import nearest_miss
 from scheduler.engine.placement import Placement, Refusal
 from scheduler.engine.ranking import Search
-from scheduler.errors import HintNotHonored, NoValidHost, SchedulerError
+from scheduler.errors import HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Decision
 from scheduler.model.request import Instance, new_id
@@ -42,6 +42,7 @@ def refused_attempt(
         stack=search.stack.name,
         refusal=refusal.text,
         for_hints=refusal.for_hints,
+        is_doubtful=refusal.is_doubtful,
         funnel=refusal.funnel,
         nearest_miss=miss,
     )
@@ -62,5 +63,9 @@ def new_decision(call: Call, name: str, project_id: str | None, request: Json) -
 
 
 def refusal_error(record: Decision, request_id: str) -> SchedulerError:
-    kind = HintNotHonored if any(one["for_hints"] for one in record.tried) else NoValidHost
+    kind: type[SchedulerError] = NoValidHost
+    if any(one.get("is_doubtful") for one in record.tried):
+        kind = InvalidRequest
+    elif any(one["for_hints"] for one in record.tried):
+        kind = HintNotHonored
     return kind(f"{record.refusal} (request {request_id})")

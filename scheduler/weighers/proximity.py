@@ -66,7 +66,7 @@ def _hosts(table: HostTable, instance: Instance, hint: str) -> set[str]:
     if (value := instance.hints.get(hint)) is None:
         return set()
     if hint == NEAR_GROUP:
-        return {claim.host for claim in table.claims_in_group(instance.project_id, str(value))}
+        return table.roster(instance.project_id, str(value)).hosts
     others = value if isinstance(value, list) else [value]
     return {host for other in others for host in table.hosts_of(str(other))}
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections import Counter
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -114,6 +115,23 @@ def most_copies(case, candidates, limit):
         )
         totals = {frozenset(s.items()) for s in sums if _has_room(providers, s, one_instance=False)}
         if not totals:
+            return copies
+    return limit
+
+
+def most_dealt(rooms, cells, limit):
+    """How many times the cells can go to different rooms, up to `limit`. Both are amounts."""
+    states = {tuple(rooms)}
+    for copies in range(limit):
+        dealt = (
+            [tuple(map(operator.sub, room, cell)) for room, cell in zip(state, order, strict=True)]
+            for state in states
+            for order in set(
+                itertools.permutations(cells + [(0, 0, 0)] * (len(rooms) - len(cells)))
+            )
+        )
+        states = {tuple(sorted(left)) for left in dealt if min(map(min, left)) >= 0}
+        if not states:
             return copies
     return limit
 

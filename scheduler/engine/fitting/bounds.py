@@ -8,7 +8,7 @@ from scheduler.engine.fitting.forest import Providers, members, union
 from scheduler.engine.fitting.puzzle import Block, Puzzle
 from scheduler.engine.fitting.splitting import fewest
 from scheduler.model.amounts import units
-from scheduler.model.needs import Spread
+from scheduler.model.needs import Need, Spread
 
 TRAITS = "traits"
 ARRANGEMENT = "arrangement"
@@ -41,15 +41,19 @@ def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
     needs, forest = puzzle.needs, puzzle.forest
     if not needs.root_required.hold_for(forest.traits[0]):
         yield Misfit(TRAITS, "without the traits that are asked of the host")
-    for name, amount in needs.totals.items():
-        if forest.free(name) < amount:
-            yield Misfit(name, f"short of {name} (wanted {units(amount)})")
     for need, eligible in zip(needs.each, puzzle.eligible, strict=True):
         if not eligible:
             classes = ", ".join(name for name, _ in need.amounts) or "any kind"
             which = f"group {need.group}" if need.group else "the request"
             subject = TRAITS if need.traits else ARRANGEMENT
-            yield Misfit(subject, f"with no provider of {classes} that suits {which}")
+            yield Misfit(subject, f"with no provider of {classes} that {_suits(need)} {which}")
+    for name, amount in needs.totals.items():
+        wanting = (at for at, need in enumerate(needs.each) if name in dict(need.amounts))
+        if (free := forest.free(name, union(puzzle.eligible[at] for at in wanting))) < amount:
+            amounts = f"wanted {units(amount)}, {units(free)} free"
+            yield Misfit(
+                name, f"short of {name} on the providers that suit ({amounts})", 1 - free / amount
+            )
     for served, having in puzzle.covers:
         if not any(puzzle.allowed[need] & having for need in served):
             yield Misfit(TRAITS, "with no room on a provider that has the required traits")
@@ -57,6 +61,12 @@ def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
         yield from _too_few_providers(puzzle)
     yield from _crowded(puzzle, [puzzle.block_of_need(need) for need in range(len(needs.each))])
     yield from _crowded(puzzle, [puzzle.block_of_subtree(subtree) for subtree in needs.subtrees])
+
+
+def _suits(need: Need) -> str:
+    given = {"traits": need.traits, "member_of": need.member_of, "in_tree": need.in_tree}
+    conditions = " and ".join(name for name, condition in given.items() if condition)
+    return f"meets the {conditions} of" if conditions else "can serve"
 
 
 def without_a_way(puzzle: Puzzle) -> Misfit:

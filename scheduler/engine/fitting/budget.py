@@ -1,16 +1,15 @@
 """Bounds the work of a request. Fitting is as hard as bin packing, so some trees take too long."""
 
-#: Dead ends that each search may meet for nothing, so that a large fleet does not add up to many.
-FREE_DEAD_ENDS = 50
-#: Those that all the searches of one request may meet beyond that, in one aggregate.
-DEAD_ENDS = 50_000
-#: In a larger forest a dead end costs more time, and counts for more.
+#: What each search has for nothing, so that a large fleet or request does not add up to much.
+FREE_NEEDS, FREE_DEAD_ENDS = 200, 50
+#: The steps that all the searches of one request may take beyond that, in one aggregate.
+STEPS = 50_000
+#: An instance that is placed in vain takes about as long as this many steps.
+_PLACING = 10
+#: In a larger forest a step takes longer, and counts for more.
 _ORDINARY_SIZE = 16
 
-TOO_HARD = (
-    f"the search met more than {DEAD_ENDS:,} dead ends, so it is not known whether this fits: "
-    "use fewer different groups, or less can_split"
-)
+TOO_HARD = f"the search gave up after {STEPS:,} steps, so it is not known whether this fits"
 
 
 class OverBudget(Exception):
@@ -19,20 +18,30 @@ class OverBudget(Exception):
 
 class Budget:
     def __init__(self) -> None:
-        self._shared = DEAD_ENDS
+        self._shared = STEPS
         self._free = 0
         self._price = 1
         self._is_optional = False
 
-    def begin(self, providers: int, is_optional: bool) -> None:
-        """A search that only improves on a known way gets nothing but the free dead ends."""
-        self._is_optional = is_optional
+    def begin(self, providers: int, needs: int, is_optional: bool = False) -> None:
+        """A search that only improves on a known way gets nothing but what is free."""
         self._free, self._price = FREE_DEAD_ENDS, max(1, providers // _ORDINARY_SIZE)
+        self._is_optional = is_optional
+        if needs > FREE_NEEDS:
+            self._draw(needs - FREE_NEEDS)
 
-    def spend(self) -> None:
+    def dead_end(self) -> None:
         if self._free:
             self._free -= 1
-        elif self._shared > 0 and not self._is_optional:
-            self._shared -= self._price
         else:
+            self._draw(1)
+
+    def placed_in_vain(self, instances: int) -> bool:
+        """Says whether there is anything left for another try."""
+        self._shared -= instances * _PLACING
+        return self._shared > 0
+
+    def _draw(self, steps: int) -> None:
+        if self._is_optional or self._shared <= 0:
             raise OverBudget
+        self._shared -= steps * self._price

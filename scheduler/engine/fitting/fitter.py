@@ -6,7 +6,7 @@ from typing import NamedTuple
 from scheduler.engine.columns import Recent
 from scheduler.engine.fitting import bounds
 from scheduler.engine.fitting.bounds import Misfit
-from scheduler.engine.fitting.budget import TOO_HARD, Budget, OverBudget
+from scheduler.engine.fitting.budget import Budget, OverBudget
 from scheduler.engine.fitting.choosing import best_way
 from scheduler.engine.fitting.forest import Tree, set_of
 from scheduler.engine.fitting.puzzle import Puzzle
@@ -15,10 +15,10 @@ from scheduler.engine.host import Host
 from scheduler.engine.pools import pools_of
 from scheduler.engine.table import HostTable
 from scheduler.model.amounts import Allocations
-from scheduler.model.needs import Needs, together
+from scheduler.model.needs import Needs, joined
 
 #: The search was cut short, so that the host may or may not fit.
-UNDECIDED = Misfit("search budget", TOO_HARD)
+UNDECIDED = Misfit("search budget", "left undecided")
 
 _ANSWERS_KEPT = 256
 
@@ -34,7 +34,7 @@ class Fitter:
     def __init__(self, table: HostTable, whole_hosts: bool = False) -> None:
         self._table = table
         self._whole_hosts = whole_hosts
-        self._budget = Budget()
+        self.budget = Budget()
         self._verdicts: Recent[_Fit | Misfit] = Recent(_ANSWERS_KEPT)
         self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
 
@@ -54,9 +54,9 @@ class Fitter:
         preferred = set_of(at for at, path in enumerate(paths) if path in favoured)
         return _allocations(best_way(*fit, preferred), paths)
 
-    def allocate_together(self, host: Host, several: Sequence[Needs]) -> list[Allocations] | Misfit:
+    def allocate_jointly(self, host: Host, several: Sequence[Needs]) -> list[Allocations] | Misfit:
         """A way for each of several instances, all at once."""
-        needs = together(several)
+        needs = joined(several)
         hosts = self._with_pools(host, needs)
         if isinstance(fit := self._verdict(hosts, needs), Misfit):
             return fit
@@ -72,9 +72,10 @@ class Fitter:
         if (ways := self._lists.get((needs, trees))) is not None:
             yield from (_allocations(way, paths) for way in ways)
             return
+        self.budget.begin(len(paths), len(needs.each))
         puzzle, found = Puzzle(needs, trees), []
         if not any(bounds.misfits(puzzle)):
-            for way in TreeSearch(puzzle, self._budget, lists_all=True).every():
+            for way in TreeSearch(puzzle, self.budget, lists_all=True).every():
                 found.append(way)
                 yield _allocations(way, paths)
         self._lists.fetch((needs, trees), lambda: found)
@@ -98,17 +99,19 @@ class Fitter:
 
     def _verdict(self, hosts: list[Host], needs: Needs) -> _Fit | Misfit:
         trees = self._trees(hosts, needs)
-        return self._verdicts.fetch((needs, trees), lambda: self._solve(Puzzle(needs, trees)))
+        return self._verdicts.fetch((needs, trees), lambda: self._solve(needs, trees))
 
-    def _solve(self, puzzle: Puzzle) -> _Fit | Misfit:
-        if misfit := next(bounds.misfits(puzzle), None):
-            return misfit
-        search = TreeSearch(puzzle, self._budget)
+    def _solve(self, needs: Needs, trees: tuple[Tree, ...]) -> _Fit | Misfit:
         try:
+            self.budget.begin(sum(len(tree.outline) for tree in trees), len(needs.each))
+            puzzle = Puzzle(needs, trees)
+            if misfit := next(bounds.misfits(puzzle), None):
+                return misfit
+            search = TreeSearch(puzzle, self.budget)
             way = search.first()
+            return bounds.without_a_way(puzzle) if way is None else _Fit(search, way)
         except OverBudget:
             return UNDECIDED
-        return bounds.without_a_way(puzzle) if way is None else _Fit(search, way)
 
     def _with_pools(self, host: Host, needs: Needs) -> list[Host]:
         return [host, *(pool for pool in pools_of(self._table, host) if _is_of_use(pool, needs))]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from scheduler.engine.fitting.forest import Forest, Providers, Tree, members, set_of, union
 from scheduler.engine.stock import Offer
 from scheduler.model.amounts import ONE, Amounts
-from scheduler.model.needs import Need, Needs, Spread, Subtree
+from scheduler.model.needs import Cover, Need, Needs, Spread, Subtree
 
 
 class Block(NamedTuple):
@@ -41,12 +41,10 @@ class Puzzle:
                 known[key] = set_of(eligible), set_of(roomy)
             self.eligible.append(known[key][0])
             self.allowed.append(known[key][1])
-        #: The needs of each cover that the host does not meet itself, and who would meet it.
-        self.covers = [
-            (cover.needs, forest.having(cover.traits))
-            for cover in needs.covers
-            if not cover.or_the_host or cover.traits.isdisjoint(forest.traits[0])
-        ]
+        #: For each cover that is left to the search: the needs that could meet it, and with whom.
+        self.covers: list[tuple[tuple[int, ...], Providers]] = []
+        for cover in needs.covers:
+            self._add_cover(cover)
         self._copies: dict[Hashable, dict[int, int]] = {}
 
     @cached_property
@@ -104,6 +102,18 @@ class Puzzle:
                     if count := min(fits, default=plenty):
                         counts[top] = count
         return self._copies[key]
+
+    def _add_cover(self, cover: Cover) -> None:
+        having = self.forest.having(cover.traits)
+        able = tuple(need for need in cover.needs if self.eligible[need] & having)
+        if cover.is_a_flavors and having & 1:
+            return
+        if not (cover.is_a_flavors and able):
+            self.covers.append((able, having))
+            return
+        for need in able:
+            self.eligible[need] &= having
+            self.allowed[need] &= having
 
     def _meets(self, need: Need, at: int) -> bool:
         forest = self.forest

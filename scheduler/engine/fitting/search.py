@@ -45,9 +45,12 @@ class TreeSearch:
         self._contested = set(order) if lists_all else contested(puzzle, order)
         self._last_reader = kept_notes(puzzle, order)
         self._searched: dict[int, set[Hashable]] = defaultdict(set)
+        self._is_hopeless = False
 
     def first(self, preference: Preference | None = None) -> Way | None:
         """Raises OverBudget. Dead ends are remembered from one call to the next."""
+        if preference:
+            self._budget.begin(self._forest.size, len(self._needs), is_optional=True)
         return next((state.takings for state in self._ends(preference)), None)
 
     def every(self) -> Iterator[Way]:
@@ -59,7 +62,6 @@ class TreeSearch:
             self._searched[state.depth].add(self._shape(state))
 
     def _ends(self, preference: Preference | None) -> Iterator[State]:
-        self._budget.begin(self._forest.size, is_optional=preference is not None)
         preference = preference or Preference([()] * self._forest.size)
 
         def branches(state: State) -> Iterator[State]:
@@ -70,11 +72,15 @@ class TreeSearch:
                 options = self._take(step, state, preference)
             for option in options:
                 if searched and self._shape(option) in searched:
-                    self._budget.spend()
+                    self._budget.dead_end()
                 else:
                     yield option
+                if self._is_hopeless:
+                    return
+            # With no notes left, nothing that was chosen before can have been the cause.
+            self._is_hopeless = not (state.sets or state.sums)
             self._searched[state.depth].add(self._shape(state))
-            self._budget.spend()
+            self._budget.dead_end()
 
         end = len(self._steps)
         return leaves(State(0, {}, {}, ()), lambda at: branches(at) if at.depth < end else None)
@@ -129,7 +135,7 @@ class TreeSearch:
             if after := self._after(state, index, way):
                 yield after
             else:
-                self._budget.spend()
+                self._budget.dead_end()
 
     def _splits(
         self, index: int, state: State, rooms: dict[int, int], preference: Preference
@@ -153,12 +159,12 @@ class TreeSearch:
             if len(offered) > 1:
                 twins = list(zip(forest.parents, self._shapes_in(state), strict=True))
                 for split in splitting.every(
-                    amount, offered, twins.__getitem__, self._budget.spend
+                    amount, offered, twins.__getitem__, self._budget.dead_end
                 ):
                     if split != best and split.keys() >= set(must):
                         yield split
                     else:
-                        self._budget.spend()
+                        self._budget.dead_end()
 
     def _after(
         self, state: State, index: int, way: dict[int, tuple[tuple[str, int], ...]]

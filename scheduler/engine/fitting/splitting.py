@@ -4,7 +4,11 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
+from scheduler.engine.fitting.budget import OverBudget
 from scheduler.engine.fitting.walking import leaves
+
+# Subset sum takes time in proportion to its table, and about a second at this size.
+_MOST_BITS = 10_000_000
 
 #: The piece that each provider gives.
 Pieces = dict[int, int]
@@ -71,13 +75,17 @@ def _fewest(amount: int, offers: list[tuple[int, range]]) -> Pieces | None:
 
 
 def _largest_first(amount: int, offers: list[tuple[int, range]]) -> Pieces | None:
-    pieces = {}
+    """Take the largest offers that reach the amount, each for its least, and then fill them up."""
+    chosen, reached = [], 0
     for at, sizes in sorted(offers, key=lambda offer: -offer[1][-1]):
-        piece = min(sizes[-1], amount - amount % sizes.step)
-        if piece in sizes:
-            pieces[at] = piece
-            amount -= piece
-    return None if amount else pieces
+        if reached < amount:
+            chosen.append((at, sizes))
+            reached += sizes[-1]
+    pieces, left = {}, amount - sum(sizes.start for _, sizes in chosen)
+    for at, sizes in chosen:
+        more = min(sizes[-1] - sizes.start, max(0, left - left % sizes.step))
+        pieces[at], left = sizes.start + more, left - more
+    return None if left else pieces
 
 
 def _subset_sum(amount: int, offers: list[tuple[int, range]]) -> Pieces | None:
@@ -86,6 +94,8 @@ def _subset_sum(amount: int, offers: list[tuple[int, range]]) -> Pieces | None:
     if amount % unit:
         return None
     target = amount // unit
+    if target * len(offers) > _MOST_BITS:
+        raise OverBudget
     # Bit n of reachable[i] is set if the first i offers can make up n units.
     reachable = [1]
     for _, sizes in offers:

@@ -43,11 +43,13 @@ def steps_of(puzzle: Puzzle) -> list[Pin | int]:
         size = sum(amount for _, amount in each[need].amounts)
         return each[need].spread is not Spread.ONE_PROVIDER, puzzle.allowed[need].bit_count(), -size
 
-    def turn(row: list[int]) -> tuple[int, ...]:
-        # What may be split and is bound by no rule fills the gaps, once all else has its place.
+    def turn(row: list[int]) -> tuple[object, ...]:
         first = each[row[0]]
-        is_free = first.spread is not Spread.ONE_PROVIDER and not first.apart
-        return is_free and row[0] not in pins_before, first.owner, *tightness(row[0])[1:]
+        if first.spread is Spread.ONE_PROVIDER or first.apart or row[0] in tied:
+            return 0, first.owner, *tightness(row[0])[1:]
+        # What may be split freely fills the gaps, class by class, with the fewest splits first.
+        name = first.amounts[0][0]
+        return 1, puzzle.needs.totals[name], name, first.owner, *tightness(row[0])[1:]
 
     tied = {need for subtree in subtrees for need in subtree.inside}
     rows = [sorted(subtree.inside, key=tightness) for subtree in subtrees]

@@ -61,7 +61,7 @@ def _view(decision: Decision, choices: Choices, asked: str, sees_hosts: bool) ->
 
 
 def _attempt_view(attempt: Attempt, sees_hosts: bool) -> Json:
-    view = {key: value for key, value in attempt.items() if key != "for_hints"}
+    view = {key: value for key, value in attempt.items() if key not in ("for_hints", "is_doubtful")}
     if (miss := attempt["nearest_miss"]) and not sees_hosts:
         view["nearest_miss"] = {"relax": miss["relax"]}
     return view

@@ -11,7 +11,7 @@ from scheduler.model.parsing import Limit
 from scheduler.model.request import Request
 from scheduler.service.access import OPERATOR
 from scheduler.service.core import Core
-from scheduler.service.orders import Order, as_meant, step, unread_specs, walk
+from scheduler.service.orders import Order, as_meant, step, walk, without_effect
 from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.views import Json
 
@@ -69,7 +69,7 @@ def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> 
         miss = refusal and nearest_miss(search, instances, refusal)
         return answer | {
             "hints": {} if refusal else worst([one.hints for one in planned.placements]),
-            "warnings": unread_specs(search, aggregate, instances),
+            "warnings": without_effect(search, aggregate, instances),
             "fits": {aggregate: len(planned.placements)},
             "refusal": refusal and refusal.text,
             "nearest_miss": miss and {"aggregate": aggregate, **miss},
