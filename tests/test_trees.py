@@ -3,7 +3,7 @@
 import pytest
 
 from scheduler import errors
-from scheduler.engine.fitting import budget
+from scheduler.engine.fitting import budget, fitter
 from tests.support.shapes import ask, governed, hosts_of, passing, refusal
 from tests.support.trees import as_set, cards, fleet_of, gpu_host, node, taken
 
@@ -268,6 +268,16 @@ def test_a_host_that_is_too_hard_does_not_stop_an_easy_one(small_budget):
     stack = {"weighers": {"CPUWeigher": -1}}
     simulation = fleet_of(host, node("easy", VCPU=1000), stacks={"default": stack})
     assert hosts_of(simulation.select_destinations({"query": query})) == ["easy"]
+
+
+def test_a_way_that_was_hard_to_find_outlasts_the_search_for_alternates(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 100)
+    monkeypatch.setattr(budget, "FREE_NEEDS", 0)
+    monkeypatch.setattr(fitter, "_ANSWERS_KEPT", 1)
+    host, query = hard_to_pack()
+    stacks = {"default": {"weighers": ["CPUWeigher"]}}
+    simulation = fleet_of(host, node("easy", VCPU=1000), stacks=stacks)
+    assert taken(simulation, query=query) == {"easy": {"VCPU": 372}}
 
 
 def test_nor_does_it_end_the_walk_and_explain_shows_it(small_budget):

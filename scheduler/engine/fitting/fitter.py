@@ -50,6 +50,9 @@ class Fitter:
             return allocations
         hosts = self._with_pools(host, needs)
         fit, paths = self._verdict(hosts, needs), _paths(hosts)
+        if fit is UNDECIDED:
+            # The way has dropped out of the cache, and other hosts have used up the budget since.
+            fit = Fitter(self._table, self._whole_hosts)._verdict(hosts, needs)
         assert isinstance(fit, _Fit), "the caller has asked for misfits"
         preferred = set_of(at for at, path in enumerate(paths) if path in favoured)
         return _allocations(best_way(*fit, preferred), paths)
