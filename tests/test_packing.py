@@ -63,7 +63,7 @@ def test_refused_requests_are_a_part_of_the_mix():
 
 
 def test_work_without_gpus_goes_where_it_starves_none():
-    simulation = packed(shared("tight", 1, 1, vcpus=16), shared("roomy", 1, 1, 1, 1, vcpus=48))
+    simulation = packed(shared("tight", 1, 1, vcpus=24), shared("roomy", 1, 1, 1, 1, vcpus=48))
     teach(simulation, gpus=1, vcpus=8)
     assert select(simulation, vcpus=12)["host"] == "roomy"
     simulation.select_destinations(ask(gpus=1, vcpus=8, count=6))

@@ -199,6 +199,12 @@ def test_scenario_8_six_eight_and_nine_of_eight_gpus(monkeypatch):
     assert len(simulation.candidates(one_gpu_groups(8))) == 998
 
 
+def test_identical_groups_are_not_permuted_over_providers_that_differ(monkeypatch):
+    monkeypatch.setattr(budget, "STEPS", 1000)  # there are 5,040 orders, and 128 subsets
+    simulation = fleet_of(node("h", *(node(f"p{n}", PGPU=n) for n in range(1, 8))))
+    assert len(simulation.candidates(one_gpu_groups(7) + "&group_policy=isolate")) == 1
+
+
 def test_identical_siblings_are_listed_without_being_searched(small_budget):
     simulation = fleet_of(node("h", *cards(64)))
     assert len(simulation.candidates(one_gpu_groups(64))) == 1
