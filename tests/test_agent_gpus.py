@@ -301,3 +301,34 @@ def test_a_claim_on_a_card_that_has_since_failed_cannot_be_confirmed(node):
     node.look()
     with pytest.raises(errors.Conflict, match="has failed: uncorrected ECC"):
         node.cloud.confirm("u1")
+
+
+@pytest.mark.parametrize("gpus", [1, 0.25])
+def test_a_release_does_not_free_a_card_that_a_stranger_is_on(node, gpus):
+    card = node.plug("GPU-a", "17")
+    node.start(gpu_shares=True)
+    node.agent.set_instances({"u1": start(node.cloud, "u1", gpus=gpus)["allocations"]})
+    card.pids.append(node.process(9, "/user.slice/session-3.scope"))
+    node.look()
+    node.cloud.release("u1")
+    refusal(node.cloud, ask(gpus=gpus))
+
+
+def test_a_card_for_vms_is_given_whole_and_its_holder_is_no_stranger(node):
+    card = node.plug("GPU-a", "17", slices=[Slice("MIG-0", "3g.40gb", 1)])
+    node.start(gpu_shares=True)
+    node.nvml.cards.clear()
+    node.pci(card.address, "vfio-pci", enable=0)
+    assert "CUSTOM_MIG_3G_40GB" not in node.look()["free"]
+    refusal(node.cloud, ask(gpus=0.5))
+    node.agent.set_instances({"u1": start(node.cloud, "u1", gpus=1)["allocations"]})
+    node.pci(card.address, "vfio-pci")
+    assert node.amounts("PGPU", "foreign") == {A: 0}
+
+
+def test_a_gpu_on_no_card_in_particular_is_not_put_on_a_failed_one(node):
+    node.plug("GPU-a", "17", ecc_errors=1)
+    node.plug("GPU-b", "2a")
+    node.start()
+    node.agent.set_instances({"old": {"n": {"PGPU": 1}}})
+    assert node.amounts("PGPU") == {A: 0, B: 0}

@@ -2,11 +2,14 @@
 
 import json
 import os
+import threading
 
 import pytest
 
 from scheduler import errors
+from tests.support.nvml import Slice
 from tests.support.shapes import ask, refusal, select, start
+from tests.support.waiting import wait_until
 
 GPU = "n/numa0/gpu-0000:2a:00.0"
 # As the real one, it carries on past a domain that has gone, and exits as its last command did.
@@ -148,3 +151,110 @@ def test_a_directory_that_cannot_be_read_is_not_an_empty_one(node, content, caus
     host = node.start(instances_dir=str(node.folder / "instances"))
     assert cause in host["faults"]["n"]
     assert host["free"]["VCPU"] == 0
+
+
+def test_a_stopped_domain_that_owns_a_card_in_mig_mode_has_all_its_slices(node, define):
+    node.plug("GPU-a", "17", slices=[Slice("MIG-0", "3g.40gb", 1), Slice("MIG-1", "3g.40gb", 2)])
+    node.plug("GPU-b", "2a", slices=[Slice("MIG-2", "3g.40gb", 1)])
+    define("vm", 1, buses=["17"])
+    node.start()
+    assert list(node.amounts("CUSTOM_MIG_3G_40GB").values()) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("slices", [None, [Slice("MIG-9", "7g.80gb", 0)]])
+def test_an_instance_whose_slice_is_gone_has_all_of_the_card(node, slices):
+    node.plug("GPU-a", "17", slices=slices)
+    node.start()
+    gone = "n/gpu-0000:17:00.0/mig-0000:17:00.0-1-0"
+    node.agent.set_instances({"stranger": {gone: {"CUSTOM_MIG_3G_40GB": 1}}})
+    assert node.look()["free"]["CUSTOM_MIG_7G_80GB" if slices else "PGPU"] == 0
+
+
+def test_a_vanished_numa_node_still_counts_and_an_unknown_device_is_logged_once(node, caplog):
+    node.two_sockets()
+    node.plug("GPU-a", "17")
+    node.start()
+    node.agent.set_instances({"u1": {"n/numa3": {"VCPU": 4}, "n/gpu-17": {"PGPU": 1}}})
+    assert [node.look()["free"]["VCPU"] for _ in range(2)] == [12, 12]
+    assert caplog.text.count("u1 has PGPU on n/gpu-17") == 1
+
+
+def test_sources_that_list_one_instance_neither_erase_nor_double_each_other(node, define):
+    node.plug("GPU-a", "17", numa_node=0)
+    node.plug("GPU-b", "2a", numa_node=0)
+    define("vm", 12, buses=["2a"])
+    node.start(instances_dir=str(node.write("instances", vm="")))
+    for given, cpus in ({}, 4), ({"n": {"VCPU": 2, "PGPU": 1}}, 4), ({"n": {"VCPU": 14}}, 2):
+        node.agent.set_instances({"vm": given})
+        assert node.look()["free"]["VCPU"] == cpus
+        assert node.amounts("PGPU") == {"n/numa0/gpu-0000:17:00.0": 1, GPU: 0}
+
+
+def test_a_domain_has_only_the_vcpus_that_are_plugged_in(node, define):
+    define("vm", 16)
+    file = node.folder / "libvirt/domains/vm"
+    file.write_text(file.read_text().replace("placement='static'", "current='4'"))
+    assert node.start()["free"]["VCPU"] == 12
+
+
+@pytest.mark.parametrize("source", ["directory", "given"])
+def test_a_bare_instance_of_ours_hides_no_strangers_use(node, source):
+    folder = node.write("instances", **{"stranger.json": json.dumps({"n": {"PGPU": 1}})})
+    node.start(instances_dir=str(folder), instance_type_extra_specs="gpus:2")
+    start(node.cloud, "u1", gpus=1)
+    if source == "given":
+        node.agent.set_instances({"u1": {}})
+    else:
+        node.write("instances", u1="")
+    assert node.look()["free"]["PGPU"] == 0
+
+
+def test_the_scheduler_is_not_asked_without_a_source_or_about_given_allocations(node, monkeypatch):
+    asked = []
+    monkeypatch.setattr(node.cloud, "list_claims", asked.append)
+    node.two_sockets()
+    node.start()
+    node.agent.set_instances({"u1": select(node.cloud, "u1")["allocations"]})
+    node.look()
+    assert asked == []
+
+
+def test_a_slow_scheduler_holds_up_no_report_and_meanwhile_nothing_is_hidden(node, monkeypatch):
+    folder = node.write("instances", **{"stranger.json": json.dumps({"n": {"PGPU": 1}})})
+    node.start(instances_dir=str(folder), instance_type_extra_specs="gpus:2")
+    select(node.cloud, "u1", gpus=1)
+    node.write("instances", u1="")
+    answers, list_claims = threading.Event(), node.cloud.list_claims
+    monkeypatch.setattr(node.cloud, "list_claims", lambda n: answers.wait(60) and list_claims(n))
+    node.nic("eth0", 1000)
+    with node.agent:
+        wait_until(lambda: "n/nic-eth0" in node.cloud.get_host("n")["providers"], seconds=10)
+        assert node.cloud.get_host("n")["free"]["PGPU"] == 0
+        answers.set()
+        wait_until(lambda: list_claims()[0]["state"] == "active")
+    assert node.look()["free"]["PGPU"] == 0
+
+
+@pytest.mark.parametrize("wait", ["_REFRESH_S", "_RETRY_S"])
+def test_claims_are_read_again_in_time_and_soon_during_a_move(node, monkeypatch, wait):
+    monkeypatch.setattr(f"scheduler.agent.whereabouts.{wait}", 0)
+    node.two_sockets()
+    node.start(instances_dir=str(node.write("instances")))
+    start(node.cloud, "u1", vcpus=8)
+    node.write("instances", u1="")
+    if wait == "_RETRY_S":
+        node.cloud.begin_move("u1", ask(vcpus=2))
+    assert node.look()["free"]["VCPU"] == 8
+    if wait == "_REFRESH_S":
+        node.cloud.begin_move("u1", ask(vcpus=2))
+    node.cloud.confirm_move("u1")
+    assert node.look()["free"]["VCPU"] == 14
+
+
+def test_a_domain_claimed_on_the_configured_count_is_charged_once_on_its_card(node, define):
+    node.start(instance_type_extra_specs="gpus:2")
+    start(node.cloud, "u1", gpus=1)
+    node.plug("GPU-a", "17", numa_node=0)
+    node.plug("GPU-b", "2a", numa_node=0)
+    define("u1", 1, buses=["2a"])
+    assert node.amounts("PGPU") == {"n/numa0/gpu-0000:17:00.0": 1, GPU: 0}

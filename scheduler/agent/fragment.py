@@ -9,8 +9,9 @@ from scheduler.model.amounts import ClassName, Quantity
 from scheduler.model.parsing import Name, NameSet, Properties, Text, Value
 from scheduler.model.report import Inventory
 
-#: Each instance's `allocations`, as in its selection.
-Instances = dict[Name, dict[str, dict[ClassName, Quantity]]]
+#: As in a selection.
+Allocations = dict[str, dict[ClassName, Quantity]]
+Instances = dict[Name, Allocations]
 #: The names that lead from the host down to a provider.
 Steps = tuple[str, ...]
 

@@ -3,18 +3,18 @@
 import json
 import socket
 import time
-from collections.abc import Callable
 from typing import Any
 
 from oslo_config import cfg
 
 from scheduler.agent import usage
-from scheduler.agent.fragment import Fragment, Instances
-from scheduler.agent.probe import Node, load_probes
+from scheduler.agent.fragment import Allocations, Fragment, Instances
+from scheduler.agent.probe import Node, Warnings, load_probes
 from scheduler.agent.state import State
 from scheduler.agent.sysfs import Sysfs
 from scheduler.agent.tree import Tree
 from scheduler.agent.watch import Watch
+from scheduler.agent.whereabouts import Whereabouts
 from scheduler.errors import InvalidConfig, InvalidRequest
 from scheduler.model.report import MAX_REPORT_SIZE, Inventory, parse_broadcast
 
@@ -30,6 +30,8 @@ class Machine:
     ) -> None:
         options = conf.agent
         self.name: str = options.host or socket.gethostname()
+        self._timeout: float = options.probe_timeout
+        self._warnings = Warnings()
         self._topology = dict(options.topology)
         self._countable = conf.scheduler.countable_capabilities
         self._capabilities = {**conf.instance_type_extra_specs, **options.instance_type_extra_specs}
@@ -72,12 +74,13 @@ class Machine:
             watch.wait(until)
         return all(watch.outcome is not None for watch in self._watches)
 
-    def describe(
+    def take_stock(
         self,
         given: Instances | None = None,
-        settle: Callable[[str, Instances], Instances] | None = None,
+        whereabouts: Whereabouts | None = None,
+        is_hurried: bool = False,
     ) -> dict[str, Any]:
-        """The report as of the last looks, with the instances that are `given` as well."""
+        """Make the report from the last looks. It logs and saves what is new in them."""
         tree, failures = self._configured(), {}
         listings: list[Instances] = []
         is_listing_whole = True
@@ -103,13 +106,37 @@ class Machine:
         if failures:
             tree.capabilities["failed_probes"] = failures
 
-        found = {uuid: seen for listing in listings for uuid, seen in listing.items()}
-        if settle and any(steps and b.inventory for steps, b in tree.branches.items()):
-            found = settle(self.name, found)
-        instances = found | (given or {})
-        usage.charge(tree, self.name, instances)
+        instances = self._add_instances(tree, listings, given or {}, whereabouts, is_hurried)
+        self._warnings.begin_round()
+        for doubt in tree.doubts:
+            self._warnings.warn(doubt)
         is_listed = is_listing_whole and (listings or given is not None)
-        return self._written(tree) | ({"instances": sorted(instances)} if is_listed else {})
+        return self._written(tree) | ({"instances": instances} if is_listed else {})
+
+    def _add_instances(
+        self,
+        tree: Tree,
+        listings: list[Instances],
+        given: Instances,
+        whereabouts: Whereabouts | None,
+        is_hurried: bool,
+    ) -> list[str]:
+        """Returns the ids to list."""
+        seen: dict[str, list[Allocations]] = {}
+        for listing in given, *listings:
+            for uuid, allocations in listing.items():
+                seen.setdefault(uuid, []).append(allocations)
+        awaited: set[str] = set()
+        if whereabouts:
+            # Allocations that are given are the claim's own.
+            unsure = {u: s for u, s in seen.items() if not any(given.get(u, {}).values())}
+            patience = _GLANCE_S if is_hurried else self._timeout
+            claimed = whereabouts.claimed(self.name, unsure, patience)
+            seen |= {u: [claimed[u], *s] for u, s in unsure.items() if u in claimed}
+            # Listed before its claim is counted, an instance would hide a stranger's use.
+            awaited = unsure.keys() - claimed.keys()
+        usage.add_instances(tree, self.name, seen)
+        return sorted(seen.keys() - awaited)
 
     def _configured(self) -> Tree:
         """A tree with the configured count of each device that no probe answers for."""

@@ -6,15 +6,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+from oslo_log import log
+
 from scheduler.agent.fragment import Fragment
 from scheduler.agent.state import State
 from scheduler.agent.sysfs import Sysfs
 from scheduler.errors import InvalidConfig
 from scheduler.model.parsing import suggest
 
+LOG = log.getLogger(__name__)
+
 
 class ProbeError(Exception):
     """A failure whose message says it all."""
+
+
+class Warnings:
+    """Logs each once, for as long as every round repeats it."""
+
+    def __init__(self) -> None:
+        self._old: set[str] = set()
+        self._new: set[str] = set()
+
+    def begin_round(self) -> None:
+        self._old, self._new = self._new, set()
+
+    def warn(self, message: str) -> None:
+        if message not in self._old and message not in self._new:
+            LOG.warning("%s", message)
+        self._new.add(message)
 
 
 @dataclass(frozen=True)

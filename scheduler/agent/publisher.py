@@ -63,7 +63,7 @@ class Publisher:
         """Run every probe, and send one report now."""
         with self._publishing:
             self._machine.look()
-            self._send(self._describe())
+            self._send(self._machine.take_stock(self._instances, self._whereabouts))
 
     def start(self) -> None:
         """Keep publishing from a thread, through any outage, until `stop`."""
@@ -90,9 +90,6 @@ class Publisher:
         self._machine: Machine = Machine(conf, predecessor)
         self._interval: float = conf.agent.report_interval
 
-    def _describe(self) -> dict[str, Any]:
-        return self._machine.describe(self._instances, self._whereabouts.settle)
-
     def _send(self, report: dict[str, Any]) -> None:
         self._client.update_capabilities(
             report | {"boot_id": self._boot_id, "seq": next(self._seq)}
@@ -104,7 +101,7 @@ class Publisher:
         with self._publishing:
             if not self._machine.glance():
                 return False
-            report = self._describe()
+            report = self._machine.take_stock(self._instances, self._whereabouts, is_hurried=True)
             if report == self._sent and not even_if_none:
                 return False
             self._send(report)

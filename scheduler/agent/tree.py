@@ -32,6 +32,8 @@ class Tree:
         self.root = Branch()
         self.branches: dict[Steps, Branch] = {(): self.root}
         self.capabilities: dict[str, Any] = {}
+        #: What was said of the machine and has no place in it, for the log.
+        self.doubts: list[str] = []
 
     def copy(self) -> "Tree":
         tree = Tree()

@@ -103,7 +103,7 @@ class Agent(_Daemon):
 
         machine = Machine(config.load(args.config_file), read_only=True)
         machine.look()
-        print(json.dumps(machine.describe(), indent=2), file=self.app.stdout)
+        print(json.dumps(machine.take_stock(), indent=2), file=self.app.stdout)
 
     def _send_once(self, args: argparse.Namespace) -> None:
         from scheduler.agent import Publisher

@@ -7,7 +7,7 @@ import psutil
 
 from scheduler.agent.probe import Node, Probe
 from scheduler.agent.sysfs import number
-from scheduler.agent.usage import spread
+from scheduler.agent.usage import apportion
 from scheduler.errors import InvalidConfig
 from scheduler.model.amounts import DISK_GB, MEMORY_MB, VCPU
 from scheduler.model.parsing import parse
@@ -68,7 +68,7 @@ class _MeasuringProbe(Probe):
         stocks = _stocks(resource_class, totals, reserved, ratio)
         # The reserve is there to cover the host's own use, on whichever node that lies.
         over = [stock.total - sizes[name][1] - stock.reserved for name, stock in stocks.items()]
-        uses = spread(max(0, sum(over)), [max(0, amount) for amount in over])
+        uses = apportion(max(0, sum(over)), [max(0, amount) for amount in over])
         providers = {}
         for (name, stock), use in zip(stocks.items(), uses, strict=True):
             if abs(use - self._last_seen.setdefault(name, use)) > _NOTICEABLE * stock.total:
@@ -112,7 +112,7 @@ def _stocks(
         {"total": sum(totals.values()), "reserved": reserved, "allocation_ratio": ratio},
         lambda cause: InvalidConfig(f"the [agent] options make a bad {resource_class}: {cause}"),
     )
-    reserves = spread(reserved, list(totals.values()))
+    reserves = apportion(reserved, list(totals.values()))
     return {
         name: whole.model_copy(update={"total": total, "reserved": reserve})
         for (name, total), reserve in zip(totals.items(), reserves, strict=True)

@@ -55,6 +55,10 @@ def provider_name(address: str) -> str:
     return f"gpu-{address}"
 
 
+def is_card(name: str) -> bool:
+    return name.startswith(provider_name(""))
+
+
 def updated(
     known: Mapping[str, Card],
     seen: Mapping[str, Card],

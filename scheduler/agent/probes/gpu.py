@@ -6,15 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oslo_log import log
-
-from scheduler.agent.probe import Node, Probe, ProbeError
+from scheduler.agent.probe import Node, Probe, ProbeError, Warnings
 from scheduler.agent.probes.cards import FILE, Card, Known, Reading, provider_name, updated
 from scheduler.agent.sysfs import PciDevice, text
 from scheduler.errors import InvalidConfig
 from scheduler.model.amounts import PGPU
-
-LOG = log.getLogger(__name__)
 
 _UNKNOWN_PROCESS = ""
 
@@ -27,11 +23,10 @@ class GpuProbe(Probe):
         #: The cards with lasting faults that are not on disk yet.
         self._unsaved: dict[str, Card] = {}
         self._has_written = False
-        self._warnings: set[str] = set()
-        self._old_warnings: set[str] = set()
+        self._warnings = Warnings()
 
     def look(self) -> Mapping[str, Any]:
-        self._old_warnings, self._warnings = self._warnings, set()
+        self._warnings.begin_round()
         sysfs = self.node.sysfs
         before = sysfs.nvidia_cards()
         readings = self._read(before)
@@ -67,7 +62,9 @@ class GpuProbe(Probe):
         if any(card.address and card.address not in with_vms for card in known):
             raise problem
         if unread := bus.keys() - with_vms:
-            self._warn(f"Cannot read the NVIDIA cards at {', '.join(sorted(unread))}: {problem}")
+            self._warnings.warn(
+                f"Cannot read the NVIDIA cards at {', '.join(sorted(unread))}: {problem}"
+            )
         return {}
 
     def _record(
@@ -80,7 +77,9 @@ class GpuProbe(Probe):
             cards = updated(known | self._unsaved, seen, before, after)
             for uuid, card in cards.items():
                 if card.fault and card.address:
-                    self._warn(f"{provider_name(card.address)} ({uuid}) has failed: {card.fault}")
+                    self._warnings.warn(
+                        f"{provider_name(card.address)} ({uuid}) has failed: {card.fault}"
+                    )
             try:
                 # Written once in any case: a card must not serve where its fault cannot be kept.
                 if cards != known or (cards and not self._has_written):
@@ -88,7 +87,9 @@ class GpuProbe(Probe):
             except InvalidConfig as problem:
                 self._has_written = False
                 self._unsaved = {uuid: card for uuid, card in cards.items() if card.fault}
-                self._warn(f"No GPU is offered, since a restart would forget its faults: {problem}")
+                self._warnings.warn(
+                    f"No GPU is offered, since a restart would forget its faults: {problem}"
+                )
                 return cards, str(problem)
         self._has_written, self._unsaved = True, {}
         return cards, ""
@@ -105,9 +106,9 @@ class GpuProbe(Probe):
 
         def cgroups(uuid: str) -> list[str]:
             if reading is None:
-                return [_UNKNOWN_PROCESS] if device and is_for_vms and device.is_enabled else []
+                return []
             if (pids := reading.pids.get(uuid, [])) is None:
-                self._warn(f"{name} will not list its processes, so it counts as used")
+                self._warnings.warn(f"{name} will not list its processes, so it counts as used")
                 return [_UNKNOWN_PROCESS]
             return [self._cgroup(pid) for pid in pids]
 
@@ -116,7 +117,9 @@ class GpuProbe(Probe):
         if card.slices is None or is_for_vms:
             step = 0.001 if self.node.options.gpu_shares and not is_for_vms else 1
             stock = {PGPU: {"total": 1, "step_size": step}}
-            return provider | {"inventory": stock, "cgroups": cgroups(uuid)}
+            # Only one VM can hold it open, so that is no stranger beside the card's holder.
+            used = {PGPU: 1} if device and is_for_vms and device.is_enabled else {}
+            return provider | {"inventory": stock, "used": used, "cgroups": cgroups(uuid)}
         slices = [
             {
                 "name": part.name,
@@ -131,11 +134,6 @@ class GpuProbe(Probe):
         """Under cgroup v1 a process has several, which are joined."""
         lines = text(Path(self.node.options.proc_root, str(pid), "cgroup")).splitlines()
         return "".join(line.split(":", 2)[-1] for line in lines)
-
-    def _warn(self, message: str) -> None:
-        if message not in self._old_warnings | self._warnings:
-            LOG.warning("%s", message)
-        self._warnings.add(message)
 
 
 def _capabilities(cards: Mapping[str, Card]) -> dict[str, Any]:
