@@ -332,3 +332,13 @@ def test_a_gpu_on_no_card_in_particular_is_not_put_on_a_failed_one(node):
     node.start()
     node.agent.set_instances({"old": {"n": {"PGPU": 1}}})
     assert node.amounts("PGPU") == {A: 0, B: 0}
+
+
+def test_a_reload_keeps_a_fault_that_could_not_be_saved(node):
+    node.state.write_text("a file is in the folder's place")
+    card = node.plug("GPU-a", "17", ecc_errors=1)
+    node.start()
+    card.ecc_errors = 0
+    node.agent.reload()
+    node.state.unlink()
+    assert node.look()["faults"] == {A: "uncorrected ECC errors: 1"}

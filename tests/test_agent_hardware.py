@@ -111,3 +111,13 @@ def test_a_link_that_goes_down_is_a_fault_until_it_is_back(node, restarts):
     assert node.amounts(EGRESS, "capacity") == {"n/nic-eth0": 10_000_000}
     node.nic("eth0", 1000)
     assert node.amounts(EGRESS) == {"n/nic-eth0": 1_000_000}
+
+
+def test_a_failed_cpu_probe_takes_out_only_the_cpus_of_its_numa_nodes(node):
+    node.two_sockets()
+    node.plug("GPU-a", "17", numa_node=0)
+    node.start(reserved_cpus=10)
+    node.write("sys/devices/system/cpu", online="0-7")
+    host = node.look()
+    assert list(host["capabilities"]["failed_probes"]) == ["cpu"]
+    assert [host["free"][name] for name in ("VCPU", "MEMORY_MB", "PGPU")] == [0, 131072, 1]

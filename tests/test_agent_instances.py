@@ -258,3 +258,13 @@ def test_a_domain_claimed_on_the_configured_count_is_charged_once_on_its_card(no
     node.plug("GPU-b", "2a", numa_node=0)
     define("u1", 1, buses=["2a"])
     assert node.amounts("PGPU") == {"n/numa0/gpu-0000:17:00.0": 1, GPU: 0}
+
+
+def test_one_source_alone_is_no_list_while_another_fails(node, define):
+    node.start(instances_dir=str(node.write("instances")))
+    start(node.cloud, "ours")
+    (node.folder / "libvirt/domains").rmdir()
+    node.look()
+    node.cloud.advance(400)
+    node.look()
+    assert node.cloud.list_claims(orphans=True) == []

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -161,3 +162,49 @@ def test_a_probe_that_cannot_be_loaded_is_refused_at_the_start(node, install, op
     install("class Stranger: pass", "Stranger")
     with pytest.raises(errors.InvalidConfig, match=cause):
         node.start(**options)
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_failed_script_holds_back_its_own_when_another_is_put_before_it(node, say, reloads):
+    node.options |= {"instance_type_extra_specs": "gpus:2"}
+    scripts = [say({"used": {"PGPU": 2}}, "busy")]
+    node.start(script=scripts)
+    say("", "busy")
+    scripts.insert(0, say({"capabilities": {"celsius": 1}}, "new"))
+    if reloads:
+        node.agent.reload()
+    host = node.look() if reloads else node.start(script=scripts)
+    assert (host["free"]["PGPU"], host["capabilities"]["celsius"]) == (0, 1)
+
+
+def test_a_script_may_give_use_for_a_probe_that_comes_after_it(node, say):
+    node.plug("GPU-a", "17")
+    script = say({"children": [{"name": "gpu-0000:17:00.0", "used": {"PGPU": 1}}]})
+    host = node.start(script=[script], probes="script, gpu")
+    assert host["free"] == {"PGPU": 0}
+    assert "failed_probes" not in host["capabilities"]
+
+
+def test_a_scripts_fault_finds_its_card_on_any_numa_node_or_is_logged(node, say, caplog):
+    node.two_sockets()
+    node.plug("GPU-a", "17", numa_node=0)
+    hot = [{"name": name, "fault": "too hot"} for name in ("gpu-0000:17:00.0", "gpu7")]
+    host = node.start(script=[say({"children": hot})])
+    assert host["faults"] == {"n/numa0/gpu-0000:17:00.0": "too hot"}
+    assert "gpu7 has a fault, but no inventory" in caplog.text
+
+
+def test_an_answer_that_comes_too_late_is_not_believed(node, install):
+    code = "import threading, scheduler.agent\ngates = threading.Semaphore(0)\n"
+    code += "class Late(scheduler.agent.Probe):\n"
+    code += "    def look(self): return gates.acquire(timeout=60) and {'inventory': {'FPGA': 1}}"
+    install(code, "Late")
+    node.start(probes="site", probe_timeout=0.05, probe_interval=3600, report_interval=0.05)
+    (look,) = (thread for thread in threading.enumerate() if thread.name == "probe site")
+    sys.modules["site_probes"].gates.release()
+    look.join()
+    reports = []
+    node.cloud.update_capabilities = reports.append
+    with node.agent:
+        wait_until(lambda: reports)
+    assert reports[0]["capabilities"] == {"failed_probes": {"site": "no answer in 0.05 s"}}

@@ -3,6 +3,7 @@
 import json
 import socket
 import time
+from collections.abc import Collection
 from typing import Any
 
 from oslo_config import cfg
@@ -13,7 +14,7 @@ from scheduler.agent.probe import Node, Warnings, load_probes
 from scheduler.agent.state import State
 from scheduler.agent.sysfs import Sysfs
 from scheduler.agent.tree import Tree
-from scheduler.agent.watch import Watch
+from scheduler.agent.watch import Watch, cause_of
 from scheduler.agent.whereabouts import Whereabouts
 from scheduler.errors import InvalidConfig, InvalidRequest
 from scheduler.model.report import MAX_REPORT_SIZE, Inventory, parse_broadcast
@@ -46,14 +47,14 @@ class Machine:
             self._capabilities["supported_instances"] = triples
         self._watches: list[Watch] = []
         try:
-            parse_broadcast(self._written(self._configured()), self._countable)
+            parse_broadcast(self._written(self._configured(failed=())), self._countable)
         except InvalidRequest as problem:
             raise InvalidConfig(f"the [agent] options make a bad {problem}") from None
 
         state = State(options.state_dir, read_only)
         node = Node(self.name, options, Sysfs(options.sysfs_root), state)
-        earlier = {watch.name: watch for watch in predecessor._watches} if predecessor else {}
-        self._watches = [Watch(name, probe, earlier.get(name)) for name, probe in load_probes(node)]
+        earlier = predecessor._watches if predecessor else []
+        self._watches = [Watch(kind, probe, earlier) for kind, probe in load_probes(node)]
         # Only a look can tell that an option does not suit the hardware.
         cheap = [watch for watch in self._watches if watch.probe.is_cheap]
         _look_afresh(cheap)
@@ -81,30 +82,23 @@ class Machine:
         is_hurried: bool = False,
     ) -> dict[str, Any]:
         """Make the report from the last looks. It logs and saves what is new in them."""
-        tree, failures = self._configured(), {}
+        tree, failed = self._assembled()
         listings: list[Instances] = []
         is_listing_whole = True
         for watch in self._watches:
-            problem = watch.outcome
-            if isinstance(fragment := watch.outcome, Fragment):
-                try:
-                    tree = self._with(tree, fragment)
-                except (InvalidRequest, ValueError) as refusal:
-                    problem = refusal
-                else:
-                    watch.note_success(fragment)
-                    listings += [] if fragment.instances is None else [fragment.instances]
-                    continue
-            assert isinstance(problem, BaseException)
-            failures[watch.name] = watch.note_failure(problem)
-            why = f"the probe {watch.name} failed: {failures[watch.name]}"
-            tree.add_failed(watch.probe.last, why)
+            if watch not in failed:
+                fragment = watch.fragment
+                watch.note_success(fragment)
+                listings += [] if fragment.instances is None else [fragment.instances]
+                continue
+            watch.note_failure(failed[watch])
             if watch.probe.lists_instances or watch.probe.last.instances is not None:
                 # An unseen instance may hold anything. And an old or partial list would confirm
                 # or orphan the wrong claims, where no list does neither.
-                tree.root.fault, is_listing_whole = why, False
-        if failures:
-            tree.capabilities["failed_probes"] = failures
+                tree.root.fault, is_listing_whole = _why(watch, failed[watch]), False
+        if failed:
+            tree.capabilities["failed_probes"] = {w.name: cause for w, cause in failed.items()}
+        tree.forward_faults()
 
         instances = self._add_instances(tree, listings, given or {}, whereabouts, is_hurried)
         self._warnings.begin_round()
@@ -138,35 +132,58 @@ class Machine:
         usage.add_instances(tree, self.name, seen)
         return sorted(seen.keys() - awaited)
 
-    def _configured(self) -> Tree:
+    def _assembled(self) -> tuple[Tree, dict[Watch, str]]:
+        """What the probes found, and why each of the others failed, whatever their order."""
+        failed = {
+            watch: cause_of(watch.outcome)
+            for watch in self._watches
+            if isinstance(watch.outcome, BaseException)
+        }
+        while True:
+            tree = self._configured(failed)
+            sound = [watch for watch in self._watches if watch not in failed]
+            try:
+                for suspect in sound:
+                    tree.add(suspect.fragment)
+                    self._check(tree, suspect.fragment)
+                for watch, cause in failed.items():
+                    tree.add_failed(watch.probe.last, _why(watch, cause))
+                for suspect in sound:
+                    tree.add_use(suspect.fragment)
+            except (InvalidRequest, ValueError) as refusal:
+                failed[suspect] = cause_of(refusal)
+            else:
+                return tree, failed
+
+    def _configured(self, failed: Collection[Watch]) -> Tree:
         """A tree with the configured count of each device that no probe answers for."""
         probed: set[str | None] = set()
         for watch in self._watches:
-            fresh = watch.outcome if isinstance(watch.outcome, Fragment) else None
-            if fresh is None or fresh.children:
+            fragment = watch.probe.last if watch in failed else watch.fragment
+            if watch in failed or fragment.children:
                 probed.add(watch.probe.device_class)
-            for fragment in filter(None, (fresh, watch.probe.last)):
-                probed.update(name for _, part in fragment.walk() for name in part.inventory)
+            probed.update(name for _, part in fragment.walk() for name in part.inventory)
         tree = Tree()
         for resource_class, total in self._devices.items():
             if resource_class not in probed:
                 tree.root.inventory[resource_class] = Inventory.model_construct(total=total)
         return tree
 
-    def _with(self, tree: Tree, fragment: Fragment) -> Tree:
-        """A larger tree, unless the scheduler would refuse the whole report for it."""
-        larger = tree.copy()
-        larger.add(fragment)
-        report = self._written(larger)
-        # The other half is for what is added later, such as failed probes' providers.
-        if len(json.dumps([report, *(fragment.instances or ())])) > MAX_REPORT_SIZE // 2:
+    def _check(self, tree: Tree, newest: Fragment) -> None:
+        """Raises if the scheduler would refuse the whole report."""
+        report = self._written(tree)
+        # The other half is for what is added later, such as use and failed probes' providers.
+        if len(json.dumps([report, *(newest.instances or ())])) > MAX_REPORT_SIZE // 2:
             raise ValueError("makes the report too large")
         parse_broadcast(report, self._countable)
-        return larger
 
     def _written(self, tree: Tree) -> dict[str, Any]:
         report = {"name": self.name, "topology": dict(self._topology)} | tree.written()
         return report | {"capabilities": tree.capabilities | self._capabilities}
+
+
+def _why(watch: Watch, cause: str) -> str:
+    return f"the probe {watch.name} failed: {cause}"
 
 
 def _look_afresh(watches: list[Watch]) -> None:

@@ -57,6 +57,8 @@ class Probe(abc.ABC):
     device_class: ClassVar[str | None] = None
     #: Tells it from others of its kind.
     label = ""
+    #: Tells it from them across a restart, if its label may by then be another's.
+    identity = ""
     #: The providers that it last reported, even if that was before a restart.
     last = Fragment()
 
@@ -68,13 +70,17 @@ class Probe(abc.ABC):
         """The probes of this kind that the options call for."""
         return [cls(node)]
 
+    def take_over(self, predecessor: Self) -> None:
+        """Keep what must outlast a reload."""
+        self.last = predecessor.last
+
     @abc.abstractmethod
     def look(self) -> Mapping[str, Any]:
         """A fragment of a report. If it cannot tell, it raises."""
 
 
 def load_probes(node: Node) -> Iterator[tuple[str, Probe]]:
-    """Each with its name, in the order of `[agent] probes`."""
+    """Each with its kind, in the order of `[agent] probes`."""
     installed = importlib.metadata.entry_points(group="scheduler.probes")
     for kind in dict.fromkeys(node.options.probes):
         if kind not in installed.names:
@@ -90,4 +96,4 @@ def load_probes(node: Node) -> Iterator[tuple[str, Probe]]:
         except Exception as problem:
             raise InvalidConfig(f"[agent] probes: {kind}: {problem}") from None
         for probe in probes:
-            yield f"{kind} {probe.label}".strip(), probe
+            yield kind, probe

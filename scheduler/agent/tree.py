@@ -1,6 +1,5 @@
 """Joins the probes' fragments into one tree of providers."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,9 +22,6 @@ class Branch:
         """Whoever sees use sees all of it, so two sightings do not add up."""
         self.used[resource_class] = max(amount, self.used.get(resource_class, 0))
 
-    def copy(self) -> "Branch":
-        return Branch(**{name: copy.copy(value) for name, value in vars(self).items()})
-
 
 class Tree:
     def __init__(self) -> None:
@@ -35,28 +31,29 @@ class Tree:
         #: What was said of the machine and has no place in it, for the log.
         self.doubts: list[str] = []
 
-    def copy(self) -> "Tree":
-        tree = Tree()
-        tree.branches = {steps: branch.copy() for steps, branch in self.branches.items()}
-        tree.root, tree.capabilities = tree.branches[()], dict(self.capabilities)
-        return tree
-
     def holding(self, resource_class: str) -> Iterator[tuple[Steps, Branch]]:
         return ((s, b) for s, b in self.branches.items() if resource_class in b.inventory)
 
     def add(self, fragment: Fragment) -> None:
-        """Providers of the same path are one. Raises ValueError if two give it the same class."""
+        """All but its use. Raises ValueError if two give a provider the same class."""
         self.capabilities |= fragment.capabilities
         for steps, part in fragment.walk():
             branch = self.branches.setdefault(steps, Branch())
             if twice := part.inventory.keys() & branch.inventory.keys():
-                raise ValueError(f"{'/'.join(steps) or 'the host'} already has {min(twice)}")
+                raise ValueError(f"{_named(steps)} already has {min(twice)}")
             branch.inventory |= part.inventory
-            for resource_class, amount in part.used.items():
-                branch.use(resource_class, thousandths(amount))
             branch.traits.update(part.traits)
             branch.cgroups += part.cgroups
             branch.fault = branch.fault or part.fault
+
+    def add_use(self, fragment: Fragment) -> None:
+        """Once all inventory is there. Raises ValueError for use of what is not."""
+        for steps, part in fragment.walk():
+            branch = self.branches[steps]
+            for name, amount in part.used.items():
+                if amount and name not in branch.inventory:
+                    raise ValueError(f"used.{name}: {_named(steps)} has no such inventory")
+                branch.use(name, thousandths(amount))
 
     def add_failed(self, outline: Fragment, why: str) -> None:
         """Keep what a failed probe last reported, in such a way that none of it is free."""
@@ -71,6 +68,22 @@ class Tree:
                 for name in (part.inventory.keys() | part.used.keys()) & branch.inventory.keys():
                     stock = branch.inventory[name]
                     branch.inventory[name] = stock.model_copy(update={"reserved": stock.total})
+
+    def forward_faults(self) -> None:
+        """A fault with no inventory under it is meant for a namesake, as on another NUMA node."""
+        stocked = {
+            steps[:depth]
+            for steps, branch in self.branches.items()
+            if branch.inventory
+            for depth in range(1, len(steps) + 1)
+        }
+        for steps, branch in self.branches.items():
+            if steps and branch.fault and steps not in stocked:
+                namesakes = [self.branches[other] for other in stocked if other[-1] == steps[-1]]
+                for namesake in namesakes:
+                    namesake.fault = namesake.fault or branch.fault
+                if not namesakes:
+                    self.doubts.append(f"{_named(steps)} has a fault, but no inventory to take out")
 
     def written(self) -> dict[str, Any]:
         """As in a report."""
@@ -90,3 +103,7 @@ class Tree:
                 entries[steps] = {"name": steps[-1]} | entries[steps]
                 entries[steps[:-1]].setdefault("children", []).append(entries[steps])
         return {"capabilities": self.capabilities, "inventory": {}, "used": {}} | entries[()]
+
+
+def _named(steps: Steps) -> str:
+    return "/".join(steps) or "the host"

@@ -41,23 +41,30 @@ class _Look(threading.Thread):
 
 
 class Watch:
-    def __init__(self, name: str, probe: Probe, predecessor: "Watch | None") -> None:
-        self.name, self.probe = name, probe
+    def __init__(self, kind: str, probe: Probe, earlier: "list[Watch]") -> None:
+        """`earlier` are the watches from before a reload."""
+        self.name, self.probe = f"{kind} {probe.label}".strip(), probe
         #: Of the latest look that has ended, or is overdue.
         self.outcome: Fragment | BaseException | None = None
         self._look: _Look | None = None
         self._due = 0.0
         self._failure = ""
-        self._file = f"last-{name}"
-        if predecessor:
-            probe.last = predecessor.probe.last
+        self._file = f"last-{kind} {probe.identity or probe.label}".strip()
+        if predecessor := next((watch for watch in earlier if watch._file == self._file), None):
+            probe.take_over(predecessor.probe)
             if predecessor._look and predecessor._look.is_alive():
                 self._look = predecessor._look
         else:
             try:
                 probe.last = probe.node.state.read(self._file, Fragment)
             except InvalidConfig as problem:
-                LOG.warning("What the probe %s last reported is lost: %s", name, problem)
+                LOG.warning("What the probe %s last reported is lost: %s", self.name, problem)
+
+    @property
+    def fragment(self) -> Fragment:
+        """For when the latest look has worked."""
+        assert isinstance(self.outcome, Fragment)
+        return self.outcome
 
     def start(self, even_if_early: bool) -> None:
         """Begin a look if one is due, but never while another is under way."""
@@ -87,12 +94,14 @@ class Watch:
             except InvalidConfig as problem:
                 LOG.info("A restart will forget what the probe %s found: %s", self.name, problem)
 
-    def note_failure(self, problem: BaseException) -> str:
-        """Log it, if it is news, and put it in words that fit in a report."""
-        is_plain = isinstance(problem, ProbeError | SchedulerError | OSError | ValueError)
-        cause = str(problem) if is_plain else f"{type(problem).__name__}: {problem}"
-        cause = " ".join(cause.encode(errors="replace").decode().split())[:_LONGEST_CAUSE]
+    def note_failure(self, cause: str) -> None:
         if cause != self._failure:
             LOG.warning("The probe %s failed: %s", self.name, cause)
         self._failure = cause
-        return cause
+
+
+def cause_of(problem: BaseException) -> str:
+    """In words that fit in a report."""
+    is_plain = isinstance(problem, ProbeError | SchedulerError | OSError | ValueError)
+    cause = str(problem) if is_plain else f"{type(problem).__name__}: {problem}"
+    return " ".join(cause.encode(errors="replace").decode().split())[:_LONGEST_CAUSE]

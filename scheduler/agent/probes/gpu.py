@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from scheduler.agent.probe import Node, Probe, ProbeError, Warnings
 from scheduler.agent.probes.cards import FILE, Card, Known, Reading, provider_name, updated
@@ -24,6 +24,10 @@ class GpuProbe(Probe):
         self._unsaved: dict[str, Card] = {}
         self._has_written = False
         self._warnings = Warnings()
+
+    def take_over(self, predecessor: Self) -> None:
+        super().take_over(predecessor)
+        self._unsaved = predecessor._unsaved
 
     def look(self) -> Mapping[str, Any]:
         self._warnings.begin_round()
@@ -86,12 +90,13 @@ class GpuProbe(Probe):
                     state.write(FILE, Known(cards=cards))
             except InvalidConfig as problem:
                 self._has_written = False
-                self._unsaved = {uuid: card for uuid, card in cards.items() if card.fault}
+                self._unsaved |= {uuid: card for uuid, card in cards.items() if card.fault}
                 self._warnings.warn(
                     f"No GPU is offered, since a restart would forget its faults: {problem}"
                 )
                 return cards, str(problem)
-        self._has_written, self._unsaved = True, {}
+        self._has_written = True
+        self._unsaved.clear()
         return cards, ""
 
     def _provider(

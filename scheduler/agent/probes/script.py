@@ -1,5 +1,6 @@
 """The operator's own commands, each of which prints a fragment of a report as JSON."""
 
+import hashlib
 import json
 import shlex
 from collections import Counter
@@ -16,6 +17,7 @@ class ScriptProbe(Probe):
     def __init__(self, node: Node, command: list[str], label: str) -> None:
         super().__init__(node)
         self._command, self.label = command, label
+        self.identity = hashlib.sha256(json.dumps(command).encode()).hexdigest()[:16]
 
     @classmethod
     def configured(cls, node: Node) -> Sequence[Self]:
