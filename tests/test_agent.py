@@ -16,13 +16,12 @@ GB = 2**30
 class Tap:
     """Stands in for a client, and keeps what is published."""
 
-    def __init__(self, outages=0):
-        self.reports, self.outages = [], outages
+    def __init__(self, failures=()):
+        self.reports, self.failures = [], list(failures)
 
     def update_capabilities(self, report):
-        if self.outages:
-            self.outages -= 1
-            raise errors.Unavailable("the broker is down")
+        if self.failures:
+            raise self.failures.pop()
         self.reports.append(report)
 
 
@@ -112,8 +111,8 @@ def test_a_change_is_published_without_waiting_for_the_interval(memory, monkeypa
     assert [report["seq"] for report in tap.reports] == [1, 2, 3]
 
 
-def test_it_goes_on_through_an_outage_and_repeats_itself_under_one_boot_id():
-    tap = Tap(outages=1)
+def test_it_goes_on_through_any_failure_and_repeats_itself_under_one_boot_id():
+    tap = Tap([errors.Unavailable("the broker is down"), RuntimeError("unforeseen")])
     with Publisher(tap, report_interval=0.05):
         wait_until(lambda: len(tap.reports) >= 3)
     assert len({report["boot_id"] for report in tap.reports}) == 1

@@ -118,11 +118,12 @@ class Publisher:
                     due = time.monotonic() + min(wait, self._interval) * random.uniform(0.75, 1)
                     wait = min(2 * wait, self._interval)
                 pause = min(_LOOK_EVERY_S, max(_LEAST_PAUSE_S, due - time.monotonic()))
-            except (SchedulerError, OSError) as problem:
-                failure = str(problem)
+            except Exception as problem:  # nobody watches this thread, so it must not end
+                failure = problem
                 due, wait = 0.0, _FIRST_WAIT_S
                 pause = min(_RETRY_S, self._interval) * random.uniform(0.5, 1)
             if failure:
-                LOG.warning("Cannot report, retrying: %s", failure)
+                defect = None if isinstance(failure, SchedulerError | OSError) else failure
+                LOG.warning("Cannot report, retrying: %s", failure, exc_info=defect)
             self._wake.wait(pause)
             self._wake.clear()
