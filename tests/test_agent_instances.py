@@ -268,3 +268,13 @@ def test_one_source_alone_is_no_list_while_another_fails(node, define):
     node.cloud.advance(400)
     node.look()
     assert node.cloud.list_claims(orphans=True) == []
+
+
+def test_a_virsh_that_hangs_is_not_run_again_within_the_look(node, define):
+    define("vm", 1)
+    node.write("libvirt", virsh=VIRSH.replace('cat "$1"', "echo >> ../runs; sleep 60"))
+    assert "no answer" in node.start(probe_timeout=0.3)["faults"]["n"]
+    for thread in threading.enumerate():
+        if thread.name == "probe libvirt":
+            thread.join()
+    assert (node.folder / "libvirt/runs").read_text() == "\n"

@@ -15,6 +15,10 @@ from scheduler.agent.probe import ProbeError
 _MOST_BYTES = 2**24
 
 
+class CommandFailed(ProbeError):
+    """It ended by itself, with a status other than 0."""
+
+
 def output_of(command: Sequence[str], timeout: float) -> bytes:
     deadline = time.monotonic() + timeout
     pipe = subprocess.PIPE
@@ -33,7 +37,7 @@ def output_of(command: Sequence[str], timeout: float) -> bytes:
             atexit.unregister(kill)
     if status:
         last_words = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ProbeError(f"exit status {status}: {last_words}".removesuffix(": "))
+        raise CommandFailed(f"exit status {status}: {last_words}".removesuffix(": "))
     return output
 
 

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import tenacity
 
-from scheduler.agent.command import output_of
+from scheduler.agent.command import CommandFailed, output_of
 from scheduler.agent.probe import Node, Probe, ProbeError
 from scheduler.agent.probes.cards import provider_name
 from scheduler.model.amounts import MEMORY_MB, PGPU, VCPU
@@ -37,7 +37,7 @@ class LibvirtProbe(Probe):
         try:
             # One call for all. Its status is only that of the last, so they are counted.
             text = self._virsh("; ".join(f"dumpxml {uuid}" for uuid in uuids)) if uuids else b""
-        except ProbeError as problem:
+        except CommandFailed as problem:
             raise _DomainLeft(str(problem)) from None
         domains = ElementTree.fromstring(b"<domains>%s</domains>" % text)
         instances = {domain.findtext("uuid"): self._allocations(domain) for domain in domains}
