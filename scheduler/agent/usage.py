@@ -13,6 +13,8 @@ from scheduler.model.amounts import MEMORY_MB, ONE, thousandths
 Sightings = Mapping[str, Sequence[Allocations]]
 #: Thousandths of a class, by provider.
 _Amounts = Counter[Steps]
+# Any prefix at all would let `user-1000.slice` pass for the instance 1000.
+_RUNTIMES = r"(docker|libpod|crio|cri-containerd|machine)-|systemd-nspawn@|lxc\.payload\.|pod"
 
 
 def add_instances(tree: Tree, host: str, instances: Sightings) -> None:
@@ -126,6 +128,10 @@ def _discount_stray_pages(tree: Tree, allocated: _Amounts) -> None:
 
 
 def _is_of(cgroup: str, uuid: str) -> bool:
-    """Whether a step of the path ends in the id, as systemd, Docker or Kubernetes write it."""
-    path, name = (re.sub(r"_|\\x2d", "-", text) for text in (cgroup, uuid))
-    return bool(re.search(rf"([/.@-]|pod){re.escape(name)}(\.(scope|service|slice))?(/|$)", path))
+    """Whether a step of the path is the id, bare or as a known runtime writes it."""
+    name, pod = re.escape(uuid), re.escape(uuid.replace("-", "_"))
+    step = (
+        rf"({_RUNTIMES})?{name}(\.scope|\.service)?"
+        rf"|kubepods(-burstable|-besteffort)?-pod{pod}\.slice"
+    )
+    return any(re.fullmatch(step, part) for part in cgroup.replace(r"\x2d", "-").split("/"))
