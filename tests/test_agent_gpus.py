@@ -1,6 +1,9 @@
 """The GPU probe, on a stand-in for NVML."""
 
+import fcntl
 import json
+import os
+import shutil
 import sys
 import threading
 
@@ -8,6 +11,7 @@ import pynvml
 import pytest
 
 from scheduler import errors
+from scheduler.agent.state import State
 from scheduler.cli.app import main
 from tests.support.nvml import Slice
 from tests.support.shapes import ask, passing, refusal, select, start
@@ -86,6 +90,7 @@ def test_scenario_17_one_of_eight_cards_is_lost(node, capsys):
         ({"remapping": (0, 9, 0, 1)}, "remapping a row of its memory failed"),
         ({"errors": {}}, "needs a reset, to retire a page of its memory"),
         ({"errors": {"Name": pynvml.NVML_ERROR_GPU_IS_LOST}}, "lost: GPU is lost"),
+        ({"errors": {"Ecc": pynvml.NVML_ERROR_RESET_REQUIRED}}, "lost: GPU requires restart"),
         ({"errors": {"Handle": pynvml.NVML_ERROR_UNKNOWN}}, "lost: the driver no longer sees it"),
     ],
 )
@@ -143,7 +148,7 @@ def test_a_card_goes_to_a_vm_and_back_without_being_lost(node):
     assert node.amounts("PGPU") == {A: 1}
     node.nvml.on_init = lambda: pynvml.NVML_SUCCESS
     node.pci(card.address, "nvidia")
-    assert node.amounts("PGPU") == {A: 0}
+    assert [node.amounts("PGPU") for _ in range(3)] == [{A: 0}] * 3
     node.nvml.cards.append(card)
     assert node.amounts("PGPU") == {A: 1}
 
@@ -151,6 +156,8 @@ def test_a_card_goes_to_a_vm_and_back_without_being_lost(node):
 def test_a_card_that_only_vms_have_ever_had_is_found(node):
     node.pci("0000:17:00.0", "vfio-pci", enable=0)
     node.pci("0000:17:00.1", "vfio-pci", kind="0x040300")
+    node.pci("0000:17:00.4", "vfio-pci", enable=0)
+    node.write("sys/bus/pci/devices/0000:17:00.4/physfn")
     node.start(**CONFIGURED)
     assert node.amounts("PGPU") == {A: 1}
     node.plug("GPU-a", "17")
@@ -218,10 +225,10 @@ def test_when_nvml_fails_the_cards_stay_faulted_across_a_restart_until_it_works(
     node.start(**CONFIGURED)
     node.nvml.on_init = lambda: pynvml.NVML_ERROR_DRIVER_NOT_LOADED
     for host in node.look(), node.start(**CONFIGURED):
-        assert host["faults"] == {A: "the probe gpu failed: NVML: Driver Not Loaded"}
+        assert host["faults"] == {A: "cannot be read: NVML: Driver Not Loaded"}
         assert host["free"]["PGPU"] == 0 < host["free"]["VCPU"]
     (node.state / "last-gpu.json").write_text("{")
-    assert "PGPU" not in node.start(**CONFIGURED)["free"]
+    assert node.start(**CONFIGURED)["free"]["PGPU"] == 0
     node.nvml.on_init = lambda: pynvml.NVML_SUCCESS
     assert node.amounts("PGPU") == {A: 1}
 
@@ -256,6 +263,8 @@ def test_a_damaged_state_file_clears_no_fault(node, capsys):
     node.start()
     (node.state / "gpus.json").write_text('{"cards": 7}')
     assert "gpus.json is damaged; mend or remove it" in node.start()["faults"][A]
+    (node.state / "last-gpu.json").write_text("{")
+    assert "PGPU" not in node.start(**CONFIGURED)["free"]
     assert agent(node, "--clear-fault", A) == 1
     assert "cards: must be a mapping" in capsys.readouterr().err
 
@@ -346,3 +355,132 @@ def test_a_reload_keeps_a_fault_that_could_not_be_saved(node):
     node.agent.reload()
     node.state.unlink()
     assert node.look()["faults"] == {A: "uncorrected ECC errors: 1"}
+
+
+def test_on_a_passthrough_host_one_lost_card_is_remembered_and_the_rest_serve(node):
+    node.nvml.on_init = lambda: pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+    node.pci("0000:17:00.0", "vfio-pci", enable=0)
+    node.pci("0000:2a:00.0", "vfio-pci", enable=0)
+    node.start()
+    shutil.rmtree(node.folder / "sys/bus/pci/devices/0000:17:00.0")
+    assert node.amounts("PGPU") == {A: 0, B: 1}
+    node.pci("0000:17:00.0", "vfio-pci", enable=0)
+    assert node.start()["faults"] == {A: "lost: it is no longer on the bus"}
+
+
+def test_a_card_under_vfio_in_a_lost_ones_slot_is_cleared_as_an_unknown_one(node):
+    card = node.plug("GPU-a", "17")
+    node.start()
+    node.unplug(card)
+    node.look()
+    node.pci(card.address, "vfio-pci", enable=0)
+    assert node.amounts("PGPU") == {A: 0}
+    agent(node, "--clear-fault", A)
+    host = node.look()
+    assert (host["free"]["PGPU"], host["capabilities"]["gpu_uuids"]) == (1, {})
+
+
+@pytest.mark.parametrize("status", [pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_GPU_IS_LOST])
+def test_a_card_that_never_opened_is_shown_and_not_offered(node, caplog, status):
+    card = node.plug("GPU-a", "17", errors={"Handle": status})
+    assert list(node.start(**CONFIGURED)["faults"]) == [A]
+    assert node.amounts("PGPU") == {A: 0}
+    assert "Cannot read the NVIDIA cards at 0000:17:00.0" in caplog.text
+    well = node.plug("GPU-b", "2a")
+    assert node.look()["capabilities"]["gpu_model"] == well.model
+    card.errors = well.errors
+    assert node.amounts("PGPU") == {A: 1, B: 1}
+
+
+def test_without_nvml_the_configured_count_outlasts_passthrough(node):
+    node.nvml.on_init = lambda: pynvml.NVML_ERROR_LIBRARY_NOT_FOUND
+    node.pci("0000:17:00.0", "nvidia")
+    node.pci("0000:2a:00.0", "nvidia")
+    node.start(**CONFIGURED)
+    for bus, driver, free in [
+        ("17", "vfio-pci", 1),
+        ("2a", "vfio-pci", 0),
+        ("17", "nvidia", 1),
+        ("2a", "nvidia", 2),
+    ]:
+        node.pci(f"0000:{bus}:00.0", driver)
+        assert node.look()["free"]["PGPU"] == free
+
+
+@pytest.mark.parametrize("call", ["Handle", "UUID", "PciInfo"])
+def test_a_passing_error_makes_no_lasting_fault(node, call):
+    card = node.plug("GPU-a", "17")
+    node.start()
+    card.errors[call] = pynvml.NVML_ERROR_TIMEOUT
+    assert node.look()["faults"] == {A: "cannot be read: NVML: Timeout"}
+    del card.errors[call]
+    assert node.start()["faults"] == {}
+
+
+def test_the_configured_count_does_not_stand_in_for_a_card_that_was_removed(node):
+    card = node.plug("GPU-a", "17")
+    node.start(**CONFIGURED)
+    node.unplug(card)
+    node.look()
+    agent(node, "--clear-fault", A)
+    for host in node.look(), node.look(), node.start(**CONFIGURED):
+        assert host["free"]["PGPU"] == 0
+
+
+def test_a_process_that_exits_during_a_look_is_no_stranger(node, monkeypatch):
+    card = node.plug("GPU-a", "17", pids=[9])
+
+    def exit_once_listed(device, count, out):
+        card.pids.clear()
+
+    monkeypatch.setattr(node.nvml, "graphics_processes", exit_once_listed)
+    assert node.start()["free"]["PGPU"] == 1
+
+
+def test_graphics_an_old_driver_and_an_odd_cgroup_name_each_take_only_their_card(node):
+    node.plug("GPU-a", "17", graphics_pids=[9])
+    (node.write("proc/9") / "cgroup").write_bytes(b"0::/caf\xe9\n")
+    old = node.plug("GPU-b", "2a")
+    old.errors["Processes_v3"] = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
+    assert node.start()["faults"] == {}
+    assert node.amounts("PGPU") == {A: 0, B: 1}
+    old.pids.append(10)
+    assert node.amounts("PGPU") == {A: 0, B: 0}
+
+
+def test_compute_instances_are_offered_even_if_their_card_withholds_its_memory(node):
+    slices = [Slice(f"MIG-{n}", "1c.3g.40gb", 1, compute_instance=n) for n in range(2)]
+    node.plug("GPU-a", "17", slices=slices).errors["Memory"] = pynvml.NVML_ERROR_NO_PERMISSION
+    node.start()
+    offered = {f"{A}/mig-0000:17:00.0-1-{n}": 1 for n in range(2)}
+    assert node.amounts("CUSTOM_MIG_1C_3G_40GB") == offered
+
+
+def test_a_known_card_is_not_offered_once_its_state_cannot_be_written(node, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    node.plug("GPU-a", "17")
+    node.start()
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left on device" in node.start()["faults"][A]
+
+
+def test_faults_are_written_under_a_lock_so_that_clearing_one_loses_none(node, monkeypatch):
+    locked, write = [], State.write
+
+    def write_if_locked(state, name, value):
+        folder = os.open(node.state, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            locked.append(name)
+            write(state, name, value)
+        os.close(folder)
+
+    node.state.mkdir()
+    node.plug("GPU-a", "17", ecc_errors=1)
+    monkeypatch.setattr(State, "write", write_if_locked)
+    node.start()
+    agent(node, "--clear-fault", A)
+    assert locked == ["gpus", "gpus"]

@@ -52,7 +52,7 @@ class Machine:
             raise InvalidConfig(f"the [agent] options make a bad {problem}") from None
 
         state = State(options.state_dir, read_only)
-        node = Node(self.name, options, Sysfs(options.sysfs_root), state)
+        node = Node(self.name, options, Sysfs(options.sysfs_root), state, frozenset(self._devices))
         earlier = predecessor._watches if predecessor else []
         self._watches = [Watch(kind, probe, earlier) for kind, probe in load_probes(node)]
         # Only a look can tell that an option does not suit the hardware.

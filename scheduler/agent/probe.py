@@ -44,6 +44,8 @@ class Node:
     options: Any
     sysfs: Sysfs
     state: State
+    #: The classes that have a configured count.
+    counted: frozenset[str]
 
 
 class Probe(abc.ABC):

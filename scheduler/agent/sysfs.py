@@ -86,7 +86,7 @@ def is_virtual_function(device: Path) -> bool:
 def text(attribute: Path) -> str:
     """Empty if it has no value: a driver answers such a read with an error."""
     try:
-        return attribute.read_text().strip()
+        return attribute.read_text(errors="replace").strip()
     except OSError:
         return ""
 

@@ -15,6 +15,7 @@ class Slice:
     profile: str
     gpu_instance: int
     pids: list = field(default_factory=list)
+    compute_instance: int = 0
     errors: dict = field(default_factory=dict)
 
     @property
@@ -29,6 +30,7 @@ class Card:
     model: str = "NVIDIA H100 80GB HBM3"
     memory_mb: int = 81559
     pids: list = field(default_factory=list)
+    graphics_pids: list = field(default_factory=list)
     #: In MIG mode, what is at each index.
     slices: list | None = None
     ecc_errors: int = 0
@@ -116,13 +118,21 @@ class Library:
         out.value = part.gpu_instance
 
     def compute_instance(self, part, out):
-        out.value = 0
+        out.value = part.compute_instance
 
     def processes(self, device, count, out):
-        room, count.value = count.value, len(device.pids)
-        if room < len(device.pids):
+        return self._list(device.pids, count, out)
+
+    def graphics_processes(self, device, count, out):
+        if isinstance(device, Slice):
+            return pynvml.NVML_ERROR_NOT_SUPPORTED
+        return self._list(device.graphics_pids, count, out)
+
+    def _list(self, pids, count, out):
+        room, count.value = count.value, len(pids)
+        if room < len(pids):
             return pynvml.NVML_ERROR_INSUFFICIENT_SIZE
-        for index, pid in enumerate(device.pids):
+        for index, pid in enumerate(pids):
             out[index].pid = pid
         return None
 
@@ -145,4 +155,7 @@ _FUNCTIONS = {
     "GetGpuInstanceId": "gpu_instance",
     "GetComputeInstanceId": "compute_instance",
     "GetComputeRunningProcesses_v3": "processes",
+    "GetComputeRunningProcesses_v2": "processes",
+    "GetGraphicsRunningProcesses_v3": "graphics_processes",
+    "GetGraphicsRunningProcesses_v2": "graphics_processes",
 }

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from scheduler.agent.probe import Node, Probe, ProbeError, Warnings
-from scheduler.agent.probes.cards import FILE, Card, Known, Reading, provider_name, updated
+from scheduler.agent.probe import Node, Probe, Warnings
+from scheduler.agent.probes.cards import DRIVER, FILE, Card, Known, Survey, provider_name, updated
 from scheduler.agent.sysfs import PciDevice, text
 from scheduler.errors import InvalidConfig
 from scheduler.model.amounts import PGPU
@@ -33,52 +33,52 @@ class GpuProbe(Probe):
         self._warnings.begin_round()
         sysfs = self.node.sysfs
         before = sysfs.nvidia_cards()
-        readings = self._read(before)
+        survey = self._survey()
         bus = sysfs.nvidia_cards()
-        seen = {uuid: reading.card for uuid, reading in readings.items()}
-        cards, trouble = self._record(seen, before, bus)
+        cards, trouble = self._record(survey, before, bus)
         placed = {card.address: (uuid, card) for uuid, card in cards.items() if card.address}
+        shown = {reading.card.address for reading in survey.readings.values()}
+        unread = {a for a, device in bus.items() if not device.is_for_vms and a not in shown}
+        if unread and survey.trouble:
+            addresses = ", ".join(sorted(unread))
+            self._warnings.warn(f"Cannot read the NVIDIA cards at {addresses}: {survey.trouble}")
+        was_shown = any(uuid != a or card.model for a, (uuid, card) in placed.items())
+        is_nvml_absent = not (survey.is_open or was_shown)
+        is_counted = PGPU in self.node.counted
+        if is_counted and is_nvml_absent and any(bus[a].driver == DRIVER for a in unread):
+            # Only the configured count covers all the cards, though some may be with VMs just now.
+            busy = [a for a, (_, card) in placed.items() if card.fault or _is_in_a_vm(bus.get(a))]
+            return {"used": {PGPU: len(busy)}}
         if not placed:
-            return {}
-        providers = []
+            # The configured count must not stand in for cards that were found, and have gone.
+            had_cards = self.node.state.path(FILE).exists()
+            return {"inventory": {PGPU: 0}} if is_counted and had_cards else {}
+        providers, usable = [], {}
         for address, (uuid, card) in sorted(placed.items()):
-            provider = self._provider(uuid, card, readings.get(uuid), bus.get(address))
+            provider = self._provider(uuid, card, survey, bus.get(address))
             provider["fault"] = provider["fault"] or trouble
             providers.append((card.numa_node, provider))
-        return {
-            "children": sysfs.under_nodes(providers),
-            "capabilities": _capabilities(dict(placed.values())),
-        }
+            # One of which nothing is known is not given out, so it need not blur the others.
+            if uuid != address or address not in unread:
+                usable[uuid] = card
+        return {"children": sysfs.under_nodes(providers), "capabilities": _capabilities(usable)}
 
-    def _read(self, bus: Mapping[str, PciDevice]) -> dict[str, Reading]:
-        """Raises if NVML fails where it has worked before."""
+    def _survey(self) -> Survey:
         try:
-            from scheduler.agent.probes.nvml import read_cards
-
-            return read_cards()
+            from scheduler.agent.probes.nvml import survey_cards
         except ImportError:
-            problem = ProbeError("nvidia-ml-py is missing: install aggregate-scheduler[nvidia]")
-        except ProbeError as failure:
-            problem = failure
-        # With every card handed to a VM, the driver has nothing to load for.
-        with_vms = {address for address, device in bus.items() if device.is_for_vms}
-        known = self.node.state.read(FILE, Known).cards.values()
-        if any(card.address and card.address not in with_vms for card in known):
-            raise problem
-        if unread := bus.keys() - with_vms:
-            self._warnings.warn(
-                f"Cannot read the NVIDIA cards at {', '.join(sorted(unread))}: {problem}"
-            )
-        return {}
+            trouble = "nvidia-ml-py is missing: install aggregate-scheduler[nvidia]"
+            return Survey(is_open=False, trouble=trouble, is_conclusive=False)
+        return survey_cards(self._cgroup)
 
     def _record(
-        self, seen: dict[str, Card], before: dict[str, PciDevice], after: dict[str, PciDevice]
+        self, survey: Survey, before: dict[str, PciDevice], after: dict[str, PciDevice]
     ) -> tuple[dict[str, Card], str]:
         """All known cards, and what keeps them from being written down, if anything does."""
         state = self.node.state
         with state.locked():
             known = state.read(FILE, Known).cards
-            cards = updated(known | self._unsaved, seen, before, after)
+            cards = updated(known | self._unsaved, survey, before, after)
             for uuid, card in cards.items():
                 if card.fault and card.address:
                     self._warnings.warn(
@@ -100,22 +100,25 @@ class GpuProbe(Probe):
         return cards, ""
 
     def _provider(
-        self, uuid: str, card: Card, reading: Reading | None, device: PciDevice | None
+        self, uuid: str, card: Card, survey: Survey, device: PciDevice | None
     ) -> dict[str, Any]:
         name = provider_name(card.address or "")
         is_for_vms = bool(device and device.is_for_vms)
-        if reading:
+        if reading := survey.readings.get(uuid):
             trouble = reading.trouble
+        elif is_for_vms:
+            trouble = ""
+        elif survey.trouble:
+            trouble = f"cannot be read: {survey.trouble}"
         else:
-            trouble = "" if is_for_vms else "is neither shown by NVML nor bound to vfio-pci"
+            trouble = "is neither shown by NVML nor bound to vfio-pci"
+            self._warnings.warn(f"{name} {trouble}")
 
         def cgroups(uuid: str) -> list[str]:
-            if reading is None:
-                return []
-            if (pids := reading.pids.get(uuid, [])) is None:
+            if (found := reading.cgroups.get(uuid, []) if reading else []) is None:
                 self._warnings.warn(f"{name} will not list its processes, so it counts as used")
                 return [_UNKNOWN_PROCESS]
-            return [self._cgroup(pid) for pid in pids]
+            return found
 
         provider = {"name": name, "traits": _traits(card), "fault": card.fault or trouble}
         # A VM gets a card whole, whatever slices or shares the host made of it.
@@ -123,7 +126,7 @@ class GpuProbe(Probe):
             step = 0.001 if self.node.options.gpu_shares and not is_for_vms else 1
             stock = {PGPU: {"total": 1, "step_size": step}}
             # Only one VM can hold it open, so that is no stranger beside the card's holder.
-            used = {PGPU: 1} if device and is_for_vms and device.is_enabled else {}
+            used = {PGPU: 1} if _is_in_a_vm(device) else {}
             return provider | {"inventory": stock, "used": used, "cgroups": cgroups(uuid)}
         slices = [
             {
@@ -141,6 +144,10 @@ class GpuProbe(Probe):
         return "".join(line.split(":", 2)[-1] for line in lines)
 
 
+def _is_in_a_vm(device: PciDevice | None) -> bool:
+    return device is not None and device.is_for_vms and device.is_enabled
+
+
 def _capabilities(cards: Mapping[str, Card]) -> dict[str, Any]:
     """They must hold for whichever card a flavor is given."""
     uuids = {}
@@ -150,8 +157,8 @@ def _capabilities(cards: Mapping[str, Card]) -> dict[str, Any]:
         uuids |= {part.name: part.uuid for part in card.slices or ()}
     models = {card.model for card in cards.values()}
     return {
-        "gpu_model": (models.pop() or None) if len(models) == 1 else "mixed",
-        "gpu_memory_mb": min(card.memory_mb for card in cards.values()) or None,
+        "gpu_model": "mixed" if len(models) > 1 else "".join(models) or None,
+        "gpu_memory_mb": min((card.memory_mb for card in cards.values()), default=0) or None,
         "gpu_uuids": uuids,
     }
 

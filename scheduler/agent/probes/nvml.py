@@ -6,8 +6,7 @@ from typing import Any
 
 import pynvml
 
-from scheduler.agent.probe import ProbeError
-from scheduler.agent.probes.cards import Card, Reading, Slice
+from scheduler.agent.probes.cards import Card, Reading, Slice, Survey
 
 _UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -15,45 +14,55 @@ _UNSUPPORTED = (
     pynvml.NVML_ERROR_VGPU_ECC_NOT_SUPPORTED,
 )
 _FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+# A card that has fallen off the bus also answers so, when it is opened.
+_GONE = (*_FATAL, pynvml.NVML_ERROR_UNKNOWN)
+
+#: Gives a process's control group, or "".
+CgroupOf = Callable[[int], str]
 
 
-def read_cards() -> dict[str, Reading]:
-    """By UUID. A card that cannot even say which it is, is left out."""
-    readings = {}
+def survey_cards(cgroup_of: CgroupOf) -> Survey:
+    """A card that cannot even say which it is, is left out."""
+    survey = Survey()
     try:
         # Afresh each time: an open library keeps a card from being reset, or handed to a VM.
         pynvml.nvmlInit()
         try:
             for index in range(pynvml.nvmlDeviceGetCount()):
-                with contextlib.suppress(pynvml.NVMLError):
+                try:
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                     uuid = pynvml.nvmlDeviceGetUUID(handle)
-                    readings[uuid] = _read(handle, uuid)
+                    survey.readings[uuid] = _read(handle, uuid, cgroup_of)
+                except pynvml.NVMLError as problem:
+                    survey.trouble = f"NVML: {problem}"
+                    survey.is_conclusive &= problem.value in _GONE
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as problem:
-        raise ProbeError(f"NVML: {problem}") from None
-    return readings
+        return Survey(is_open=False, trouble=f"NVML: {problem}", is_conclusive=False)
+    return survey
 
 
-def _read(handle: Any, uuid: str) -> Reading:
+def _read(handle: Any, uuid: str, cgroup_of: CgroupOf) -> Reading:
     pci = _if_supported(pynvml.nvmlDeviceGetPciInfo, handle)
     # NVML writes the domain with eight digits, and Linux with four. A sandbox may hide it all.
     address = f"{pci.domain:04x}:{pci.busId.partition(':')[2].lower()}" if pci else uuid
     reading = Reading(Card(address=address))
     try:
         reading.card = reading.card.but(model=pynvml.nvmlDeviceGetName(handle))
-        if memory := _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle):
-            reading.card = reading.card.but(memory_mb=memory.total >> 20)
+        # A card in MIG mode tells only a privileged user.
+        with contextlib.suppress(pynvml.NVMLError_NoPermission):
+            if memory := _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle):
+                reading.card = reading.card.but(memory_mb=memory.total >> 20)
         reading.card = reading.card.but(fault=next(_ailments(handle), ""))
         mode = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
         if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             slices = dict(_slices(handle, address))
             reading.card = reading.card.but(slices=tuple(sorted(slices, key=lambda s: s.name)))
-            reading.pids = {part.uuid: _pids(its_handle) for part, its_handle in slices.items()}
+            reading.cgroups = {part.uuid: _cgroups(its, cgroup_of) for part, its in slices.items()}
         else:
             reading.card = reading.card.but(slices=None)
-            reading.pids = {uuid: _pids(handle)}
+            reading.cgroups = {uuid: _cgroups(handle, cgroup_of)}
     except pynvml.NVMLError as problem:
         reading.trouble = f"cannot be read: {problem}"
         if problem.value in _FATAL:
@@ -93,9 +102,27 @@ def _slices(card: Any, address: str) -> Iterator[tuple[Slice, Any]]:
         yield part, handle
 
 
+def _cgroups(handle: Any, cgroup_of: CgroupOf) -> list[str] | None:
+    if (pids := _pids(handle)) is None:
+        return None
+    cgroups = {pid: cgroup_of(pid) for pid in pids}
+    # One that has just exited has none, and must not pass for a stranger.
+    if not all(cgroups.values()) and (pids := _pids(handle)) is None:
+        return None
+    return [cgroups.get(pid) or cgroup_of(pid) for pid in pids]
+
+
 def _pids(handle: Any) -> list[int] | None:
-    processes = _if_supported(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    return None if processes is None else [process.pid for process in processes]
+    compute, graphics = _processes(handle, "Compute"), _processes(handle, "Graphics")
+    return None if compute is None else [process.pid for process in compute + (graphics or [])]
+
+
+def _processes(handle: Any, kind: str) -> Any:
+    for version in 3, 2:
+        call = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v{version}")
+        if (processes := _if_supported(call, handle)) is not None:
+            return processes
+    return None
 
 
 def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
