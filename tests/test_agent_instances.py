@@ -221,7 +221,7 @@ def test_the_scheduler_is_not_asked_without_a_source_or_about_given_allocations(
 
 def test_a_slow_scheduler_holds_up_no_report_and_meanwhile_nothing_is_hidden(node, monkeypatch):
     folder = node.write("instances", **{"stranger.json": json.dumps({"n": {"PGPU": 1}})})
-    node.start(instances_dir=str(folder), instance_type_extra_specs="gpus:2")
+    node.start(instances_dir=str(folder), instance_type_extra_specs="gpus:2", report_interval=0.05)
     select(node.cloud, "u1", gpus=1)
     node.write("instances", u1="")
     answers, list_claims = threading.Event(), node.cloud.list_claims
