@@ -126,6 +126,7 @@ def test_it_goes_on_through_any_failure_and_repeats_itself_under_one_boot_id():
         ({"instance_type_extra_specs": "gpus"}, "instance_type_extra_specs"),
         ({"supported_instances": "x86_64"}, "each must be like x86_64:kvm:hvm"),
         ({"disk_path": "/no/such/place"}, "disk_path"),
+        ({"sysfs_root": "/no/such/place"}, "sysfs_root: there is no folder"),
         ({"reserved_cpus": 10**6}, r"VCPU: reserved \(1000000\) exceeds total"),
     ],
 )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from scheduler.errors import InvalidConfig
+
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 # What the kernel hands back when asked. Shared memory is in none of these.
 _AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
@@ -33,6 +35,9 @@ class PciDevice:
 class Sysfs:
     def __init__(self, root: str) -> None:
         self.root = Path(root)
+        # Only Linux has one at the usual place. Any other was asked for.
+        if root != "/sys" and not self.root.is_dir():
+            raise InvalidConfig(f"[agent] sysfs_root: there is no folder {root}")
 
     def numa_nodes(self) -> dict[int, NumaNode]:
         """Those with CPUs or memory, by number. A lone one is the host itself, and is left out."""

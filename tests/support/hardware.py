@@ -14,6 +14,7 @@ from tests.support.cloud import write_config
 @pytest.fixture(autouse=True)
 def plain_machine(isolated, tmp_path, monkeypatch):
     """Agents see none of this machine's NUMA nodes, NICs or GPUs, also as subprocesses."""
+    (tmp_path / "sys").mkdir()
     monkeypatch.setenv("OS_AGENT__SYSFS_ROOT", str(tmp_path / "sys"))
     monkeypatch.setenv("OS_AGENT__PROBES", "cpu,memory,disk")
 

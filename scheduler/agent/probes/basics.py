@@ -9,11 +9,9 @@ from scheduler.agent.probe import Node, Probe
 from scheduler.agent.sysfs import number
 from scheduler.agent.usage import apportion
 from scheduler.errors import InvalidConfig
-from scheduler.model.amounts import DISK_GB, MEMORY_MB, VCPU
+from scheduler.model.amounts import CPU_UNITS, DISK_GB, MEMORY_MB, VCPU
 from scheduler.model.parsing import parse
 from scheduler.model.report import Inventory
-
-CPU_UNITS = "CUSTOM_CPU_UNITS"
 
 _HOST = ""
 _MB, _GB = 2**20, 2**30
