@@ -229,6 +229,17 @@ def test_scenario_18_four_free_but_two_on_each_socket(asked):
     assert gpus_by_node(taken(simulation, ask(gpus=4))) == [2, 2]
 
 
+def test_hosts_that_refuse_alike_are_each_given_their_own_amounts():
+    def host(name, spare):
+        return node(name, node("n0", VCPU=spare), node("n1", *cards(1), VCPU=2))
+
+    simulation = fleet_of(host("a", 10), host("b", 20), host("c", 20))
+    rejected = simulation.explain(ask(gpus=1, vcpus=4, ram=0, specs={"hw:numa_nodes": 1}))[
+        "rejected"
+    ]
+    assert ["12 free" in rejected[name]["why"] for name in "abc"] == [True, False, False]
+
+
 def test_identical_instances_are_fitted_together_when_one_by_one_fails():
     host = node("h", node("a", VCPU=8), node("b", VCPU={"total": 8, "max_unit": 4}))
     answer = fleet_of(host).select_destinations(ask(vcpus=8, ram=0, count=2))

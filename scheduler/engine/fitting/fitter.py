@@ -1,6 +1,7 @@
 """Fits needs into the table's hosts, for one request and within one budget."""
 
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from scheduler.engine.columns import Recent
@@ -36,13 +37,21 @@ class Fitter:
         self._whole_hosts = whole_hosts
         self.budget = Budget()
         self._verdicts: Recent[_Fit | Misfit] = Recent(_ANSWERS_KEPT)
+        self._misfits: Recent[Misfit] = Recent(_ANSWERS_KEPT)
+        self._last_misfit: Misfit | None = None
         self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
 
     def misfit(self, host: Host, needs: Needs) -> Misfit | None:
         if self._only_way(host, needs) is not None:
             return None
-        verdict = self._verdict(self._with_pools(host, needs), needs)
-        return verdict if isinstance(verdict, Misfit) else None
+        hosts = self._with_pools(host, needs)
+        # Hosts tend to refuse for one class, and to differ in those that they have plenty of.
+        if self._last_misfit and (known := self._misfits.get(self._gist(hosts, needs))):
+            return known
+        if isinstance(verdict := self._verdict(hosts, needs), _Fit):
+            return None
+        self._last_misfit = verdict
+        return self._misfits.fetch(self._gist(hosts, needs), lambda: verdict)
 
     def allocate(self, host: Host, needs: Needs, favoured: Collection[str] = ()) -> Allocations:
         """The best way on a host with no misfit, on the `favoured` paths as far as they will do."""
@@ -115,6 +124,20 @@ class Fitter:
             return bounds.without_a_way(puzzle) if way is None else _Fit(search, way)
         except OverBudget:
             return UNDECIDED
+
+    def _gist(self, hosts: list[Host], needs: Needs) -> Hashable:
+        """Their trees without what they have beyond the needs, but of the class last blamed."""
+        blamed = self._last_misfit.subject if self._last_misfit else ""
+        enough, trees = needs.totals | {blamed: math.inf}, self._trees(hosts, needs)
+        providers = [
+            (
+                sketch[:3],
+                *[(k, min(o.free, enough[k]), o[1:]) for k, o in sketch.offers if k in enough],
+            )
+            for tree in trees
+            for sketch in tree.outline
+        ]
+        return needs, blamed, *(tree[1:] for tree in trees), *providers
 
     def _with_pools(self, host: Host, needs: Needs) -> list[Host]:
         return [host, *(pool for pool in pools_of(self._table, host) if _is_of_use(pool, needs))]
