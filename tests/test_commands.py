@@ -27,7 +27,8 @@ def assert_tells_the_story(output):
     assert "-> cpu-01" in output and "-> cpu-02" in output
 
 
-def test_the_demo(run, tmp_path):
+def test_the_demo(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("OS_AGENT__SYSFS_ROOT")  # a user has none
     status, output, _ = run("demo")
     assert status == 0
     assert_tells_the_story(output)

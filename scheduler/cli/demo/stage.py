@@ -62,9 +62,11 @@ class Stage(contextlib.ExitStack):
     def _node_file(self, name: str, extra_specs: str) -> Path:
         options = {"host": name, "instance_type_extra_specs": extra_specs, **_GENEROUS}
         # The story's GPUs are the configured ones, whatever cards and NUMA nodes are really here.
+        empty_sysfs = self._folder / "sys"
+        empty_sysfs.mkdir(exist_ok=True)
         options |= {
             "probes": "cpu, memory, disk",
-            "sysfs_root": self._folder / "no-sysfs",
+            "sysfs_root": empty_sysfs,
             "state_dir": self._folder / name,
         }
         return self._write(name, {"agent": options})
@@ -113,7 +115,7 @@ class OnABus(Stage):
         # Nothing is sent before they serve, which proves that the bus is theirs alone.
         self.wait_for(
             f"its workers to reach {self.client}",
-            lambda: all(self._is_serving(name) for name in self._processes),
+            lambda: all("Serving" in self._log(name) for name in self._processes),
         )
         return f"Each aggregate's worker and each node's agent is a process on {self.client}."
 
@@ -123,6 +125,13 @@ class OnABus(Stage):
             self._processes[name].send_signal(signal.SIGHUP)
         else:
             self._spawn(name, "agent", f"--config-file={file}")
+
+    def wait_for(self, what: str, condition: Callable[[], object]) -> None:
+        def is_met() -> object:
+            self._check_that_all_run()
+            return condition()
+
+        super().wait_for(what, is_met)
 
     def _check_the_bus_is_free(self) -> None:
         broker = Broker(config.load(self._files), self._url)
@@ -146,12 +155,14 @@ class OnABus(Stage):
                 env=environment,
             )
 
-    def _is_serving(self, name: str) -> bool:
-        has_exited = self._processes[name].poll() is not None
-        log = (self._folder / f"{name}.log").read_text()
-        if has_exited:
-            raise Unavailable(f"the demo's {name} stopped: {log.strip().rpartition(chr(10))[2]}")
-        return "Serving" in log
+    def _log(self, name: str) -> str:
+        return (self._folder / f"{name}.log").read_text()
+
+    def _check_that_all_run(self) -> None:
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                last_words = self._log(name).strip().rpartition("\n")[2]
+                raise Unavailable(f"the demo's {name} stopped: {last_words}")
 
     def _stop_processes(self) -> None:
         for process in self._processes.values():
