@@ -10,6 +10,10 @@ from scheduler.agent import Publisher
 from tests.support import nvml
 from tests.support.cloud import write_config
 
+#: The paths of a node's first two cards.
+A, B = "n/gpu-0000:17:00.0", "n/gpu-0000:2a:00.0"
+CONFIGURED = {"instance_type_extra_specs": "gpus:2"}
+
 
 @pytest.fixture(autouse=True)
 def plain_machine(isolated, tmp_path, monkeypatch):

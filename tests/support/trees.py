@@ -40,3 +40,12 @@ def as_set(candidates):
         frozenset((path, *pair) for path, amounts in one.items() for pair in amounts.items())
         for one in candidates
     }
+
+
+def one_gpu_groups(count):
+    return "&".join(f"resources{n}=PGPU:1" for n in range(count))
+
+
+def gpus_by_node(allocations):
+    nodes = [path.split("/")[1] for path, amounts in allocations.items() if "PGPU" in amounts]
+    return sorted(nodes.count(name) for name in set(nodes))
