@@ -48,9 +48,10 @@ def launch(
         raise TypeError("build must be a plain function: nothing here would await it")
     request = with_ids(request)
     selections = client.select_destinations(request)["selections"]
+    members = request.get("instances") or [{"uuid": one["instance_uuid"]} for one in selections]
     return [
         _Launch(client, {**request, "instances": [member]}, selection).run(build, max_attempts)
-        for member, selection in zip(request["instances"], selections, strict=True)
+        for member, selection in zip(members, selections, strict=True)
     ]
 
 

@@ -16,6 +16,12 @@ class SchedulerError(Exception):
 class NoValidHost(SchedulerError):
     """No host can take the request. The message counts the causes and names no host."""
 
+    @property
+    def earliest_start(self) -> str | None:
+        """For a lease, the first later start that would fit, if there is one."""
+        found = re.search(r"the earliest start that would fit is (\S+) \(request \S+$", str(self))
+        return found[1] if found else None
+
 
 class HintNotHonored(SchedulerError):
     """The request has `strict_hints`, and a hint would be ignored or missed."""

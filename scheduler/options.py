@@ -68,6 +68,27 @@ SCHEDULER = [
         "the oldest go first.",
     ),
     cfg.IntOpt(
+        "lease_notice",
+        default=60,
+        min=0,
+        max=10**9,
+        help="Seconds before a lease ends, or is preempted, at which its notice goes out. A "
+        "reservation evicts a running lease only if it starts at least this far ahead.",
+    ),
+    cfg.FloatOpt(
+        "lease_retention",
+        default=30 * 86_400,
+        min=1,
+        help="Seconds for which an event is kept, and a lease once it has ended.",
+    ),
+    cfg.ListOpt(
+        "event_topics",
+        default=["scheduler-events"],
+        help="The topics on which workers send the events of leases, as oslo.messaging "
+        "notifications. Each has a queue that fills until somebody listens. Leave it empty to "
+        "send none. Give all workers the same value.",
+    ),
+    cfg.IntOpt(
         "broadcast_queue_length",
         default=20_000,
         min=1,

@@ -1,10 +1,13 @@
 """The real service in memory, on a clock that only moves when told to."""
 
+import math
 import time
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from scheduler.client import Client
+from scheduler.client.backends import InProcess
 from scheduler.errors import InvalidRequest
 
 
@@ -25,10 +28,18 @@ class Simulation(Client):
             self.apply(fleet)
 
     def advance(self, seconds: float) -> None:
-        """Move the clock. Claims expire and silent hosts go down as they would have."""
+        """Move the clock. Leases start and end, claims expire and hosts go down on the way."""
         if not 0 <= seconds <= 10**10:
             raise InvalidRequest(f"seconds: must be between 0 and 10**10, not {seconds!r}")
-        self._clock += seconds
+        assert isinstance(self._backend, InProcess)
+        end = self._clock + seconds
+        while (due := self._backend.keep_time()) < end:
+            self._clock = min(end, max(due, math.nextafter(self._clock, math.inf)))
+        self._clock = end
+
+    @property
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._clock, UTC)
 
     def _now(self) -> float:
         return self._clock

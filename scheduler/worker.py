@@ -14,6 +14,7 @@ from scheduler import config
 from scheduler.bus.broker import Broker
 from scheduler.bus.guard import hold_bus
 from scheduler.bus.listener import Listener
+from scheduler.bus.notifier import Notifier
 from scheduler.bus.sender import Sender
 from scheduler.bus.servers import Servers
 from scheduler.errors import InvalidConfig, Unavailable
@@ -23,6 +24,8 @@ LOG = log.getLogger(__name__)
 
 _TEND_EVERY_S = 0.25
 _FORWARD_TIMEOUT_S = 30
+# What is left unsent stays in the ledger, for the next worker.
+_LAST_EVENTS_S = 2
 # Callers have patience of their own, and should hear of an outage before it runs out.
 _FORWARD_PATIENCE_S = 0.7
 
@@ -51,6 +54,7 @@ class Worker:
             conf.scheduler.broadcast_queue_length,
             on_connect=lambda channel: hold_bus(channel, service.ledger_id, service.ledger_name),
         )
+        self._notifier = Notifier(broker, conf.scheduler.event_topics)
         self._complaints: set[str] = set()
         self._name = f"{socket.gethostname()}:{os.getpid()}"
 
@@ -71,6 +75,9 @@ class Worker:
 
         listening = threading.Thread(target=listen, name="listener", daemon=True)
         listening.start()
+        # On a thread of its own, so that a broker that does not answer delays no lease.
+        notifying = threading.Thread(target=self._notify, args=[drained], daemon=True)
+        notifying.start()
         try:
             while not stop.is_set():
                 self._tend()
@@ -79,6 +86,7 @@ class Worker:
             self._servers.drain()
             drained.set()
             listening.join()
+            notifying.join(_LAST_EVENTS_S)
             self._sender.close()
             self._service.close()
         if failures:
@@ -91,6 +99,7 @@ class Worker:
         fixed: dict[str, Callable[[cfg.ConfigOpts], object]] = {
             "transport_url": lambda c: c.transport_url,
             "[database] connection": lambda c: c.database.connection,
+            "[scheduler] event_topics": lambda c: c.scheduler.event_topics,
             "[scheduler] broadcast_queue_length": lambda c: c.scheduler.broadcast_queue_length,
         }
         for name, read in fixed.items():
@@ -107,6 +116,20 @@ class Worker:
         for complaint in complaints.keys() - self._complaints:
             LOG.log(complaints[complaint], "%s", complaint)
         self._complaints = set(complaints)
+
+    def _notify(self, stop: threading.Event) -> None:
+        last_problem = None
+        while not stop.wait(_TEND_EVERY_S):
+            try:
+                while self._may_notify(stop) and self._service.send_events(self._notifier.send):
+                    last_problem = None
+            except Exception as problem:
+                if str(problem) != last_problem:
+                    LOG.warning("Events wait to be sent: %s", problem)
+                last_problem = str(problem)
+
+    def _may_notify(self, stop: threading.Event) -> bool:
+        return self._listener.connected.is_set() and not stop.is_set()
 
     def _serve(self, aggregates: Collection[str]) -> None:
         is_connected = self._listener.connected.is_set()

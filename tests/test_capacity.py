@@ -5,10 +5,6 @@ import itertools
 import pytest
 
 from scheduler import Simulation, errors
-from scheduler.engine.host import Host
-from scheduler.model.claim import Claim
-from scheduler.model.records import HostRecord
-from scheduler.model.report import Report
 from tests.support.shapes import free, host, select, start
 from tests.support.trees import fleet_of, node, taken
 
@@ -132,12 +128,13 @@ def test_a_lost_card_does_not_count_against_those_that_remain():
 
 @pytest.mark.parametrize(
     ("spans", "most"),
-    [([(0, 10), (10, 20)], 1), ([(0, 10), (9, 20)], 2), ([(0, None), (5, 6), (7, None)], 2)],
+    [([(0, 10), (10, 20)], 1), ([(0, 10), (9, 20)], 2), ([(0, 99), (5, 6), (7, 99)], 2)],
 )
 def test_claims_count_together_only_while_they_overlap(spans, most):
-    record = HostRecord("h", declared=Report.model_validate(host("h", gpus=4)))
-    claims = [Claim(str(span), str(span), "h", {"h": {"PGPU": 1000}}, *span) for span in spans]
-    assert Host(record, {}, {}, claims).free("PGPU") == (4 - most) * 1000
+    simulation = Simulation({"hosts": [host("h", gpus=4)]})
+    for begins, ends in spans:
+        simulation.create_lease(ask(gpus=1), f"+{begins}", ends - begins)
+    assert free(simulation, "h") == 4 - most
 
 
 def test_a_report_that_leaves_the_count_out_does_not_erase_the_highest_seen():

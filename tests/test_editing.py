@@ -37,6 +37,9 @@ def test_an_aggregate_from_creation_to_deletion(simulation):
         "metadata": {"b": "2", "c": "true"},
         "accepts": None,
         "priority": 0,
+        "backfill": "aggressive",
+        "preemption": False,
+        "private": False,
     }
     assert [(a["name"], a["host_count"]) for a in simulation.list_aggregates()] == [
         ("default", 1),

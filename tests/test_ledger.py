@@ -16,7 +16,18 @@ from scheduler.ledger.database import Database
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.upgrade import stored_format, upgrade
 from tests.support import plugins
-from tests.support.shapes import ROOT, ask, free, governed, host, in_order, passing, select, start
+from tests.support.shapes import (
+    ROOT,
+    ask,
+    free,
+    governed,
+    host,
+    hosts_of,
+    in_order,
+    passing,
+    select,
+    start,
+)
 from tests.support.trees import pool
 
 
@@ -306,7 +317,7 @@ def test_a_ledger_of_format_1_opens_whole(upgraded, connect):
 def test_a_ledger_of_format_2_opens_whole_and_shuts_out_its_old_workers(upgraded, connect):
     url = upgraded(2)
     client = connect(url)
-    assert execute(url, "SELECT oldest_usable_format FROM head") == [(3,)]
+    assert execute(url, "SELECT oldest_usable_format FROM head") == [(schema.FORMAT,)]
     assert [claim["move"] for claim in client.list_claims()] == [None, "source", "destination"]
     assert client.why("w1")["host"] == "a"
     client.confirm_move("w2")
@@ -315,3 +326,16 @@ def test_a_ledger_of_format_2_opens_whole_and_shuts_out_its_old_workers(upgraded
     assert client.get_flavor("odd")["extra_specs"] == {"resources:VGPU": "some"}
     with pytest.raises(errors.InvalidRequest, match="resources:VGPU: must be a whole number"):
         client.select_destinations({"flavor": "odd"})
+
+
+def test_a_ledger_of_format_3_opens_whole_and_takes_leases(upgraded, connect):
+    url = upgraded(3)
+    client = connect(url)
+    assert execute(url, "SELECT oldest_usable_format FROM head") == [(schema.FORMAT,)]
+    (claim,) = client.list_claims()
+    assert claim["allocations"] == {"a": {"VCPU": 6}, "ceph": {"DISK_GB": 40}}
+    assert (claim["state"], claim["lease_id"], claim["overstays"]) == ("active", None, False)
+    web = {"name": "web", "policy": "anti-affinity", "level": "rack"}
+    lease = client.create_lease(ask(ram=0, group=web, project_id="ml"), "now", "1h")
+    assert hosts_of(connect(url).get_lease(lease["id"])) == ["b"]
+    assert [event["cursor"] for event in client.list_events()] == [1]

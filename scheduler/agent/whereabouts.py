@@ -21,6 +21,7 @@ LOG = log.getLogger(__name__)
 # A claim can change while its instance does not, as when a resize is confirmed.
 _REFRESH_S = 600
 _RETRY_S = 30
+_OF_INSTANCES = ("pending", "active")
 
 
 class Whereabouts:
@@ -49,7 +50,8 @@ class Whereabouts:
     def _ask(self, host: str) -> None:
         claimed: Instances = {uuid: {} for uuid in self._asked_about}
         try:
-            claims = self._client.list_claims(host)
+            # The others are the holds of leases, which are no instances.
+            claims = [c for c in self._client.list_claims(host) if c["state"] in _OF_INSTANCES]
         except Exception as problem:
             if not isinstance(problem, NotFound):
                 LOG.warning("Cannot learn where this node's instances were placed: %s", problem)

@@ -49,6 +49,12 @@ def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stack", metavar="NAME", help="govern its hosts with this stack")
     add("--metadata", type=pair, action="append", metavar="KEY=VALUE", help="repeatable")
     add("--priority", metavar="N", help="among equals, the highest is tried first")
+    add("--backfill", metavar="MODE", help="for its queue: off, aggressive or conservative")
+    add(
+        "--preemption",
+        action=argparse.BooleanOptionalAction,
+        help="whether a reservation may evict preemptible leases",
+    )
     about = "Each takes a glob pattern, and can be repeated. Together they are the whole rule."
     add = parser.add_argument_group("the requests that it accepts", about).add_argument
     add("--accept-project", dest="projects", action="append", metavar="ID")
@@ -61,7 +67,8 @@ def _aggregate_of(args: argparse.Namespace) -> Json:
     if args.accept_extra_spec:
         accepts["extra_specs"] = grouped(args.accept_extra_spec)
     mappings = {"metadata": dict(args.metadata or ()), "accepts": accepts}
-    return given(args, ("stack", "priority")) | {key: of for key, of in mappings.items() if of}
+    plain = given(args, ("stack", "priority", "backfill", "preemption"))
+    return plain | {key: of for key, of in mappings.items() if of}
 
 
 class CreateAggregate(_Create):
@@ -97,7 +104,7 @@ class ShowAggregate(_Named, ShowOne):
 
 
 class SetAggregate(_Named, Edit):
-    """Assign a stack to an aggregate, or set its metadata, priority or what it accepts."""
+    """Assign a stack to an aggregate, or set its metadata, its queue or what it accepts."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)

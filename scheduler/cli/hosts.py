@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from scheduler.cli.base import Command, Edit, Json, Lister, ShowOne, grouped, pair
@@ -33,12 +33,10 @@ def _at_least(text: str) -> tuple[str, str]:
     return found[1], found[2]
 
 
-class ListHosts(Lister):
-    """List the hosts that meet all of the conditions given, and what is free on each."""
+class FindsHosts(Command):
+    """Has options that pick hosts by what they are."""
 
-    keys = ("name", "up", "disabled", "report_age", "aggregates", "free")
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+    def add_conditions(self, parser: argparse.ArgumentParser) -> Callable[..., object]:
         add = parser.add_argument_group("conditions", "Most can be repeated.").add_argument
         add(
             "--capability",
@@ -50,7 +48,27 @@ class ListHosts(Lister):
         add("--trait", action="append", default=[], metavar="[!]TRAIT", help="on any provider")
         add("--aggregate", metavar="NAME")
         add("--topology", type=pair, action="append", metavar="LEVEL=NAME", help="as in rack=r7")
-        add(
+        return add
+
+    def conditions(self, args: argparse.Namespace) -> Json:
+        topology = grouped(args.topology)
+        if twice := [level for level, names in topology.items() if len(set(names)) > 1]:
+            self.usage_error(f"--topology: no host is in more than one {twice[0]}")
+        return {
+            "capabilities": grouped(args.capability),
+            "traits": args.trait,
+            "aggregate": args.aggregate,
+            "topology": dict(args.topology or ()),
+        }
+
+
+class ListHosts(FindsHosts, Lister):
+    """List the hosts that meet all of the conditions given, and what is free on each."""
+
+    keys = ("name", "up", "disabled", "report_age", "aggregates", "free")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        self.add_conditions(parser)(
             "--free",
             type=_at_least,
             action="append",
@@ -59,16 +77,7 @@ class ListHosts(Lister):
         )
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        topology = grouped(args.topology)
-        if twice := [level for level, names in topology.items() if len(set(names)) > 1]:
-            self.usage_error(f"--topology: no host is in more than one {twice[0]}")
-        return client.list_hosts(
-            capabilities=grouped(args.capability),
-            traits=args.trait,
-            aggregate=args.aggregate,
-            topology=dict(args.topology or ()),
-            free=dict(args.free or ()),
-        )
+        return client.list_hosts(**self.conditions(args), free=dict(args.free or ()))
 
 
 class _OnAHost(Command):

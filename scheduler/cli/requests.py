@@ -16,6 +16,7 @@ _FIELDS = (
     "strict_hints",
     "ignore_hosts",
     "force_hosts",
+    "lease",
 )
 
 
@@ -29,7 +30,9 @@ def add_flavor_arguments(parser: argparse.ArgumentParser) -> None:
     add("--extra-spec", type=pair, action="append", metavar="KEY=VALUE", help="as in gpus=1")
 
 
-def add_request_arguments(parser: argparse.ArgumentParser, for_a_move: bool = False) -> None:
+def add_request_arguments(
+    parser: argparse.ArgumentParser, for_a_move: bool = False, for_a_lease: bool = False
+) -> None:
     add = parser.add_argument_group("the request", "Options override the file.").add_argument
     add("file", nargs="?", metavar="FILE", help="a request in YAML or JSON; - for standard input")
     add("--flavor", metavar="NAME", help="a flavor of the fleet file, in place of amounts")
@@ -40,6 +43,10 @@ def add_request_arguments(parser: argparse.ArgumentParser, for_a_move: bool = Fa
         add("--count", metavar="N", help="how many instances")
         add("--instance", dest="instances", action="append", metavar="ID", help="repeatable")
         add("--project", dest="project_id", metavar="ID", help="the project that it is for")
+    if for_a_move or for_a_lease:
+        parser.set_defaults(lease=None)
+    else:
+        add("--lease", metavar="ID", help="start inside this lease; alone, all of its instances")
     add("--aggregate", metavar="NAME", help="go only there; the default is the usual route")
     add("--availability-zone", metavar="NAME", help="only hosts with this topology zone")
     add("--hint", type=pair, action="append", metavar="KEY=VALUE", help="repeat a key for a list")

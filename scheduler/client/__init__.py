@@ -13,13 +13,14 @@ from scheduler import config
 from scheduler.bus.broker import Broker
 from scheduler.client.backends import Backend, InProcess, OverTheBus
 from scheduler.client.calls import HostCalls, Json, PlacingCalls, PolicyCalls
+from scheduler.client.leases import LeaseCalls, PrivateCalls
 from scheduler.errors import InvalidConfig
 from scheduler.model.context import LOGIN
 
 __all__ = ["Client", "Json"]
 
 
-class Client(PlacingCalls, HostCalls, PolicyCalls):
+class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
     """Calls the workers on `transport_url`, or runs the same service here on `connection`.
 
     With neither, `config_file` decides as it does for the commands. Other keyword arguments set

@@ -41,6 +41,9 @@ class InProcess:
     def call(self, context: Json, method: str, arguments: Json) -> Any:
         return self._service.call(context, None, method, arguments)
 
+    def keep_time(self) -> float:
+        return self._service.keep_time()
+
     def close(self) -> None:
         self._service.close()
 

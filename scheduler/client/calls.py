@@ -9,12 +9,12 @@ from scheduler.model.request import with_ids
 Json = dict[str, Any]
 
 
-class _Caller(abc.ABC):
+class Caller(abc.ABC):
     @abc.abstractmethod
     def _call(self, method: str, /, **arguments: Any) -> Any: ...
 
 
-class PlacingCalls(_Caller):
+class PlacingCalls(Caller):
     def select_destinations(self, request: Mapping[str, Any]) -> Json:
         """Choose and claim a host for every instance of the request, or for none."""
         return dict(self._call("select_destinations", request=with_ids(request)))
@@ -70,7 +70,7 @@ class PlacingCalls(_Caller):
         return list(self._call("describe_hints", aggregate=aggregate, request=request))
 
 
-class HostCalls(_Caller):
+class HostCalls(Caller):
     def get_host(self, name: str) -> Json:
         return dict(self._call("get_host", name=name))
 
@@ -119,7 +119,7 @@ class HostCalls(_Caller):
         return dict(self._call("delete_host", name=name, release_claims=release_claims))
 
 
-class PolicyCalls(_Caller):
+class PolicyCalls(Caller):
     def apply(
         self, fleet: Mapping[str, Any], prune: bool = False, *, if_version: int | None = None
     ) -> Json:

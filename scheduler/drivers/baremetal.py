@@ -19,6 +19,8 @@ from scheduler.model.request import Instance
 
 class BareMetalDriver(ColumnDriver):
     takes_whole_hosts = True
+    #: The classes of which a node may report use, and still be empty.
+    tolerated: tuple[str, ...] = ()
 
     def turns(
         self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
@@ -34,8 +36,9 @@ class BareMetalDriver(ColumnDriver):
         for name, amount in demand.items():
             column = table.numbers(("physical", name), partial(_has, name))
             yield enough(table, name, amount, column + pooled(table, table.free(name)), "in all")
-        in_use = table.numbers("in use", lambda host: bool(_occupant(host)))
-        yield Check(in_use == 0, "in use", lambda host: f"in use: {_occupant(host)}", "whole node")
+        occupant = partial(Host.occupant, tolerated=self.tolerated)
+        in_use = table.numbers(("in use", self.tolerated), lambda host: bool(occupant(host)))
+        yield Check(in_use == 0, "in use", lambda host: f"in use: {occupant(host)}", "whole node")
 
 
 def _physical(host: Host) -> Amounts:
@@ -51,10 +54,3 @@ def _has(resource_class: str, host: Host) -> int:
 
 def _size(part: int, host: Host) -> int:
     return size_of(_physical(host))[part]
-
-
-def _occupant(host: Host) -> str | None:
-    if host.instances:
-        return f"it has {min(host.instances)}"
-    used = [stock.resource_class for stock in host.stocks.values() if stock.used]
-    return f"it reports use of {used[0]}" if used else None

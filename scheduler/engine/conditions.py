@@ -16,6 +16,8 @@ from scheduler.model.needs import Needs
 from scheduler.model.query import Terms
 from scheduler.model.request import Instance
 
+_BESIDE_LEASES = " beside reservations"
+
 
 def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Check]]:
     if instance.force_hosts:
@@ -26,6 +28,8 @@ def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Che
         yield "source", Check(~table.named([instance.leaves]), "where it already is")
     if zone := instance.availability_zone:
         yield "availability_zone", Check(table.located("zone", zone), f"not in zone {zone!r}")
+    if table.policy.private and instance.governed_by not in table.policy.private:
+        yield "private", Check(table.public(), "in a private aggregate")
     yield (
         "disabled",
         Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
@@ -50,7 +54,7 @@ def room(table: HostTable, demand: Amounts) -> Iterator[Check]:
         yield enough(table, name, amount, within_reach(table, name), "free")
     if not demand or table.pools_in(None):
         # Such a host has nothing free, which stops every instance that wants any of it.
-        held = table.numbers("held whole", _is_held_whole)
+        held = table.numbers("held whole", lambda host: host.is_held_whole)
         yield Check(held == 0, "held whole by another instance", subject="whole node")
 
 
@@ -72,11 +76,16 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
         faults = [f"; {stock.path}: {stock.fault}" for stock in stocks if stock.fault]
         faults += [f"; pool {p.name} is {outage(table, p)}" for p in pools if outage(table, p)]
         has = f"{units(column[table.row(host)])} {how}" if stocks else "it has none"
-        return f"{short}, {has}{''.join(faults)})"
+        return f"{short}, {has}{_BESIDE_LEASES * _is_booked(host)}{''.join(faults)})"
+
+    def cause(rows: Rows) -> str:
+        # An idle host that refuses would otherwise be a riddle.
+        is_booked = bool(table.numbers("booked", _is_booked)[rows].any())
+        return f"{short}, at most {units(column[rows].max())} {how}{_BESIDE_LEASES * is_booked})"
 
     return Check(
         column >= amount,
-        lambda rows: f"{short}, at most {units(column[rows].max())} {how})",
+        cause,
         why,
         resource_class,
         lambda rows: 1 - column[rows] / amount,
@@ -96,8 +105,8 @@ def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
             yield Check(passes, cause, None, name, partial(_shortfall, largest, piece))
 
 
-def _is_held_whole(host: Host) -> bool:
-    return host.shares_with is None and any(claim.whole for claim in host.claims.values())
+def _is_booked(host: Host) -> bool:
+    return not host.is_private and any(hold.state == "reserved" for hold in host.holds.values())
 
 
 def _largest(resource_class: str, host: Host) -> int:

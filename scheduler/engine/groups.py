@@ -104,6 +104,9 @@ class Standing:
         # Until its move ends, a member that is in two domains could be left in either.
         certain = [domain for some in others if len(some) == 1 for domain in some]
         passes = self._settled + domains.tally(certain) > 0
+        # Leases at different times may be in different domains, and nobody can be with both.
+        if len(domains.of(self._roster.booked)) > 1:
+            passes[:] = False
         cause = f"outside the {group.level} of the affinity group {group.name!r}"
         if any(others) and not passes.any():
             cause = f"closed to the affinity group {group.name!r} until its member's move ends"

@@ -1,12 +1,14 @@
 """A host as it stands: what describes it, and what is claimed on it."""
 
 import copy
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from scheduler.engine.larger import Larger
 from scheduler.engine.metadata import Metadata, ratios
-from scheduler.engine.stock import Offer, Stock, charge, heirs, stocks_of
+from scheduler.engine.stock import Offer, Place, Stock, charge, heirs, peak, stocks_of
 from scheduler.model.amounts import Allocations, Amounts, Countable, units
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
@@ -30,11 +32,18 @@ class Host:
     """A compute host, or a shared pool."""
 
     def __init__(
-        self, record: HostRecord, countable: Countable, metadata: Metadata, claims: Iterable[Claim]
+        self,
+        record: HostRecord,
+        countable: Countable,
+        metadata: Metadata,
+        claims: Iterable[Claim],
+        is_private: bool = False,
     ) -> None:
         self.name = record.name
         self.record = record
         self.metadata = metadata
+        #: Only its owner can reach it, so holds need not keep anybody out, and count for nothing.
+        self.is_private = is_private
         self.stocks = stocks_of(record, countable)
         for resource_class, ratio in ratios(metadata).items() if metadata else ():
             for stock in self.stocks_in(resource_class):
@@ -50,8 +59,10 @@ class Host:
             listed = source.instances or ()
         #: Those that it lists or has claims for, each with its number of such reasons.
         self.instances = dict.fromkeys(listed, 1)
-        #: Each also has its amounts on other hosts and pools.
+        #: Those of instances, and those of leases. Each also has its amounts on other hosts.
         self.claims: dict[str, Claim] = {}
+        self.holds: dict[str, Claim] = {}
+        self._confined_to: tuple[str, Collection[Claim]] | None = None
         self._outlines: dict[bool, Outline] = {}
         self._countable = countable
         #: How many claims there are whose amounts do not simply add up. New paths count as one.
@@ -63,19 +74,57 @@ class Host:
         self._outlines.clear()
         for claim in drop:
             # A pool that was deleted and has come back does not hold the claims of its past.
-            if held := self.claims.pop(claim.id, None):
+            if held := self.alike(claim).pop(claim.id, None):
                 self._count(held, -1)
         for claim in put:
-            if claim.id in self.claims:
-                self._count(self.claims[claim.id], -1)
-            self.claims[claim.id] = claim
+            kept = self.alike(claim)
+            if claim.id in kept:
+                self._count(kept[claim.id], -1)
+            kept[claim.id] = claim
             self._count(claim, +1)
-        if was_irregular or self._irregular:
-            charge(self.stocks, self.portions())
+        if was_irregular or self._irregular or self._confined_to:
+            self._charge()
+
+    def alike(self, claim: Claim) -> dict[str, Claim]:
+        """`claims` or `holds`, whichever is for this one."""
+        return self.holds if claim.is_hold else self.claims
+
+    def confine(self, lease: tuple[str, Collection[Claim]] | None) -> None:
+        """Offer only what a lease's instances have left of these holds; or, with None, all."""
+        self._confined_to = lease
+        self._outlines.clear()
+        self._charge()
 
     def portions(self) -> list[Claim]:
-        """The claims, each with only its amounts here."""
+        """The claims of instances, each with only its amounts here."""
         return [claim.portion(self.name) for claim in self.claims.values()]
+
+    def binding(self) -> list[Claim]:
+        """The claims and the holds that count."""
+        return [*self.claims.values(), *(() if self.is_private else self.holds.values())]
+
+    @property
+    def is_held_whole(self) -> bool:
+        return self.shares_with is None and any(claim.whole for claim in self.binding())
+
+    @property
+    def instance_count(self) -> int:
+        """The most that it has at any one moment."""
+        if not self.holds:
+            return len(self.instances)
+        leased, larger = [claim for claim in self.binding() if claim.within], Larger[object]()
+        others = self.instances.keys() - {claim.instance_uuid for claim in leased}
+        others |= {claim.instance_uuid for claim in self.claims.values() if not claim.within}
+        return len(others) + peak([(c, larger.add(c.within, c, 1)) for c in leased])
+
+    def occupant(self, tolerated: Collection[str] = ()) -> str | None:
+        """What keeps it from being empty. Use of the classes `tolerated` does not."""
+        if self.claims or (self.instances and not self.holds):
+            return f"it has {min(self.instances, default='an instance')}"
+        if self.instances:
+            return "a lease has reserved it"
+        used = (stock.resource_class for stock in self.stocks.values() if stock.used)
+        return next((f"it reports use of {name}" for name in used if name not in tolerated), None)
 
     @cached_property
     def providers(self) -> dict[str, Sketch]:
@@ -98,11 +147,31 @@ class Host:
             )
         return self._outlines[whole]
 
+    def _charge(self) -> None:
+        if not self._confined_to:
+            charge(self.stocks, [claim.portion(self.name) for claim in self.binding()])
+            return
+        lease, holds = self._confined_to
+        drawn = [c for c in self.portions() if c.within == lease or c.state == "trial"]
+        left = Counter[Place]()
+        for sign, claims in ((+1, holds), (-1, drawn)):
+            charge(self.stocks, claims)
+            left.update({place: sign * stock.claimed for place, stock in self.stocks.items()})
+        # A lease that has begun does not give way to one that has not.
+        charge(self.stocks, self._begun())
+        for place, stock in self.stocks.items():
+            stock.claimed = max(stock.claimed, stock.capacity - stock.foreign - left[place])
+
+    def _begun(self) -> list[Claim]:
+        return [c.portion(self.name) for c in self.binding() if c.state != "reserved"]
+
     def _count(self, claim: Claim, sign: int) -> None:
+        if self.is_private and claim.is_hold:
+            return
         claim = claim.portion(self.name)
         if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
             self.instances[claim.instance_uuid] = reasons
-        if claim.ends_at is not None or claim.whole or claim.is_moving or self.vanished(claim):
+        if claim.within or claim.whole or claim.is_moving or self.vanished(claim):
             self._irregular += sign
         else:
             for path, resource_class, amount in claim.parts():
@@ -115,10 +184,17 @@ class Host:
         return sum(stock.free for stock in self.stocks_in(resource_class))
 
     def free_amounts(self) -> Amounts:
-        free: Amounts = {}
-        for stock in self.stocks.values():
-            free[stock.resource_class] = free.get(stock.resource_class, 0) + stock.free
-        return free
+        return _free_amounts(self.stocks.values())
+
+    def free_now(self) -> Amounts:
+        """As `free_amounts`, but with the room of reservations that have not begun."""
+        return _free_amounts(self.stocks_under(self._begun()))
+
+    def stocks_under(self, claims: Collection[Claim]) -> Iterable[Stock]:
+        """Its stocks as they would be with only these claims."""
+        stocks = {place: copy.copy(stock) for place, stock in self.stocks.items()}
+        charge(stocks, claims)
+        return stocks.values()
 
     def everything(self) -> Allocations:
         """What a claim on the whole host holds."""
@@ -153,3 +229,10 @@ class Host:
             if all(stock.fault for stock in stocks):
                 return f"{stocks[0].path} has failed: {stocks[0].fault}"
         return None
+
+
+def _free_amounts(stocks: Iterable[Stock]) -> Amounts:
+    free: Amounts = {}
+    for stock in stocks:
+        free[stock.resource_class] = free.get(stock.resource_class, 0) + stock.free
+    return free

@@ -21,6 +21,8 @@ class Membership:
         self._known: dict[str, frozenset[str]] = {}
         self._keys = {key for aggregate in policy.aggregates.values() for key in aggregate.metadata}
         self._pools: dict[frozenset[str], Metadata] = {}
+        #: The private aggregate of each host that is in one.
+        self.private = {host: name for name, one in policy.private.items() for host in one.hosts}
         for name, aggregate in policy.aggregates.items():
             for entry in aggregate.hosts:
                 self._named[entry].add(name)
@@ -33,6 +35,9 @@ class Membership:
             names.update(self._named.get(host, ()))
             if names.isdisjoint(self._governing):
                 names.add(DEFAULT)
+            # It stays in the others for their metadata and pools, though they cannot reach it.
+            if host in self.private:
+                names.add(self.private[host])
             self._known[host] = frozenset(names)
         return self._known[host]
 

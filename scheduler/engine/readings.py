@@ -45,7 +45,7 @@ COMPUTED: dict[str, Callable[[Host], int]] = {
     "total_usable_disk_gb": lambda host: _total(host, DISK_GB),
     "vcpus_total": lambda host: _total(host, VCPU),
     "vcpus_used": lambda host: _used(host, VCPU),
-    "num_instances": lambda host: len(host.instances) * ONE,
+    "num_instances": lambda host: host.instance_count * ONE,
     "num_io_ops": _io_ops,
 }
 

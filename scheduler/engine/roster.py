@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from scheduler.engine.larger import Larger
 from scheduler.model.claim import Claim
 
 
@@ -12,6 +13,9 @@ class Roster:
         #: The members on each host, but for those that are moving.
         self.settled: Counter[str] = Counter()
         self.moving: dict[str, Claim] = {}
+        #: The hosts on which leases hold room for members.
+        self.booked: Counter[str] = Counter()
+        self._leased: Larger[tuple[str, str]] = Larger()
 
     @property
     def hosts(self) -> set[str]:
@@ -21,20 +25,27 @@ class Roster:
         if claim.id in self.claims:
             self.drop(claim.id)
         self.claims[claim.id] = claim
-        self.instances[claim.instance_uuid] += 1
+        _add(self.instances, claim.instance_uuid, 1)
         if claim.is_moving:
             self.moving[claim.id] = claim
         else:
-            self.settled[claim.host] += 1
+            self._settle(claim, 1)
 
     def drop(self, claim_id: str) -> None:
         claim = self.claims.pop(claim_id)
-        _lower(self.instances, claim.instance_uuid)
+        _add(self.instances, claim.instance_uuid, -1)
         if not self.moving.pop(claim_id, None):
-            _lower(self.settled, claim.host)
+            self._settle(claim, -1)
+
+    def _settle(self, claim: Claim, count: int) -> None:
+        if claim.is_hold:
+            _add(self.booked, claim.host, count)
+        if claim.within:
+            count = self._leased.add((claim.within, claim.host), claim, count)
+        _add(self.settled, claim.host, count)
 
 
-def _lower(counts: Counter[str], key: str) -> None:
-    counts[key] -= 1
+def _add(counts: Counter[str], key: str, count: int) -> None:
+    counts[key] += count
     if not counts[key]:
         del counts[key]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Literal
 
 import numpy as np
 
@@ -36,25 +37,40 @@ class Route:
         return members & table.members(self.label) if self.label else members
 
 
-def route(table: HostTable, instances: Sequence[Instance], topic: str | None) -> Route:
+#: What a request is for: instances now, a lease, or whole hosts for a private aggregate.
+Purpose = Literal["instances", "lease", "hosts"]
+
+
+def route(
+    table: HostTable,
+    instances: Sequence[Instance],
+    topic: str | None,
+    purpose: Purpose = "instances",
+) -> Route:
     """The route of a request that arrived on the topic of the aggregate `topic`, if any."""
     policy = table.policy
+    if instances[0].lease and instances[0].aggregate:
+        return Route([instances[0].aggregate])  # the lease was routed, and accepted, long ago
     governing, label = _named(policy, instances[0].aggregate, topic)
     if governing:
-        if objection := _objection(table, governing, instances):
+        if governing in policy.private and purpose != "instances":
+            raise InvalidRequest(f"aggregate {governing!r} is private, and nothing is leased in it")
+        if objection := _objection(table, governing, instances, purpose):
             return Route([], _turned_away(governing, objection))
         return Route([governing], label=label)
 
     wanted = table.members(label) if label else np.ones(len(table.hosts), np.bool_)
     if forced := instances[0].force_hosts:
         wanted = wanted & table.named(forced)
-    names = sorted(policy.governing, key=lambda n: _turn(policy, n))
+    owner = instances[0].project_id if purpose == "instances" else None
+    closed = {name for name, private in policy.private.items() if private.project_id != owner}
+    names = sorted(policy.governing - closed, key=lambda n: _turn(policy, n))
     # An aggregate with none of those hosts could only refuse, so it needs no worker.
     stocked = [name for name in names if (table.destinations(name) & wanted).any()]
     if not stocked:
         which = "no host of force_hosts" if forced else "no host"
         return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
-    objections = {name: _objection(table, name, instances) for name in stocked}
+    objections = {name: _objection(table, name, instances, purpose) for name in stocked}
     if willing := [name for name in stocked if not objections[name]]:
         return Route(willing, label=label)
     return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
@@ -89,7 +105,9 @@ def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
     return tier, -aggregate.priority, name
 
 
-def _objection(table: HostTable, aggregate: str, instances: Sequence[Instance]) -> str | None:
+def _objection(
+    table: HostTable, aggregate: str, instances: Sequence[Instance], purpose: Purpose
+) -> str | None:
     """The part of the request that an aggregate does not accept."""
     if (accepts := table.policy.aggregate(aggregate).accepts) is None:
         return None
@@ -101,6 +119,8 @@ def _objection(table: HostTable, aggregate: str, instances: Sequence[Instance]) 
                 if instance.project_id
                 else "a request with no project"
             )
+        if purpose == "hosts":
+            return None  # whole hosts have no flavor
         if not _matches(flavor.name, accepts.flavors):
             return f"flavor {flavor.name!r}" if flavor.name else "a flavor with no name"
         for key, patterns in accepts.extra_specs.items():

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from scheduler.engine.larger import Larger
 from scheduler.model.amounts import ONE, Countable, thousandths
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
@@ -129,14 +130,14 @@ def charge(stocks: dict[Place, Stock], claims: Collection[Claim]) -> None:
     for place, claim, amount in _parts(claims):
         spans[place].append((claim, amount))
     for place, stock in stocks.items():
-        stock.claimed = _peak(spans[place]) if place in spans else 0
+        stock.claimed = peak(spans[place]) if place in spans else 0
     for place, held in spans.items():
         if place not in stocks:
             for claim, amount in held:
                 _spread(amount, heirs(stocks, claim, place))
                 for stock in _recut(stocks, claim, place):
                     stock.claimed = max(stock.claimed, stock.capacity)
-        elif (excess := _peak(held) - stocks[place].capacity) > 0:
+        elif (excess := peak(held) - stocks[place].capacity) > 0:
             # It has shrunk, as when a socket becomes two NUMA nodes.
             oldest = min(claim.revision for claim, _ in held)
             _spread(excess, [s for s in _newer(stocks, oldest) if s.resource_class == place[1]])
@@ -172,23 +173,29 @@ def _newer(stocks: dict[Place, Stock], revision: int) -> list[Stock]:
 
 
 def _parts(claims: Iterable[Claim]) -> Iterator[tuple[Place, Claim, int]]:
-    """An instance that is resized in place holds the larger of its two amounts, not their sum."""
-    held: dict[tuple[str, str, str], int] = {}
+    """What each claim adds to those before it.
+
+    An instance that is resized in place holds the larger of its two amounts, not their sum. A
+    lease holds the larger of what it has booked and what its instances have drawn.
+    """
+    held: dict[tuple[object, ...], int] = {}
+    leased: Larger[tuple[str, Place]] = Larger()
     for claim in claims:
+        lease = claim.within
         for path, resource_class, amount in claim.parts():
-            key = claim.instance_uuid, path, resource_class
+            key = lease, claim.is_hold, claim.instance_uuid, path, resource_class
             if (more := amount - held.get(key, 0)) > 0:
-                held[key] = amount
-                yield (path, resource_class), claim, more
+                held[key], place = amount, (path, resource_class)
+                yield place, claim, leased.add((lease, place), claim, more) if lease else more
 
 
-def _peak(spans: list[tuple[Claim, int]]) -> int:
-    ends = [(claim.ends_at, -amount) for claim, amount in spans if claim.ends_at is not None]
-    if not ends:
+def peak(spans: Collection[tuple[Claim, int]]) -> int:
+    """The most that these amounts come to at any one moment."""
+    if not any(claim.state == "reserved" for claim, _ in spans):
         return sum(amount for _, amount in spans)
     # Ends sort before starts of the same moment, so claims that only touch do not overlap.
-    steps = sorted([*ends, *((claim.starts_at, amount) for claim, amount in spans)])
-    return max(itertools.accumulate(amount for _, amount in steps))
+    steps = [step for c, amount in spans for step in ((c.since, amount), (c.until, -amount))]
+    return max(itertools.accumulate(amount for _, amount in sorted(steps)))
 
 
 def _spread(amount: int, stocks: list[Stock]) -> None:

@@ -55,13 +55,14 @@ class HostTable:
     def set_policy(self, policy: Policy) -> None:
         before, self.policy = self.policy, policy
         self._facts.pop("enabled", None)
-        if policy.aggregates == before.aggregates:
+        if (policy.aggregates, policy.private) == (before.aggregates, before.private):
             return
         self.membership = Membership(policy)
         self._facts.pop("aggregates", None)
         for host in self.hosts:
             metadata = self._metadata_of(host.record)
-            if metadata != host.metadata and ratios(metadata) != ratios(host.metadata):
+            has_new_ratios = metadata != host.metadata and ratios(metadata) != ratios(host.metadata)
+            if has_new_ratios or host.is_private != (host.name in self.membership.private):
                 self.describe(host.record)
             else:
                 host.metadata = metadata
@@ -69,8 +70,9 @@ class HostTable:
     def describe(self, record: HostRecord) -> None:
         """Add a host, or replace its description. Its claims stay."""
         old = self.get(record.name)
-        claims = old.claims.values() if old else ()
-        host = Host(record, self.countable, self._metadata_of(record), claims)
+        claims = (*old.claims.values(), *old.holds.values()) if old else ()
+        is_private = record.name in self.membership.private
+        host = Host(record, self.countable, self._metadata_of(record), claims, is_private)
         row = self._rows.setdefault(record.name, len(self.hosts))
         self.hosts[row : row + 1] = [host]
         if old:
@@ -101,7 +103,7 @@ class HostTable:
             places = claim.host, *self._pools_of(claim)
             for name in places:
                 changes[name][0].append(claim)
-            if old := self.hosts[self._rows[claim.host]].claims.get(claim.id):
+            if old := self.hosts[self._rows[claim.host]].alike(claim).get(claim.id):
                 for name in set(self._pools_of(old)).difference(places):
                     changes[name][1].append(old)
             self._enrol(claim)
@@ -119,15 +121,36 @@ class HostTable:
         """For a while, as if these claims' instances were not there, nor listed by their hosts."""
         self.change_claims(drop=claims)
         places = {(self.hosts[self._rows[claim.host]], claim.instance_uuid) for claim in claims}
-        listed = [(host, uuid) for host, uuid in places if host.instances.pop(uuid, 0)]
-        for host, uuid in listed:
+        listed = [(host, uuid, n) for host, uuid in places if (n := host.instances.pop(uuid, 0))]
+        for host, uuid, _ in listed:
             self._changed(host, [uuid])
         try:
             yield
         finally:
-            for host, uuid in listed:
-                host.instances[uuid] = host.instances.get(uuid, 0) + 1
+            for host, uuid, reasons in listed:
+                host.instances[uuid] = host.instances.get(uuid, 0) + reasons
             self.change_claims(put=claims)
+
+    @contextlib.contextmanager
+    def confined(self, lease: str, holds: Collection[Claim]) -> Iterator[None]:
+        """For a while, a lease's hosts and all pools offer only what is left of its holds.
+
+        The holds themselves must be out of the table.
+        """
+        shares: dict[str, list[Claim]] = {pool: [] for pool in self._pools[None]}
+        for hold in holds:
+            for name in hold.pools if hold.whole else hold.places:
+                shares.setdefault(name, []).append(hold.portion(name))
+        hosts = list(filter(None, map(self.get, shares)))
+        try:
+            for host in hosts:
+                host.confine((lease, shares[host.name]))
+                self._changed(host, ())
+            yield
+        finally:
+            for host in hosts:
+                host.confine(None)
+                self._changed(host, ())
 
     def numbers(self, key: Hashable, read: Callable[[Host], float]) -> Numbers:
         """A number for each host, read again when the host or its claims change."""
@@ -149,6 +172,9 @@ class HostTable:
 
     def enabled(self) -> Mask:
         return self.facts("enabled", lambda host: not self.why_disabled(host)).where(True, bool)
+
+    def public(self) -> Mask:
+        return self.facts("public", lambda host: not host.is_private).where(True, bool)
 
     def why_disabled(self, host: Host) -> str | None:
         unadmitted = _NEW_HOST if host.record.awaits_enabling else None

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 #: The newest migration that this release knows.
-FORMAT = 3
+FORMAT = 4
 
 metadata = sa.MetaData()
 
@@ -61,7 +61,7 @@ contacts = sa.Table("contacts", metadata, _key("name", _NAME), _column("body", _
 #: Sends that their callers gave up on. One that is still inside a stalled worker may not commit.
 abandoned = sa.Table("abandoned", metadata, _key("id", _NAME), _column("noted_at", sa.Double))
 
-#: The claims that hold capacity. Amounts in `allocations` are thousandths.
+#: The claims of instances. Amounts in `allocations` are thousandths.
 claims = sa.Table(
     "claims",
     metadata,
@@ -80,7 +80,35 @@ claims = sa.Table(
     _column("move", sa.String(16), nullable=True),
     sa.Column("whole", sa.Boolean, nullable=False, server_default=sa.false()),
     _column("group_name", _NAME, nullable=True),
+    _column("lease_id", _NAME, nullable=True),
+    sa.Column("overstays", sa.Boolean, nullable=False, server_default=sa.false()),
 )
+
+#: A lease's holds are in its body, so that it changes all at once.
+leases = sa.Table(
+    "leases",
+    metadata,
+    _key("id", _NAME),
+    _column("project_id", _NAME, nullable=True),
+    _column("finished_at", sa.Double, nullable=True),
+    _column("body", _BODY),
+    sa.Index("leases_by_finish", "finished_at"),
+)
+
+#: Numbered in the order of their commits, with no gaps.
+events = sa.Table(
+    "events",
+    metadata,
+    _key("number", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
+    _column("lease_id", _NAME),
+    _column("project_id", _NAME, nullable=True),
+    _column("happened_at", sa.Double),
+    _column("body", _BODY),
+    sa.Index("events_by_lease", "lease_id"),
+)
+
+#: One row: the last event that the broker has taken, and until when a worker is sending more.
+outbox = sa.Table("outbox", metadata, _key("sent", sa.BigInteger), _column("busy_until", sa.Double))
 
 #: `number` rises by each decision's size, which is what bounds the record.
 decisions = sa.Table(

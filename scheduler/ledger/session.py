@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from scheduler.ledger import schema
 from scheduler.ledger.codec import Codec
 from scheduler.ledger.decisions import Decisions
+from scheduler.ledger.events import Events
+from scheduler.ledger.leases import LEASE, Leases
 from scheduler.ledger.policies import POLICY, Policies
 from scheduler.ledger.workers import Workers
 from scheduler.model.claim import Claim
@@ -32,6 +34,7 @@ _LOGGED: dict[str, Codec[Any]] = {
     "activated": Codec(str),
     "ended": Codec(str),
     "removed": Codec(str),
+    "leases": LEASE,
 }
 _CONTACT = Codec(Contact)
 _CLAIM_FIELDS = [field.name for field in dataclasses.fields(Claim)]
@@ -56,6 +59,8 @@ class Session:
         self.revision = revision
         self.policies = Policies(connection)
         self.workers = Workers(connection)
+        self.leases = Leases(connection)
+        self.events = Events(connection)
 
     def decisions(self, settings: Settings, now: float) -> Decisions:
         return Decisions(self._connection, settings, now)
@@ -114,6 +119,11 @@ class Session:
             execute(
                 claims.update().where(claims.c.id.in_(ids)).values(state="active", expires_at=None)
             )
+        if changes.leases:
+            bodies = (body for kind, body in log if kind == "leases")
+            self.leases.put(zip(changes.leases, bodies, strict=True), now)
+        if changes.events:
+            self.events.add(changes.events)
         self._log(changes.revision, log)
 
     def _log(self, revision: int, entries: list[tuple[str, str]]) -> None:
@@ -151,6 +161,7 @@ class Session:
         connection = self._connection
         # Claims first, so that each one's host is among those read after, unless it was deleted.
         claims = connection.execute(sa.select(schema.claims).order_by("revision")).all()
+        leases = self.leases.live()
         hosts = connection.scalars(sa.select(schema.hosts.c.body)).all()
         return Changes(
             self.revision,
@@ -161,6 +172,7 @@ class Session:
                 Claim(**row._asdict() | {"allocations": json.loads(row.allocations)})
                 for row in claims
             ],
+            leases=leases,
         )
 
 

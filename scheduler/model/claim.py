@@ -7,8 +7,11 @@
 
 An ended claim is forgotten. No timer ends an active one, because its instance may be running.
 During a move an instance has two claims, and for the same reason no timer ends either.
+
+A lease's claims are its *holds*. They are stored as a part of the lease, and come and go with it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -25,11 +28,12 @@ class Claim:
     instance_uuid: str
     host: str
     allocations: Allocations
-    #: It holds its amounts from `starts_at` until `ends_at`, or for good if that is None.
+    #: It holds its amounts until `ends_at`, or for good if that is None.
     starts_at: float = 0.0
     ends_at: float | None = None
     #: A trial stands for an instance placed earlier in the same request, and is never stored.
-    state: Literal["trial", "pending", "active"] = "pending"
+    #: A hold is reserved until its lease starts, and leased from then on.
+    state: Literal["trial", "pending", "active", "reserved", "leased"] = "pending"
     expires_at: float | None = None
     aggregate: str = ""
     project_id: str | None = None
@@ -42,6 +46,28 @@ class Claim:
     #: It holds all of its host, also what the host gains later.
     whole: bool = False
     group_name: str | None = None
+    #: The lease that it is a hold of, or that its instance was started in.
+    lease_id: str | None = None
+    #: That lease has ended or been preempted, so the claim stands by itself.
+    overstays: bool = False
+
+    @property
+    def is_hold(self) -> bool:
+        return self.state in ("reserved", "leased")
+
+    @property
+    def within(self) -> str | None:
+        """The lease whose room it is a part of."""
+        return None if self.overstays else self.lease_id
+
+    @property
+    def since(self) -> float:
+        """What has begun counts from all time, so that no worker's clock can overlook it."""
+        return self.starts_at if self.state == "reserved" else -math.inf
+
+    @property
+    def until(self) -> float:
+        return math.inf if self.ends_at is None else self.ends_at
 
     @property
     def is_moving(self) -> bool:

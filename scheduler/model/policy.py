@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -54,6 +54,48 @@ class Aggregate(Value):
     metadata: dict[Name, Text] = Field(default_factory=dict)
     accepts: Accepts | None = None
     priority: Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean] = 0
+    backfill: Literal["off", "aggressive", "conservative"] = "aggressive"
+    preemption: bool = False
+
+    @field_validator("backfill", mode="before")
+    @classmethod
+    def _false_is_off(cls, raw: object) -> object:
+        """Most YAML readers take `off` for false."""
+        return "off" if raw is False else raw
+
+
+class PrivateAggregate(Value):
+    """Whole hosts that one project has to itself. It follows its lease, and has hosts while that
+    is active. Only its stack is for an edit to change."""
+
+    project_id: str
+    lease_id: str
+    #: The aggregate that its hosts come from, whose workers serve it too.
+    source: str
+    stack: str
+    hosts: tuple[str, ...] = ()
+
+    def as_aggregate(self) -> Aggregate:
+        only_this = re.sub(r"[*?[]", r"[\g<0>]", self.project_id)
+        accepts = Accepts.model_construct(projects=(only_this,))
+        return Aggregate.model_construct(hosts=self.hosts, stack=self.stack, accepts=accepts)
+
+    def edited(self, name: str, entry: Aggregate) -> "PrivateAggregate":
+        own = self.as_aggregate()
+        for key, value in entry:
+            is_left_out = value == getattr(_BLANK, key)
+            is_same = (
+                (set(value) == set(own.hosts)) if key == "hosts" else value == getattr(own, key)
+            )
+            if key != "stack" and not (is_left_out or is_same):
+                raise InvalidPolicy(
+                    f"aggregates.{name}.{key}: it is a private aggregate, of which only the stack "
+                    "can be set; to change its hosts, resize or release it"
+                )
+        return self.model_copy(update={"stack": entry.stack or DEFAULT})
+
+
+_BLANK = Aggregate()
 
 
 class Fleet(Value):
@@ -96,10 +138,11 @@ class Policy(Value):
     aggregates: dict[str, Aggregate] = Field(default_factory=dict)
     flavors: dict[str, Flavor] = Field(default_factory=dict)
     disabled: dict[str, str] = Field(default_factory=dict)
+    private: dict[str, PrivateAggregate] = Field(default_factory=dict)
 
     @property
     def aggregate_names(self) -> set[str]:
-        return {DEFAULT, *self.aggregates}
+        return {DEFAULT, *self.aggregates, *self.private}
 
     @property
     def stack_names(self) -> set[str]:
@@ -110,7 +153,9 @@ class Policy(Value):
         return set(filter(self.governs, self.aggregate_names))
 
     def aggregate(self, name: str) -> Aggregate:
-        return self.aggregates.get(name) or Aggregate()
+        if name in self.private:
+            return self.private[name].as_aggregate()
+        return self.aggregates.get(name) or _BLANK
 
     def stack(self, name: str) -> StackSpec:
         return self.stacks.get(name) or BUILT_IN[name]
@@ -130,7 +175,9 @@ class Policy(Value):
         )
 
     def entries(self) -> set[tuple[str, str]]:
-        return {(section, name) for section in SECTIONS for name in getattr(self, section)}
+        """Those that a prune or a rollback may remove."""
+        entries = {(section, name) for section in SECTIONS for name in getattr(self, section)}
+        return entries - {("stacks", private.stack) for private in self.private.values()}
 
     def updated(self, fleet: Fleet, dropped: Collection[tuple[str, str]]) -> "Policy":
         """This policy without some entries and with a fleet file's, under the same version."""
@@ -141,14 +188,21 @@ class Policy(Value):
             for section in SECTIONS
         }
         flavors = {name: f.model_copy(update={"name": name}) for name, f in fleet.flavors.items()}
+        public = {name: a for name, a in fleet.aggregates.items() if name not in self.private}
+        private = {
+            name: one.edited(name, fleet.aggregates[name]) if name in fleet.aggregates else one
+            for name, one in self.private.items()
+        }
         policy = Policy(
             version=self.version,
             stacks=kept["stacks"] | fleet.stacks,
-            aggregates=kept["aggregates"] | fleet.aggregates,
+            aggregates=kept["aggregates"] | public,
             flavors=kept["flavors"] | flavors,
             disabled=without_nulls(self.disabled | fleet.disabled),
+            private=private,
         )
-        for name, aggregate in policy.aggregates.items():
+        for name in (*policy.aggregates, *private):
+            aggregate = policy.aggregate(name)
             if not aggregate.stack or aggregate.stack in policy.stack_names:
                 continue
             if aggregate.stack in self.stacks:

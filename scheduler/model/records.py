@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from scheduler.model.amounts import Allocations, Amounts
 from scheduler.model.claim import Claim
 from scheduler.model.history import Authorship, HostEdits
+from scheduler.model.lease import Event, Lease
 from scheduler.model.policy import Policy
 from scheduler.model.report import Report
 
@@ -62,7 +63,10 @@ class Changes:
     ended: list[str] = field(default_factory=list)
     #: The names of deleted hosts.
     removed: list[str] = field(default_factory=list)
+    leases: list[Lease] = field(default_factory=list)
+    #: What befell those leases. They have a table of their own, and are not in the log.
+    events: list[Event] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         of_claims = (self.claimed, self.amended, self.activated, self.ended)
-        return any((self.policy, self.hosts, self.removed, *of_claims))
+        return any((self.policy, self.hosts, self.removed, self.leases, *of_claims))

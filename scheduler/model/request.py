@@ -65,6 +65,8 @@ class Instance:
     query: str | None = None
     #: The aggregate that is placing it.
     governed_by: str = ""
+    #: The lease that it is to start in.
+    lease: str | None = None
 
 
 class Member(Value):
@@ -99,6 +101,7 @@ class Request(Value):
     strict_hints: bool = False
     ignore_hosts: NameSet = ()
     force_hosts: NameSet = ()
+    lease: Name | None = None
 
     @field_validator("hints")
     @classmethod
@@ -117,7 +120,7 @@ class Request(Value):
             if times > 1:
                 raise ValueError(f"instances: {name!r} is listed {times} times")
         each_has_one = self.instances and all(member.flavor for member in self.instances)
-        if not (self.flavor or each_has_one) and self.query is None:
+        if not (self.flavor or each_has_one) and self.query is None and not self.lease:
             raise ValueError("flavor: is required, unless there is a query")
         if self.query is not None:
             with at_field("query"):
@@ -128,6 +131,15 @@ class Request(Value):
         """The request with every instance listed under an id, which makes it safe to repeat."""
         members = self.instances or tuple(Member() for _ in range(self.count or 1))
         return self.model_copy(update={"instances": members, "count": None})
+
+    def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
+        """The request with each flavor written out in place of its name."""
+
+        def written(flavor: Flavor | str | None) -> Flavor | None:
+            return _looked_up(flavor, "request.flavor", flavors) if flavor else None
+
+        members = (m.model_copy(update={"flavor": written(m.flavor)}) for m in self.instances or ())
+        return self.model_copy(update={"flavor": written(self.flavor), "instances": tuple(members)})
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
@@ -180,6 +192,7 @@ class Request(Value):
                     group=self.group,
                     strict_hints=self.strict_hints,
                     query=self.query,
+                    lease=self.lease,
                 )
             )
         return instances
@@ -193,6 +206,8 @@ def with_ids(request: Any) -> Any:
         counted = _Counted.model_validate(dict(request), extra="ignore")
     except ValidationError:
         return dict(request)
+    if request.get("lease") and (counted.count, counted.instances) == (None, None):
+        return dict(request)  # it stands for the lease's own instances, which have ids
     members = [{}] * (counted.count or 1) if counted.instances is None else counted.instances
     if counted.count not in (None, len(members)):
         return dict(request)

@@ -17,3 +17,5 @@ class Settings:
     enable_new_hosts: bool
     decision_retention: float
     max_decisions: int
+    lease_notice: int
+    lease_retention: float

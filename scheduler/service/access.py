@@ -17,6 +17,7 @@ from scheduler.model.parsing import suggest
 ANYONE = "@"
 OPERATOR = "rule:operator"
 ANY_PROJECT = "any_project"
+LEASE_PRIORITY = "lease_priority"
 
 _VERDICTS_KEPT = 4096
 _HINT = "hint"
@@ -24,6 +25,7 @@ _IS_EMPTY = policy.Rules.from_dict({"": "is_empty:True"})[""]
 _DEFAULTS = {
     "operator": "role:admin or role:service",
     ANY_PROJECT: OPERATOR,
+    LEASE_PRIORITY: OPERATOR,
     _HINT: ANYONE,
     **{f"{_HINT}:{name}": OPERATOR for name in OVERRIDES},
 }

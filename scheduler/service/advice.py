@@ -43,6 +43,7 @@ def advise(
         *_unknown_hosts(fleet, before, hosts),
         *_unknown_aggregates(fleet, after),
         *_odd_metadata(fleet, after),
+        *_labels_with_queues(fleet, after),
         *_odd_stacks(fleet, reports, countable),
         *_cut_off_from_pools(before, after, known),
         *_consequences(before, after, names, hosts),
@@ -94,6 +95,13 @@ def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
                     f"{field}: {value!r} is not a usable number, "
                     "so no aggregate sets that for its hosts"
                 )
+
+
+def _labels_with_queues(fleet: Fleet, policy: Policy) -> Iterator[str]:
+    for name, aggregate in fleet.aggregates.items():
+        written = aggregate.model_dump(include={"backfill", "preemption"}, exclude_defaults=True)
+        for key in () if policy.governs(name) else written:
+            yield f"aggregates.{name}.{key}: has no effect on a label; give it a stack"
 
 
 def _odd_stacks(fleet: Fleet, reports: Sequence[Report], countable: Countable) -> Iterator[str]:

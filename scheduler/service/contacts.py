@@ -69,6 +69,10 @@ class Contacts:
         for host in hosts:
             del self._unsaved[host]
 
+    def next_silence(self) -> float:
+        """No host can go down before this time."""
+        return self._next_check if self._watched() else math.inf
+
     def check_again(self) -> None:
         self._next_check = -math.inf
 

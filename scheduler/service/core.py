@@ -1,14 +1,19 @@
 """The state that all calls share, behind one lock."""
 
+import math
 import threading
 from collections.abc import Callable, Collection
 
 from oslo_log import log
 
 from scheduler.errors import Unavailable
+from scheduler.leases.draft import Draft
+from scheduler.leases.planner import Planner
 from scheduler.ledger.ledger import Ledger
 from scheduler.model.settings import Settings
 from scheduler.service.contacts import Contacts
+from scheduler.service.leasing import Leasing
+from scheduler.service.outbox import Outbox
 from scheduler.service.replica import Replica
 from scheduler.service.reports import Intake
 from scheduler.service.stacks import Stacks
@@ -31,6 +36,8 @@ class Core:
         self.contacts = Contacts(self.replica)
         self.intake = Intake(self.replica, self.contacts)
         self.stacks = Stacks(settings.plugin_modules)
+        self.leasing = Leasing(self.replica, self._planner, self.serves)
+        self.outbox = Outbox(self.replica)
         #: Those that this process serves. Empty means all.
         self.aggregates = frozenset(aggregates)
         self._seed = seed
@@ -43,7 +50,10 @@ class Core:
         return f"{self._seed} {self.replica.revision}"
 
     def serves(self, aggregate: str) -> bool:
-        return not self.aggregates or aggregate in self.aggregates
+        if not self.aggregates or aggregate in self.aggregates:
+            return True
+        private = self.replica.policy.private.get(aggregate)
+        return bool(private and private.source in self.aggregates)
 
     def reconfigure(self, settings: Settings) -> None:
         self.replica.reconfigure(settings)
@@ -70,12 +80,24 @@ class Core:
         self.replica.catch_up()
         self._expire_claims()
         self.contacts.mark_silent_hosts_down()
+        self.leasing.keep_time()
+
+    def next_due(self) -> float:
+        """When `refresh` may next have something to do for a lease."""
+        replica = self.replica
+        if not replica.book.leases:
+            return math.inf
+        due = replica.book.next_due(replica.clock())
+        return min(due, replica.next_expiry(), self.contacts.next_silence())
 
     def abandon(self, tries: Collection[str]) -> None:
         """From now on, no worker commits anything for these sends."""
         if tries:
             with self.replica.transaction() as transaction:
                 transaction.session.abandon(tries, self.replica.clock())
+
+    def _planner(self, draft: Draft) -> Planner:
+        return Planner(draft, self.stacks.serving, self.draw)
 
     def _expire_claims(self) -> None:
         if not self.replica.expired():

@@ -10,6 +10,7 @@ from scheduler.engine.hints import worst
 from scheduler.engine.placing import plan
 from scheduler.engine.ranking import Search
 from scheduler.errors import Conflict
+from scheduler.leases.inside import as_booked
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
@@ -63,6 +64,8 @@ class Goal:
                         if self.source
                         else f"instance {uuid!r} has a claim for another request: release it first"
                     )
+                if claims[0].overstays and origin.instance.lease:
+                    raise Conflict(f"instance {uuid!r} overstays its lease: release it first")
                 held[uuid] = claims[0], origin
         return held
 
@@ -148,6 +151,8 @@ def _is_stale(
     """Whether others have changed a host or a pool that was chosen, or one with a group member."""
     if not touched:
         return False
+    if order.request.lease:
+        return True
     claims = [source, *(claim for claim, _ in (chosen.held | chosen.new).values())]
     places = [claim.places for claim in claims if claim]
     members = hosts_of_members(replica.table, order.instances[0])
@@ -156,17 +161,18 @@ def _is_stale(
 
 def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | Attempt:
     core, replica = call.core, call.core.replica
-    search, instances = order.search(replica.table, core.stacks, aggregate, core.draw)
-    held = goal.held(replica)
-    waiting = [instance for instance in instances if instance.uuid not in held]
-    own = [replica.claims[goal.source]] if goal.source else []
-    if own:
-        waiting = [leaving(instance, own[0]) for instance in waiting]
-    planned = plan(search, waiting, replica.settings.max_alternates, own)
-    if planned.refusal:
-        # Claims reach every worker's mix through the ledger. A refusal reaches only this one's.
-        replica.table.mixes[aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
-        return refused_attempt(search, aggregate, waiting, planned.refusal, own)
+    with order.search(replica.book, core.stacks, aggregate, core.draw) as (search, instances):
+        held = goal.held(replica)
+        waiting = [instance for instance in instances if instance.uuid not in held]
+        own = [replica.claims[goal.source]] if goal.source else []
+        if own:
+            waiting = [leaving(instance, own[0]) for instance in waiting]
+        booked = None if own else as_booked(replica.book, search, waiting)
+        planned = booked or plan(search, waiting, replica.settings.max_alternates, own)
+        if planned.refusal:
+            # Claims reach every worker's mix through the ledger. A refusal reaches only this one's.
+            replica.table.mixes[aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
+            return refused_attempt(search, aggregate, waiting, planned.refusal, own)
 
     warnings = tuple(without_effect(search, aggregate, instances))
     if own:

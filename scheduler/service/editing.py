@@ -12,6 +12,7 @@ from oslo_log import log
 
 from scheduler.engine.accounting import with_declaration
 from scheduler.errors import Conflict, InvalidPolicy
+from scheduler.leases.whole_hosts import following
 from scheduler.model.amounts import Countable
 from scheduler.model.history import Authorship, HostEdits
 from scheduler.model.parsing import parse
@@ -58,8 +59,10 @@ def edit(
             changes, before = transaction.changes, replica.policy
             proposal = propose(before)
             policy = before.updated(proposal.fleet, proposal.dropped)
+            _check_leases(replica, before, policy)
             if proposal.deleted_host:
                 _delete(replica, changes, proposal.deleted_host)
+                policy = following(policy, changes.leases)
             else:
                 changes.hosts = described(replica, proposal.fleet)
             if changes or policy != before:
@@ -85,7 +88,8 @@ def check(call: Call, propose: Callable[[Policy], Edit]) -> None:
     with call.core.lock:
         before = call.core.replica.policy
         proposal = propose(before)
-    after = before.updated(proposal.fleet, proposal.dropped)
+        after = before.updated(proposal.fleet, proposal.dropped)
+        _check_leases(call.core.replica, before, after)
     check_stacks(call, before, after, proposal.fleet.stacks)
 
 
@@ -126,11 +130,24 @@ def _delete(replica: Replica, changes: Changes, name: str) -> None:
             if other.host != name:
                 kept[other.id] = kept.get(other.id, other).without_its_other_end()
     changes.amended += kept.values()
+    # Each then finds that it lacks room for an instance, and looks for more.
+    for key in {hold.lease_id or "" for hold in replica.host(name).holds.values()}:
+        lease = replica.book.leases[key]
+        holds = tuple(hold for hold in lease.holds if name not in lease.claim_of(hold).places)
+        changes.leases.append(replace(lease, holds=holds))
+
+
+def _check_leases(replica: Replica, before: Policy, after: Policy) -> None:
+    for name in sorted(before.governing - after.governing):
+        if ids := sorted(key for key, one in replica.book.leases.items() if one.aggregate == name):
+            raise Conflict(
+                f"aggregate {name!r} must go on governing while it has leases: {some(ids)}"
+            )
 
 
 def _changed(before: Policy, after: Policy, changes: Changes) -> str:
     entries = []
-    for section in (*SECTIONS, "disabled"):
+    for section in (*SECTIONS, "disabled", "private"):
         old, new = getattr(before, section), getattr(after, section)
         entries += [f"{section}.{name}" for name in old | new if old.get(name) != new.get(name)]
     hosts = [*(record.name for record in changes.hosts), *changes.removed]

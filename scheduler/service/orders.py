@@ -1,16 +1,20 @@
 """A request made ready to place, and its walk from aggregate to aggregate."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from scheduler.engine.fitting.fitter import Fitter
 from scheduler.engine.groups import unknown_level
 from scheduler.engine.ranking import Search
-from scheduler.engine.routing import Route, route
+from scheduler.engine.routing import Purpose, Route, route
 from scheduler.engine.table import HostTable
 from scheduler.errors import Conflict, Forbidden, SchedulerError
+from scheduler.leases import inside
+from scheduler.leases.book import Book
 from scheduler.model.request import Instance, Request
+from scheduler.service.drawing import within_lease
 from scheduler.service.registry import Call
 from scheduler.service.stacks import Stacks
 
@@ -31,9 +35,17 @@ class Order:
     version: int
 
     @classmethod
-    def of(cls, table: HostTable, request: Request, topic: str | None = None) -> "Order":
+    def of(
+        cls,
+        table: HostTable,
+        request: Request,
+        topic: str | None = None,
+        purpose: Purpose = "instances",
+    ) -> "Order":
         instances = request.resolve(table.policy.flavors, table.countable)
-        return cls(request, instances, route(table, instances, topic), table.policy.version)
+        return cls(
+            request, instances, route(table, instances, topic, purpose), table.policy.version
+        )
 
     def check_policy(self, table: HostTable) -> None:
         """Start the walk again if the policy has moved on: each decision uses one version."""
@@ -41,11 +53,11 @@ class Order:
             raise _PolicyChanged
 
     def search(
-        self, table: HostTable, stacks: Stacks, aggregate: str, draw: str
-    ) -> tuple[Search, list[Instance]]:
+        self, book: Book, stacks: Stacks, aggregate: str, draw: str
+    ) -> contextlib.AbstractContextManager[tuple[Search, list[Instance]]]:
         """The search in one aggregate, and the instances with their hints as it reads them."""
-        self.check_policy(table)
-        return search_in(table, stacks, self.route, aggregate, self.instances, draw)
+        self.check_policy(book.table)
+        return search_in(book, stacks, self.route, aggregate, self.instances, draw)
 
     def forward(self, call: Call, aggregate: str, method: str, **arguments: Any) -> Any:
         """Take this step of the walk on a worker that serves the aggregate."""
@@ -64,28 +76,38 @@ class Order:
 
 def as_meant(call: Call, request: Request) -> Request:
     """The request with ids, and with the project and the aggregate that the call implies."""
+    for hint in request.hints:
+        call.access.require(call.access.rule_of_hint(hint), f"the hint {hint!r}")
+    if request.lease:
+        return within_lease(call, request, request.lease)
     project_id = request.project_id or call.context.project_id
     if not call.access.acts_for(project_id):
         raise Forbidden("request.project_id: the caller may act only for its own project")
-    for hint in request.hints:
-        call.access.require(call.access.rule_of_hint(hint), f"the hint {hint!r}")
     aggregate = request.aggregate or call.topic
     return request.identified().model_copy(
         update={"project_id": project_id, "aggregate": aggregate}
     )
 
 
-def walk(call: Call, request: Request, visit: Callable[[Order], T]) -> T:
+def walk(
+    call: Call, request: Request, visit: Callable[[Order], T], purpose: Purpose = "instances"
+) -> T:
     while True:
         with call.core.lock:
-            order = Order.of(call.core.replica.table, request, call.topic)
+            order = Order.of(call.core.replica.table, request, call.topic, purpose)
         try:
             return visit(order)
         except _PolicyChanged:
             continue
 
 
-def step(call: Call, request: Request, version: int, visit: Callable[[Order, str], T]) -> T:
+def step(
+    call: Call,
+    request: Request,
+    version: int,
+    visit: Callable[[Order, str], T],
+    purpose: Purpose = "instances",
+) -> T:
     """One step of another worker's walk, in the aggregate on whose topic it came."""
     assert call.topic, "a step is sent to its aggregate"
     try:
@@ -93,26 +115,29 @@ def step(call: Call, request: Request, version: int, visit: Callable[[Order, str
             table = call.core.replica.table
             if table.policy.version != version:
                 raise _PolicyChanged
-            order = Order.of(table, request, call.topic)
+            order = Order.of(table, request, call.topic, purpose)
         return visit(order, call.topic)
     except _PolicyChanged:
         raise Conflict("the policy has changed") from None
 
 
+@contextlib.contextmanager
 def search_in(
-    table: HostTable,
+    book: Book,
     stacks: Stacks,
     way: Route,
     aggregate: str,
     instances: list[Instance],
     draw: str,
-) -> tuple[Search, list[Instance]]:
-    given = instances[0].hints
+) -> Iterator[tuple[Search, list[Instance]]]:
+    table, given = book.table, instances[0].hints
     stack = stacks.serving(table.policy, aggregate, given)
     hints = stack.read_hints(given) if given else given
     instances = [replace(instance, hints=hints, governed_by=aggregate) for instance in instances]
-    fitter = Fitter(table, stack.takes_whole_hosts)
-    return Search(table, stack, way.scope(table, aggregate), draw, fitter), instances
+    lease = inside.active(book, instances[0].lease) if instances[0].lease else None
+    with inside.room_of(book, lease) if lease else contextlib.nullcontext(table) as room:
+        scope = room.named(h.host for h in lease.holds) if lease else way.scope(room, aggregate)
+        yield Search(room, stack, scope, draw, Fitter(room, stack.takes_whole_hosts)), instances
 
 
 def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:

@@ -6,6 +6,7 @@ from scheduler.engine.near_misses import nearest_miss
 from scheduler.engine.placement import Placement, Refusal
 from scheduler.engine.ranking import Search
 from scheduler.errors import HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
+from scheduler.leases.inside import enclosed
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Decision
 from scheduler.model.request import Instance, new_id
@@ -17,7 +18,7 @@ from scheduler.service.views import Json
 def pending_claim(replica: Replica, placement: Placement, aggregate: str, origin: Origin) -> Claim:
     now = replica.clock()
     return replace(
-        placement.trial(),
+        enclosed(replica.book, placement.trial(), placement.instance),
         id=new_id(),
         state="pending",
         starts_at=now,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from scheduler.errors import Forbidden, InvalidRequest, Unavailable
+from scheduler.leases.planner import Planner
 from scheduler.model.context import FORWARDED, Context
 from scheduler.model.parsing import Value, parse, schema_of
 from scheduler.service.access import Access
@@ -16,6 +17,7 @@ from scheduler.service.replica import Transaction
 #: Sends a call to the worker of an aggregate: context, aggregate, method, arguments.
 Forward = Callable[[Mapping[str, Any], str, str, Mapping[str, Any]], Any]
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,9 @@ class Call:
             if transaction.session.abandoned_among(self.context.tries):
                 raise Unavailable("the caller has abandoned this call")
             yield transaction
+
+    def change_leases(self, work: Callable[[Planner], T]) -> T:
+        return self.core.leasing.change(work, self.transaction, self.context.author)
 
     def forward(self, aggregate: str, method: str, **arguments: Any) -> Any:
         assert self.bus, "a process that is not on a bus serves every aggregate"

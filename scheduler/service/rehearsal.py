@@ -9,7 +9,10 @@ from scheduler.engine.placement import Placement
 from scheduler.engine.placing import plan
 from scheduler.engine.table import HostTable
 from scheduler.errors import NoValidHost, Unavailable
+from scheduler.leases.book import Book
+from scheduler.leases.inside import enclosed
 from scheduler.model.claim import Claim
+from scheduler.model.lease import Lease
 from scheduler.model.policy import Policy
 from scheduler.model.records import HostRecord
 from scheduler.model.request import Request, new_id
@@ -29,11 +32,13 @@ class Snapshot:
     policy: Policy
     records: list[HostRecord]
     claims: list[Claim]
+    leases: list[Lease]
 
     @classmethod
     def of(cls, replica: Replica) -> Self:
         records = [host.record for host in replica.table.hosts]
-        return cls(replica.settings, replica.policy, records, list(replica.claims.values()))
+        claims, leases = list(replica.claims.values()), list(replica.book.leases.values())
+        return cls(replica.settings, replica.policy, records, claims, leases)
 
 
 class Rehearsal:
@@ -44,7 +49,10 @@ class Rehearsal:
         self.table.set_policy(snapshot.policy)
         for record in snapshot.records:
             self.table.describe(record)
-        self.table.change_claims(put=snapshot.claims)
+        self._book = Book(self.table, settings.lease_notice)
+        self._book.change_claims(put=snapshot.claims)
+        for lease in snapshot.leases:
+            self._book.put(lease)
 
     def place(
         self, request: Request, draw: str, source: Claim | None = None
@@ -52,10 +60,10 @@ class Rehearsal:
         """The aggregate and the hosts that a request, or a move from `source`, would get."""
         order, causes = Order.of(self.table, request), {}
         for aggregate in order.route.aggregates:
-            search, instances = order.search(self.table, self._stacks, aggregate, draw)
-            if source:
-                instances = [leaving(instance, source) for instance in instances]
-            planned = plan(search, instances, 0, [source] if source else [])
+            with order.search(self._book, self._stacks, aggregate, draw) as (search, instances):
+                if source:
+                    instances = [leaving(instance, source) for instance in instances]
+                planned = plan(search, instances, 0, [source] if source else [])
             if not planned.refusal:
                 return aggregate, planned.placements
             causes[aggregate] = planned.refusal.text
@@ -63,8 +71,9 @@ class Rehearsal:
 
     def keep(self, placements: Iterable[Placement]) -> list[Claim]:
         """Let later requests find this room taken, until the claims are dropped."""
-        claims = [replace(one.trial(), id=new_id(), state="active") for one in placements]
-        self.table.change_claims(put=claims)
+        trials = (enclosed(self._book, one.trial(), one.instance) for one in placements)
+        claims = [replace(trial, id=new_id(), state="active") for trial in trials]
+        self._book.change_claims(put=claims)
         return claims
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,11 +10,13 @@ import tenacity
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
+from scheduler.leases.book import Book
 from scheduler.ledger.decisions import Decisions
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.session import Session
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
+from scheduler.model.lease import Lease
 from scheduler.model.policy import Policy
 from scheduler.model.records import Changes, HostRecord
 from scheduler.model.settings import Settings
@@ -54,7 +57,8 @@ class Replica:
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings
         shaped_by = settings.countable_capabilities, tuple(settings.topology_levels)
-        if shaped_by != (self.table.countable, self.table.hierarchy):
+        has_new_notice = settings.lease_notice != self.book.notice
+        if has_new_notice or shaped_by != (self.table.countable, self.table.hierarchy):
             self._revision = None
 
     def host(self, name: str) -> Host:
@@ -73,6 +77,16 @@ class Replica:
         """An instance's claim, and then its destination if it is moving."""
         claims = map(self.claims.__getitem__, self._claim_ids.get(instance_uuid, ()))
         return sorted(claims, key=lambda claim: claim.move == "destination")
+
+    def lease(self, lease_id: str) -> Lease | None:
+        """Only live ones are in memory, so this is not for use inside a transaction."""
+        if lease_id in self.book.leases:
+            return self.book.leases[lease_id]
+        with self.ledger.session() as session:
+            return session.leases.get(lease_id)
+
+    def next_expiry(self) -> float:
+        return self._expiries[0][0] if self._expiries else math.inf
 
     def expired(self) -> list[Claim]:
         """The pending claims whose time is up."""
@@ -129,6 +143,10 @@ class Replica:
 
     def _forget(self) -> None:
         self.table = HostTable(self.settings.countable_capabilities, self.settings.topology_levels)
+        self.book = Book(self.table, self.settings.lease_notice)
+        #: The last revision that may have brought events.
+        self.leases_changed_at = 0
+        #: Those of instances.
         self.claims: dict[str, Claim] = {}
         self._claim_ids: dict[str, tuple[str, ...]] = {}
         self._expiries: list[tuple[float, str]] = []
@@ -142,12 +160,15 @@ class Replica:
             # Should this be interrupted, half a revision is worse than none: start afresh.
             self._revision = None
             if changes.policy:
-                self.table.set_policy(changes.policy)
+                self.book.set_policy(changes.policy)
             for record in changes.hosts:
-                self.table.describe(record)
+                self.book.describe(record)
                 touched.add(record.name)
-            for claim in self._apply_claims(changes):
+            holds = [hold for lease in changes.leases for hold in self.book.put(lease)]
+            for claim in (*holds, *self._apply_claims(changes)):
                 touched.update(claim.places)
+            if changes.leases or changes.is_snapshot:
+                self.leases_changed_at = changes.revision
             for name in changes.removed:
                 self._remove(name)
                 touched.add(name)
@@ -168,7 +189,7 @@ class Replica:
             self.claims[claim.id] = claim
             if claim.expires_at is not None:
                 heapq.heappush(self._expiries, (claim.expires_at, claim.id))
-        self.table.change_claims(put=held)
+        self.book.change_claims(put=held)
         return [*held, *ended]
 
     def _end(self, ids: Iterable[str]) -> list[Claim]:
@@ -177,10 +198,10 @@ class Replica:
             ids = self._claim_ids.pop(claim.instance_uuid)
             if others := tuple(key for key in ids if key != claim.id):
                 self._claim_ids[claim.instance_uuid] = others
-        self.table.change_claims(drop=ended)
+        self.book.change_claims(drop=ended)
         return ended
 
     def _remove(self, name: str) -> None:
         if host := self.table.get(name):
             self._end([claim.id for claim in host.claims.values() if claim.host == name])
-            self.table.remove(name)
+            self.book.remove(name)

@@ -84,7 +84,25 @@ class Service:
         with core.lock:
             core.refresh()
             core.contacts.save()
-            return set(core.aggregates or core.replica.policy.aggregate_names)
+            return {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
+
+    def keep_time(self) -> float:
+        """Do what is due, and say when more will be for any lease."""
+        with self._core.lock:
+            self._core.refresh()
+            return self._core.next_due()
+
+    def send_events(self, send: Callable[[Mapping[str, Any]], None]) -> bool:
+        """Send some that no worker has sent yet, and say whether there were any."""
+        core = self._core
+        with core.lock:
+            events = core.outbox.take()
+        for event in events:
+            send(event)
+        if events:
+            with core.lock:
+                core.outbox.mark_sent(events[-1]["cursor"])
+        return bool(events)
 
     def complaints(self) -> dict[str, int]:
         """What is amiss with the aggregates served, each with its log level."""

@@ -1,6 +1,5 @@
 """Hosts and claims as the plain JSON values that calls return."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from scheduler.engine.host import Host
@@ -9,6 +8,7 @@ from scheduler.model.amounts import Allocations, in_units, units
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.history import Difference
 from scheduler.service.replica import Replica
+from scheduler.service.times import iso_time
 
 Json = dict[str, Any]
 
@@ -19,13 +19,16 @@ def selection(claim: Claim, origin: Origin) -> Json:
 
 def claim_view(replica: Replica, claim: Claim) -> Json:
     # In a move, an instance need only be at one end.
-    ends = replica.claims_of(claim.instance_uuid)
+    ends = [claim] if claim.is_hold else replica.claims_of(claim.instance_uuid)
     places = map(replica.host, claim.places)
     return _held(claim) | {
         "state": claim.state,
         "project_id": claim.project_id,
         "claimed_at": iso_time(claim.starts_at),
         "expires_at": None if claim.expires_at is None else iso_time(claim.expires_at),
+        "lease_id": claim.lease_id,
+        "ends_at": None if claim.ends_at is None else iso_time(claim.ends_at),
+        "overstays": claim.overstays,
         "move": claim.move if claim.is_moving else None,
         "orphan": all(end.id in replica.host(end.host).record.orphans for end in ends),
         "vanished": [path for place in places for path in place.vanished(claim)],
@@ -40,10 +43,6 @@ def fault_of(replica: Replica, claim: Claim) -> str | None:
 
 def allocations_view(allocations: Allocations) -> Json:
     return {path: in_units(amounts) for path, amounts in allocations.items()}
-
-
-def iso_time(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
 def difference_views(differences: list[Difference]) -> list[Json]:
@@ -71,6 +70,8 @@ def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
             "free": units(stock.free),
         }
     return host_summary(table, host, report_age) | {
+        "free_now": in_units(dict(sorted(host.free_now().items()))),
+        "leases": sorted({hold.lease_id for hold in host.holds.values() if hold.lease_id}),
         "capabilities": host.capabilities(),
         "traits": sorted(host.traits()),
         "metadata": {key: sorted(values) for key, values in host.metadata.items()},

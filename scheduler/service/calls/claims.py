@@ -23,6 +23,8 @@ def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
                 raise no_claim(instance_uuid, claim_id)
             check_devices(call, claim)
             if claim.state == "pending":
+                if claim.overstays:
+                    raise Conflict(f"instance {instance_uuid!r} cannot start: its lease has ended")
                 transaction.changes.activated.append(claim.id)
         LOG.info("Instance %s is confirmed on %s", instance_uuid, claim.host)
         return claim_view(call.core.replica, claim.activated())
@@ -46,10 +48,11 @@ def list_claims(
 ) -> list[Json]:
     replica = call.core.replica
     with call.core.lock:
-        claims = replica.claims if host is None else named_host(call, host).claims
+        hosts = replica.table.hosts if host is None else [named_host(call, host)]
+        claims = {key: c for one in hosts for key, c in (one.claims | one.holds).items()}
         views = (
             claim_view(replica, claim)
-            for claim in sorted(claims.values(), key=lambda c: (c.host, c.instance_uuid, c.move))
+            for claim in sorted(claims.values(), key=_by_place)
             if project_id in (None, claim.project_id) and call.access.acts_for(claim.project_id)
         )
         return [view for view in views if view["orphan"] or not orphans]
@@ -78,3 +81,7 @@ def check_devices(call: Call, claim: Claim) -> None:
 def no_claim(instance_uuid: str, claim_id: str | None) -> NotFound:
     which = f"no claim {claim_id!r}" if claim_id else "no claim"
     return NotFound(f"instance {instance_uuid!r} has {which}: any that it had has ended")
+
+
+def _by_place(claim: Claim) -> tuple[str, str, str, float]:
+    return claim.host, claim.instance_uuid, claim.move or "", claim.starts_at

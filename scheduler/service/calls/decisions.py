@@ -5,7 +5,8 @@ from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
 from scheduler.service.access import ANY_PROJECT, ANYONE
 from scheduler.service.registry import Call, declare
-from scheduler.service.views import Json, iso_time
+from scheduler.service.times import iso_time
+from scheduler.service.views import Json
 
 _EARLIER_SHOWN = 10
 

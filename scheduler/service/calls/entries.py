@@ -148,6 +148,7 @@ def _aggregate_view(policy: Policy, name: str) -> Json:
         **aggregate.model_dump(mode="json"),
         "stack": policy.stack_of(name)[0] if governs else None,
         "accepts": accepts,
+        "private": name in policy.private,
     }
 
 
@@ -183,6 +184,8 @@ def _delete(call: Call, section: str, name: str) -> Json:
 
     def propose(policy: Policy) -> Edit:
         _check_exists(policy, section, name)
+        if section == "aggregates" and name in policy.private:
+            raise InvalidPolicy(f"aggregate {name!r} is private: release its hosts instead")
         if name not in getattr(policy, section):
             raise InvalidPolicy(f"the {kind} {name!r} is built in, and cannot be deleted")
         return Edit(dropped={(section, name)})

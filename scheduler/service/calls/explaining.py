@@ -7,6 +7,7 @@ from scheduler.engine.hints import worst
 from scheduler.engine.near_misses import nearest_miss
 from scheduler.engine.placing import plan
 from scheduler.engine.ranking import Ranking
+from scheduler.leases.inside import as_booked
 from scheduler.model.parsing import Limit
 from scheduler.model.request import Request
 from scheduler.service.access import OPERATOR
@@ -50,8 +51,8 @@ def _explain(call: Call, order: Order, limit: int | None) -> Json:
 
 
 def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> Json:
-    with core.lock:
-        search, instances = order.search(core.replica.table, core.stacks, aggregate, core.draw)
+    with core.lock, order.search(core.replica.book, core.stacks, aggregate, core.draw) as found:
+        search, instances = found
         ranking = Ranking(search, instances[0])
         # All of them, whatever the limit, or the funnel would not know whom the plugins refuse.
         ranked = list(ranking.best())
@@ -64,7 +65,7 @@ def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> 
             "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
             "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
         }
-        planned = plan(search, instances, alternates=0)
+        planned = as_booked(core.replica.book, search, instances) or plan(search, instances, 0)
         refusal = planned.refusal
         miss = refusal and nearest_miss(search, instances, refusal)
         return answer | {

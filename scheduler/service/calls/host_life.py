@@ -38,7 +38,7 @@ def drain_host(call: Call, name: Name, reason: Text | None = None) -> Json:
         host = named_host(call, name)
         claims = {claim.instance_uuid: claim for claim in host.claims.values()}
         moves = {uuid: call.core.replica.claims_of(uuid)[1:] for uuid in claims}
-        strangers = sorted(host.instances.keys() - claims.keys())
+        strangers = sorted(host.instances.keys() - {c.instance_uuid for c in host.binding()})
     if theirs := handed_over(call, snapshot.policy, "drain_host", name=name):
         return dict(theirs)
 
@@ -61,6 +61,12 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
         if instances and not release_claims:
             raise Conflict(
                 f"{name} has claims, for {some(instances)}: move them, or use --release-claims"
+            )
+        leases = sorted({hold.lease_id or "" for hold in host.holds.values()})
+        if leases and not release_claims:
+            raise Conflict(
+                f"{name} has leases, {some(leases)}: disable it so that they move, "
+                "or use --release-claims"
             )
         aggregates = {
             key: aggregate.model_copy(

@@ -11,7 +11,8 @@ from scheduler.service.access import OPERATOR
 from scheduler.service.advice import some
 from scheduler.service.editing import Edit, edit, read_fleet
 from scheduler.service.registry import Call, declare
-from scheduler.service.views import Json, difference_views, iso_time
+from scheduler.service.times import iso_time
+from scheduler.service.views import Json, difference_views
 
 
 @declare(OPERATOR)

@@ -38,6 +38,8 @@ def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> 
         edits, countable = host_edits(replica, records), replica.table.countable
         with replica.ledger.session() as session:
             replays = replica.decisions(session).recent("select_destinations", limit)
+    # Their room was settled when their leases were made.
+    replays = [replay for replay in replays if "lease" not in replay.decision.request]
     policy = today.policy.updated(given, propose(today.policy).dropped)
     for either in (policy, today.policy):
         if answer := handed_over(call, either, "preview", fleet=fleet, prune=prune, limit=limit):

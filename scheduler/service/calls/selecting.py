@@ -71,18 +71,19 @@ def _swap(call: Call, transaction: Transaction, own: list[Claim], host: str) -> 
         return outcomes.refusal_error(record, decisions.add(record, {uuid: None}))
 
     instance = _as_it_stands(call, old, origin, host)
-    way = _way_to(replica.table, instance, old.aggregate, host)
+    way = _way_to(replica.table, instance, old.aggregate)
     if way.dead_end:
         return refuse(replace(record, refusal=way.dead_end))
-    search, instances = search_in(
-        replica.table, core.stacks, way, old.aggregate, [instance], core.draw
-    )
-    search = search.only(host)
-    planned = plan(search, instances, 0, own)
-    if planned.refusal:
-        tried = outcomes.refused_attempt(search, old.aggregate, instances, planned.refusal, own)
-        refusal = f"that host cannot take the instance: {planned.refusal.text}"
-        return refuse(replace(record, refusal=refusal, tried=[tried]))
+    with search_in(replica.book, core.stacks, way, old.aggregate, [instance], core.draw) as found:
+        search, instances = found[0].only(host), found[1]
+        if not search.scope.any():
+            place = "its lease" if instance.lease else f"aggregate {way.label or old.aggregate!r}"
+            return refuse(replace(record, refusal=f"that host is not in {place}"))
+        planned = plan(search, instances, 0, own)
+        if planned.refusal:
+            tried = outcomes.refused_attempt(search, old.aggregate, instances, planned.refusal, own)
+            refusal = f"that host cannot take the instance: {planned.refusal.text}"
+            return refuse(replace(record, refusal=refusal, tried=[tried]))
 
     (placement,) = planned.placements
     left = tuple(name for name in origin.alternates if name != host)
@@ -108,13 +109,11 @@ def _as_it_stands(call: Call, claim: Claim, origin: Origin, host: str) -> Instan
     return replace(instance, hints=hints, leaves=instance.leaves if claim.is_moving else None)
 
 
-def _way_to(table: HostTable, instance: Instance, aggregate: str, host: str) -> Route:
+def _way_to(table: HostTable, instance: Instance, aggregate: str) -> Route:
     for name in filter(None, (aggregate, instance.aggregate)):
         if name not in table.policy.aggregate_names:
             return Route([], f"aggregate {name!r} no longer exists")
     way = route(table, [instance], aggregate)
     if way.aggregates != [aggregate]:
         return Route([], way.dead_end or f"aggregate {aggregate!r} no longer governs its hosts")
-    if not (way.scope(table, aggregate) & table.named([host])).any():
-        return Route([], f"that host is not in aggregate {way.label or aggregate!r}")
     return way

@@ -1,0 +1,1 @@
+"""The calendar and the queue. Like the engine, they have no I/O, clock or threads."""

@@ -1,0 +1,145 @@
+"""The live leases, and when each next needs attention."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Collection
+
+from scheduler.engine.table import HostTable
+from scheduler.leases.calendar import Calendar
+from scheduler.leases.soundness import trouble
+from scheduler.model.claim import Claim
+from scheduler.model.lease import Lease
+from scheduler.model.policy import Policy
+from scheduler.model.records import HostRecord
+
+
+class Book:
+    """Whatever changes the table goes through here, so that the calendar follows it."""
+
+    def __init__(self, table: HostTable, notice: int) -> None:
+        self.table = table
+        self.notice = notice
+        self.leases: dict[str, Lease] = {}
+        #: The ids of the queued leases, and of the others that wait for room to come free.
+        self.queued: set[str] = set()
+        self.wanting: set[str] = set()
+        #: The leases with a hold on a host that has gone wrong.
+        self.troubled: set[str] = set()
+        #: Whether room may have come free since those that wait were last looked at.
+        self.is_stirred = False
+        self._instances: dict[str, dict[str, Claim]] = defaultdict(dict)
+        self._alarms: list[tuple[int, str]] = []
+        self._calendar: Calendar | None = None
+
+    @property
+    def calendar(self) -> Calendar:
+        """Made on first use, so a site with no leases pays nothing for it."""
+        self._calendar = self._calendar or Calendar(self.table)
+        return self._calendar
+
+    def instances(self, lease_id: str) -> list[Claim]:
+        """The claims of those that were started in a lease, overstaying or not."""
+        return list(self._instances.get(lease_id, {}).values())
+
+    def overstayed(self) -> set[str]:
+        """The finished leases that still have instances."""
+        return self._instances.keys() - self.leases.keys()
+
+    def set_policy(self, policy: Policy) -> None:
+        disabled = policy.disabled.keys() - self.table.policy.disabled.keys()
+        self.table.set_policy(policy)
+        self.is_stirred = True
+        for name in disabled:
+            self._inspect(name)
+
+    def describe(self, record: HostRecord) -> None:
+        self.table.describe(record)
+        self.is_stirred = True
+        self._inspect(record.name)
+        if self._calendar:
+            self._calendar.redescribe(record.name)
+
+    def remove(self, name: str) -> None:
+        """Take out a host that has no instances."""
+        holds = self.table.hosts[self.table.row_named(name)].holds.values()
+        self.table.change_claims(drop=[hold for hold in holds if hold.host == name])
+        self.table.remove(name)
+        self._calendar = None
+
+    def change_claims(self, put: Collection[Claim] = (), drop: Collection[Claim] = ()) -> None:
+        self.table.change_claims(put, drop)
+        self.is_stirred |= bool(drop)
+        if self._calendar:
+            self._calendar.change(put, drop)
+        for claim in put:
+            if claim.lease_id and not claim.is_hold:
+                self._instances[claim.lease_id][claim.id] = claim
+        for claim in drop:
+            if claim.lease_id and not claim.is_hold:
+                del self._instances[claim.lease_id][claim.id]
+                if not self._instances[claim.lease_id]:
+                    del self._instances[claim.lease_id]
+
+    def put(self, lease: Lease) -> list[Claim]:
+        """Return the holds that it had and has."""
+        old, hosts = self.leases.pop(lease.id, None), self.table.get
+        # While the log is replayed over a snapshot, a hold may name a host deleted since.
+        gone = [
+            c for c in (old.claims() if old else ()) if (h := hosts(c.host)) and c.id in h.holds
+        ]
+        holds = [claim for claim in lease.claims() if hosts(claim.host)]
+        self.change_claims(drop=gone)
+        self.change_claims(put=holds)
+        self.queued.discard(lease.id)
+        self.wanting.discard(lease.id)
+        if lease.is_live:
+            self._enter(lease, holds, known=self._alarms_of(old) if old else set())
+        return [*gone, *holds]
+
+    def due(self, now: float) -> set[str]:
+        """The leases that may have something to do by now."""
+        alarms, due, places = self._alarms, set(), [0]
+        for at in places:
+            if at < len(alarms) and alarms[at][0] <= now:
+                due.add(alarms[at][1])
+                places += [2 * at + 1, 2 * at + 2]
+        return due
+
+    def next_due(self, now: float) -> float:
+        if self.troubled or (self.is_stirred and (self.queued or self.wanting)):
+            return now
+        return self._alarms[0][0] if self._alarms else math.inf
+
+    def settle(self, now: float) -> None:
+        """All that was due by `now` has been seen to, as far as this process can."""
+        self.is_stirred = False
+        self.troubled.clear()
+        while self._alarms and (self._alarms[0][0] <= now or self._alarms[0][1] not in self.leases):
+            heapq.heappop(self._alarms)
+
+    def _enter(self, lease: Lease, holds: list[Claim], known: set[int]) -> None:
+        self.leases[lease.id] = lease
+        if lease.state == "queued":
+            self.queued.add(lease.id)
+        elif lease.at_risk or lease.owed:
+            self.wanting.add(lease.id)
+        self.is_stirred |= lease.id in self.queued or lease.id in self.wanting
+        is_short = lease.start is not None and len(holds) < len(lease.members)
+        if is_short or any(trouble(self.table, hold) for hold in holds):
+            self.troubled.add(lease.id)
+        for moment in self._alarms_of(lease) - known:
+            heapq.heappush(self._alarms, (moment, lease.id))
+
+    def _alarms_of(self, lease: Lease) -> set[int]:
+        if lease.state != "active":
+            moments = lease.start, lease.end, lease.not_before
+        else:
+            notice = None if lease.is_noticed or lease.end is None else lease.end - self.notice
+            moments = notice, lease.end, 0
+        return set(filter(None, moments))
+
+    def _inspect(self, name: str) -> None:
+        if host := self.table.get(name):
+            holds = host.holds.values()
+            self.troubled.update(h.lease_id or "" for h in holds if trouble(self.table, h))

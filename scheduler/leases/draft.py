@@ -1,0 +1,81 @@
+"""Changes to leases that are not committed yet. Each step sees those before it."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from scheduler.leases.book import Book
+from scheduler.model.claim import Claim
+from scheduler.model.lease import EventType, Lease
+
+
+class Happening(NamedTuple):
+    type: EventType
+    lease: Lease
+    reason: str | None
+
+
+class Draft:
+    """On leaving it, the calendar is as it was: only the ledger's revisions change that."""
+
+    def __init__(self, book: Book, now: int, revision: int) -> None:
+        self.book, self.calendar = book, book.calendar
+        self.now, self.revision = now, revision
+        self.leases: dict[str, Lease] = {}
+        #: The claims of instances whose leases now end at another time, or have ended.
+        self.amended: dict[str, Claim] = {}
+        self.happenings: list[Happening] = []
+        #: Whether room may have come free, so that whatever waits deserves another look.
+        self.is_stirred = book.is_stirred
+        self._undoing = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undoing.close()
+
+    def get(self, lease_id: str) -> Lease | None:
+        return self.leases.get(lease_id) or self.book.leases.get(lease_id)
+
+    def live(self, ids: Iterable[str]) -> list[Lease]:
+        """These and the leases that it has changed, in their turns."""
+        found = filter(None, map(self.get, {*ids, *self.leases}))
+        return sorted((lease for lease in found if lease.is_live), key=lambda lease: lease.turn)
+
+    def instances(self, lease_id: str) -> list[Claim]:
+        return [self.amended.get(claim.id, claim) for claim in self.book.instances(lease_id)]
+
+    def inside(self, lease: Lease) -> list[Claim]:
+        """The claims of the instances that draw on it now."""
+        return [claim for claim in self.instances(lease.id) if claim.within]
+
+    def put(self, lease: Lease, event: EventType | None = None, reason: str | None = None) -> Lease:
+        old = self.get(lease.id)
+        if lease == old:
+            return lease
+        self.leases[lease.id] = lease
+        self.is_stirred |= bool(old and _gives_up_room(old, lease))
+        is_over = lease.state != "active"
+        amended = [
+            replace(claim, ends_at=None if is_over else lease.end, overstays=is_over)
+            for claim in self.inside(lease)
+            if is_over or claim.ends_at != lease.end
+        ]
+        self.amended |= {claim.id: claim for claim in amended}
+        change = self.calendar.supposing([*lease.claims(), *amended], old.claims() if old else ())
+        self._undoing.enter_context(change)
+        if event:
+            self.happenings.append(Happening(event, lease, reason))
+        return lease
+
+    def without(self, leases: Iterable[Lease]) -> contextlib.AbstractContextManager[None]:
+        """For a while, as if they held nothing. Nothing may be put meanwhile."""
+        claims = [claim for lease in leases for claim in (*lease.claims(), *self.inside(lease))]
+        return self.calendar.supposing(drop=claims)
+
+
+def _gives_up_room(old: Lease, new: Lease) -> bool:
+    keeps_it = new.is_live and (old.start, old.holds) == (new.start, new.holds)
+    return bool(old.holds) and not (keeps_it and new.until >= old.until)

@@ -1,0 +1,82 @@
+"""Places instances inside an active lease."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from scheduler.engine.placement import Placement, Plan
+from scheduler.engine.ranking import Search
+from scheduler.engine.table import HostTable
+from scheduler.errors import Conflict
+from scheduler.leases.book import Book
+from scheduler.leases.soundness import blocked
+from scheduler.model.claim import Claim
+from scheduler.model.decision import Choice
+from scheduler.model.lease import Lease
+from scheduler.model.request import Instance, Request
+
+
+def active(book: Book, lease_id: str) -> Lease:
+    lease = book.leases.get(lease_id)
+    if not lease or lease.state != "active":
+        raise not_active(lease_id, lease.state if lease else "ended")
+    return lease
+
+
+def not_active(lease_id: str, state: str) -> Conflict:
+    return Conflict(f"lease {lease_id!r} is {state}, and instances start only in an active one")
+
+
+@contextlib.contextmanager
+def room_of(book: Book, lease: Lease) -> Iterator[HostTable]:
+    """A table whose hosts offer only what the lease has left on them."""
+    holds = lease.claims()
+    with book.calendar.supposing(drop=holds):
+        table = book.calendar.during(lease.start or 0, lease.until)
+        with table.confined(lease.id, holds):
+            yield table
+
+
+def enclosed(book: Book, claim: Claim, instance: Instance) -> Claim:
+    """The claim as a part of the lease that it draws on, if any."""
+    private = book.table.policy.private.get(instance.governed_by)
+    lease = book.leases.get(private.lease_id if private else instance.lease or "")
+    return replace(claim, lease_id=lease.id, ends_at=lease.end) if lease else claim
+
+
+def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan | None:
+    """A lease's own instances get the very room that they were promised, with no second vetting."""
+    if not (instances and instances[0].lease):
+        return None
+    lease, table = book.leases[instances[0].lease], search.table
+    holds = {hold.instance_uuid: hold for hold in lease.claims()}
+    if not all(one.uuid in holds for one in instances) or not _are_own(search, lease, instances):
+        return None
+    homes = {(uuid, hold.host) for uuid, hold in holds.items()}
+    inside = ((c.instance_uuid, c.host) for c in book.instances(lease.id) if c.within)
+    # Any other instance may have taken a place that the group's rule had left for one of these.
+    if instances[0].group and not homes.issuperset(inside):
+        return None
+    if blocked(table, (holds[one.uuid] for one in instances)):
+        return None
+
+    def placement(instance: Instance) -> Placement:
+        hold = holds[instance.uuid]
+        hints = search.stack.outcomes(table, table.hosts[table.row_named(hold.host)], instance)
+        choice = Choice(host=hold.host, funnel=[], ranked=[])
+        return Placement(instance, hold.host, hold.allocations, hold.whole, (), hints, choice)
+
+    return Plan(list(map(placement, instances)))
+
+
+def _are_own(search: Search, lease: Lease, instances: Sequence[Instance]) -> bool:
+    """Whether they ask for just what the lease asked for them."""
+    members = {member["uuid"]: member for member in lease.request["instances"]}
+    asked = lease.request | {"instances": [members[instance.uuid] for instance in instances]}
+    booked = Request.model_validate(asked).resolve({}, search.table.countable)
+    hints = search.stack.read_hints(booked[0].hints)
+    return all(
+        replace(own, index=one.index, hints=hints, aggregate=one.aggregate)
+        == replace(one, governed_by="", lease=None)
+        for own, one in zip(booked, instances, strict=True)
+    )

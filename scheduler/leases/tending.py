@@ -1,0 +1,68 @@
+"""Does whatever has fallen due, in the one order in which it is safe."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from scheduler.leases import steps
+from scheduler.leases.mending import mend
+from scheduler.leases.planner import Planner
+from scheduler.leases.queue import Queue
+from scheduler.model.lease import Lease
+
+# One lease moving up can let an earlier one move up too. What is left waits for the next change.
+_ROUNDS = 5
+
+
+def tend(
+    planner: Planner, serves: Callable[[str], bool], due: set[str], troubled: set[str]
+) -> None:
+    """What needs no stack is done for every aggregate, and the rest where this process `serves`."""
+    draft, book = planner.draft, planner.draft.book
+    # Ends come first: until then the calendar takes an overstaying instance to be gone.
+    for lease in draft.live(due):
+        if lease.until <= draft.now:
+            steps.run_out(draft, lease)
+        draft.is_stirred |= lease.state == "queued" and lease.id in due
+
+    for lease in draft.live(troubled):
+        if lease.state == "queued" and serves(lease.aggregate) and steps.troubles(draft, lease):
+            draft.put(lease.unbooked())
+    for _ in range(_ROUNDS):
+        is_stirred, draft.is_stirred = draft.is_stirred, False
+        _keep_promises(planner, serves, due | troubled | (book.wanting if is_stirred else set()))
+        _serve_queues(planner, serves, is_stirred)
+        if not draft.is_stirred:
+            break
+    for lease in draft.live(due):
+        steps.give_notice(draft, lease)
+
+
+def _keep_promises(planner: Planner, serves: Callable[[str], bool], ids: set[str]) -> None:
+    draft = planner.draft
+    for lease in sorted(draft.live(ids), key=lambda lease: (lease.start or 0, lease.arrival)):
+        if lease.state == "queued":
+            continue
+        if serves(lease.aggregate):
+            with steps.on_its_own(draft, lease):
+                mend(planner, lease)
+                _reprieve(planner, draft.get(lease.id) or lease)
+        elif steps.is_due(draft, lease) and not steps.obstacles(draft, lease):
+            steps.start(draft, lease)
+
+
+def _reprieve(planner: Planner, lease: Lease) -> None:
+    """Give a victim its time back, if the reservation that needed its room no longer does."""
+    if lease.owed and lease.end is not None and not lease.is_noticed:
+        end = lease.end + lease.owed
+        if not planner.objection_to_staying(lease, end):
+            planner.draft.put(replace(lease, end=end, owed=0))
+
+
+def _serve_queues(planner: Planner, serves: Callable[[str], bool], everyone: bool) -> None:
+    draft, queues = planner.draft, dict[str, list[Lease]]()
+    if everyone or any(lease.state == "queued" for lease in draft.leases.values()):
+        for lease in draft.live(draft.book.queued):
+            if lease.state == "queued" and serves(lease.aggregate):
+                queues.setdefault(lease.aggregate, []).append(lease)
+    for aggregate, waiting in queues.items():
+        Queue(planner, aggregate, waiting).serve(everyone)

@@ -1,0 +1,54 @@
+"""How a lease of whole hosts chooses them, and becomes a private aggregate."""
+
+from collections.abc import Iterable, Iterator
+
+from scheduler.drivers.baremetal import BareMetalDriver
+from scheduler.engine.finding import checks_of
+from scheduler.engine.plugins import Check, ColumnFilter
+from scheduler.engine.stack import Part, Stack
+from scheduler.engine.table import HostTable
+from scheduler.filters.aggregates import AggregateMultiTenancyIsolation
+from scheduler.model.amounts import DISK_GB, MEMORY_MB
+from scheduler.model.host_query import HostQuery
+from scheduler.model.lease import Lease
+from scheduler.model.policy import DEFAULT, Policy, PrivateAggregate
+from scheduler.model.request import Instance
+
+
+class _EmptyHosts(BareMetalDriver):
+    # A hypervisor's own system always uses some.
+    tolerated = (MEMORY_MB, DISK_GB)
+
+
+class _Wanted(ColumnFilter):
+    def __init__(self, query: HostQuery) -> None:
+        self._query = query
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        return checks_of(table, self._query)
+
+
+def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
+    """There is no flavor or image to judge, so of its `own` filters only tenancy applies."""
+    tenancy = (p for p in own.filters if isinstance(p.plugin, AggregateMultiTenancyIsolation))
+    filters = Part("asked for", _Wanted(wanted), ()), *tenancy
+    return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
+
+
+def following(policy: Policy, leases: Iterable[Lease]) -> Policy:
+    """The policy with its private aggregates as these leases now have them."""
+    private = dict(policy.private)
+    for lease in leases:
+        if not lease.private:
+            continue
+        was = private.pop(lease.private.name, None)
+        if lease.is_live:
+            hosts = sorted(hold.host for hold in lease.holds if lease.state == "active")
+            private[lease.private.name] = PrivateAggregate(
+                project_id=lease.project_id or "",
+                lease_id=lease.id,
+                source=lease.aggregate,
+                stack=was.stack if was else lease.private.stack or DEFAULT,
+                hosts=tuple(hosts),
+            )
+    return policy.model_copy(update={"private": private})

@@ -1,0 +1,57 @@
+"""The events of leases. Each is committed with the change that it tells of."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from scheduler.ledger.codec import Codec
+from scheduler.ledger.schema import events, outbox
+from scheduler.model.lease import Event
+
+_EVENT = Codec(Event)
+_NEWEST = sa.select(sa.func.coalesce(sa.func.max(events.c.number), 0))
+_ADD = events.insert()
+
+
+class Events:
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+
+    def add(self, new: Sequence[Event]) -> None:
+        rows = [
+            {
+                "number": number,
+                "lease_id": event.lease["id"],
+                "project_id": event.lease["project_id"],
+                "happened_at": event.at,
+                "body": _EVENT.encode(event),
+            }
+            for number, event in enumerate(new, self.newest() + 1)
+        ]
+        self._connection.execute(_ADD, rows)
+
+    def newest(self) -> int:
+        return int(self._connection.scalar(_NEWEST) or 0)
+
+    def after(
+        self, cursor: int, limit: int, lease_id: str | None = None, project_id: str | None = None
+    ) -> dict[int, Event]:
+        query = sa.select(events.c.number, events.c.body).where(events.c.number > cursor)
+        for column, value in ((events.c.lease_id, lease_id), (events.c.project_id, project_id)):
+            if value is not None:
+                query = query.where(column == value)
+        rows = self._connection.execute(query.order_by(events.c.number).limit(limit))
+        return {number: _EVENT.decode(body) for number, body in rows}
+
+    def outbox(self) -> tuple[int, float]:
+        """The last that was sent, and until when a worker is sending more."""
+        sent, busy_until = self._connection.execute(sa.select(outbox)).one()
+        return sent, busy_until
+
+    def set_outbox(self, sent: int, busy_until: float) -> None:
+        self._connection.execute(outbox.update().values(sent=sent, busy_until=busy_until))
+
+    def prune(self, before: float) -> None:
+        # The newest stays, so that no cursor is ever used twice.
+        is_old = (events.c.happened_at < before) & (events.c.number < self.newest())
+        self._connection.execute(events.delete().where(is_old))

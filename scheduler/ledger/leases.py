@@ -1,0 +1,56 @@
+"""Leases, the live ones and those that have finished lately."""
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from scheduler.ledger.codec import Codec
+from scheduler.ledger.schema import claims, leases
+from scheduler.model.lease import Lease
+
+LEASE = Codec(Lease)
+
+_BODIES = sa.select(leases.c.body)
+_ONE = _BODIES.where(leases.c.id == sa.bindparam("key"))
+_REMOVE = leases.delete().where(leases.c.id == sa.bindparam("key"))
+_ADD = leases.insert()
+
+
+class Leases:
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+
+    def put(self, encoded: Iterable[tuple[Lease, str]], now: float) -> None:
+        rows = [
+            {
+                "id": lease.id,
+                "project_id": lease.project_id,
+                "finished_at": None if lease.is_live else now,
+                "body": body,
+            }
+            for lease, body in encoded
+        ]
+        self._connection.execute(_REMOVE, [{"key": row["id"]} for row in rows])
+        self._connection.execute(_ADD, rows)
+
+    def get(self, key: str) -> Lease | None:
+        body = self._connection.scalar(_ONE, {"key": key})
+        return LEASE.decode(body) if body else None
+
+    def live(self) -> list[Lease]:
+        return self._read(_BODIES.where(leases.c.finished_at.is_(None)))
+
+    def finished(self, project_id: str | None, limit: int) -> list[Lease]:
+        """The last to finish. A project narrows them."""
+        query = _BODIES.where(leases.c.finished_at.is_not(None))
+        if project_id is not None:
+            query = query.where(leases.c.project_id == project_id)
+        return self._read(query.order_by(leases.c.finished_at.desc()).limit(limit))
+
+    def prune(self, before: float) -> None:
+        overstayed = sa.select(claims.c.lease_id).where(claims.c.lease_id.is_not(None))
+        is_old = (leases.c.finished_at < before) & leases.c.id.not_in(overstayed)
+        self._connection.execute(leases.delete().where(is_old))
+
+    def _read(self, query: sa.Select[str]) -> list[Lease]:
+        return list(map(LEASE.decode, self._connection.scalars(query).all()))

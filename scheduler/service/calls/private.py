@@ -1,0 +1,165 @@
+"""The calls on private aggregates: whole hosts that one project has to itself."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from scheduler.errors import Conflict, Forbidden, NotFound, NoValidHost
+from scheduler.leases import steps
+from scheduler.leases.planner import Planner
+from scheduler.model.flavor import Flavor
+from scheduler.model.host_query import Capabilities, HostQuery
+from scheduler.model.lease import Lease, Private
+from scheduler.model.parsing import CommaList, Name, suggest
+from scheduler.model.policy import Aggregate, AggregateName, Fleet, Policy, PrivateAggregate
+from scheduler.model.request import Count, Request, new_id
+from scheduler.service.access import ANYONE
+from scheduler.service.advice import some
+from scheduler.service.booking import Terms, book
+from scheduler.service.calls.entries import Hosts
+from scheduler.service.calls.leases import changed, elsewhere, shown
+from scheduler.service.editing import Edit, edit
+from scheduler.service.lease_views import lease_view
+from scheduler.service.orders import as_meant
+from scheduler.service.registry import Call, declare
+from scheduler.service.times import NOW, Duration
+from scheduler.service.views import Json
+
+
+@declare(ANYONE)
+def allocate_hosts(
+    call: Call,
+    name: AggregateName,
+    project_id: Name,
+    count: Count,
+    aggregate: Name | None = None,
+    capabilities: Capabilities | None = None,
+    traits: CommaList = (),
+    topology: dict[Name, Name] | None = None,
+    stack: Name | None = None,
+    start: Name = NOW,
+    duration: Duration | None = None,
+) -> Json:
+    wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
+    private = Private(name, wanted, stack)
+    terms = Terms(id=new_id(), start=start.strip(), duration=duration, private=private)
+    request = Request(flavor=Flavor(), count=count, project_id=project_id, aggregate=aggregate)
+    return _after(call, book(call, as_meant(call, request), terms))
+
+
+@declare(ANYONE)
+def list_private_aggregates(call: Call) -> list[Json]:
+    with call.core.lock:
+        policy, held = call.core.replica.policy, call.core.replica.book
+        return [
+            _view(policy, lease_view(held.leases[one.lease_id], held.instances(one.lease_id)))
+            for _, one in sorted(policy.private.items())
+            if call.access.acts_for(one.project_id)
+        ]
+
+
+@declare(ANYONE)
+def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
+    """It grows by hosts like those that were first asked for, and shrinks by empty ones."""
+
+    def resize(planner: Planner, lease: Lease) -> None:
+        if count > len(lease.members):
+            _grow(planner, lease, count)
+            return
+        busy = {claim.host for claim in planner.draft.inside(lease)}
+        if len(busy) > count:
+            raise Conflict(f"{len(busy)} of its hosts have instances: {some(sorted(busy))}")
+        # Those that are in trouble, or have been deleted, go first.
+        ailing = steps.troubles(planner.draft, lease)
+        needed = {hold.uuid for hold in lease.holds if hold.host in busy}
+        ranked = sorted(lease.members, key=lambda uuid: (uuid not in needed, uuid in ailing))
+        _keep(planner, lease, set(ranked[:count]))
+
+    lease_id = _own(call, name).lease_id
+    if theirs := elsewhere(call, lease_id, "resize_private_aggregate", name=name, count=count):
+        return theirs
+    changed(call, lease_id, resize)
+    return _after(call, lease_id)
+
+
+@declare(ANYONE)
+def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
+    """Give back these hosts, or all. With its last host the aggregate goes."""
+
+    def release(planner: Planner, lease: Lease) -> None:
+        housed = {hold.host: hold.uuid for hold in lease.holds}
+        if strangers := [host for host in hosts or () if host not in housed]:
+            slip = suggest(strangers[0], housed)
+            raise NotFound(f"aggregate {name!r} does not have {some(strangers)}{slip}")
+        inside = planner.draft.inside(lease)
+        if staying := sorted({c.instance_uuid for c in inside if not hosts or c.host in hosts}):
+            raise Conflict(f"instances are in the way: release or move {some(staying)}")
+        if hosts and (left := set(lease.members) - {housed[host] for host in hosts}):
+            _keep(planner, lease, left)
+        else:
+            steps.finish(planner.draft, lease)
+
+    lease_id = _own(call, name).lease_id
+    changed(call, lease_id, release)
+    return _after(call, lease_id)
+
+
+@declare(ANYONE)
+def assign_stack(call: Call, name: Name, stack: Name) -> Json:
+    lease_id = _own(call, name).lease_id
+
+    def propose(policy: Policy) -> Edit:
+        if name not in policy.private or policy.private[name].lease_id != lease_id:
+            raise NotFound(f"aggregate {name!r} has just been given back")
+        return Edit(Fleet(aggregates={name: Aggregate(stack=stack)}))
+
+    edit(call, "assign_stack", propose)
+    return _after(call, lease_id)
+
+
+def _grow(planner: Planner, lease: Lease, count: int) -> None:
+    members = [*lease.members, *(new_id() for _ in range(count - len(lease.members)))]
+    grown = _with_members(lease, members)
+    if lease.state == "queued":
+        outcome = planner.at_best(grown).refusal or grown.unbooked()
+    else:
+        outcome = planner.rehoused(grown, lease.holds)
+    if not isinstance(outcome, Lease):
+        raise NoValidHost(f"aggregate {lease.aggregate!r}: {outcome.text}")
+    planner.draft.put(outcome)
+
+
+def _keep(planner: Planner, lease: Lease, members: Collection[str]) -> None:
+    holds = tuple(hold for hold in lease.holds if hold.uuid in members)
+    fewer = _with_members(lease, [uuid for uuid in lease.members if uuid in members])
+    planner.draft.put(replace(fewer, holds=holds))
+
+
+def _with_members(lease: Lease, members: list[str]) -> Lease:
+    return replace(lease, request=lease.request | {"instances": [{"uuid": u} for u in members]})
+
+
+def _own(call: Call, name: str) -> PrivateAggregate:
+    with call.core.lock:
+        policy = call.core.replica.policy
+    if not (private := policy.private.get(name)):
+        own = [key for key, one in policy.private.items() if call.access.acts_for(one.project_id)]
+        raise NotFound(f"no private aggregate is named {name!r}{suggest(name, own)}")
+    if not call.access.acts_for(private.project_id):
+        raise Forbidden(f"aggregate {name!r} belongs to another project")
+    return private
+
+
+def _after(call: Call, lease_id: str) -> Json:
+    lease = shown(call, lease_id)
+    with call.core.lock:
+        return _view(call.core.replica.policy, lease)
+
+
+def _view(policy: Policy, lease: Json) -> Json:
+    private = policy.private.get(lease["private"])
+    return {
+        "name": lease["private"],
+        "hosts": sorted(one["host"] for one in lease["selections"]) if private else [],
+        "stack": private.stack if private else None,
+        "lease_id": lease["id"],
+    } | {key: lease[key] for key in ("project_id", "aggregate", "state", "start", "end", "at_risk")}

@@ -1,0 +1,50 @@
+"""What a request means when it names a lease."""
+
+from typing import Any
+
+from scheduler.errors import Forbidden, InvalidRequest, NotFound
+from scheduler.leases.inside import not_active
+from scheduler.model.lease import Lease
+from scheduler.model.parsing import parse
+from scheduler.model.request import Request
+from scheduler.service.registry import Call
+
+
+def own_lease(call: Call, lease_id: str) -> Lease:
+    """For use with the service locked, and the ledger not."""
+    if not (lease := call.core.replica.lease(lease_id)):
+        kept = call.core.replica.settings.lease_retention
+        raise NotFound(
+            f"no lease has the id {lease_id!r}; one that has ended is kept {kept:,.0f} s"
+        )
+    if not call.access.acts_for(lease.project_id):
+        raise Forbidden(f"lease {lease_id!r} belongs to another project")
+    return lease
+
+
+def within_lease(call: Call, request: Request, lease_id: str) -> Request:
+    """What the request leaves out is as it is in the lease's own."""
+    with call.core.lock:
+        lease = own_lease(call, lease_id)
+    if lease.state != "active":
+        raise not_active(lease.id, lease.state)
+    if request.project_id not in (None, lease.project_id):
+        raise InvalidRequest(f"request.project_id: the lease is for {lease.project_id!r}")
+    aggregate = lease.private.name if lease.private else lease.aggregate
+    if request.aggregate not in (None, aggregate, lease.request.get("aggregate")):
+        raise InvalidRequest(f"request.aggregate: the lease is in {aggregate!r}")
+
+    has_own = request.count or request.instances or lease.private
+    given = (request.identified() if has_own else request).to_json()
+    booked: dict[str, Any] = {} if lease.private else dict(lease.request)
+    members = {member["uuid"]: member for member in booked.get("instances", ())}
+    if given.keys() & {"flavor", "query"}:
+        booked |= {"flavor": None, "query": None}
+        members = {uuid: member | {"flavor": None} for uuid, member in members.items()}
+    listed = [members.get(one["uuid"], {}) | one for one in given.get("instances", ())]
+    meant = booked | given | {"instances": listed or list(members.values()), "lease": None}
+    meant |= {"project_id": lease.project_id, "aggregate": aggregate}
+    # Parsed without its lease, it has to be complete.
+    whole = parse(Request, meant, lambda problem: InvalidRequest(f"request.{problem}"))
+    # A private aggregate is reached like any other.
+    return whole if lease.private else whole.model_copy(update={"lease": lease.id})

@@ -1,0 +1,55 @@
+"""Leases and their events as the plain JSON values that calls return."""
+
+from collections.abc import Collection
+from typing import Any
+
+from scheduler.model.amounts import in_units
+from scheduler.model.claim import Claim
+from scheduler.model.lease import Event, Lease
+from scheduler.service.times import iso_time
+
+
+def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
+    # A queued lease is promised a time. Its hosts change as the queue moves.
+    holds = () if lease.state in ("queued", "cancelled") else lease.holds
+    return {
+        "id": lease.id,
+        "state": lease.state,
+        "start": None if lease.start is None else iso_time(lease.start),
+        "end": None if lease.end is None else iso_time(lease.end),
+        "duration": lease.duration,
+        "project_id": lease.project_id,
+        "aggregate": lease.aggregate,
+        "private": lease.private.name if lease.private else None,
+        "created_at": iso_time(lease.created_at),
+        "priority": lease.priority,
+        "preemptible": lease.preemptible,
+        "preemptions": lease.preemptions,
+        "owed": lease.owed,
+        "at_risk": lease.at_risk,
+        "selections": [
+            {
+                "instance_uuid": claim.instance_uuid,
+                "claim_id": claim.id,
+                "host": claim.host,
+                "aggregate": claim.aggregate,
+                "allocations": {path: in_units(some) for path, some in claim.allocations.items()},
+                "alternates": [],
+            }
+            for claim in map(lease.claim_of, holds)
+        ],
+        "instances": sorted({claim.instance_uuid for claim in instances}),
+        "overstaying": sorted({claim.instance_uuid for claim in instances if claim.overstays}),
+        "warnings": list(lease.warnings),
+    }
+
+
+def event_view(cursor: int, event: Event) -> dict[str, Any]:
+    return {
+        "id": event.id,
+        "cursor": cursor,
+        "type": f"lease.{event.type}",
+        "at": iso_time(event.at),
+        "reason": event.reason,
+        "lease": event.lease,
+    }
