@@ -12,7 +12,7 @@ from scheduler.client import Client, Json
 from scheduler.errors import Conflict, HintNotHonored, NotFound, NoValidHost, SchedulerError
 from scheduler.model.request import with_ids
 
-__all__ = ["Outcome", "launch"]
+__all__ = ["Outcome", "act_on", "launch"]
 
 LOG = log.getLogger(__name__)
 
@@ -53,6 +53,29 @@ def launch(
         _Launch(client, {**request, "instances": [member]}, selection).run(build, max_attempts)
         for member, selection in zip(members, selections, strict=True)
     ]
+
+
+def act_on(
+    client: Client,
+    event: Mapping[str, Any],
+    build: Callable[[Json], object],
+    stop: Callable[[str], object],
+) -> list[Outcome]:
+    """Build a lease's instances when it starts, and `stop(instance_uuid)` those that overstay it.
+
+    An event may come twice or late, so this goes by the lease as it is now. `build` and `stop`
+    must be safe to repeat.
+    """
+    lease = client.get_lease(event["lease"]["id"])
+    if lease["overstaying"]:
+        claims = client.list_claims(project_id=lease["project_id"])
+        for claim in (c for c in claims if c["overstays"] and c["lease_id"] == lease["id"]):
+            stop(claim["instance_uuid"])
+            client.release(claim["instance_uuid"], claim["claim_id"])
+    has_new_room = event["type"] in ("lease.start", "lease.move")
+    if not has_new_room or lease["state"] != "active" or lease["private"]:
+        return []
+    return launch(client, {"lease": lease["id"]}, build)
 
 
 class _Launch:

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from scheduler import Simulation, errors
-from tests.support.shapes import free, host, select, start
+from tests.support.shapes import ask, free, host, select, start
 from tests.support.trees import fleet_of, node, taken
 
 

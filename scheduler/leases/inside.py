@@ -15,6 +15,9 @@ from scheduler.model.decision import Choice
 from scheduler.model.lease import Lease
 from scheduler.model.request import Instance, Request
 
+#: The fields of an instance that say nothing of what it asks for.
+_INCIDENTAL = "index", "aggregate", "governed_by", "lease", "force_hosts", "ignore_hosts"
+
 
 def active(book: Book, lease_id: str) -> Lease:
     lease = book.leases.get(lease_id)
@@ -50,7 +53,9 @@ def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan
         return None
     lease, table = book.leases[instances[0].lease], search.table
     holds = {hold.instance_uuid: hold for hold in lease.claims()}
-    if not all(one.uuid in holds for one in instances) or not _are_own(search, lease, instances):
+    if not all(one.uuid in holds and _allows(one, holds[one.uuid].host) for one in instances):
+        return None
+    if not _are_own(search, lease, instances):
         return None
     homes = {(uuid, hold.host) for uuid, hold in holds.items()}
     inside = ((c.instance_uuid, c.host) for c in book.instances(lease.id) if c.within)
@@ -69,6 +74,10 @@ def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan
     return Plan(list(map(placement, instances)))
 
 
+def _allows(instance: Instance, host: str) -> bool:
+    return host in (instance.force_hosts or [host]) and host not in instance.ignore_hosts
+
+
 def _are_own(search: Search, lease: Lease, instances: Sequence[Instance]) -> bool:
     """Whether they ask for just what the lease asked for them."""
     members = {member["uuid"]: member for member in lease.request["instances"]}
@@ -76,7 +85,6 @@ def _are_own(search: Search, lease: Lease, instances: Sequence[Instance]) -> boo
     booked = Request.model_validate(asked).resolve({}, search.table.countable)
     hints = search.stack.read_hints(booked[0].hints)
     return all(
-        replace(own, index=one.index, hints=hints, aggregate=one.aggregate)
-        == replace(one, governed_by="", lease=None)
+        replace(own, hints=hints, **{key: getattr(one, key) for key in _INCIDENTAL}) == one
         for own, one in zip(booked, instances, strict=True)
     )

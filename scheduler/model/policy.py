@@ -88,14 +88,18 @@ class PrivateAggregate(Value):
                 (set(value) == set(own.hosts)) if key == "hosts" else value == getattr(own, key)
             )
             if key != "stack" and not (is_left_out or is_same):
-                raise InvalidPolicy(
-                    f"aggregates.{name}.{key}: it is a private aggregate, of which only the stack "
-                    "can be set; to change its hosts, resize or release it"
-                )
+                raise not_for_an_edit(name, key)
         return self.model_copy(update={"stack": entry.stack or DEFAULT})
 
 
 _BLANK = Aggregate()
+
+
+def not_for_an_edit(private: str, key: str) -> InvalidPolicy:
+    return InvalidPolicy(
+        f"aggregates.{private}.{key}: it is a private aggregate, of which only the stack can be "
+        "set; to change its hosts, resize or release it"
+    )
 
 
 class Fleet(Value):

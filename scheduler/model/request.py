@@ -206,14 +206,19 @@ def with_ids(request: Any) -> Any:
         counted = _Counted.model_validate(dict(request), extra="ignore")
     except ValidationError:
         return dict(request)
-    if request.get("lease") and (counted.count, counted.instances) == (None, None):
-        return dict(request)  # it stands for the lease's own instances, which have ids
+    if request.get("lease") and is_for_a_whole_lease(request):
+        return dict(request)  # the lease's own instances have ids
     members = [{}] * (counted.count or 1) if counted.instances is None else counted.instances
     if counted.count not in (None, len(members)):
         return dict(request)
     rest = {key: value for key, value in request.items() if key != "count"}
     identified = [m if m.get("uuid") is not None else m | {"uuid": new_id()} for m in members]
     return rest | {"instances": identified}
+
+
+def is_for_a_whole_lease(request: Mapping[str, Any]) -> bool:
+    """Whether a request that names a lease says nothing of which instances it is for."""
+    return all(request.get(key) is None for key in ("flavor", "query", "count", "instances"))
 
 
 def are_alike(instances: Sequence[Instance]) -> bool:

@@ -6,7 +6,7 @@ from scheduler.errors import Forbidden, InvalidRequest, NotFound
 from scheduler.leases.inside import not_active
 from scheduler.model.lease import Lease
 from scheduler.model.parsing import parse
-from scheduler.model.request import Request
+from scheduler.model.request import Request, is_for_a_whole_lease
 from scheduler.service.registry import Call
 
 
@@ -34,9 +34,11 @@ def within_lease(call: Call, request: Request, lease_id: str) -> Request:
     if request.aggregate not in (None, aggregate, lease.request.get("aggregate")):
         raise InvalidRequest(f"request.aggregate: the lease is in {aggregate!r}")
 
-    has_own = request.count or request.instances or lease.private
-    given = (request.identified() if has_own else request).to_json()
-    booked: dict[str, Any] = {} if lease.private else dict(lease.request)
+    is_whole = is_for_a_whole_lease(dict(request)) and not lease.private
+    given = (request if is_whole else request.identified()).to_json()
+    # Its hosts are settled, so the lists that narrowed them have done their work.
+    unlisted: dict[str, Any] = {"force_hosts": None, "ignore_hosts": None}
+    booked = {} if lease.private else lease.request | unlisted
     members = {member["uuid"]: member for member in booked.get("instances", ())}
     if given.keys() & {"flavor", "query"}:
         booked |= {"flavor": None, "query": None}

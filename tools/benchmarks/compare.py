@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import leases
 import trees
 import workload
 
@@ -125,6 +126,7 @@ def main() -> None:
             if len(reopened.list_claims()) != calls:
                 sys.exit("The ledger does not hold every claim that was answered.")
         disk, on_trees = time_disk(folder), time_trees(folder)
+        in_time = leases.time_leases(folder)
 
     print(f"{f'{args.hosts:,} hosts':52}{'median ms':>10}{'worst ms':>10}{'runs':>7}")
     show(f"Nova {nova['version']}: filters and weighers alone", nova["seconds"])
@@ -134,9 +136,14 @@ def main() -> None:
     print(f"\n{trees.HOSTS:,} hosts of two sockets and eight GPUs")
     for name, seconds in on_trees.items():
         show(name, seconds)
+    print(f"\n{leases.HOSTS:,} hosts of eight GPUs")
+    for name, seconds in in_time.items():
+        show(name, seconds)
+    cost = statistics.median(in_time[leases.AMONG]) / statistics.median(in_time[leases.WITHOUT])
+    print(f"\nAmong leases it takes {cost:.2f} times as long. The limit is {leases.TARGET}.")
     ratio = statistics.median(nova["seconds"]) / statistics.median(ours)
-    print(f"\n{ratio:.0f} times faster. The target at 10,000 hosts is {TARGET}.")
-    sys.exit(args.hosts >= 10_000 and ratio < TARGET)
+    print(f"It is {ratio:.0f} times faster than Nova. The target at 10,000 hosts is {TARGET}.")
+    sys.exit((args.hosts >= 10_000 and ratio < TARGET) or cost > leases.TARGET)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pydantic import Field
 from scheduler.engine.membership import is_pattern
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
 from scheduler.model.parsing import Name, suggest, without_nulls
-from scheduler.model.policy import Patterns, Policy
+from scheduler.model.policy import Patterns, Policy, not_for_an_edit
 from scheduler.service.access import ANYONE, OPERATOR
 from scheduler.service.editing import Edit, edit, read_fleet
 from scheduler.service.registry import Call, declare
@@ -173,7 +173,11 @@ def _create(call: Call, section: str, name: str, entry: object) -> Json:
 def _update(call: Call, action: str, name: str, change: Callable[[Json], Json]) -> Json:
     def propose(policy: Policy) -> Edit:
         _check_exists(policy, "aggregates", name)
-        entry = change(policy.aggregate(name).model_dump(mode="json"))
+        entry = change(before := policy.aggregate(name).model_dump(mode="json"))
+        for key in ("hosts", "accepts") if name in policy.private else ():
+            # In a fleet file these may be left out, but here that is meant to remove them.
+            if before[key] and not entry[key]:
+                raise not_for_an_edit(name, key)
         return Edit(read_fleet(call, {"aggregates": {name: entry}}))
 
     return edit(call, action, propose)

@@ -1,0 +1,78 @@
+"""Leases on real workers, and their events as notifications."""
+
+import contextlib
+
+import oslo_messaging
+import pytest
+from oslo_config import cfg
+
+from scheduler import errors
+from tests.support.shapes import ask, governed, host, select
+from tests.support.waiting import wait_until
+
+
+@contextlib.contextmanager
+def listening(broker):
+    """A conductor that has none of this package."""
+    heard = []
+
+    class Endpoint:
+        def info(self, context, publisher_id, event_type, payload, metadata):
+            heard.append((metadata["message_id"], event_type, payload))
+
+    transport = oslo_messaging.get_notification_transport(cfg.ConfigOpts(), broker.url)
+    target = oslo_messaging.Target(exchange="scheduler", topic="scheduler-events")
+    listener = oslo_messaging.get_notification_listener(transport, [target], [Endpoint()])
+    listener.start()
+    try:
+        yield heard
+    finally:
+        listener.stop()
+        listener.wait()
+        transport.cleanup()
+
+
+def test_events_go_out_although_workers_die(cloud):
+    cloud.seed({"hosts": [host("h", gpus=1)]})
+    doomed, _ = cloud.workers(None, None)
+    client = cloud.client
+    client.create_lease(ask(gpus=1), "now", 2, id="first")
+    client.create_lease(ask(gpus=1), "best-effort", 1, id="second")
+    doomed.kill()
+    # It begins late, and no call prompts the worker that is left.
+    with listening(cloud.broker) as heard:
+        wait_until(lambda: len({key for key, _, _ in heard}) == 6, seconds=60)
+    events = client.list_events()
+    assert [(event["lease"]["id"], event["type"]) for event in events] == [
+        (name, f"lease.{kind}")
+        for name in ("first", "second")
+        for kind in ("start", "notice", "end")
+    ]
+    assert {key: rest for key, *rest in heard} == {e["id"]: [e["type"], e] for e in events}
+
+
+def test_each_aggregates_worker_decides_for_its_leases_and_private_hosts(cloud):
+    aggregates = {"a": governed("h0", priority=1), "b": governed("h1")}
+    cloud.seed({"hosts": [host(f"h{n}", gpus=1) for n in range(2)], "aggregates": aggregates})
+    cloud.workers("a", "b")
+    client = cloud.client
+    leases = [client.create_lease(ask(gpus=1), "best-effort", "1h") for _ in range(3)]
+    assert [lease["aggregate"] for lease in leases] == ["a", "b", "a"]
+    with pytest.raises(errors.NoValidHost) as raised:
+        client.create_lease(ask(gpus=1), "now", "1h")
+    assert raised.value.earliest_start == leases[1]["end"]
+    for _ in range(2):
+        extended = client.extend_lease(leases[1]["id"], "1h")
+        assert (
+            client.select_destinations({"lease": extended["id"]})["selections"][0]["host"] == "h1"
+        )
+    assert extended["duration"] == 3 * 3600
+    client.end_lease(leases[0]["id"])
+    wait_until(lambda: client.get_lease(leases[2]["id"])["state"] == "active")
+    client.end_lease(leases[2]["id"])
+
+    assert client.allocate_hosts("mine", "ml", 1)["hosts"] == ["h0"]
+    for _ in range(2):
+        assert select(client, project_id="ml", aggregate="mine")["host"] == "h0"
+        with pytest.raises(errors.NoValidHost):
+            client.resize_private_aggregate("mine", 2)
