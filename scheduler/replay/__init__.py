@@ -1,1 +1,1 @@
-"""Runs a trace against a stack on a simulated fleet, so that stacks can be compared."""
+"""Runs a trace on a simulated fleet, so that stacks or backfilling modes can be compared."""

@@ -1,8 +1,10 @@
 """Reads traces: the CSV files of Alibaba's GPU trace, or requests as JSON lines."""
 
 import csv
+import gzip
 import io
 import json
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -77,7 +79,7 @@ def read_pods(path: str, nodes: list[Json]) -> Trace:
 
 def read_requests(path: str) -> Trace:
     trace: Trace = {}
-    for number, line in enumerate(_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         where = f"{path}: line {number}"
         try:
             trace |= {where: json.loads(line)} if line.strip() else {}
@@ -92,7 +94,7 @@ def error_at(where: str) -> Callable[[str], InvalidRequest]:
 
 
 def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
-    text, found = _text(path), {}
+    text, found = read_text(path), {}
     header = text.lstrip().partition("\n")[0]
     reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count))
     try:
@@ -113,10 +115,13 @@ def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
     return found
 
 
-def _text(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         content = Path(path).read_bytes()
+        content = gzip.decompress(content) if path.lower().endswith(".gz") else content
         text = content.decode(json.detect_encoding(content))
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InvalidRequest(f"{path}: is not a whole gzip file") from None
     except OSError as problem:
         raise InvalidRequest(f"{path}: {problem.strerror}") from None
     except UnicodeError:
