@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,15 @@ from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins, servers
 
 pytest_plugins = ["tests.support.hardware"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--lease-traces",
+        metavar="DIR",
+        type=lambda path: Path(path).resolve(),
+        help="a folder with Haizea's .lwf scenarios and blue-1000requests.swf",
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -97,3 +107,16 @@ def as_json(run):
         return json.loads(output)
 
     return as_json
+
+
+@pytest.fixture
+def lease_trace(request):
+    """Finds a trace that is not the project's to ship."""
+
+    def find(name):
+        folder = request.config.getoption("--lease-traces")
+        if not (folder and (folder / name).is_file()):
+            pytest.skip(f"needs --lease-traces=DIR, with {name} in it")
+        return folder / name
+
+    return find
