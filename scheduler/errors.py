@@ -44,7 +44,7 @@ class Conflict(SchedulerError):
 
 
 class NotFound(SchedulerError):
-    """There is no such host, claim, policy entry or decision."""
+    """There is no such host, claim, lease, policy entry or decision."""
 
 
 class Forbidden(SchedulerError):

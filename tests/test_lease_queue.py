@@ -200,3 +200,11 @@ def test_a_broken_stack_holds_up_only_its_own_queue():
     assert site.window("b2")[0] == "active"
     site.update_aggregate("a", {"stack": "default"})
     assert site.window("a2")[0] == "active"
+
+
+def test_beyond_a_hundred_a_conservative_queue_only_backfills():
+    site = Site(2, backfill="conservative")
+    site.queue("running", 10)
+    starts = [site.minute(site.queue(f"l{n}", 10, count=2)["start"]) for n in range(101)]
+    assert starts == [*range(10, 1010, 10), None]
+    assert [site.queue(f"for{m}", m)["state"] for m in (11, 10)] == ["queued", "active"]

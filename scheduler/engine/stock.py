@@ -191,7 +191,7 @@ def _parts(claims: Iterable[Claim]) -> Iterator[tuple[Place, Claim, int]]:
 
 def peak(spans: Collection[tuple[Claim, int]]) -> int:
     """The most that these amounts come to at any one moment."""
-    if not any(claim.state == "reserved" for claim, _ in spans):
+    if len(spans) == 1 or not any(claim.state == "reserved" for claim, _ in spans):
         return sum(amount for _, amount in spans)
     # Ends sort before starts of the same moment, so claims that only touch do not overlap.
     steps = [step for c, amount in spans for step in ((c.since, amount), (c.until, -amount))]

@@ -98,7 +98,12 @@ class HostTable:
         self._facts.clear()
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
+        """Drops come first, so a claim may be dropped from one host and put on another."""
         changes: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
+        for claim in drop:
+            for name in (claim.host, *self._pools_of(claim)):
+                changes[name][1].append(claim)
+            self._strike(claim)
         for claim in put:
             places = claim.host, *self._pools_of(claim)
             for name in places:
@@ -107,10 +112,6 @@ class HostTable:
                 for name in set(self._pools_of(old)).difference(places):
                     changes[name][1].append(old)
             self._enrol(claim)
-        for claim in drop:
-            for name in (claim.host, *self._pools_of(claim)):
-                changes[name][1].append(claim)
-            self._strike(claim)
         for name, (to_put, to_drop) in changes.items():
             host = self.hosts[self._rows[name]]
             host.change_claims(to_put, to_drop)

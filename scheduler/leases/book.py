@@ -89,8 +89,7 @@ class Book:
             c for c in (old.claims() if old else ()) if (h := hosts(c.host)) and c.id in h.holds
         ]
         holds = [claim for claim in lease.claims() if hosts(claim.host)]
-        self.change_claims(drop=gone)
-        self.change_claims(put=holds)
+        self.change_claims(holds, gone)
         self.queued.discard(lease.id)
         self.wanting.discard(lease.id)
         if lease.is_live:

@@ -79,8 +79,7 @@ class Calendar:
             if due:
                 self._shown[key] = due
         self._overlap, self._stale = overlap, {}
-        table.change_claims(drop=leaving)
-        table.change_claims(put=entering)
+        table.change_claims(entering, leaving)
         return table
 
     def running(self) -> HostTable:

@@ -28,6 +28,8 @@ class Draft:
         self.happenings: list[Happening] = []
         #: Whether room may have come free, so that whatever waits deserves another look.
         self.is_stirred = book.is_stirred
+        #: Whether all that follows from its changes has been done.
+        self.is_tended = False
         self._undoing = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -55,7 +57,7 @@ class Draft:
         old = self.get(lease.id)
         if lease == old:
             return lease
-        self.leases[lease.id] = lease
+        self.leases[lease.id], self.is_tended = lease, False
         self.is_stirred |= bool(old and _gives_up_room(old, lease))
         is_over = lease.state != "active"
         amended = [

@@ -1,7 +1,7 @@
 """Serves an aggregate's queue, by priority and then arrival.
 
-The first that cannot start holds a reservation, or with `conservative` every one does. It is made
-of ordinary holds, so nothing needs to know of the queue in order to leave it alone.
+The first that cannot start holds a reservation, or with `conservative` the first hundred do. It is
+made of ordinary holds, so nothing needs to know of the queue in order to leave it alone.
 """
 
 import json
@@ -14,6 +14,8 @@ from scheduler.model.lease import Lease
 
 #: One that is no later than the longer of these may keep its booked end, rather than lose its turn.
 GRACE_S, GRACE_SHARE = 5, 0.02
+#: Each early end moves them all, so there must be a limit.
+CONSERVATIVE_DEPTH = 100
 
 
 class Queue:
@@ -26,22 +28,23 @@ class Queue:
 
     def serve(self, everyone: bool) -> None:
         """Unless room has come free for `everyone`, only newcomers have anything to gain."""
-        draft, head = self._draft, None
+        draft, holders = self._draft, list[Lease]()
+        depth = CONSERVATIVE_DEPTH if self._mode == "conservative" else 1
         for at, listed in enumerate(self._waiting):
             lease = draft.get(listed.id) or listed
             is_due = everyone or lease.id in draft.leases
             with steps.on_its_own(draft, lease):
-                if head is None:
+                if len(holders) < depth:
                     lease = self._advance(lease, at) if is_due else lease
-                    head = lease if self._bars_the_way(lease) else None
+                    holders += [lease] if self._bars_the_way(lease) else []
                 elif lease.holds:
                     draft.put(lease.unbooked())
-                elif is_due and self._mode == "aggressive":
-                    self._backfill(lease, draft.get(head.id) or head)
+                elif is_due and self._mode != "off":
+                    self._backfill(lease, draft.get(holders[0].id) or holders[0])
 
     def _bars_the_way(self, lease: Lease) -> bool:
         """One with no start in sight bars nobody, unless the order is strict and it could fit."""
-        if lease.state != "queued" or self._mode == "conservative":
+        if lease.state != "queued":
             return False
         is_strict = self._mode == "off"
         return bool(lease.holds) or (is_strict and not self._planner.at_best(lease).refusal)
@@ -60,9 +63,8 @@ class Queue:
 
         later = filter(None, (draft.get(other.id) for other in self._waiting[at + 1 :]))
         behind = [other for other in later if other.holds]
-        with draft.without(behind):
-            # Its room may be free at any moment, so it gives that up only to start at once.
-            booked = self._earliest(lease, draft.now + 1 if obstacles else math.inf)
+        # Its room may be free at any moment, so it gives that up only to start at once.
+        booked = self._earliest(lease, draft.now + 1 if obstacles else math.inf, ignoring=behind)
         if not booked:
             if obstacles:
                 return steps.flag(draft, lease, min(obstacles.values()))
@@ -74,9 +76,7 @@ class Queue:
     def _backfill(self, lease: Lease, head: Lease) -> None:
         """Start it now, if the head of the queue can still start when it was promised to."""
         draft, planner = self._draft, self._planner
-        with draft.without([head]):
-            unhindered = self._earliest(lease, draft.now + 1)
-        if not unhindered:
+        if not (unhindered := self._earliest(lease, draft.now + 1, ignoring=[head])):
             return
         if beside := planner.at(lease, draft.now):
             self._take(beside)
@@ -88,14 +88,15 @@ class Queue:
                 draft.put(moved)
                 self._take(unhindered)
 
-    def _earliest(self, lease: Lease, before: float) -> Lease | None:
+    def _earliest(self, lease: Lease, before: float, ignoring: list[Lease]) -> Lease | None:
         """A long queue is mostly alike, so what has just failed is not tried again."""
         members = [{**member, "uuid": None} for member in lease.request["instances"]]
         kind = json.dumps([lease.request | {"instances": members}, str(lease.private), before])
         duration = lease.duration or math.inf
         if kind in self._in_vain and duration >= self._in_vain[kind] and not lease.holds:
             return None
-        booked = self._planner.earliest(lease, self._draft.now, before)
+        with self._draft.without(ignoring):
+            booked = self._planner.earliest(lease, self._draft.now, before)
         if not booked:
             self._in_vain[kind] = duration
         return booked

@@ -35,6 +35,7 @@ def tend(
             break
     for lease in draft.live(due):
         steps.give_notice(draft, lease)
+    draft.is_tended = True
 
 
 def _keep_promises(planner: Planner, serves: Callable[[str], bool], ids: set[str]) -> None:

@@ -10,6 +10,12 @@ from scheduler.model.lease import Event
 
 _EVENT = Codec(Event)
 _NEWEST = sa.select(sa.func.coalesce(sa.func.max(events.c.number), 0))
+_AFTER = (
+    sa.select(events.c.number, events.c.body)
+    .where(events.c.number > sa.bindparam("cursor"))
+    .order_by(events.c.number)
+    .limit(sa.bindparam("most"))
+)
 _ADD = events.insert()
 
 
@@ -36,11 +42,11 @@ class Events:
     def after(
         self, cursor: int, limit: int, lease_id: str | None = None, project_id: str | None = None
     ) -> dict[int, Event]:
-        query = sa.select(events.c.number, events.c.body).where(events.c.number > cursor)
+        query = _AFTER
         for column, value in ((events.c.lease_id, lease_id), (events.c.project_id, project_id)):
             if value is not None:
                 query = query.where(column == value)
-        rows = self._connection.execute(query.order_by(events.c.number).limit(limit))
+        rows = self._connection.execute(query, {"cursor": cursor, "most": limit})
         return {number: _EVENT.decode(body) for number, body in rows}
 
     def outbox(self) -> tuple[int, float]:

@@ -167,15 +167,17 @@ def _drawn_up(planner: Planner, order: Order, terms: Terms, aggregate: str) -> L
 
 def _enqueue(call: Call, planner: Planner, lease: Lease, may_wait: bool) -> None:
     draft = planner.draft
-    # Whatever is wrong with the request itself is raised here, to its caller.
-    at_once = planner.rehoused(lease.booked(draft.now, ()), ())
-    if isinstance(at_once, Refusal) and (never := _never(planner, lease)):
-        raise never
     draft.put(lease)
+    call.core.leasing.follow_up(planner)
+    if draft.leases[lease.id].state == "active":
+        return
+    if not draft.leases[lease.id].holds:
+        # The queue only flags what is wrong with a request. Here it is raised, to its caller.
+        at_once = planner.rehoused(lease.booked(draft.now, ()), ())
+        if isinstance(at_once, Refusal) and (never := _never(planner, lease)):
+            raise never
     if not may_wait:
-        call.core.leasing.follow_up(planner)
-        if draft.leases[lease.id].state == "queued":
-            raise _Refused(Refusal("it would have to wait", False), planner.stack_name(lease))
+        raise _Refused(Refusal("it would have to wait", False), planner.stack_name(lease))
 
 
 def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> None:

@@ -29,6 +29,7 @@ class Core:
         clock: Callable[[], float],
         aggregates: Collection[str],
         seed: str,
+        is_worker: bool,
     ) -> None:
         #: Held for any use of the rest, and never while waiting for another worker's answer.
         self.lock = threading.Lock()
@@ -36,7 +37,7 @@ class Core:
         self.contacts = Contacts(self.replica)
         self.intake = Intake(self.replica, self.contacts)
         self.stacks = Stacks(settings.plugin_modules)
-        self.leasing = Leasing(self.replica, self._planner, self.serves)
+        self.leasing = Leasing(self.replica, self._planner, self.serves, is_worker)
         self.outbox = Outbox(self.replica)
         #: Those that this process serves. Empty means all.
         self.aggregates = frozenset(aggregates)

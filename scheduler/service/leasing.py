@@ -1,6 +1,7 @@
 """The one way in which leases change: drafted from memory, then committed as one revision."""
 
 import contextlib
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -22,6 +23,8 @@ T = TypeVar("T")
 Transactions = Callable[[], contextlib.AbstractContextManager[Transaction]]
 
 _PRUNE_EVERY_S = 3600
+# After a look at the queues that was this slow, a worker rests from it this many times as long.
+_SLOW_S, _REST = 0.02, 4
 
 
 class Leasing:
@@ -30,15 +33,24 @@ class Leasing:
         replica: Replica,
         planner_of: Callable[[Draft], Planner],
         serves: Callable[[str], bool],
+        is_worker: bool,
     ) -> None:
         self._replica, self._planner_of, self._serves = replica, planner_of, serves
+        self._is_worker = is_worker
         self._pruned_at = 0
+        self._rests_until = 0.0
 
     def keep_time(self) -> None:
         """Start, end and serve whatever is due."""
-        now = int(self._replica.clock())
-        if self._replica.book.next_due(now) <= now:
-            self.change(lambda _: None, self._replica.transaction, author=None)
+        book, now = self._replica.book, int(self._replica.clock())
+        if book.next_due(now) > now:
+            return
+        # Every report and release stirs the queues, and a long one must not crowd out the calls.
+        if (began := time.monotonic()) < self._rests_until and not (book.due(now) or book.troubled):
+            return
+        self.change(lambda _: None, self._replica.transaction, author=None)
+        if self._is_worker and (took := time.monotonic() - began) > _SLOW_S:
+            self._rests_until = time.monotonic() + _REST * took
 
     def change(
         self, work: Callable[[Planner], T], transactions: Transactions, author: str | None
@@ -60,17 +72,16 @@ class Leasing:
 
     def follow_up(self, planner: Planner) -> None:
         """Do what the changes in the draft have made due."""
-        tend(planner, self._serves, due=set(), troubled=set())
+        if not planner.draft.is_tended:
+            tend(planner, self._serves, due=set(), troubled=set())
 
     def _draft(self, work: Callable[[Planner], T]) -> tuple[Draft, T]:
         replica, book = self._replica, self._replica.book
         with Draft(book, int(replica.clock()), replica.revision) as draft:
             planner = self._planner_of(draft)
             tend(planner, self._serves, book.due(draft.now), book.troubled)
-            before = dict(draft.leases)
             result = work(planner)
-            if draft.leases != before:
-                self.follow_up(planner)
+            self.follow_up(planner)
         return draft, result
 
     def _write(self, draft: Draft, transaction: Transaction, author: str | None) -> None:

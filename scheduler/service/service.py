@@ -38,7 +38,9 @@ class Service:
     ) -> None:
         self._rules = _rules(access_rules)
         self._ledger = Ledger(connection)
-        self._core = Core(self._ledger, settings, clock, aggregates, seed or new_id())
+        self._core = Core(
+            self._ledger, settings, clock, aggregates, seed or new_id(), is_worker=bus is not None
+        )
         self._bus = bus
         self._announced: WorkerRecord | None = None
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name

@@ -35,15 +35,15 @@ def time_leases(folder: str) -> dict[str, list[float]]:
         return answer
 
     def window() -> tuple[str, int]:
-        return f"+{chance.randrange(_DAY, 31 * _DAY)}", chance.randrange(3600, 2 * _DAY)
+        return f"+{chance.randrange(_DAY, 31 * _DAY)}", chance.randrange(3600, 8 * 3600)
 
     def refused() -> None:
         try:
-            booked.create_lease(_gpus(8, HOSTS * 9 // 10), *window())
+            booked.create_lease(_gpus(8, HOSTS), *window())
         except errors.NoValidHost as refusal:
             if refusal.earliest_start:
                 return
-        raise SystemExit("A lease of most of the fleet should be refused, with a later start.")
+        raise SystemExit("A lease of the whole fleet should be refused, with a later start.")
 
     with (
         Client(connection=f"sqlite:///{folder}/plain.db") as plain,
@@ -61,5 +61,5 @@ def time_leases(folder: str) -> dict[str, list[float]]:
             (one,) = timed(name, client.select_destinations, _gpus(1))["selections"]
             client.release(one["instance_uuid"])
         for _ in range(5):
-            timed("900 whole servers refused, with the earliest start", refused)
+            timed("The whole fleet refused, with the earliest start", refused)
     return times

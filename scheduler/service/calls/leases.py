@@ -73,9 +73,10 @@ def list_leases(
     if finished is None:
         finished = 0 if state in (None, *LIVE) else 1000
     with call.core.lock:
-        with replica.ledger.session() as session:
-            past = session.leases.finished(project_id, finished)
-            past += filter(None, map(session.leases.get, replica.book.overstayed()))
+        past = list(filter(None, map(replica.lease, replica.book.overstayed())))
+        if finished:
+            with replica.ledger.session() as session:
+                past += session.leases.finished(project_id, finished)
         wanted = [
             lease
             for lease in ({lease.id: lease for lease in past} | replica.book.leases).values()
