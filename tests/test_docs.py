@@ -26,7 +26,7 @@ def yaml_example(page, heading):
 def test_the_readmes_commands(monkeypatch):
     monkeypatch.chdir(ROOT)
     lines = example("README.md", "aggregate-scheduler", "console").splitlines()
-    assert [main(shlex.split(line)[2:]) for line in lines] == [0] * 8
+    assert [main(shlex.split(line)[2:]) for line in lines] == [0] * 9
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,8 @@ def test_the_readmes_commands(monkeypatch):
         ("queries", "Queries"),
         ("groups", "Racks and groups"),
         ("packing", "GPU packing"),
+        ("leases", "Leases"),
+        ("private", "Whole hosts"),
     ],
 )
 def test_a_pages_commands(page, heading, monkeypatch):
@@ -72,6 +74,11 @@ def test_the_pool():
     assert taken(simulation, flavor={"root_gb": 10}) == {"ceph-east": {"DISK_GB": 10}}
 
 
+def test_the_queues_settings():
+    queue = Simulation(yaml_example("docs/leases.md", "The queue")).get_aggregate("gpu")
+    assert (queue["backfill"], queue["preemption"]) == ("conservative", True)
+
+
 def test_the_query_hint():
     hosts = [host(name, capabilities={"cpu_info": {"vendor": name}}) for name in ("AMD", "ARM")]
     hints = {"filters": "JsonFilter", "query": example("docs/hints.md", "The query hint", "json")}
@@ -94,10 +101,16 @@ def test_every_call_and_plugin_is_in_the_docs():
     assert [name for name in calls + plugins if f"`{name}" not in docs] == []
 
 
-@pytest.mark.parametrize("heading", ["Client", "Simulation", "The conductor loop", "Publisher"])
-def test_a_python_example_and_its_own_assertion(heading, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("page", "heading"),
+    [
+        *(("python", name) for name in ("Client", "Simulation", "The conductor loop", "Publisher")),
+        ("leases", "Events"),
+    ],
+)
+def test_a_python_example_and_its_own_assertion(page, heading, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = example("docs/python.md", heading)
+    code = example(f"docs/{page}.md", heading)
     assert "assert " in code
     exec(code, {})
 
