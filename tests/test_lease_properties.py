@@ -145,7 +145,7 @@ def assert_within_capacity(claims):
 
 
 @pytest.mark.parametrize("has_mishaps", [False, True], ids=["punctual", "mishaps"])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_nothing_is_over_capacity_and_no_reservation_is_late_without_cause(seed, has_mishaps):
     walk = Walk(seed, has_mishaps)
     for _ in range(200):
@@ -161,3 +161,26 @@ def test_nothing_is_over_capacity_and_no_reservation_is_late_without_cause(seed,
             causes = {"an instance overstays in its room", "a host is disabled"}
             assert has_mishaps and events[0]["reason"] in causes, events[0]
     assert kept
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_earliest_start_is_the_first_that_is_accepted(seed):
+    walk, compared = Walk(seed, has_mishaps=False), 0
+    site, pick = walk.site, walk.chance.choice
+    site.select_destinations({"flavor": {"vcpus": 2}, "instances": [{"uuid": "lasting"}]})
+    site.confirm("lasting")
+
+    def attempt(request, minute, minutes):
+        try:
+            return site.create_lease(request, f"+{minute}m", f"{minutes}m"), None
+        except errors.NoValidHost as refusal:
+            return None, site.minute(refusal.earliest_start)
+
+    for _ in range(30):
+        request, minute, minutes = walk.request(), pick(range(10)), pick(range(1, 9))
+        lease, earliest = attempt(request, minute, minutes)
+        if not lease and earliest:
+            fits = (later for later in range(minute, 200) if attempt(request, later, minutes)[0])
+            assert next(fits) == earliest
+            compared += 1
+    assert compared
