@@ -72,10 +72,16 @@ def act_on(
         for claim in (c for c in claims if c["overstays"] and c["lease_id"] == lease["id"]):
             stop(claim["instance_uuid"])
             client.release(claim["instance_uuid"], claim["claim_id"])
-    has_new_room = event["type"] in ("lease.start", "lease.move")
-    if not has_new_room or lease["state"] != "active" or lease["private"]:
+    is_current = (lease["state"], lease["start"]) == ("active", event["lease"]["start"])
+    if event["type"] != "lease.start" or not is_current or lease["private"]:
         return []
-    return launch(client, {"lease": lease["id"]}, build)
+    outcomes = []
+    for uuid in (selection["instance_uuid"] for selection in lease["selections"]):
+        try:
+            outcomes += launch(client, {"lease": lease["id"], "instances": [{"uuid": uuid}]}, build)
+        except (NoValidHost, HintNotHonored, Conflict) as refusal:
+            outcomes.append(Outcome(uuid, None, refusal))
+    return outcomes
 
 
 class _Launch:

@@ -110,3 +110,21 @@ def test_a_host_with_a_reservation_is_not_deleted_by_accident():
     site.delete_host(name)
     site.until(20)
     assert site.run("r")[0]["host"] != name
+
+
+def test_a_backfilled_job_that_loses_its_host_does_not_delay_the_head():
+    site = Site(3)
+    site.lease("running", "now", 60, force_hosts=["h0"])
+    site.queue("big", 60, count=2, force_hosts=["h0", "h1"])
+    assert site.queue("small", 600)["state"] == "active"
+    site.disable_host("h2", "repair")
+    assert (site.window("big"), site.where("small")) == (("queued", 60, 120), ["h2"])
+
+
+def test_an_instance_stays_in_its_lease_when_its_pool_is_deleted():
+    pools = [{"name": n, "inventory": {"DISK_GB": 9}, "shares_with": "default"} for n in "pq"]
+    site = Site([host("a"), host("b"), *pools])
+    site.create_lease({"flavor": {"vcpus": 64, "root_gb": 5}}, "now", "1h", id="l")
+    (claim,) = site.run("l")
+    site.delete_host("p", release_claims=True)
+    assert [c["allocations"] for c in site.list_claims()] == [{claim["host"]: {"VCPU": 64}}] * 2

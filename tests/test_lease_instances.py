@@ -215,3 +215,54 @@ def test_a_conductor_acts_on_events_however_often_they_come():
     job = ["job-0", "job-1"]
     assert seen == [(0, job), (20, ["demo-0"]), (30, job), (70, [])]
     assert [claim["instance_uuid"] for claim in site.list_claims()] == ["bystander"]
+
+
+def test_a_conductor_does_not_rebuild_for_a_move_or_stumble_on_a_repeat():
+    site, built = Site(3), []
+    site.lease("l", "now", 60, count=2)
+    (started,) = site.list_events()
+    act_on(site, started, built.append, None)
+    site.release("l-0")
+    site.disable_host(built[0]["host"], "repair")
+    assert [act_on(site, event, built.append, None) for event in site.list_events(1)] == [[]]
+    site.enable_host(built[0]["host"])
+    site.begin_move("l-1", {"aggregate": "default"})
+    site.confirm_move("l-1")
+    assert [outcome.built for outcome in act_on(site, started, built.append, None)] == [True, False]
+
+
+@pytest.mark.parametrize(("policy", "booked_on"), [("anti-affinity", "h0"), ("affinity", "h1")])
+def test_a_successor_does_not_break_its_group_with_an_overstayer(policy, booked_on):
+    site, group = Site(2, gpus=9), {"name": "web", "policy": policy}
+    site.lease("first", "now", 30, group=group, force_hosts=["h0"])
+    site.run("first")
+    site.lease("second", 30, 30, group=group, force_hosts=[booked_on])
+    site.until(35)
+    assert site.get_lease("second")["at_risk"] == "a member of group 'web' is in the way"
+    site.release("first-0")
+    assert site.window("second") == ("active", 35, 60)
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+def test_whole_hosts_do_not_start_on_top_of_foreign_use(is_private):
+    site = Site(0, fleet={"stacks": {"default": {"driver": "baremetal"}}})
+    site.update_capabilities(host("h", 1))
+    if is_private:
+        site.allocate_hosts("mine", "ml", 1, start="+1m")
+    else:
+        site.lease("l", 1, 5)
+    site.update_capabilities(host("h", 1, used={"PGPU": 1}))
+    site.until(1)
+    assert [one["at_risk"] for one in site.list_leases()] == ["its room is in use"]
+
+
+def test_a_host_that_lists_a_released_instance_is_not_empty():
+    site = Site(0)
+    site.update_capabilities(host("h", 1, instances=[]))
+    site.lease("l", "now", 5)
+    site.run("l")
+    site.update_capabilities(host("h", 1, instances=["l-0"]))
+    site.end_lease("l")
+    site.release("l-0")
+    with pytest.raises(errors.NoValidHost, match="in use"):
+        site.allocate_hosts("mine", "ml", 1)

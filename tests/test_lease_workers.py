@@ -1,8 +1,10 @@
 """Several workers keep one calendar, and any of them may die."""
 
 import contextlib
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -39,6 +41,21 @@ def service(clock, sqlite_ledger):
         )
 
 
+@pytest.fixture
+def interrupted(sqlite_ledger, worker, monkeypatch):
+    """Gives a worker in whose next plan a rival does something."""
+
+    def interrupted(hosts, action, before=lambda _: None):
+        one, rival = worker(sqlite_ledger), worker(sqlite_ledger)
+        stack = {"filters": [f"{plugins.MODULE}.Interrupted"]}
+        one.apply({"hosts": hosts, "stacks": {"default": stack}})
+        before(one)
+        monkeypatch.setattr(plugins, "interruptions", [lambda: action(rival)])
+        return one
+
+    return interrupted
+
+
 def at_once(workers, action):
     barrier = threading.Barrier(len(workers))
 
@@ -70,27 +87,92 @@ def test_racing_workers_book_an_hour_once_and_start_it_once(ledger, worker, cloc
 
 
 @pytest.mark.parametrize("lease_first", [True, False])
-def test_a_lease_and_an_instance_do_not_both_win(sqlite_ledger, worker, monkeypatch, lease_first):
-    one, rival = worker(sqlite_ledger), worker(sqlite_ledger)
-    stack = {"filters": [f"{plugins.MODULE}.Interrupted"]}
-    one.apply({"hosts": [host("h", gpus=1)], "stacks": {"default": stack}})
+def test_a_lease_and_an_instance_do_not_both_win(interrupted, lease_first):
     calls = [lambda w: select(w, gpus=1), lambda w: w.create_lease(ask(gpus=1), "+1h", "1h")]
     winner, loser = calls[::-1] if lease_first else calls
-    monkeypatch.setattr(plugins, "interruptions", [lambda: winner(rival)])
+    one = interrupted([host("h", gpus=1)], winner)
     with pytest.raises(errors.NoValidHost):
         loser(one)
     assert len(one.list_claims()) == 1
 
 
-def test_an_instance_does_not_start_in_a_lease_that_has_just_ended(
-    sqlite_ledger, worker, monkeypatch
-):
-    one, rival = worker(sqlite_ledger), worker(sqlite_ledger)
-    stack = {"filters": [f"{plugins.MODULE}.Interrupted"]}
-    one.apply({"hosts": [host("h", gpus=1)], "stacks": {"default": stack}})
-    one.create_lease(ask(gpus=1), "now", "1h", id="l")
-    monkeypatch.setattr(plugins, "interruptions", [lambda: rival.end_lease("l")])
+def test_an_instance_does_not_start_in_a_lease_that_has_just_ended(interrupted):
+    def book(client):
+        client.create_lease(ask(gpus=1), "now", "1h", id="l")
+
+    one = interrupted([host("h", gpus=1)], lambda rival: rival.end_lease("l"), book)
     refusal(one, ask(gpus=1, lease="l"), errors.Conflict)
+
+
+def test_a_duplicate_does_not_revive_a_lease_that_has_come_and_gone(interrupted):
+    def create(client):
+        return client.create_lease(ask(), "now", "1h", id="x")
+
+    one = interrupted([host("h")], lambda rival: create(rival) and rival.end_lease("x"))
+    with pytest.raises(errors.Conflict, match="made and finished meanwhile"):
+        create(one)
+    assert happened(one) == [("x", "start"), ("x", "end")]
+
+
+def test_a_lease_sees_a_member_that_joined_its_group_on_another_host(interrupted):
+    web = {"name": "web", "policy": "anti-affinity", "level": "rack"}
+    hosts = [host(name, topology={"rack": "r"}) for name in "ab"]
+    one = interrupted(hosts, lambda rival: select(rival, group=web, force_hosts=["a"]))
+    with pytest.raises(errors.NoValidHost, match="anti-affinity"):
+        one.create_lease(ask(group=web, force_hosts=["b"]), "+1h", "1h")
+
+
+def test_room_that_a_rival_freed_during_a_draft_is_not_overlooked(interrupted):
+    def fill(client):
+        select(client, "u", gpus=1, force_hosts=["a"])
+        client.create_lease(ask(gpus=1, force_hosts=["a"]), "best-effort", "1h", id="waiting")
+        client.list_leases()
+
+    one = interrupted([host(name, gpus=1) for name in "ab"], lambda rival: rival.release("u"), fill)
+    one.create_lease(ask(force_hosts=["b"]), "+1h", "1h")
+    assert one.get_lease("waiting")["state"] == "active"
+
+
+def test_a_fault_in_keeping_time_stops_no_other_call(
+    sqlite_ledger, worker, clock, monkeypatch, caplog
+):
+    client = worker(sqlite_ledger)
+    client.apply({"hosts": [host("h", gpus=1)]})
+    client.create_lease(ask(gpus=1), "+1m", "1h")
+    monkeypatch.setattr("scheduler.leases.steps.start", None)
+    clock[0] += 60
+    refusal(client, ask(gpus=1))
+    assert select(client)["host"] == "h" and "Leases cannot be started or ended" in caplog.text
+
+
+def test_a_resting_worker_still_serves_a_reservation_at_risk(
+    sqlite_ledger, worker, clock, monkeypatch
+):
+    client = worker(sqlite_ledger)
+    client.apply({"hosts": [host(name, gpus=1) for name in "abc"]})
+    for name in "bc":
+        select(client, f"on-{name}", gpus=1, force_hosts=[name])
+    client.create_lease(ask(gpus=1), "+1h", "1h", id="reserved")
+    client.create_lease(ask(gpus=1, force_hosts=["c"]), "best-effort", "1h", id="waiting")
+    client.disable_host("a", "repair")
+    timer = itertools.count()
+    monkeypatch.setattr("scheduler.service.leasing.time", Mock(monotonic=lambda: next(timer)))
+    settings = config.settings(config.load(()))
+    with contextlib.closing(
+        Service(sqlite_ledger, settings, {}, clock=lambda: clock[0], bus=Mock())
+    ) as busy:
+        busy.tend()
+        for name in "bc":
+            busy.call({}, None, "release", {"instance_uuid": f"on-{name}"})
+
+        def states():
+            return [
+                (one["state"], one["at_risk"]) for one in busy.call({}, None, "list_leases", {})
+            ]
+
+        assert states() == [("reserved", None), ("queued", None)]
+        timer = itertools.count(1000)
+        assert states() == [("reserved", None), ("active", None)]
 
 
 def test_a_slow_clock_does_not_overlook_a_lease_that_has_started(sqlite_ledger, worker, clock):

@@ -157,7 +157,7 @@ def test_extending():
     site.until(29.5)
     for _ in range(2):
         site.extend_lease("mine", "30m", token="once")
-    with pytest.raises(errors.NoValidHost, match=r"cannot go on until .*: its room is not free"):
+    with pytest.raises(errors.NoValidHost, match=r"cannot go on until .*: its room is in use"):
         site.extend_lease("mine", 1)
     site.until(59)
     assert site.story("mine") == [("start", 0), ("notice", 29), ("notice", 59)]
@@ -166,10 +166,11 @@ def test_extending():
 
 
 def test_an_extension_heeds_the_stack_and_moves_what_has_not_started():
-    site, apart = Site(2, gpus=9), {"name": "web", "policy": "anti-affinity"}
-    site.lease("running", "now", 30, group=apart, force_hosts=["h0"])
-    site.lease("then", 30, 30, group=apart, force_hosts=["h0"])
-    with pytest.raises(errors.NoValidHost, match="anti-affinity"):
+    stack = {"filters": [{"name": "NumInstancesFilter", "max_instances_per_host": 2}]}
+    site = Site(gpus=9, fleet={"stacks": {"default": stack}})
+    site.lease("running", "now", 30, count=2)
+    site.lease("then", 30, 30)
+    with pytest.raises(errors.NoValidHost, match="max_instances_per_host"):
         site.extend_lease("running", "1m")
 
     site = Site([host("big", 1), host("small", 1, ram=9000)])
@@ -312,3 +313,38 @@ def test_the_commands(run, as_json, tmp_path):
         "lease.end"
     ]
     assert "overstaying" in run("lease", "show", "first")[1]
+
+
+def test_no_time_goes_beyond_the_horizon():
+    site = Site(backfill="conservative")
+    site.create_lease(ask(gpus=1), "now", "36000d", id="long")
+    with pytest.raises(errors.InvalidRequest, match="under 100 years in all"):
+        site.extend_lease("long", "36000d")
+    starts = [site.create_lease(ask(gpus=1), "best-effort", "36000d")["start"] for _ in range(2)]
+    assert starts[0] and starts[1] is None
+
+
+def test_an_extension_keeps_a_host_that_has_left_the_aggregate():
+    site = Site()
+    site.lease("l", "now", 5)
+    site.create_aggregate("other", governed("h0"))
+    assert site.extend_lease("l", "5m")["duration"] == 600
+
+
+def test_an_extension_heeds_the_group_of_an_instance_inside():
+    site, apart = Site(gpus=9), {"name": "web", "policy": "anti-affinity"}
+    site.lease("l", "now", 30)
+    start(site, "u", lease="l", group=apart)
+    site.lease("then", 30, 30, group=apart)
+    with pytest.raises(errors.NoValidHost, match="a member of group 'web' is in the way"):
+        site.extend_lease("l", "1m")
+
+
+def test_one_project_cannot_use_anothers_instance_id():
+    site = Site(gpus=9)
+    start(site, "running-0", project_id="a")
+    site.lease("booked", 60, 5, project_id="a")
+    with pytest.raises(errors.Conflict, match="another project is using that id"):
+        site.lease("running", 60, 5, project_id="b")
+    refusal(site, ask("booked-0", project_id="b"), errors.Conflict)
+    assert site.lease("running", 60, 5, project_id="a")

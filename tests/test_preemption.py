@@ -167,3 +167,33 @@ def test_a_victims_instance_keeps_its_room_until_it_is_released():
     site.release("job-0")
     assert site.window("r") == ("active", 22, 25)
     assert site.run("job")[0]["host"] != claim["host"]
+
+
+def test_the_queue_does_not_stand_in_the_way_of_a_reprieve():
+    site = Site(preemption=True)
+    site.queue("job", 600, preemptible=True)
+    site.lease("r", 30, 5)
+    site.queue("waiting", 1000)
+    site.cancel_lease("r")
+    assert [site.window(n) for n in ("job", "waiting")] == [
+        ("active", 0, 600),
+        ("queued", 600, 1600),
+    ]
+
+
+def test_a_reprieve_goes_as_far_as_the_next_reservation():
+    site = Site(preemption=True)
+    site.queue("job", 600, preemptible=True)
+    site.lease("late", 500, 5)
+    site.lease("early", 30, 5)
+    site.cancel_lease("early")
+    assert (site.window("job"), site.get_lease("job")["owed"]) == (("active", 0, 500), 6000)
+
+
+def test_a_victim_that_the_others_make_needless_is_spared():
+    site = Site(2, gpus=4, preemption=True)
+    site.lease("wide", "now", 99, count=2, gpus=3, preemptible=True)
+    for n in range(2):
+        site.lease(f"small{n}", "now", 99, preemptible=True, force_hosts=[f"h{n}"])
+    site.lease("r", 10, 5, gpus=3, count=2)
+    assert victims(site) == ["wide"]

@@ -215,3 +215,15 @@ def test_the_commands(run, as_json, connect, tmp_path):
         (["b"], "gpu-packing")
     ]
     assert as_json("private", "release", "mine")["state"] == "ended"
+
+
+def test_an_extension_heeds_what_its_instances_have_of_pools():
+    pool = {"name": "ceph", "inventory": {"DISK_GB": 100}, "shares_with": ["default"]}
+    site, disk = Site([host("a"), host("b"), pool]), {"flavor": {"vcpus": 1, "root_gb": 70}}
+    mine = site.allocate_hosts("mine", "ml", 1, duration="1h")
+    site.select_destinations(disk | {"project_id": "ml"})
+    site.create_lease(disk, "+2h", "1h")
+    site.update_capabilities(host(mine["hosts"][0], used={"VCPU": 1}))
+    site.extend_lease(mine["lease_id"], "1h")
+    with pytest.raises(errors.NoValidHost, match="its room is in use"):
+        site.extend_lease(mine["lease_id"], "1m")

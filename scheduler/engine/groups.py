@@ -90,6 +90,15 @@ class Standing:
             checks.append(self._affinity())
         return checks
 
+    def is_broken_at(self, host: str) -> bool:
+        """Whether a hard policy fails for a member that the table already has on this host."""
+        row = self._table.row_named(host)
+        if self._group.is_soft:
+            return False
+        if self._group.attracts:
+            return bool(self._settled[row] < self._roster.settled.total())
+        return bool(self._counts[row] > self._group.limit)
+
     def tiers(self) -> Numbers | None:
         """What a soft policy prefers, the lowest most. It outranks any score."""
         if not self._group.is_soft:

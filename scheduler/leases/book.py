@@ -21,13 +21,18 @@ class Book:
         self.table = table
         self.notice = notice
         self.leases: dict[str, Lease] = {}
-        #: The ids of the queued leases, and of the others that wait for room to come free.
+        #: The ids of those that are queued, of the others that are at risk, and of victims.
         self.queued: set[str] = set()
-        self.wanting: set[str] = set()
+        self.at_risk: set[str] = set()
+        self.cut_short: set[str] = set()
         #: The leases with a hold on a host that has gone wrong.
         self.troubled: set[str] = set()
         #: Whether room may have come free since those that wait were last looked at.
         self.is_stirred = False
+        #: The same for the queues, if the last look left them out.
+        self.are_queues_stirred = False
+        #: Whether a reservation has given up room, so that its victims might keep theirs.
+        self.may_reprieve = True
         self._instances: dict[str, dict[str, Claim]] = defaultdict(dict)
         self._alarms: list[tuple[int, str]] = []
         self._calendar: Calendar | None = None
@@ -72,6 +77,9 @@ class Book:
         self.is_stirred |= bool(drop)
         if self._calendar:
             self._calendar.change(put, drop)
+            # Its view of what a host lists depends on which instances are leased.
+            for claim in (c for c in (*put, *drop) if c.lease_id and not c.is_hold):
+                self._calendar.redescribe(claim.host)
         for claim in put:
             if claim.lease_id and not claim.is_hold:
                 self._instances[claim.lease_id][claim.id] = claim
@@ -90,14 +98,16 @@ class Book:
         ]
         holds = [claim for claim in lease.claims() if hosts(claim.host)]
         self.change_claims(holds, gone)
-        self.queued.discard(lease.id)
-        self.wanting.discard(lease.id)
+        self.may_reprieve |= bool(old and old.state == "reserved" and old.gives_up_room(lease))
+        for ids in (self.queued, self.at_risk, self.cut_short):
+            ids.discard(lease.id)
         if lease.is_live:
             self._enter(lease, holds, known=self._alarms_of(old) if old else set())
         return [*gone, *holds]
 
     def due(self, now: float) -> set[str]:
         """The leases that may have something to do by now."""
+        # They stay on the heap until `settle`, so it is walked from its root down.
         alarms, due, places = self._alarms, set(), [0]
         for at in places:
             if at < len(alarms) and alarms[at][0] <= now:
@@ -106,13 +116,16 @@ class Book:
         return due
 
     def next_due(self, now: float) -> float:
-        if self.troubled or (self.is_stirred and (self.queued or self.wanting)):
+        someone_waits = self.is_stirred and (self.queued or self.at_risk)
+        is_hopeful = self.may_reprieve and self.cut_short
+        if self.troubled or self.are_queues_stirred or someone_waits or is_hopeful:
             return now
         return self._alarms[0][0] if self._alarms else math.inf
 
-    def settle(self, now: float) -> None:
+    def settle(self, now: float, with_queues: bool) -> None:
         """All that was due by `now` has been seen to, as far as this process can."""
-        self.is_stirred = False
+        self.is_stirred = self.may_reprieve = False
+        self.are_queues_stirred = not with_queues
         self.troubled.clear()
         while self._alarms and (self._alarms[0][0] <= now or self._alarms[0][1] not in self.leases):
             heapq.heappop(self._alarms)
@@ -121,9 +134,11 @@ class Book:
         self.leases[lease.id] = lease
         if lease.state == "queued":
             self.queued.add(lease.id)
-        elif lease.at_risk or lease.owed:
-            self.wanting.add(lease.id)
-        self.is_stirred |= lease.id in self.queued or lease.id in self.wanting
+        elif lease.at_risk:
+            self.at_risk.add(lease.id)
+        if lease.owed:
+            self.cut_short.add(lease.id)
+        self.is_stirred |= lease.id in self.queued or lease.id in self.at_risk
         is_short = lease.start is not None and len(holds) < len(lease.members)
         if is_short or any(trouble(self.table, hold) for hold in holds):
             self.troubled.add(lease.id)
@@ -132,10 +147,10 @@ class Book:
 
     def _alarms_of(self, lease: Lease) -> set[int]:
         if lease.state != "active":
-            moments = lease.start, lease.end, lease.not_before
+            moments = [lease.start, lease.end, lease.not_before]
         else:
             notice = None if lease.is_noticed or lease.end is None else lease.end - self.notice
-            moments = notice, lease.end, 0
+            moments = [notice, lease.end]
         return set(filter(None, moments))
 
     def _inspect(self, name: str) -> None:

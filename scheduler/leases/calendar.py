@@ -83,11 +83,15 @@ class Calendar:
         return table
 
     def running(self) -> HostTable:
-        """With what has begun, and nothing that is only reserved."""
+        """With only what has begun: that counts from all time, so it alone overlaps 1970."""
         return self.during(-math.inf, 0)
 
     def at_best(self) -> HostTable:
         return self._best.table()
+
+    def starts_between(self, after: int, before: int) -> list[int]:
+        starts = self.timeline.starts
+        return [int(start) for start in np.unique(starts[(after < starts) & (starts < before)])]
 
     def leases_during(self, start: float, end: float) -> set[str]:
         slots = np.flatnonzero(self.timeline.overlapping(start, end))

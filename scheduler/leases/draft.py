@@ -27,7 +27,9 @@ class Draft:
         self.amended: dict[str, Claim] = {}
         self.happenings: list[Happening] = []
         #: Whether room may have come free, so that whatever waits deserves another look.
-        self.is_stirred = book.is_stirred
+        self.is_stirred = book.is_stirred or book.are_queues_stirred
+        #: Whether a reservation has given up room, so that its victims might keep theirs.
+        self.may_reprieve = book.may_reprieve
         #: Whether all that follows from its changes has been done.
         self.is_tended = False
         self._undoing = contextlib.ExitStack()
@@ -58,7 +60,9 @@ class Draft:
         if lease == old:
             return lease
         self.leases[lease.id], self.is_tended = lease, False
-        self.is_stirred |= bool(old and _gives_up_room(old, lease))
+        if old and old.gives_up_room(lease):
+            self.is_stirred = True
+            self.may_reprieve |= old.state == "reserved"
         is_over = lease.state != "active"
         amended = [
             replace(claim, ends_at=None if is_over else lease.end, overstays=is_over)
@@ -72,12 +76,25 @@ class Draft:
             self.happenings.append(Happening(event, lease, reason))
         return lease
 
+    def queued_with_holds(self) -> list[Lease]:
+        return [one for one in self.live(self.book.queued) if one.state == "queued" and one.holds]
+
+    def displace(self, queued: Iterable[Lease], by: str) -> None:
+        """Of the leases that were ignored in planning one, those that it may now be in the way of
+        lose their reservations. The queue plans them anew."""
+        winner = self.leases[by]
+        ours = _footprint([*winner.claims(), *self.inside(winner)])
+        for other in queued:
+            overlaps = (other.start or 0) < winner.until and (winner.start or 0) < other.until
+            if overlaps and not ours.isdisjoint(_footprint(other.claims())):
+                self.put(other.unbooked())
+
     def without(self, leases: Iterable[Lease]) -> contextlib.AbstractContextManager[None]:
         """For a while, as if they held nothing. Nothing may be put meanwhile."""
         claims = [claim for lease in leases for claim in (*lease.claims(), *self.inside(lease))]
         return self.calendar.supposing(drop=claims)
 
 
-def _gives_up_room(old: Lease, new: Lease) -> bool:
-    keeps_it = new.is_live and (old.start, old.holds) == (new.start, new.holds)
-    return bool(old.holds) and not (keeps_it and new.until >= old.until)
+def _footprint(claims: list[Claim]) -> set[object]:
+    groups = {(claim.project_id, claim.group_name) for claim in claims if claim.group_name}
+    return {*groups, *(place for claim in claims for place in claim.places)}

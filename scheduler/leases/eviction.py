@@ -1,6 +1,7 @@
 """Makes room for a reservation by evicting as few preemptible leases as will do."""
 
 import bisect
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -36,38 +37,72 @@ class Eviction:
         is_sudden = lease.start - draft.now < draft.book.notice
         self._candidates = [one for one in self._all if not (is_sudden and self._runs_before(one))]
 
-    def carry_out(self) -> Lease | None:
-        """The lease with its room; or None, and then nothing has been evicted."""
+    def carry_out(self) -> bool:
+        """Give the lease its room, or else evict nothing."""
         if not (self._queued or self._candidates) or not self._without(self._candidates):
-            return None
-        victims = self._fewest()
+            return False
+        with self._draft.without(self._queued):
+            victims = self._fewest()
         booked = self._without(victims)
-        for other in self._queued:
-            self._draft.put(other.unbooked())
+        assert booked
         for victim in victims:
             self._evict(victim)
-        return booked
+        self._draft.put(booked)
+        self._draft.displace(self._queued, by=booked.id)
+        return True
 
     def lacks_only_notice(self) -> bool:
-        return self._all != self._candidates and bool(self._without(self._all))
+        return len(self._all) > len(self._candidates) and bool(self._without(self._all))
 
     def _fewest(self) -> Sequence[Lease]:
-        ranked = self._most_useful_first()
+        ranked, least = self._most_useful_first(), self._lower_bound()
         enough = bisect.bisect(
-            range(len(ranked)), False, key=lambda count: bool(self._without(ranked[:count]))
+            range(len(ranked)), False, least, key=lambda count: bool(self._without(ranked[:count]))
         )
-        victims = ranked[:enough]
-        for spared in reversed(victims[:-1]):
-            if self._without(fewer := [victim for victim in victims if victim is not spared]):
-                victims = fewer
-        smaller = (
-            some for size in range(1, len(victims)) for some in itertools.combinations(ranked, size)
-        )
-        return next(filter(self._without, itertools.islice(smaller, SETS_TRIED)), victims)
+        victims = self._with_none_to_spare(ranked[:enough], least)
+        sizes = range(max(1, least), len(victims))
+        smaller = (some for size in sizes for some in itertools.combinations(ranked, size))
+        # Large sets cost more to try, and have less hope.
+        tries = SETS_TRIED * 10 // max(10, len(victims))
+        return next(filter(self._without, itertools.islice(smaller, tries)), victims)
+
+    def _with_none_to_spare(self, victims: list[Lease], least: int) -> list[Lease]:
+        booked = self._without(victims)
+        used = {place for hold in (booked.claims() if booked else ()) for place in hold.places}
+        near = [one for one in victims if any(used.intersection(c.places) for c in one.claims())]
+        if len(near) < len(victims) and self._without(near):
+            victims = near
+        needed, calendar = list(victims), self._draft.calendar
+        with self._draft.without(victims), contextlib.ExitStack() as spared:
+            for victim in reversed(victims):
+                if len(needed) == least:
+                    break
+                its_room = [*victim.claims(), *self._draft.inside(victim)]
+                with calendar.supposing(its_room):
+                    is_needed = not self._fits()
+                if not is_needed:
+                    needed.remove(victim)
+                    spared.enter_context(calendar.supposing(its_room))
+        return needed
+
+    def _lower_bound(self) -> int:
+        """How many it takes, largest first, to make up what the hosts lack in total."""
+        minimum, least = self._planner.minimum(self._lease), 0
+        table = self._draft.calendar.during(self._start, self._lease.until)
+        claims = [lease.claims() for lease in self._candidates]
+        for name, amount in minimum.amounts.items():
+            if name != PRESENCE:
+                lacking = amount * minimum.count - table.free(name)[minimum.hosts].sum()
+                sizes = (
+                    sum(n for c in some for _, of, n in c.parts() if of == name) for some in claims
+                )
+                freed = itertools.accumulate(sorted(sizes, reverse=True), initial=0)
+                least = max(least, bisect.bisect_left(list(freed), lacking))
+        return min(least, len(claims))
 
     def _most_useful_first(self) -> list[Lease]:
         """On each host, the largest holds that leave room for one instance share the credit."""
-        outline = self._planner.outline(self._lease)
+        minimum = self._planner.minimum(self._lease)
         table = self._draft.calendar.during(self._start, self._lease.until)
         arrivals = {lease.id: lease.arrival for lease in self._candidates}
         held: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
@@ -77,8 +112,8 @@ class Eviction:
                     held[hold.host][lease.id][name] += amount
         credit, cohort = Counter[str](), dict[str, int]()
         for name, leases in sorted(held.items()):
-            if outline.hosts[row := table.row_named(name)]:
-                wanted = Counter(outline.amounts)
+            if minimum.hosts[row := table.row_named(name)]:
+                wanted = Counter(minimum.amounts)
                 lacking = wanted - Counter(table.hosts[row].free_amounts())
                 needed = _largest_that_cover(leases, lacking or wanted)
                 for key in needed:
@@ -94,7 +129,10 @@ class Eviction:
 
     def _without(self, victims: Collection[Lease]) -> Lease | None:
         with self._draft.without([*self._queued, *victims]):
-            return self._planner.earliest(self._lease, self._start, self._start + 1)
+            return self._fits()
+
+    def _fits(self) -> Lease | None:
+        return self._planner.earliest(self._lease, self._start, self._start + 1)
 
     def _runs_before(self, other: Lease) -> bool:
         return other.state == "active" or (other.start or 0) < self._start

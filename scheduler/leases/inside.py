@@ -9,7 +9,7 @@ from scheduler.engine.ranking import Search
 from scheduler.engine.table import HostTable
 from scheduler.errors import Conflict
 from scheduler.leases.book import Book
-from scheduler.leases.soundness import blocked
+from scheduler.leases.soundness import without_room
 from scheduler.model.claim import Claim
 from scheduler.model.decision import Choice
 from scheduler.model.lease import Lease
@@ -62,7 +62,7 @@ def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan
     # Any other instance may have taken a place that the group's rule had left for one of these.
     if instances[0].group and not homes.issuperset(inside):
         return None
-    if blocked(table, (holds[one.uuid] for one in instances)):
+    if without_room(table, (holds[one.uuid] for one in instances)):
         return None
 
     def placement(instance: Instance) -> Placement:

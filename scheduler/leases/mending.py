@@ -1,5 +1,6 @@
 """Keeps a reservation when its room fails it: it moves, or is flagged at risk."""
 
+import itertools
 from dataclasses import replace
 
 from scheduler.leases import steps
@@ -10,35 +11,34 @@ from scheduler.model.lease import Lease
 def mend(planner: Planner, lease: Lease) -> None:
     """For a lease that is reserved or active. One whose time has come is started if it can be."""
     draft = planner.draft
-    is_due = steps.is_due(draft, lease)
-    causes = steps.obstacles(draft, lease) if is_due else steps.troubles(draft, lease)
+    is_to_start = steps.time_has_come(draft, lease)
+    causes = steps.obstacles(draft, lease) if is_to_start else steps.troubles(draft, lease)
     # Room that an instance is in can move only once that instance has been released.
     occupied = {claim.host for claim in draft.inside(lease)}
     stuck = {hold.uuid for hold in lease.holds if hold.host in occupied} & causes.keys()
     if loose := causes.keys() - stuck:
-        if not (moved := _moved(planner, lease, loose)):
+        if not (moved := _move(planner, lease, loose, min(causes[uuid] for uuid in loose))):
             steps.flag(draft, lease, min(causes.values()))
             return
-        moved = replace(moved, at_risk=lease.at_risk if stuck else None)
-        lease = draft.put(moved, "move", min(causes[uuid] for uuid in loose))
+        lease = moved
     lease = steps.flag(draft, lease, min((causes[uuid] for uuid in stuck), default=None))
-    if is_due:
+    if is_to_start:
         steps.start(draft, lease)
 
 
-def _moved(planner: Planner, lease: Lease, loose: set[str]) -> Lease | None:
+def _move(planner: Planner, lease: Lease, loose: set[str], cause: str) -> Lease | None:
     draft = planner.draft
     sound = [hold for hold in lease.holds if hold.uuid not in loose]
     # A group that keeps together may have to move as a whole.
     ways = [sound, []] if sound and lease.state == "reserved" else [sound]
-    queued = [one for one in draft.live(draft.book.queued) if one.state == "queued" and one.holds]
     # The queue is only promised its turn, and a reservation was promised its time.
-    for yielding in ([], queued) if queued else ([],):
-        for keeping in ways:
-            with draft.without(yielding):
-                moved = planner.rehoused(lease, keeping)
-            if isinstance(moved, Lease):
-                for other in yielding:
-                    draft.put(other.unbooked())
-                return moved
+    queued = [] if lease.is_best_effort else draft.queued_with_holds()
+    for yielding, keeping in itertools.product([[], queued] if queued else [[]], ways):
+        with draft.without(yielding):
+            moved = planner.rehoused(lease, keeping)
+        if isinstance(moved, Lease):
+            risk = lease.at_risk if steps.troubles(draft, moved) else None
+            moved = draft.put(replace(moved, at_risk=risk), "move", cause)
+            draft.displace(yielding, by=lease.id)
+            return moved
     return None

@@ -18,7 +18,7 @@ from scheduler.model.amounts import Amounts
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class Minimum:
     """The least that a request needs."""
 
     hosts: Mask
@@ -29,15 +29,15 @@ class Outline:
 
 
 def openings(
-    calendar: Calendar, outline: Outline, duration: float, since: int, before: float
+    calendar: Calendar, minimum: Minimum, duration: float, since: int, before: float
 ) -> list[int]:
     """In order. Room only grows when a hold ends, so no other moment needs trying."""
     timeline = calendar.timeline
     held = timeline.overlapping(since, before + duration)
     later = np.unique(timeline.ends[held & (timeline.ends < before)])
     starts = np.concatenate([[since], later])
-    held &= outline.hosts.take(timeline.rows)
-    rows, begins, ends, copies = _stretches(calendar, outline, held, since)
+    held &= minimum.hosts.take(timeline.rows)
+    rows, begins, ends, copies = _stretches(calendar, minimum, held, since)
 
     supply, below = np.zeros(len(starts)), 0
     follows = np.concatenate([[False], rows[1:] == rows[:-1]])
@@ -51,7 +51,7 @@ def openings(
         closed = np.searchsorted(np.sort(closes[long]), starts + duration, "left")
         supply += (level - below) * (opened - closed)
         below = level
-    return [int(start) for start in starts[supply >= outline.count]]
+    return [int(start) for start in starts[supply >= minimum.count]]
 
 
 def lasting_room(calendar: Calendar, resource_class: str) -> Numbers:
@@ -60,18 +60,18 @@ def lasting_room(calendar: Calendar, resource_class: str) -> Numbers:
 
 
 def _stretches(
-    calendar: Calendar, outline: Outline, held: Mask, since: int
+    calendar: Calendar, minimum: Minimum, held: Mask, since: int
 ) -> tuple[Rows, Numbers, Numbers, Numbers]:
     """Each host's future, cut where a hold starts or ends, with how many instances fit in each."""
-    timeline, hosts = calendar.timeline, np.flatnonzero(outline.hosts)
+    timeline, hosts = calendar.timeline, np.flatnonzero(minimum.hosts)
     rows = np.concatenate([hosts, timeline.rows[held], timeline.rows[held]])
     begins = np.concatenate(
         [np.full(len(hosts), since), np.maximum(timeline.starts[held], since), timeline.ends[held]]
     )
     order = np.lexsort((begins, rows))
     rows, begins = rows[order], begins[order]
-    copies = np.full(len(rows), float(outline.most_on_a_host))
-    for name, amount in outline.amounts.items():
+    copies = np.full(len(rows), float(minimum.most_on_a_host))
+    for name, amount in minimum.amounts.items():
         each = timeline.amounts[name][held]
         # Every hold also ends, so the running total is back at 0 where the next host begins.
         taken = np.concatenate([np.zeros(len(hosts)), each, -each])[order].cumsum()

@@ -1,6 +1,5 @@
 """Finds room for a lease, in a given window or in the earliest, under its aggregate's stack."""
 
-import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,13 +15,12 @@ from scheduler.engine.routing import Route
 from scheduler.engine.stack import Stack
 from scheduler.engine.table import HostTable
 from scheduler.leases.draft import Draft
-from scheduler.leases.openings import Outline, openings
-from scheduler.leases.soundness import blocked
+from scheduler.leases.openings import Minimum, openings
 from scheduler.leases.timeline import PRESENCE
 from scheduler.leases.whole_hosts import choosing_hosts
 from scheduler.model.claim import Claim
 from scheduler.model.group import HOST
-from scheduler.model.lease import Hold, Lease
+from scheduler.model.lease import HORIZON_S, Hold, Lease
 from scheduler.model.policy import Policy
 from scheduler.model.request import Instance, Request
 
@@ -47,7 +45,7 @@ class Planner:
         self.draft = draft
         self._stacks, self._draw = stacks, draw
         self._jobs: dict[tuple[str, int], _Job] = {}
-        self._outlines: dict[tuple[str, int], Outline] = {}
+        self._minimums: dict[tuple[str, int], Minimum] = {}
 
     def search(self, lease: Lease, table: HostTable) -> tuple[Search, list[Instance]]:
         job = self._job(lease)
@@ -90,44 +88,28 @@ class Planner:
         return None
 
     def openings(self, lease: Lease, since: int, before: float) -> list[int]:
-        outline, calendar = self.outline(lease), self.draft.calendar
+        minimum, calendar = self.minimum(lease), self.draft.calendar
         with calendar.supposing(drop=self._own(lease)):
-            return openings(calendar, outline, lease.duration or math.inf, since, before)
-
-    def objection_to_staying(self, lease: Lease, until: int) -> str | None:
-        """Why it could not keep the very same room from its end `until` then."""
-        calendar, holds = self.draft.calendar, lease.claims()
-        with self.draft.without([lease]), contextlib.ExitStack() as staying:
-            table = calendar.during(lease.until, until)
-            if blocked(table, holds):
-                return "its room is not free then"
-            search, instances = self.search(lease, table)
-            by_uuid = {instance.uuid: instance for instance in instances}
-            for hold in holds:
-                there = plan(search.only(hold.host), [by_uuid[hold.instance_uuid]], 0)
-                if there.refusal:
-                    return there.refusal.text
-                staying.enter_context(calendar.supposing([replace(hold, ends_at=until)]))
-                calendar.during(lease.until, until)
-        return None
+            before = min(before, self.draft.now + HORIZON_S + 1)
+            return openings(calendar, minimum, lease.duration or math.inf, since, before)
 
     def at_best(self, lease: Lease) -> Plan:
         """Its plan for a fleet that is empty, sound and in service."""
         return plan(*self._search_at_best(lease), 0)
 
-    def outline(self, lease: Lease) -> Outline:
-        if _key(lease) not in self._outlines:
-            self._outlines[_key(lease)] = self._outline(lease)
-        return self._outlines[_key(lease)]
+    def minimum(self, lease: Lease) -> Minimum:
+        if _key(lease) not in self._minimums:
+            self._minimums[_key(lease)] = self._minimum(lease)
+        return self._minimums[_key(lease)]
 
-    def _outline(self, lease: Lease) -> Outline:
+    def _minimum(self, lease: Lease) -> Minimum:
         search, instances = self._search_at_best(lease)
         present, count, group = self.draft.book.table, len(instances), instances[0].group
         kinds = {id(instance.flavor): instance for instance in instances}.values()
         hosts = np.logical_or.reduce([Ranking(search, kind).passing() for kind in kinds])
         hosts &= present.up() & present.enabled()
         if search.stack.takes_whole_hosts:
-            return Outline(hosts, {PRESENCE: 1}, count, 1)
+            return Minimum(hosts, {PRESENCE: 1}, count, 1)
         pooled = {name for pool in present.pools_in(None) for _, name in pool.stocks}
         amounts = {
             name: least
@@ -135,7 +117,7 @@ class Planner:
             if (least := min(kind.demand.get(name, 0) for kind in kinds))
         }
         is_apart = group and (group.policy, group.level) == ("anti-affinity", HOST)
-        return Outline(hosts, amounts, count, group.limit if group and is_apart else count)
+        return Minimum(hosts, amounts, count, group.limit if group and is_apart else count)
 
     def _search_at_best(self, lease: Lease) -> tuple[Search, list[Instance]]:
         search, instances = self.search(lease, self.draft.calendar.at_best())

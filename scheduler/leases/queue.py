@@ -32,14 +32,14 @@ class Queue:
         depth = CONSERVATIVE_DEPTH if self._mode == "conservative" else 1
         for at, listed in enumerate(self._waiting):
             lease = draft.get(listed.id) or listed
-            is_due = everyone or lease.id in draft.leases
+            may_gain = everyone or lease.id in draft.leases
             with steps.on_its_own(draft, lease):
                 if len(holders) < depth:
-                    lease = self._advance(lease, at) if is_due else lease
+                    lease = self._advance(lease, at) if may_gain else lease
                     holders += [lease] if self._bars_the_way(lease) else []
                 elif lease.holds:
                     draft.put(lease.unbooked())
-                elif is_due and self._mode != "off":
+                elif may_gain and self._mode != "off":
                     self._backfill(lease, draft.get(holders[0].id) or holders[0])
 
     def _bars_the_way(self, lease: Lease) -> bool:

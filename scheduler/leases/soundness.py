@@ -1,11 +1,12 @@
-"""Whether a lease's holds can still be honoured. Its words name no host, for tenants read them."""
+"""Whether planned claims can still be honoured. Tenants read this, so no host is named."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from scheduler.engine.groups import Standing
 from scheduler.engine.stock import Place
 from scheduler.engine.table import HostTable
-from scheduler.model.claim import Claim
+from scheduler.model.claim import Claim, Origin
 
 
 def trouble(table: HostTable, hold: Claim) -> str | None:
@@ -23,28 +24,56 @@ def trouble(table: HostTable, hold: Claim) -> str | None:
     return None
 
 
-def blocked(table: HostTable, holds: Iterable[Claim]) -> dict[str, str]:
-    """Why each of these holds has no room, if so, in a table that has none of them."""
+def without_room(
+    table: HostTable, claims: Iterable[Claim], tolerated: Collection[str] | None = ()
+) -> dict[str, str]:
+    """Why each of these has no room, if so, in a table that has none of them.
+
+    On a host that is to be held whole, use of the classes `tolerated` is no obstacle. With None,
+    only other claims are.
+    """
     taken, causes = Counter[Place](), {}
-    for hold in holds:
-        if cause := trouble(table, hold) or _crowding(table, hold, taken):
-            causes[hold.instance_uuid] = cause
+    for claim in claims:
+        if cause := trouble(table, claim) or _crowding(table, claim, taken, tolerated):
+            causes[claim.instance_uuid] = cause
         else:
-            taken.update({(path, name): amount for path, name, amount in hold.parts()})
+            taken.update({(path, name): amount for path, name, amount in claim.parts()})
     return causes
 
 
-def _crowding(table: HostTable, hold: Claim, taken: Counter[Place]) -> str | None:
-    for host in filter(None, map(table.get, hold.places)):
-        portion = hold.portion(host.name)
+def against_groups(table: HostTable, claims: Collection[Claim]) -> dict[str, str]:
+    """Which of these would break their group's rule, in a table that has none of them."""
+    members = [claim for claim in claims if claim.group_name is not None]
+    standings, causes = dict[str | None, Standing](), {}
+    table.change_claims(put=members)
+    try:
+        for claim in members:
+            if claim.group_name not in standings:
+                instance = Origin.of(claim).instance
+                assert instance.group
+                standings[claim.group_name] = Standing(table, instance, instance.group)
+            if standings[claim.group_name].is_broken_at(claim.host):
+                causes[claim.instance_uuid] = (
+                    f"a member of group {claim.group_name!r} is in the way"
+                )
+    finally:
+        table.change_claims(drop=members)
+    return causes
+
+
+def _crowding(
+    table: HostTable, claim: Claim, taken: Counter[Place], tolerated: Collection[str] | None
+) -> str | None:
+    for host in filter(None, map(table.get, claim.places)):
+        portion = claim.portion(host.name)
         if portion.whole:
-            is_short = bool(host.instances)
+            is_short = bool(host.binding() if tolerated is None else host.occupant(tolerated))
         else:
             is_short = host.is_held_whole or any(
                 taken[path, name] + amount > host.stocks[path, name].free
                 for path, name, amount in portion.parts()
             )
         if is_short:
-            overstays = any(claim.overstays for claim in host.claims.values())
+            overstays = any(other.overstays for other in host.claims.values())
             return "an instance overstays in its room" if overstays else "its room is in use"
     return None

@@ -6,17 +6,20 @@ from dataclasses import replace
 
 from scheduler.errors import SchedulerError
 from scheduler.leases.draft import Draft
-from scheduler.leases.soundness import blocked, trouble
+from scheduler.leases.soundness import against_groups, trouble, without_room
+from scheduler.leases.whole_hosts import USED_BY_THE_SYSTEM
 from scheduler.model.lease import Lease
 
 
-def is_due(draft: Draft, lease: Lease) -> bool:
+def time_has_come(draft: Draft, lease: Lease) -> bool:
     return lease.state == "reserved" and (lease.start or 0) <= draft.now
 
 
 def obstacles(draft: Draft, lease: Lease) -> dict[str, str]:
     """What keeps each of its instances from starting now."""
-    return _homeless(lease) | blocked(draft.calendar.running(), lease.claims())
+    table, holds = draft.calendar.running(), lease.claims()
+    crowded = without_room(table, holds, USED_BY_THE_SYSTEM if lease.private else ())
+    return against_groups(table, holds) | crowded | _homeless(lease)
 
 
 def troubles(draft: Draft, lease: Lease) -> dict[str, str]:
@@ -36,8 +39,8 @@ def start(draft: Draft, lease: Lease) -> Lease:
 
 
 def give_notice(draft: Draft, lease: Lease) -> None:
-    is_due = lease.until - draft.book.notice <= draft.now
-    if lease.state == "active" and is_due and not lease.is_noticed:
+    is_near = lease.until - draft.book.notice <= draft.now
+    if lease.state == "active" and is_near and not lease.is_noticed:
         draft.put(replace(lease, is_noticed=True), "notice", "preemption" if lease.owed else "end")
 
 
@@ -59,6 +62,7 @@ def requeue(draft: Draft, lease: Lease) -> None:
     queued = replace(
         lease.unbooked(),
         state="queued",
+        is_best_effort=True,
         duration=lease.owed + (0 if is_active else lease.end - lease.start),
         owed=0,
         not_before=0 if is_active else lease.start,

@@ -1,9 +1,9 @@
 """Does whatever has fallen due, in the one order in which it is safe."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from scheduler.leases import steps
+from scheduler.leases.extending import reprieve
 from scheduler.leases.mending import mend
 from scheduler.leases.planner import Planner
 from scheduler.leases.queue import Queue
@@ -14,7 +14,11 @@ _ROUNDS = 5
 
 
 def tend(
-    planner: Planner, serves: Callable[[str], bool], due: set[str], troubled: set[str]
+    planner: Planner,
+    serves: Callable[[str], bool],
+    due: set[str],
+    troubled: set[str],
+    with_queues: bool = True,
 ) -> None:
     """What needs no stack is done for every aggregate, and the rest where this process `serves`."""
     draft, book = planner.draft, planner.draft.book
@@ -29,8 +33,14 @@ def tend(
             draft.put(lease.unbooked())
     for _ in range(_ROUNDS):
         is_stirred, draft.is_stirred = draft.is_stirred, False
-        _keep_promises(planner, serves, due | troubled | (book.wanting if is_stirred else set()))
-        _serve_queues(planner, serves, is_stirred)
+        _keep_promises(planner, serves, due | troubled | (book.at_risk if is_stirred else set()))
+        if draft.may_reprieve:
+            draft.may_reprieve = False
+            for lease in draft.live(book.cut_short):
+                if lease.owed and serves(lease.aggregate):
+                    reprieve(planner, lease)
+        if with_queues:
+            _serve_queues(planner, serves, is_stirred)
         if not draft.is_stirred:
             break
     for lease in draft.live(due):
@@ -46,17 +56,8 @@ def _keep_promises(planner: Planner, serves: Callable[[str], bool], ids: set[str
         if serves(lease.aggregate):
             with steps.on_its_own(draft, lease):
                 mend(planner, lease)
-                _reprieve(planner, draft.get(lease.id) or lease)
-        elif steps.is_due(draft, lease) and not steps.obstacles(draft, lease):
+        elif steps.time_has_come(draft, lease) and not steps.obstacles(draft, lease):
             steps.start(draft, lease)
-
-
-def _reprieve(planner: Planner, lease: Lease) -> None:
-    """Give a victim its time back, if the reservation that needed its room no longer does."""
-    if lease.owed and lease.end is not None and not lease.is_noticed:
-        end = lease.end + lease.owed
-        if not planner.objection_to_staying(lease, end):
-            planner.draft.put(replace(lease, end=end, owed=0))
 
 
 def _serve_queues(planner: Planner, serves: Callable[[str], bool], everyone: bool) -> None:

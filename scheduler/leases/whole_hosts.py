@@ -14,10 +14,12 @@ from scheduler.model.lease import Lease
 from scheduler.model.policy import DEFAULT, Policy, PrivateAggregate
 from scheduler.model.request import Instance
 
+#: A hypervisor always reports some use of these, and is empty none the less.
+USED_BY_THE_SYSTEM = MEMORY_MB, DISK_GB
+
 
 class _EmptyHosts(BareMetalDriver):
-    # A hypervisor's own system always uses some.
-    tolerated = (MEMORY_MB, DISK_GB)
+    tolerated = USED_BY_THE_SYSTEM
 
 
 class _Wanted(ColumnFilter):
@@ -35,7 +37,7 @@ def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
     return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
 
 
-def following(policy: Policy, leases: Iterable[Lease]) -> Policy:
+def with_private_aggregates(policy: Policy, leases: Iterable[Lease]) -> Policy:
     """The policy with its private aggregates as these leases now have them."""
     private = dict(policy.private)
     for lease in leases:

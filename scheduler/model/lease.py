@@ -19,6 +19,8 @@ from scheduler.model.host_query import HostQuery
 
 State = Literal["queued", "reserved", "active", "ended", "cancelled"]
 LIVE: tuple[State, ...] = ("queued", "reserved", "active")
+#: No lease lasts longer than this, or is planned to start further ahead.
+HORIZON_S = 100 * 365 * 86_400
 
 EventType = Literal["start", "notice", "end", "preempt", "move", "at_risk", "cancel"]
 
@@ -66,6 +68,8 @@ class Lease:
     holds: tuple[Hold, ...] = ()
     priority: int = 0
     preemptible: bool = False
+    #: It has been in the queue, so it was promised a turn and not a time.
+    is_best_effort: bool = False
     #: The seconds that a preemption has cut off its end.
     owed: int = 0
     preemptions: int = 0
@@ -102,6 +106,20 @@ class Lease:
 
     def unbooked(self) -> "Lease":
         return replace(self, start=None, end=None, holds=(), at_risk=None)
+
+    def without_host(self, name: str) -> "Lease":
+        """After a host or a pool is deleted. It then looks for room for each hold that it lost."""
+        claims = zip(self.holds, self.claims(), strict=True)
+        if self.state != "active":
+            return replace(self, holds=tuple(hold for hold, c in claims if name not in c.places))
+        # An instance that only drew on it as a pool runs on, inside the rest of its hold.
+        left = (replace(h, allocations=c.without_pool(name).allocations) for h, c in claims)
+        return replace(self, holds=tuple(hold for hold in left if hold.host != name))
+
+    def gives_up_room(self, new: "Lease") -> bool:
+        """Whether it holds something that it no longer does as `new`."""
+        keeps_it = new.is_live and (self.start, self.holds) == (new.start, new.holds)
+        return bool(self.holds) and not (keeps_it and new.until >= self.until)
 
     def claim_of(self, hold: Hold) -> Claim:
         return Claim(

@@ -14,12 +14,11 @@ from scheduler.errors import Conflict, InvalidRequest
 from scheduler.leases.eviction import Eviction
 from scheduler.leases.planner import Planner
 from scheduler.model.claim import Origin
-from scheduler.model.decision import Attempt
 from scheduler.model.lease import Lease, Private
 from scheduler.model.parsing import Value, suggest
 from scheduler.model.request import Request
-from scheduler.service.orders import Order, step, walk, without_effect
-from scheduler.service.outcomes import new_decision, refusal_error
+from scheduler.service.orders import Order, check_ids, step, walk, without_effect
+from scheduler.service.outcomes import as_attempt, recorded_refusal
 from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.times import BEST_EFFORT, NOW, iso_time, moment
 from scheduler.service.views import Json
@@ -55,7 +54,7 @@ class _Refused(Exception):
         self.refusal, self.stack, self.earliest = refusal, stack, earliest
 
 
-def book(call: Call, request: Request, terms: Terms) -> str:
+def make_lease(call: Call, request: Request, terms: Terms) -> str:
     """Return the id of the lease, which exists already if the call is a repeat."""
     replica = call.core.replica
     with call.core.lock:
@@ -92,18 +91,10 @@ def _visit(call: Call, order: Order, terms: Terms) -> str:
                 return str(outcome["booked"])
             outcomes.append(outcome)
 
-    tried = [outcome["refused"] for outcome in outcomes]
-    refusal = order.route.refusal({one["aggregate"]: one["refusal"] for one in tried})
-    if starts := [outcome["earliest"] for outcome in outcomes if outcome["earliest"]]:
-        refusal += f"; the earliest start that would fit is {iso_time(min(starts))}"
+    starts = [outcome["earliest"] for outcome in outcomes if outcome["earliest"]]
+    remark = f"; the earliest start that would fit is {iso_time(min(starts))}" if starts else ""
     name = "allocate_hosts" if terms.private else "create_lease"
-    with core.lock, call.transaction() as transaction:
-        order.check_policy(core.replica.table)
-        begun = new_decision(call, name, order.request.project_id, order.request.to_json())
-        record = replace(begun, tried=tried, refusal=refusal)
-        uuids = dict.fromkeys(instance.uuid for instance in order.instances)
-        request_id = core.replica.decisions(transaction.session).add(record, uuids)
-    raise refusal_error(record, request_id)
+    raise recorded_refusal(call, order, name, [one["refused"] for one in outcomes], remark)
 
 
 def _attempt(call: Call, order: Order, terms: Terms, aggregate: str, at_any_cost: bool) -> Json:
@@ -111,6 +102,7 @@ def _attempt(call: Call, order: Order, terms: Terms, aggregate: str, at_any_cost
         if known := _namesake(call, terms) or planner.draft.get(terms.id):
             return _repeated(known, order.request, terms)
         order.check_policy(planner.draft.book.table)
+        check_ids(planner.draft.book.table, order.instances)
         lease = _drawn_up(planner, order, terms, aggregate)
         if lease.state == "queued":
             _enqueue(call, planner, lease, at_any_cost)
@@ -122,16 +114,7 @@ def _attempt(call: Call, order: Order, terms: Terms, aggregate: str, at_any_cost
         with call.core.lock:
             return {"booked": call.change_leases(work)}
     except _Refused as refused:
-        refusal = refused.refusal
-        attempt = Attempt(
-            aggregate=aggregate,
-            stack=refused.stack,
-            refusal=refusal.text,
-            for_hints=refusal.for_hints,
-            is_doubtful=refusal.is_doubtful,
-            funnel=refusal.funnel,
-            nearest_miss=None,
-        )
+        attempt = as_attempt(aggregate, refused.stack, refused.refusal)
         return {"refused": attempt, "earliest": refused.earliest}
 
 
@@ -158,6 +141,7 @@ def _drawn_up(planner: Planner, order: Order, terms: Terms, aggregate: str) -> L
         duration=terms.duration,
         priority=terms.priority,
         preemptible=terms.preemptible,
+        is_best_effort=terms.start == BEST_EFFORT,
         private=private,
         origin=Origin(order.instances[0], "", (), {}, ()).encode() if request.group else "",
     )
@@ -190,8 +174,7 @@ def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> Non
     if never := _never(planner, lease):
         raise never
     eviction = Eviction(planner, asked)
-    if booked := eviction.carry_out():
-        draft.put(booked)
+    if eviction.carry_out():
         return
     later, text = planner.earliest(lease, start), outcome.text
     if eviction.lacks_only_notice():

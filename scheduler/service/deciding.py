@@ -16,12 +16,12 @@ from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
 from scheduler.model.request import Request
 from scheduler.service.moving import given_up, leaving
-from scheduler.service.orders import Order, step, walk, without_effect
+from scheduler.service.orders import Order, check_ids, step, walk, without_effect
 from scheduler.service.outcomes import (
     as_destination,
     new_decision,
     pending_claim,
-    refusal_error,
+    recorded_refusal,
     refused_attempt,
 )
 from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
@@ -108,13 +108,7 @@ def _visit(call: Call, order: Order, goal: Goal) -> Json:
             return dict(outcome["answer"])
         tried.append(outcome["refused"])
 
-    refusal = order.route.refusal({one["aggregate"]: one["refusal"] for one in tried})
-    with core.lock, call.transaction() as transaction:
-        order.check_policy(core.replica.table)
-        record = replace(_record(call, order, goal, tried), refusal=refusal)
-        decisions = core.replica.decisions(transaction.session)
-        request_id = decisions.add(record, dict.fromkeys(goal.fingerprints))
-    raise refusal_error(record, request_id)
+    raise recorded_refusal(call, order, goal.call_name, tried)
 
 
 def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[Attempt]) -> Json:
@@ -164,6 +158,7 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
     with order.search(replica.book, core.stacks, aggregate, core.draw) as (search, instances):
         held = goal.held(replica)
         waiting = [instance for instance in instances if instance.uuid not in held]
+        check_ids(replica.table, waiting)
         own = [replica.claims[goal.source]] if goal.source else []
         if own:
             waiting = [leaving(instance, own[0]) for instance in waiting]

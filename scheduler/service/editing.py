@@ -12,7 +12,7 @@ from oslo_log import log
 
 from scheduler.engine.accounting import with_declaration
 from scheduler.errors import Conflict, InvalidPolicy
-from scheduler.leases.whole_hosts import following
+from scheduler.leases.whole_hosts import with_private_aggregates
 from scheduler.model.amounts import Countable
 from scheduler.model.history import Authorship, HostEdits
 from scheduler.model.parsing import parse
@@ -62,7 +62,7 @@ def edit(
             _check_leases(replica, before, policy)
             if proposal.deleted_host:
                 _delete(replica, changes, proposal.deleted_host)
-                policy = following(policy, changes.leases)
+                policy = with_private_aggregates(policy, changes.leases)
             else:
                 changes.hosts = described(replica, proposal.fleet)
             if changes or policy != before:
@@ -130,11 +130,8 @@ def _delete(replica: Replica, changes: Changes, name: str) -> None:
             if other.host != name:
                 kept[other.id] = kept.get(other.id, other).without_its_other_end()
     changes.amended += kept.values()
-    # Each then finds that it lacks room for an instance, and looks for more.
     for key in {hold.lease_id or "" for hold in replica.host(name).holds.values()}:
-        lease = replica.book.leases[key]
-        holds = tuple(hold for hold in lease.holds if name not in lease.claim_of(hold).places)
-        changes.leases.append(replace(lease, holds=holds))
+        changes.leases.append(replica.book.leases[key].without_host(name))
 
 
 def _check_leases(replica: Replica, before: Policy, after: Policy) -> None:

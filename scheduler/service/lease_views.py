@@ -1,8 +1,10 @@
 """Leases and their events as the plain JSON values that calls return."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
+from scheduler.leases.book import Book
 from scheduler.model.amounts import in_units
 from scheduler.model.claim import Claim
 from scheduler.model.lease import Event, Lease
@@ -42,6 +44,19 @@ def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
         "overstaying": sorted({claim.instance_uuid for claim in instances if claim.overstays}),
         "warnings": list(lease.warnings),
     }
+
+
+def lease_views(book: Book, leases: list[Lease]) -> list[dict[str, Any]]:
+    """With their positions in the queue."""
+    positions, lengths = {}, Counter[str]()
+    if any(lease.state == "queued" for lease in leases):
+        for queued in sorted(map(book.leases.__getitem__, book.queued), key=lambda one: one.turn):
+            lengths[queued.aggregate] += 1
+            positions[queued.id] = lengths[queued.aggregate]
+    return [
+        lease_view(lease, book.instances(lease.id)) | {"position": positions.get(lease.id)}
+        for lease in leases
+    ]
 
 
 def event_view(cursor: int, event: Event) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from scheduler.errors import Conflict, Forbidden, SchedulerError
 from scheduler.leases import inside
 from scheduler.leases.book import Book
 from scheduler.model.request import Instance, Request
-from scheduler.service.drawing import within_lease
+from scheduler.service.lease_requests import within_lease
 from scheduler.service.registry import Call
 from scheduler.service.stacks import Stacks
 
@@ -87,6 +87,15 @@ def as_meant(call: Call, request: Request) -> Request:
     return request.identified().model_copy(
         update={"project_id": project_id, "aggregate": aggregate}
     )
+
+
+def check_ids(table: HostTable, instances: Sequence[Instance]) -> None:
+    """Hints and groups find instances by id, so one project must not pass for another's."""
+    for instance in instances:
+        for host in filter(None, map(table.get, table.hosts_of(instance.uuid))):
+            claims = (claim for claim in host.binding() if claim.instance_uuid == instance.uuid)
+            if any(claim.project_id not in (None, instance.project_id) for claim in claims):
+                raise Conflict(f"instance {instance.uuid!r}: another project is using that id")
 
 
 def walk(

@@ -8,8 +8,9 @@ from scheduler.engine.ranking import Search
 from scheduler.errors import HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
 from scheduler.leases.inside import enclosed
 from scheduler.model.claim import Claim, Origin
-from scheduler.model.decision import Attempt, Decision
+from scheduler.model.decision import Attempt, Decision, NearestMiss
 from scheduler.model.request import Instance, new_id
+from scheduler.service.orders import Order
 from scheduler.service.registry import Call
 from scheduler.service.replica import Replica
 from scheduler.service.views import Json
@@ -38,9 +39,15 @@ def refused_attempt(
 ) -> Attempt:
     # For several instances it takes a whole plan for each guess, which is left to `explain`.
     miss = nearest_miss(search, instances, refusal, own) if len(instances) == 1 else None
+    return as_attempt(aggregate, search.stack.name, refusal, miss)
+
+
+def as_attempt(
+    aggregate: str, stack: str, refusal: Refusal, miss: NearestMiss | None = None
+) -> Attempt:
     return Attempt(
         aggregate=aggregate,
-        stack=search.stack.name,
+        stack=stack,
         refusal=refusal.text,
         for_hints=refusal.for_hints,
         is_doubtful=refusal.is_doubtful,
@@ -61,6 +68,21 @@ def new_decision(call: Call, name: str, project_id: str | None, request: Json) -
         request=request,
         draw=call.core.draw,
     )
+
+
+def recorded_refusal(
+    call: Call, order: Order, name: str, tried: list[Attempt], remark: str = ""
+) -> SchedulerError:
+    """The error for a request that every aggregate of its route has refused."""
+    replica, request = call.core.replica, order.request
+    refusal = order.route.refusal({one["aggregate"]: one["refusal"] for one in tried}) + remark
+    with call.core.lock, call.transaction() as transaction:
+        order.check_policy(replica.table)
+        begun = new_decision(call, name, request.project_id, request.to_json())
+        record = replace(begun, tried=tried, refusal=refusal)
+        uuids = dict.fromkeys(instance.uuid for instance in order.instances)
+        request_id = replica.decisions(transaction.session).add(record, uuids)
+    return refusal_error(record, request_id)
 
 
 def refusal_error(record: Decision, request_id: str) -> SchedulerError:

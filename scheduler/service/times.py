@@ -8,12 +8,12 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from scheduler.errors import InvalidRequest
+from scheduler.model.lease import HORIZON_S
 
 NOW, BEST_EFFORT = "now", "best-effort"
 
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
-_LONGEST_S = 100 * 365 * 86_400
 
 
 def _seconds(raw: object) -> int:
@@ -28,7 +28,7 @@ def _seconds(raw: object) -> int:
         seconds = sign * sum(float(number) * _UNITS[unit] for number, unit in parts)
     else:
         raise ValueError(f"must be seconds, or like 90m, 2h or 1d12h, not {text[:40]!r}")
-    if seconds > _LONGEST_S:
+    if seconds > HORIZON_S:
         raise ValueError("must be under 100 years")
     return math.ceil(round(seconds, 6))
 
@@ -51,7 +51,7 @@ def moment(text: str, now: int) -> int:
         raise InvalidRequest(f"start: {problem}") from None
     if seconds < now or text.startswith("-"):
         raise InvalidRequest(f"start: {text} is in the past; it is now {iso_time(now)}")
-    if seconds > now + _LONGEST_S:
+    if seconds > now + HORIZON_S:
         raise InvalidRequest("start: must be under 100 years ahead")
     return seconds
 

@@ -1,25 +1,27 @@
 """The calls on leases, and on their events."""
 
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
 
 from scheduler.errors import Conflict, Forbidden, InvalidRequest, NoValidHost
 from scheduler.leases import steps
-from scheduler.leases.book import Book
+from scheduler.leases.extending import extend
 from scheduler.leases.planner import Planner
 from scheduler.model.amounts import MAX_AMOUNT
-from scheduler.model.lease import LIVE, Lease, State
+from scheduler.model.lease import HORIZON_S, LIVE, Lease, State
 from scheduler.model.parsing import Limit, Name, NotBoolean
 from scheduler.model.request import Request, new_id
 from scheduler.service.access import ANY_PROJECT, ANYONE, LEASE_PRIORITY
-from scheduler.service.booking import Terms, book
-from scheduler.service.drawing import own_lease
-from scheduler.service.lease_views import event_view, lease_view
+from scheduler.service.booking import Terms, make_lease
+from scheduler.service.lease_views import event_view, lease_views
 from scheduler.service.orders import as_meant
+from scheduler.service.own_leases import (
+    change_if_live,
+    forward_if_unserved,
+    own_lease,
+    view_after_change,
+)
 from scheduler.service.registry import Call, declare
 from scheduler.service.times import Duration, iso_time
 from scheduler.service.views import Json
@@ -51,13 +53,13 @@ def create_lease(
         preemptible=preemptible,
         priority=priority,
     )
-    return shown(call, book(call, as_meant(call, request), terms))
+    return view_after_change(call, make_lease(call, as_meant(call, request), terms))
 
 
 @declare(ANYONE)
 def get_lease(call: Call, id: Name) -> Json:
     with call.core.lock:
-        return _views(call.core.replica.book, [own_lease(call, id)])[0]
+        return lease_views(call.core.replica.book, [own_lease(call, id)])[0]
 
 
 @declare(ANYONE)
@@ -83,29 +85,39 @@ def list_leases(
             if state in (None, lease.state) and aggregate in (None, lease.aggregate)
             if project_id in (None, lease.project_id)
         ]
-        return _views(replica.book, sorted(wanted, key=lambda lease: lease.arrival))
+        return lease_views(replica.book, sorted(wanted, key=lambda lease: lease.arrival))
 
 
 @declare(ANYONE)
 def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = None) -> Json:
     """A call with the `token` of the last extension is a repeat of it."""
 
-    def extend(planner: Planner, lease: Lease) -> None:
-        if not token or token != lease.extended_by:
-            planner.draft.put(replace(_extended(planner, lease, duration), extended_by=token))
+    def lengthen(planner: Planner, lease: Lease) -> None:
+        if token and token == lease.extended_by:
+            return
+        if lease.duration is None:
+            raise Conflict(f"lease {id!r} has no end")
+        if lease.duration + duration > HORIZON_S:
+            raise InvalidRequest("duration: the lease must last under 100 years in all")
+        if objection := extend(planner, lease, duration, token):
+            raise NoValidHost(
+                f"it cannot go on until {iso_time(lease.until + duration)}: {objection}"
+            )
 
-    if theirs := elsewhere(call, id, "extend_lease", id=id, duration=duration, token=token):
-        return theirs
-    if not changed(call, id, extend):
+    if theirs := forward_if_unserved(
+        call, id, "extend_lease", id=id, duration=duration, token=token
+    ):
+        return dict(theirs)
+    if not change_if_live(call, id, lengthen):
         raise Conflict(f"lease {id!r} has finished")
-    return shown(call, id)
+    return view_after_change(call, id)
 
 
 @declare(ANYONE)
 def end_lease(call: Call, id: Name) -> Json:
     """One that has not started is cancelled."""
-    changed(call, id, lambda planner, lease: steps.finish(planner.draft, lease))
-    return shown(call, id)
+    change_if_live(call, id, lambda planner, lease: steps.finish(planner.draft, lease))
+    return view_after_change(call, id)
 
 
 @declare(ANYONE)
@@ -124,68 +136,9 @@ def list_events(
     return [event_view(*numbered) for numbered in events.items()]
 
 
-def shown(call: Call, lease_id: str) -> Json:
-    """The lease after a change, which another worker may have made."""
-    with call.core.lock:
-        call.core.replica.catch_up()
-    return get_lease(call, lease_id)
-
-
-def changed(call: Call, lease_id: str, change: Callable[[Planner, Lease], object]) -> bool:
-    """False if the lease has finished."""
-
-    def work(planner: Planner) -> bool:
-        lease = planner.draft.get(lease_id)
-        if is_live := bool(lease and lease.is_live):
-            assert lease
-            change(planner, lease)
-        return is_live
-
-    with call.core.lock:
-        own_lease(call, lease_id)
-        return call.change_leases(work)
-
-
-def elsewhere(call: Call, lease_id: str, method: str, /, **arguments: object) -> Json | None:
-    """The call's answer from a worker that has the lease's stack, if this one has not."""
-    with call.core.lock:
-        lease = own_lease(call, lease_id)
-    if not lease.is_live or call.core.serves(lease.aggregate):
-        return None
-    return dict(call.forward(lease.aggregate, method, **arguments))
-
-
-def _extended(planner: Planner, lease: Lease, more: int) -> Lease:
-    if lease.duration is None:
-        raise Conflict(f"lease {lease.id!r} has no end")
-    longer = replace(lease, duration=lease.duration + more)
-    if lease.state == "queued" or lease.end is None:
-        return longer.unbooked()
-    if lease.owed:
-        return replace(longer, owed=lease.owed + more)
-    longer = replace(longer, end=lease.end + more, is_noticed=False)
-    if not (objection := planner.objection_to_staying(lease, lease.end + more)):
-        return longer
-    if lease.state == "reserved" and isinstance(moved := planner.rehoused(longer, ()), Lease):
-        return planner.draft.put(moved, "move", "it was extended")
-    raise NoValidHost(f"it cannot go on until {iso_time(lease.end + more)}: {objection}")
-
-
 def _visible_project(call: Call, asked: str | None) -> str | None:
     if call.access.allows(ANY_PROJECT):
         return asked
     if not call.access.acts_for(project_id := asked or call.context.project_id):
         raise Forbidden("the caller may act only for its own project")
     return project_id
-
-
-def _views(book: Book, leases: list[Lease]) -> list[Json]:
-    positions, lengths = {}, Counter[str]()
-    if any(lease.state == "queued" for lease in leases):
-        for queued in sorted(map(book.leases.__getitem__, book.queued), key=lambda one: one.turn):
-            lengths[queued.aggregate] += 1
-            positions[queued.id] = lengths[queued.aggregate]
-    return [
-        lease_view(lease, book.instances(lease.id)) | {"position": positions.get(lease.id)}
-        for lease in leases
-    ]

@@ -1,10 +1,7 @@
 """The calls on private aggregates: whole hosts that one project has to itself."""
 
-from collections.abc import Collection
-from dataclasses import replace
-
 from scheduler.errors import Conflict, Forbidden, NotFound, NoValidHost
-from scheduler.leases import steps
+from scheduler.leases import resizing, steps
 from scheduler.leases.planner import Planner
 from scheduler.model.flavor import Flavor
 from scheduler.model.host_query import Capabilities, HostQuery
@@ -14,12 +11,16 @@ from scheduler.model.policy import Aggregate, AggregateName, Fleet, Policy, Priv
 from scheduler.model.request import Count, Request, new_id
 from scheduler.service.access import ANYONE
 from scheduler.service.advice import some
-from scheduler.service.booking import Terms, book
+from scheduler.service.booking import Terms, make_lease
 from scheduler.service.calls.entries import Hosts
-from scheduler.service.calls.leases import changed, elsewhere, shown
 from scheduler.service.editing import Edit, edit
 from scheduler.service.lease_views import lease_view
 from scheduler.service.orders import as_meant
+from scheduler.service.own_leases import (
+    change_if_live,
+    forward_if_unserved,
+    view_after_change,
+)
 from scheduler.service.registry import Call, declare
 from scheduler.service.times import NOW, Duration
 from scheduler.service.views import Json
@@ -43,15 +44,15 @@ def allocate_hosts(
     private = Private(name, wanted, stack)
     terms = Terms(id=new_id(), start=start.strip(), duration=duration, private=private)
     request = Request(flavor=Flavor(), count=count, project_id=project_id, aggregate=aggregate)
-    return _after(call, book(call, as_meant(call, request), terms))
+    return _after(call, make_lease(call, as_meant(call, request), terms))
 
 
 @declare(ANYONE)
 def list_private_aggregates(call: Call) -> list[Json]:
     with call.core.lock:
-        policy, held = call.core.replica.policy, call.core.replica.book
+        policy, book = call.core.replica.policy, call.core.replica.book
         return [
-            _view(policy, lease_view(held.leases[one.lease_id], held.instances(one.lease_id)))
+            _view(policy, lease_view(book.leases[one.lease_id], book.instances(one.lease_id)))
             for _, one in sorted(policy.private.items())
             if call.access.acts_for(one.project_id)
         ]
@@ -62,22 +63,20 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
     """It grows by hosts like those that were first asked for, and shrinks by empty ones."""
 
     def resize(planner: Planner, lease: Lease) -> None:
-        if count > len(lease.members):
-            _grow(planner, lease, count)
-            return
-        busy = {claim.host for claim in planner.draft.inside(lease)}
-        if len(busy) > count:
-            raise Conflict(f"{len(busy)} of its hosts have instances: {some(sorted(busy))}")
-        # Those that are in trouble, or have been deleted, go first.
-        ailing = steps.troubles(planner.draft, lease)
-        needed = {hold.uuid for hold in lease.holds if hold.host in busy}
-        ranked = sorted(lease.members, key=lambda uuid: (uuid not in needed, uuid in ailing))
-        _keep(planner, lease, set(ranked[:count]))
+        busy = sorted({claim.host for claim in planner.draft.inside(lease)})
+        if count < len(busy):
+            raise Conflict(f"{len(busy)} of its hosts have instances: {some(busy)}")
+        if count <= len(lease.members):
+            resizing.shrink(planner.draft, lease, count)
+        elif refusal := resizing.grow(planner, lease, count):
+            raise NoValidHost(f"aggregate {lease.aggregate!r}: {refusal.text}")
 
     lease_id = _own(call, name).lease_id
-    if theirs := elsewhere(call, lease_id, "resize_private_aggregate", name=name, count=count):
-        return theirs
-    changed(call, lease_id, resize)
+    if theirs := forward_if_unserved(
+        call, lease_id, "resize_private_aggregate", name=name, count=count
+    ):
+        return dict(theirs)
+    change_if_live(call, lease_id, resize)
     return _after(call, lease_id)
 
 
@@ -94,12 +93,12 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
         if staying := sorted({c.instance_uuid for c in inside if not hosts or c.host in hosts}):
             raise Conflict(f"instances are in the way: release or move {some(staying)}")
         if hosts and (left := set(lease.members) - {housed[host] for host in hosts}):
-            _keep(planner, lease, left)
+            resizing.keep(planner.draft, lease, left)
         else:
             steps.finish(planner.draft, lease)
 
     lease_id = _own(call, name).lease_id
-    changed(call, lease_id, release)
+    change_if_live(call, lease_id, release)
     return _after(call, lease_id)
 
 
@@ -116,28 +115,6 @@ def assign_stack(call: Call, name: Name, stack: Name) -> Json:
     return _after(call, lease_id)
 
 
-def _grow(planner: Planner, lease: Lease, count: int) -> None:
-    members = [*lease.members, *(new_id() for _ in range(count - len(lease.members)))]
-    grown = _with_members(lease, members)
-    if lease.state == "queued":
-        outcome = planner.at_best(grown).refusal or grown.unbooked()
-    else:
-        outcome = planner.rehoused(grown, lease.holds)
-    if not isinstance(outcome, Lease):
-        raise NoValidHost(f"aggregate {lease.aggregate!r}: {outcome.text}")
-    planner.draft.put(outcome)
-
-
-def _keep(planner: Planner, lease: Lease, members: Collection[str]) -> None:
-    holds = tuple(hold for hold in lease.holds if hold.uuid in members)
-    fewer = _with_members(lease, [uuid for uuid in lease.members if uuid in members])
-    planner.draft.put(replace(fewer, holds=holds))
-
-
-def _with_members(lease: Lease, members: list[str]) -> Lease:
-    return replace(lease, request=lease.request | {"instances": [{"uuid": u} for u in members]})
-
-
 def _own(call: Call, name: str) -> PrivateAggregate:
     with call.core.lock:
         policy = call.core.replica.policy
@@ -150,7 +127,7 @@ def _own(call: Call, name: str) -> PrivateAggregate:
 
 
 def _after(call: Call, lease_id: str) -> Json:
-    lease = shown(call, lease_id)
+    lease = view_after_change(call, lease_id)
     with call.core.lock:
         return _view(call.core.replica.policy, lease)
 

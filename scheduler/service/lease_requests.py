@@ -2,24 +2,12 @@
 
 from typing import Any
 
-from scheduler.errors import Forbidden, InvalidRequest, NotFound
+from scheduler.errors import InvalidRequest
 from scheduler.leases.inside import not_active
-from scheduler.model.lease import Lease
 from scheduler.model.parsing import parse
 from scheduler.model.request import Request, is_for_a_whole_lease
+from scheduler.service.own_leases import own_lease
 from scheduler.service.registry import Call
-
-
-def own_lease(call: Call, lease_id: str) -> Lease:
-    """For use with the service locked, and the ledger not."""
-    if not (lease := call.core.replica.lease(lease_id)):
-        kept = call.core.replica.settings.lease_retention
-        raise NotFound(
-            f"no lease has the id {lease_id!r}; one that has ended is kept {kept:,.0f} s"
-        )
-    if not call.access.acts_for(lease.project_id):
-        raise Forbidden(f"lease {lease_id!r} belongs to another project")
-    return lease
 
 
 def within_lease(call: Call, request: Request, lease_id: str) -> Request:

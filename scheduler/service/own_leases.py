@@ -1,0 +1,51 @@
+"""Reads and changes one lease on behalf of a caller."""
+
+from collections.abc import Callable
+from typing import Any
+
+from scheduler.errors import Forbidden, NotFound
+from scheduler.leases.planner import Planner
+from scheduler.model.lease import Lease
+from scheduler.service.lease_views import lease_views
+from scheduler.service.registry import Call
+
+
+def own_lease(call: Call, lease_id: str) -> Lease:
+    """For use with the service locked, and the ledger not."""
+    if not (lease := call.core.replica.lease(lease_id)):
+        kept = call.core.replica.settings.lease_retention
+        raise NotFound(
+            f"no lease has the id {lease_id!r}; one that has ended is kept {kept:,.0f} s"
+        )
+    if not call.access.acts_for(lease.project_id):
+        raise Forbidden(f"lease {lease_id!r} belongs to another project")
+    return lease
+
+
+def view_after_change(call: Call, lease_id: str) -> dict[str, Any]:
+    """Another worker may have made the change."""
+    with call.core.lock:
+        call.core.replica.catch_up()
+        return lease_views(call.core.replica.book, [own_lease(call, lease_id)])[0]
+
+
+def change_if_live(call: Call, lease_id: str, change: Callable[[Planner, Lease], object]) -> bool:
+    def work(planner: Planner) -> bool:
+        lease = planner.draft.get(lease_id)
+        if not (lease and lease.is_live):
+            return False
+        change(planner, lease)
+        return True
+
+    with call.core.lock:
+        own_lease(call, lease_id)
+        return call.change_leases(work)
+
+
+def forward_if_unserved(call: Call, lease_id: str, method: str, /, **arguments: object) -> Any:
+    """The call's answer from a worker that has the lease's stack, or None if this one has it."""
+    with call.core.lock:
+        lease = own_lease(call, lease_id)
+    if not lease.is_live or call.core.serves(lease.aggregate):
+        return None
+    return call.forward(lease.aggregate, method, **arguments)
