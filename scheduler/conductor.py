@@ -60,19 +60,24 @@ def act_on(
     event: Mapping[str, Any],
     build: Callable[[Json], object],
     stop: Callable[[str], object],
+    *,
+    stop_on_notice: bool = False,
 ) -> list[Outcome]:
     """Build a lease's instances when it starts, and `stop(instance_uuid)` those that overstay it.
 
-    An event may come twice or late, so this goes by the lease as it is now. `build` and `stop`
-    must be safe to repeat.
+    It goes by the lease as it is now, so a late event does no harm. A start that is repeated
+    builds again.
     """
     lease = client.get_lease(event["lease"]["id"])
-    if lease["overstaying"]:
+    is_current = all(lease[key] == event["lease"][key] for key in ("state", "start"))
+    is_last_call = event["type"] == "lease.notice" and lease["end"] == event["lease"]["end"]
+    stops_all = stop_on_notice and is_last_call and is_current
+    if lease["instances" if stops_all else "overstaying"]:
         claims = client.list_claims(project_id=lease["project_id"])
-        for claim in (c for c in claims if c["overstays"] and c["lease_id"] == lease["id"]):
-            stop(claim["instance_uuid"])
-            client.release(claim["instance_uuid"], claim["claim_id"])
-    is_current = (lease["state"], lease["start"]) == ("active", event["lease"]["start"])
+        for claim in (claim for claim in claims if claim["lease_id"] == lease["id"]):
+            if claim["overstays"] or (stops_all and claim["state"] in ("pending", "active")):
+                stop(claim["instance_uuid"])
+                client.release(claim["instance_uuid"], claim["claim_id"])
     if event["type"] != "lease.start" or not is_current or lease["private"]:
         return []
     outcomes = []

@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from numbers import Real
 from typing import Any
 
 from scheduler.client import Client
@@ -27,12 +28,13 @@ class Simulation(Client):
         if fleet is not None:
             self.apply(fleet)
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: float | timedelta) -> None:
         """Move the clock. Leases start and end, claims expire and hosts go down on the way."""
-        if not 0 <= seconds <= 10**10:
+        seconds = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not (isinstance(seconds, Real) and 0 <= seconds <= 10**10):
             raise InvalidRequest(f"seconds: must be between 0 and 10**10, not {seconds!r}")
         assert isinstance(self._backend, InProcess)
-        end = self._clock + seconds
+        end = self._clock + float(seconds)
         while (due := self._backend.keep_time()) < end:
             self._clock = min(end, max(due, math.nextafter(self._clock, math.inf)))
         self._clock = end

@@ -31,7 +31,7 @@ def test_use_is_foreign_unless_a_listed_instance_explains_it(simulation):
     start(simulation, "not yet listed", gpus=1)
     simulation.update_capabilities(host("h", gpus=4, used={"PGPU": 2}, instances=["listed"]))
     stock = simulation.get_host("h")["providers"]["h"]["PGPU"]
-    assert stock == {"capacity": 4, "claimed": 2, "foreign": 1, "free": 1}
+    assert stock == {"capacity": 4, "claimed": 2, "booked": 0, "foreign": 1, "free": 1}
 
 
 def test_without_instances_a_report_includes_active_claims_but_not_pending_ones(simulation):

@@ -105,7 +105,7 @@ def test_every_call_and_plugin_is_in_the_docs():
     ("page", "heading"),
     [
         *(("python", name) for name in ("Client", "Simulation", "The conductor loop", "Publisher")),
-        ("leases", "Events"),
+        ("leases", "A conductor's part"),
     ],
 )
 def test_a_python_example_and_its_own_assertion(page, heading, tmp_path, monkeypatch):

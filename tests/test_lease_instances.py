@@ -266,3 +266,37 @@ def test_a_host_that_lists_a_released_instance_is_not_empty():
     site.release("l-0")
     with pytest.raises(errors.NoValidHost, match="in use"):
         site.allocate_hosts("mine", "ml", 1)
+
+
+@pytest.mark.parametrize(("hosts", "event"), [(2, "move"), (1, "at_risk")])
+def test_a_lasting_overstay_does_not_wait_for_the_successors_start(hosts, event):
+    site = Site([host("big", 1), host("small", 1, ram=9000)][:hosts])
+    site.lease("first", "now", 30)
+    site.run("first")
+    site.lease("tomorrow", 1440, 30)
+    site.until(90)
+    assert site.story("tomorrow") == [(event, 31)]
+    assert site.get_host("big")["providers"]["big"]["PGPU"]["claimed"] == 1
+    site.release("first-0")
+    assert site.get_lease("tomorrow")["at_risk"] is None
+
+
+def test_stopping_on_the_notice_makes_a_clean_handover():
+    site, cursor, stopped = Site(), 0, []
+    site.lease("a", "now", 5)
+    site.lease("b", 5, 5)
+    for minute in range(11):
+        site.until(minute)
+        for event in site.list_events(cursor):
+            act_on(site, event, lambda _: None, stopped.append, stop_on_notice=True)
+            cursor = event["cursor"]
+    assert stopped == ["a-0", "b-0"]
+    assert site.story("b") == [("start", 5), ("notice", 9), ("end", 10)]
+
+
+def test_a_move_with_no_room_in_its_lease_says_how_to_leave():
+    site = Site(2)
+    site.lease("l", "now", 60)
+    site.run("l")
+    with pytest.raises(errors.NoValidHost, match=r"within what lease 'l' has left.*names an aggr"):
+        site.begin_move("l-0")

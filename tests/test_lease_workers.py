@@ -267,5 +267,5 @@ def test_old_leases_and_events_are_pruned_and_cursors_go_on(ledger, worker, cloc
     client.create_lease(ask(), "now", "1h")
     assert [event["cursor"] for event in client.list_events()] == [4, 5]
     assert client.get_lease("overstayed")["state"] == "ended"
-    with pytest.raises(errors.NotFound, match="is kept 86,400 s"):
+    with pytest.raises(errors.NotFound, match="is kept 1 days"):
         client.get_lease("gone")

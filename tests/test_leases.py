@@ -26,9 +26,16 @@ def test_a_reservation_from_booking_to_its_end():
 def test_nothing_without_an_end_takes_reserved_room():
     site = Site()
     site.lease("r", 24 * 60, 60)
-    assert "at most 0 free beside reservations" in str(refusal(site, ask(gpus=1)))
+    assert "at most 0 free beside leases" in str(refusal(site, ask(gpus=1)))
     shown = site.get_host("h0")
     assert (shown["free"]["PGPU"], shown["free_now"]["PGPU"], shown["leases"]) == (0, 1, ["r"])
+    assert shown["providers"]["h0"]["PGPU"] == {
+        "capacity": 1,
+        "claimed": 0,
+        "booked": 1,
+        "foreign": 0,
+        "free": 0,
+    }
     assert select(site)["host"] == "h0"
 
 
@@ -157,7 +164,7 @@ def test_extending():
     site.until(29.5)
     for _ in range(2):
         site.extend_lease("mine", "30m", token="once")
-    with pytest.raises(errors.NoValidHost, match=r"cannot go on until .*: its room is in use"):
+    with pytest.raises(errors.NoValidHost, match=r"cannot be extended to .*: its room is in use"):
         site.extend_lease("mine", 1)
     site.until(59)
     assert site.story("mine") == [("start", 0), ("notice", 29), ("notice", 59)]
@@ -198,9 +205,25 @@ def test_an_id_makes_creating_safe_to_repeat():
     first = site.create_lease(ask(gpus=1), "+1m", "1h", id="mine")
     assert site.create_lease(ask(gpus=1), "+1m", "1h", id="mine") == first
     site.advance(2 * HOUR)
-    assert site.create_lease(ask(gpus=1), "+1m", "1h", id="mine")["state"] == "ended"
-    with pytest.raises(errors.Conflict, match="on other terms"):
-        site.create_lease(ask(gpus=1), "+1m", "2h", id="mine")
+    for project, duration, cause in (
+        (None, "1h", "is ended: give a new id"),
+        (None, "2h", "on other terms"),
+        ("other", "1h", "in another project"),
+    ):
+        with pytest.raises(errors.Conflict, match=cause):
+            site.create_lease(ask(gpus=1, project_id=project), "+1m", duration, id="mine")
+
+
+def test_a_misspelt_name_is_pointed_out():
+    site = Site()
+    site.lease("train", "now", 5)
+    for ask_about in (site.get_lease, lambda name: site.list_events(lease_id=name)):
+        with pytest.raises(errors.NotFound, match="did you mean 'train'"):
+            ask_about("trian")
+    with pytest.raises(errors.InvalidRequest, match="did you mean 'default'"):
+        site.list_leases(aggregate="defualt")
+    with pytest.raises(errors.InvalidRequest, match="id: must be up to 64 letters"):
+        site.lease("my/job", "now", 5)
 
 
 def test_listing():
@@ -215,6 +238,7 @@ def test_listing():
 
     assert (listed(), listed(finished=5)) == (["on", "waits"], ["over", "on", "waits"])
     assert (listed(state="ended"), listed(project_id="b")) == (["over"], ["waits"])
+    site.create_aggregate("other")
     assert listed(aggregate="other") == []
 
 
@@ -252,7 +276,15 @@ def test_a_tenant_has_only_its_own(connect, sqlite_ledger):
 
 @pytest.mark.parametrize(
     ("duration", "seconds"),
-    [(90, 90), ("90", 90), (0.2, 1), ("2h", 7200), ("1.5H", 5400), ("1d 1m", 86460), ("0.1h", 360)],
+    [
+        (90, 90),
+        ("90", 90),
+        (0.2, 1),
+        ("+2h", 7200),
+        ("1.5H", 5400),
+        ("1d 1m", 86460),
+        ("0.1h", 360),
+    ],
 )
 def test_durations(duration, seconds):
     assert Site().create_lease(ask(), "now", duration)["duration"] == seconds
@@ -261,7 +293,12 @@ def test_durations(duration, seconds):
 def test_a_start_in_any_zone():
     site = Site()
     then = (site.now + timedelta(hours=2)).astimezone(timezone(timedelta(hours=-7, minutes=-30)))
-    for written in (then, then.isoformat(), f"{site.now + timedelta(hours=2):%Y-%m-%d %H:%M:%SZ}"):
+    for written in (
+        then,
+        timedelta(hours=2),
+        then.isoformat(),
+        f"{site.now + timedelta(hours=2):%Y-%m-%d %H:%M:%SZ}",
+    ):
         lease = site.create_lease(ask(), written, timedelta(minutes=5))
         assert site.window(lease["id"]) == ("reserved", 120, 125)
 

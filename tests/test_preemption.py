@@ -120,7 +120,7 @@ def test_free_room_in_a_later_aggregate_comes_before_an_eviction():
 def test_no_eviction_without_time_for_notice():
     site = Site(preemption=True)
     site.queue("job", 60, preemptible=True)
-    assert "a start over 60 s ahead could evict" in str(site.refused("+59", 5))
+    assert "a start at least 60 s ahead could evict" in str(site.refused("+59", 5))
     assert site.lease("r", "+60", 5) and site.story("job")[1:] == [("notice", 0)]
 
     abrupt = Site(preemption=True, options={"lease_notice": 0})
@@ -197,3 +197,11 @@ def test_a_victim_that_the_others_make_needless_is_spared():
         site.lease(f"small{n}", "now", 99, preemptible=True, force_hosts=[f"h{n}"])
     site.lease("r", 10, 5, gpus=3, count=2)
     assert victims(site) == ["wide"]
+
+
+def test_a_victim_that_has_run_ends_and_is_not_cancelled():
+    site = Site(preemption=True)
+    site.queue("job", 60, preemptible=True)
+    site.lease("r", 20, 5)
+    site.until(21)
+    assert site.end_lease("job")["state"] == "ended"

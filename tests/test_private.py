@@ -73,7 +73,7 @@ def test_hosts_are_empty_and_chosen_by_capability():
     select(site, gpus=1, force_hosts=["claimed"])
     site.lease("r", 600, 5, force_hosts=["reserved"])
     wanted["capabilities"] = {"gpu_arch": "hopper", "gpus": ">= 8"}
-    with pytest.raises(errors.NoValidHost, match="1 of 2 instances fit"):
+    with pytest.raises(errors.NoValidHost, match="1 of 2 hosts were found"):
         site.allocate_hosts("mine", "ml", 2, "default", **wanted)
     assert site.list_private_aggregates() == []
     assert site.allocate_hosts("mine", "ml", 1, "default", **wanted)["hosts"] == ["good"]
@@ -227,3 +227,9 @@ def test_an_extension_heeds_what_its_instances_have_of_pools():
     site.extend_lease(mine["lease_id"], "1h")
     with pytest.raises(errors.NoValidHost, match="its room is in use"):
         site.extend_lease(mine["lease_id"], "1m")
+
+
+def test_its_instances_leave_it_only_when_they_are_sent_away(site):
+    start(site, "u", project_id="ml")
+    assert site.drain_host("h0")["instances"][0]["fits_on"] is None
+    assert site.begin_move("u", {"aggregate": "gpu"})["aggregate"] == "gpu"

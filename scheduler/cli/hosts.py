@@ -65,7 +65,7 @@ class FindsHosts(Command):
 class ListHosts(FindsHosts, Lister):
     """List the hosts that meet all of the conditions given, and what is free on each."""
 
-    keys = ("name", "up", "disabled", "report_age", "aggregates", "free")
+    keys = ("name", "up", "disabled", "report_age", "aggregates", "free", "free_now")
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         self.add_conditions(parser)(

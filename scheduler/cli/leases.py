@@ -94,6 +94,9 @@ class ListLeases(Lister):
         "position",
         "start",
         "end",
+        "count",
+        "priority",
+        "preemptible",
         "project_id",
         "aggregate",
         "at_risk",
@@ -108,12 +111,16 @@ class ListLeases(Lister):
         add("--finished", metavar="N", help="also the last N that ended or were cancelled")
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.list_leases(
+        leases = client.list_leases(
             state=args.state,
             project_id=args.project,
             aggregate=args.aggregate,
             finished=args.finished,
         )
+        for lease in leases:
+            yield lease | {
+                "count": lease["request"].get("count") or len(lease["request"]["instances"])
+            }
 
 
 class ListEvents(Lister):

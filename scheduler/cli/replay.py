@@ -11,7 +11,7 @@ from scheduler.cli.base import Command, given
 
 _BACKFILL_MODES = ("off", "aggressive", "conservative")
 _FOR_REQUESTS = ("nodes", "fleet", "stack", "seeds", "demand", "plot")
-_FOR_LEASES = ("hosts", "backfill", "timeline")
+_FOR_LEASES = ("hosts", "jobs", "backfill", "timeline")
 
 
 class Replay(Command, lister.Lister):
@@ -34,6 +34,7 @@ class Replay(Command, lister.Lister):
         add("--plot", metavar="FILE", help="draw the runs in a .png, .svg or .pdf")
         add = parser.add_argument_group("leases: utilisation, waits and slowdown").add_argument
         add("--hosts", type=int, metavar="N", help="identical hosts, in place of the trace's own")
+        add("--jobs", type=int, metavar="N", help="only the first N that can be replayed")
         add("--backfill", action="append", choices=_BACKFILL_MODES, help="repeatable; all three")
         add("--timeline", action="store_true", default=None, help="show when each lease ran")
 

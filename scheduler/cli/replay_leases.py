@@ -39,10 +39,14 @@ def compare(
 ) -> tuple[Sequence[str], list[list[Any]]]:
     if args.hosts is not None:
         workload = workload.on_hosts(args.hosts)
+    if args.jobs is not None:
+        if args.jobs < 1:
+            command.usage_error("--jobs must be at least 1")
+        workload = workload.first(args.jobs)
     if not workload.site:
         command.usage_error(f"{args.trace} does not say what it ran on: give --hosts")
     if not 1 <= (hosts := node_count(workload.site)) <= MAX_HOSTS:
-        command.usage_error(f"the fleet must have 1 to {MAX_HOSTS} hosts, not {hosts}")
+        command.usage_error(f"the fleet must have 1 to {MAX_HOSTS} hosts, not {hosts}: see --hosts")
     command.warn(f"jobs skipped for {lack}: {count}" for lack, count in workload.skipped.items())
     rows = []
     with Progress(console=Console(file=command.app.stderr)) as bars:

@@ -7,7 +7,7 @@ from typing import Any
 from scheduler.client.calls import Caller, Json
 from scheduler.model.request import new_id, with_ids
 
-Start = str | datetime
+Start = str | datetime | timedelta
 Duration = float | str | timedelta
 
 
@@ -120,5 +120,5 @@ class PrivateCalls(Caller):
 
 def _plain(time: object) -> object:
     if isinstance(time, timedelta):
-        return time.total_seconds()
+        return f"{time.total_seconds():+f}"
     return time.isoformat() if isinstance(time, datetime) else time

@@ -16,7 +16,7 @@ from scheduler.model.needs import Needs
 from scheduler.model.query import Terms
 from scheduler.model.request import Instance
 
-_BESIDE_LEASES = " beside reservations"
+_BESIDE_LEASES = " beside leases"
 
 
 def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Check]]:
@@ -106,7 +106,7 @@ def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
 
 
 def _is_booked(host: Host) -> bool:
-    return not host.is_private and any(hold.state == "reserved" for hold in host.holds.values())
+    return bool(host.holds) and not host.is_private
 
 
 def _largest(resource_class: str, host: Host) -> int:

@@ -187,8 +187,11 @@ class Host:
         return _free_amounts(self.stocks.values())
 
     def free_now(self) -> Amounts:
-        """As `free_amounts`, but with the room of reservations that have not begun."""
-        return _free_amounts(self.stocks_under(self._begun()))
+        return _free_amounts(self.stocks_now())
+
+    def stocks_now(self) -> Iterable[Stock]:
+        """Without the reservations that have not begun."""
+        return self.stocks_under(self._begun()) if self.holds else self.stocks.values()
 
     def stocks_under(self, claims: Collection[Claim]) -> Iterable[Stock]:
         """Its stocks as they would be with only these claims."""

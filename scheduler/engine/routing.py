@@ -25,9 +25,13 @@ class Route:
     dead_end: str = ""
     #: Narrows each aggregate to the hosts that are also in this one.
     label: str | None = None
+    #: Narrows it to the room of this lease.
+    lease: str | None = None
 
     def refusal(self, causes: Mapping[str, str]) -> str:
         """The message, given why each aggregate refused."""
+        if self.lease:
+            return f"within what lease {self.lease!r} has left: {'; '.join(causes.values())}"
         return (
             "; ".join(f"aggregate {name!r}: {why}" for name, why in causes.items()) or self.dead_end
         )
@@ -50,13 +54,16 @@ def route(
     """The route of a request that arrived on the topic of the aggregate `topic`, if any."""
     policy = table.policy
     if instances[0].lease and instances[0].aggregate:
-        return Route([instances[0].aggregate])  # the lease was routed, and accepted, long ago
+        # The lease was routed, and accepted, long ago.
+        return Route([instances[0].aggregate], lease=instances[0].lease)
     governing, label = _named(policy, instances[0].aggregate, topic)
     if governing:
         if governing in policy.private and purpose != "instances":
             raise InvalidRequest(f"aggregate {governing!r} is private, and nothing is leased in it")
         if objection := _objection(table, governing, instances, purpose):
             return Route([], _turned_away(governing, objection))
+        if governing in policy.private and not policy.private[governing].hosts:
+            return Route([], f"aggregate {governing!r} has no hosts until its lease has them")
         return Route([governing], label=label)
 
     wanted = table.members(label) if label else np.ones(len(table.hosts), np.bool_)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from scheduler.engine.table import HostTable
 from scheduler.leases.calendar import Calendar
-from scheduler.leases.soundness import trouble
+from scheduler.leases.soundness import HANDOVER_S, trouble
 from scheduler.model.claim import Claim
 from scheduler.model.lease import Lease
 from scheduler.model.policy import Policy
@@ -83,6 +83,10 @@ class Book:
         for claim in put:
             if claim.lease_id and not claim.is_hold:
                 self._instances[claim.lease_id][claim.id] = claim
+            if claim.overstays_since is not None:
+                for hold in self._holds_on(claim.places):
+                    alarm = claim.overstays_since + HANDOVER_S, hold.lease_id or ""
+                    heapq.heappush(self._alarms, alarm)
         for claim in drop:
             if claim.lease_id and not claim.is_hold:
                 del self._instances[claim.lease_id][claim.id]
@@ -154,6 +158,8 @@ class Book:
         return set(filter(None, moments))
 
     def _inspect(self, name: str) -> None:
-        if host := self.table.get(name):
-            holds = host.holds.values()
-            self.troubled.update(h.lease_id or "" for h in holds if trouble(self.table, h))
+        holds = self._holds_on([name])
+        self.troubled.update(hold.lease_id or "" for hold in holds if trouble(self.table, hold))
+
+    def _holds_on(self, names: list[str]) -> list[Claim]:
+        return [hold for host in map(self.table.get, names) if host for hold in host.holds.values()]

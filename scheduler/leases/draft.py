@@ -65,7 +65,9 @@ class Draft:
             self.may_reprieve |= old.state == "reserved"
         is_over = lease.state != "active"
         amended = [
-            replace(claim, ends_at=None if is_over else lease.end, overstays=is_over)
+            replace(claim, ends_at=None, overstays_since=self.now)
+            if is_over
+            else replace(claim, ends_at=lease.end)
             for claim in self.inside(lease)
             if is_over or claim.ends_at != lease.end
         ]

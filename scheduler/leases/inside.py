@@ -22,12 +22,13 @@ _INCIDENTAL = "index", "aggregate", "governed_by", "lease", "force_hosts", "igno
 def active(book: Book, lease_id: str) -> Lease:
     lease = book.leases.get(lease_id)
     if not lease or lease.state != "active":
-        raise not_active(lease_id, lease.state if lease else "ended")
+        raise not_active(lease) if lease else Conflict(f"lease {lease_id!r} has ended")
     return lease
 
 
-def not_active(lease_id: str, state: str) -> Conflict:
-    return Conflict(f"lease {lease_id!r} is {state}, and instances start only in an active one")
+def not_active(lease: Lease) -> Conflict:
+    state = lease.state + (f" ({lease.at_risk})" if lease.at_risk else "")
+    return Conflict(f"lease {lease.id!r} is {state}, and instances start only in an active one")
 
 
 @contextlib.contextmanager

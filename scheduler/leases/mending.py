@@ -4,7 +4,10 @@ import itertools
 from dataclasses import replace
 
 from scheduler.leases import steps
+from scheduler.leases.draft import Draft
 from scheduler.leases.planner import Planner
+from scheduler.leases.soundness import HANDOVER_S, without_room
+from scheduler.model.claim import Claim
 from scheduler.model.lease import Lease
 
 
@@ -12,7 +15,7 @@ def mend(planner: Planner, lease: Lease) -> None:
     """For a lease that is reserved or active. One whose time has come is started if it can be."""
     draft = planner.draft
     is_to_start = steps.time_has_come(draft, lease)
-    causes = steps.obstacles(draft, lease) if is_to_start else steps.troubles(draft, lease)
+    causes = steps.obstacles(draft, lease) if is_to_start else _foreseen(draft, lease)
     # Room that an instance is in can move only once that instance has been released.
     occupied = {claim.host for claim in draft.inside(lease)}
     stuck = {hold.uuid for hold in lease.holds if hold.host in occupied} & causes.keys()
@@ -24,6 +27,20 @@ def mend(planner: Planner, lease: Lease) -> None:
     lease = steps.flag(draft, lease, min((causes[uuid] for uuid in stuck), default=None))
     if is_to_start:
         steps.start(draft, lease)
+
+
+def _foreseen(draft: Draft, lease: Lease) -> dict[str, str]:
+    def is_overstayed(hold: Claim) -> bool:
+        hosts = filter(None, map(draft.book.table.get, hold.places))
+        times = (claim.overstays_since for host in hosts for claim in host.claims.values())
+        return any(since is not None and since + HANDOVER_S <= draft.now for since in times)
+
+    causes = steps.troubles(draft, lease)
+    if lease.state == "reserved" and (holds := list(filter(is_overstayed, lease.claims()))):
+        with draft.without([lease]):
+            table = draft.calendar.during(lease.start or 0, lease.until)
+            causes = without_room(table, holds, None) | causes
+    return causes
 
 
 def _move(planner: Planner, lease: Lease, loose: set[str], cause: str) -> Lease | None:

@@ -23,8 +23,7 @@ class Queue:
         self._planner, self._draft = planner, planner.draft
         self._mode = self._draft.book.table.policy.aggregate(aggregate).backfill
         self._waiting = [lease for lease in waiting if lease.not_before <= self._draft.now]
-        #: For each kind of request, the shortest duration that found no room.
-        self._in_vain: dict[str, float] = {}
+        self._not_booked, self._not_backfilled = _Failures(), _Failures()
 
     def serve(self, everyone: bool) -> None:
         """Unless room has come free for `everyone`, only newcomers have anything to gain."""
@@ -61,13 +60,17 @@ class Queue:
             in_full = planner.at(lease, draft.now) if lease.start < draft.now else None
             return steps.start(draft, in_full or lease)
 
+        if not lease.holds and self._not_booked.covers(lease):
+            return lease
         later = filter(None, (draft.get(other.id) for other in self._waiting[at + 1 :]))
         behind = [other for other in later if other.holds]
-        # Its room may be free at any moment, so it gives that up only to start at once.
-        booked = self._earliest(lease, draft.now + 1 if obstacles else math.inf, ignoring=behind)
+        with draft.without(behind):
+            # Its room may be free at any moment, so it gives that up only to start at once.
+            booked = planner.earliest(lease, draft.now, draft.now + 1 if obstacles else math.inf)
         if not booked:
             if obstacles:
                 return steps.flag(draft, lease, min(obstacles.values()))
+            self._not_booked.add(lease)
             return draft.put(lease.unbooked())
         for other in behind:
             draft.put(other.unbooked())
@@ -75,33 +78,48 @@ class Queue:
 
     def _backfill(self, lease: Lease, head: Lease) -> None:
         """Start it now, if the head of the queue can still start when it was promised to."""
-        draft, planner = self._draft, self._planner
-        if not (unhindered := self._earliest(lease, draft.now + 1, ignoring=[head])):
+        draft, planner, soon = self._draft, self._planner, self._draft.now + 1
+        if self._not_backfilled.covers(lease):
             return
-        if beside := planner.at(lease, draft.now):
+        if beside := planner.earliest(lease, draft.now, soon):
             self._take(beside)
-        elif head.start is not None and head.start > draft.now:
+            return
+        if head.start is not None and head.start > draft.now:
             # The head was promised a time, and other hosts may do for it.
-            with draft.calendar.supposing(unhindered.claims()):
-                moved = planner.earliest(head, head.start, head.start + 1)
-            if moved:
+            with draft.without([head]):
+                in_its_room = planner.earliest(lease, draft.now, soon)
+            with draft.calendar.supposing(in_its_room.claims() if in_its_room else ()):
+                moved = in_its_room and planner.earliest(head, head.start, head.start + 1)
+            if in_its_room and moved:
                 draft.put(moved)
-                self._take(unhindered)
-
-    def _earliest(self, lease: Lease, before: float, ignoring: list[Lease]) -> Lease | None:
-        """A long queue is mostly alike, so what has just failed is not tried again."""
-        members = [{**member, "uuid": None} for member in lease.request["instances"]]
-        kind = json.dumps([lease.request | {"instances": members}, str(lease.private), before])
-        duration = lease.duration or math.inf
-        if kind in self._in_vain and duration >= self._in_vain[kind] and not lease.holds:
-            return None
-        with self._draft.without(ignoring):
-            booked = self._planner.earliest(lease, self._draft.now, before)
-        if not booked:
-            self._in_vain[kind] = duration
-        return booked
+                self._take(in_its_room)
+                return
+        self._not_backfilled.add(lease)
 
     def _take(self, booked: Lease) -> Lease:
         if booked.start == self._draft.now:
             return steps.start(self._draft, booked)
         return self._draft.put(booked)
+
+
+class _Failures:
+    """A long queue is mostly alike. What asks for no less than one that failed is not tried."""
+
+    def __init__(self) -> None:
+        self._failed: dict[str, list[tuple[int, float]]] = {}
+
+    def add(self, lease: Lease) -> None:
+        kind, size = _kind_and_size(lease)
+        self._failed.setdefault(kind, []).append(size)
+
+    def covers(self, lease: Lease) -> bool:
+        kind, (count, duration) = _kind_and_size(lease)
+        return any(count >= n and duration >= time for n, time in self._failed.get(kind, ()))
+
+
+def _kind_and_size(lease: Lease) -> tuple[str, tuple[int, float]]:
+    members = lease.request["instances"]
+    own = [{**member, "uuid": at} for at, member in enumerate(members) if len(member) > 1]
+    wanted = lease.private and lease.private.wanted.model_dump_json()
+    kind = json.dumps([lease.request | {"instances": own}, wanted])
+    return kind, (len(members), lease.duration or math.inf)

@@ -8,6 +8,10 @@ from scheduler.engine.stock import Place
 from scheduler.engine.table import HostTable
 from scheduler.model.claim import Claim, Origin
 
+#: Most instances are gone within this time of their lease's end. Only then is a later reservation
+#: of their room disturbed.
+HANDOVER_S = 60
+
 
 def trouble(table: HostTable, hold: Claim) -> str | None:
     """What has gone wrong with a hold's host, devices or pools."""

@@ -77,6 +77,8 @@ def finish(draft: Draft, lease: Lease) -> Lease:
     if lease.state == "active":
         end = max(draft.now, lease.start or 0)
         return draft.put(replace(done, state="ended", end=end), "end", "it was ended early")
+    if lease.preemptions and not lease.not_before:
+        return draft.put(replace(done.unbooked(), state="ended"), "end", "it was ended early")
     gone = done.unbooked() if lease.state == "queued" else done
     return draft.put(replace(gone, state="cancelled"), "cancel")
 

@@ -37,6 +37,11 @@ def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
     return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
 
 
+def about_hosts(refusal: str) -> str:
+    """The engine places an instance for each host, but the caller asked for none."""
+    return refusal.replace(" instances fit;", " hosts were found;", 1)
+
+
 def with_private_aggregates(policy: Policy, leases: Iterable[Lease]) -> Policy:
     """The policy with its private aggregates as these leases now have them."""
     private = dict(policy.private)

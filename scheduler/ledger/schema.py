@@ -81,7 +81,7 @@ claims = sa.Table(
     sa.Column("whole", sa.Boolean, nullable=False, server_default=sa.false()),
     _column("group_name", _NAME, nullable=True),
     _column("lease_id", _NAME, nullable=True),
-    sa.Column("overstays", sa.Boolean, nullable=False, server_default=sa.false()),
+    _column("overstays_since", sa.BigInteger, nullable=True),
 )
 
 #: A lease's holds are in its body, so that it changes all at once.

@@ -48,8 +48,12 @@ class Claim:
     group_name: str | None = None
     #: The lease that it is a hold of, or that its instance was started in.
     lease_id: str | None = None
-    #: That lease has ended or been preempted, so the claim stands by itself.
-    overstays: bool = False
+    #: When that lease ended or was preempted. From then on the claim stands by itself.
+    overstays_since: int | None = None
+
+    @property
+    def overstays(self) -> bool:
+        return self.overstays_since is not None
 
     @property
     def is_hold(self) -> bool:

@@ -41,6 +41,11 @@ class Workload:
     #: How many jobs were left out, for each reason.
     skipped: Counter[str] = field(default_factory=Counter)
 
+    def first(self, count: int) -> Self:
+        """Those that arrive first, as if there were no others and none had been skipped."""
+        jobs = sorted(self.jobs, key=lambda job: job.arrival)[:count]
+        return replace(self, jobs=jobs, skipped=Counter())
+
     def on_hosts(self, count: int) -> Self:
         """On hosts with the most of each resource that a node of the site has, or else asks for."""
         largest = Counter[str]()

@@ -13,6 +13,7 @@ from scheduler.engine.routing import Purpose
 from scheduler.errors import Conflict, InvalidRequest
 from scheduler.leases.eviction import Eviction
 from scheduler.leases.planner import Planner
+from scheduler.leases.whole_hosts import about_hosts
 from scheduler.model.claim import Origin
 from scheduler.model.lease import Lease, Private
 from scheduler.model.parsing import Value, suggest
@@ -177,8 +178,10 @@ def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> Non
     if eviction.carry_out():
         return
     later, text = planner.earliest(lease, start), outcome.text
+    if lease.private:
+        text = about_hosts(text)
     if eviction.lacks_only_notice():
-        text += f"; a start over {draft.book.notice} s ahead could evict preemptible leases"
+        text += f"; a start at least {draft.book.notice} s ahead could evict preemptible leases"
     elif not later:
         text += "; no later start would fit while the hosts and their instances stay as they are"
     raise _Refused(
@@ -187,8 +190,12 @@ def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> Non
 
 
 def _never(planner: Planner, lease: Lease) -> _Refused | None:
-    if refusal := planner.at_best(lease).refusal:
+    planned = planner.at_best(lease)
+    if refusal := planned.refusal:
         text = f"it could never fit: even if all were empty and in service, {refusal.text}"
+        if lease.private:
+            found = len(planned.placements)
+            text = f"it could never fit: it has only {found} of the kind of host that was asked for"
         words = refusal if refusal.for_hints else replace(refusal, text=text)
         return _Refused(words, planner.stack_name(lease))
     return None
@@ -204,5 +211,10 @@ def _namesake(call: Call, terms: Terms) -> Lease | None:
 def _repeated(known: Lease, request: Request, terms: Terms) -> str:
     if known.fingerprint != terms.fingerprint(request):
         which = f"aggregate {terms.private.name!r}" if terms.private else f"lease {terms.id!r}"
-        raise Conflict(f"{which} exists already, on other terms")
+        is_ours = known.project_id == request.project_id
+        raise Conflict(
+            f"{which} exists already, {'on other terms' if is_ours else 'in another project'}"
+        )
+    if not known.is_live:
+        raise Conflict(f"lease {known.id!r} was made already, and is {known.state}: give a new id")
     return known.id

@@ -108,7 +108,9 @@ def _visit(call: Call, order: Order, goal: Goal) -> Json:
             return dict(outcome["answer"])
         tried.append(outcome["refused"])
 
-    raise recorded_refusal(call, order, goal.call_name, tried)
+    way_out = "; a move that names an aggregate leaves the lease"
+    remark = way_out if goal.source and order.request.lease else ""
+    raise recorded_refusal(call, order, goal.call_name, tried, remark)
 
 
 def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[Attempt]) -> Json:

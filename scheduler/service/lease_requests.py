@@ -15,7 +15,7 @@ def within_lease(call: Call, request: Request, lease_id: str) -> Request:
     with call.core.lock:
         lease = own_lease(call, lease_id)
     if lease.state != "active":
-        raise not_active(lease.id, lease.state)
+        raise not_active(lease)
     if request.project_id not in (None, lease.project_id):
         raise InvalidRequest(f"request.project_id: the lease is for {lease.project_id!r}")
     aggregate = lease.private.name if lease.private else lease.aggregate

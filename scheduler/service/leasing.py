@@ -84,7 +84,7 @@ class Leasing:
             replica.book.settle(draft.now, with_queues)
         for kind, lease, reason in draft.happenings:
             level = log.WARNING if kind == "at_risk" else log.INFO
-            LOG.log(level, "Lease %s: %s%s", lease.id, kind, f", as {reason}" if reason else "")
+            LOG.log(level, "Lease %s: %s%s", lease.id, kind, f" ({reason})" if reason else "")
         return result
 
     def follow_up(self, planner: Planner) -> None:

@@ -60,6 +60,8 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
     is_other = has_flavor or "query" in rest or rest.get("force_hosts")
     if not is_other and was.aggregate in policy.aggregate_names:
         kept["aggregate"] = was.aggregate
+    if source.within and source.aggregate in policy.private:
+        kept["aggregate"] = source.aggregate
     if source.within and was.lease and "aggregate" not in rest:
         kept |= {"lease": was.lease, "aggregate": was.aggregate}
     request = parse(_Arguments, {"request": kept | rest}, InvalidRequest).request

@@ -6,6 +6,7 @@ from typing import Any
 from scheduler.errors import Forbidden, NotFound
 from scheduler.leases.planner import Planner
 from scheduler.model.lease import Lease
+from scheduler.model.parsing import suggest
 from scheduler.service.lease_views import lease_views
 from scheduler.service.registry import Call
 
@@ -13,10 +14,12 @@ from scheduler.service.registry import Call
 def own_lease(call: Call, lease_id: str) -> Lease:
     """For use with the service locked, and the ledger not."""
     if not (lease := call.core.replica.lease(lease_id)):
-        kept = call.core.replica.settings.lease_retention
-        raise NotFound(
-            f"no lease has the id {lease_id!r}; one that has ended is kept {kept:,.0f} s"
+        replica = call.core.replica
+        own = (
+            key for key, one in replica.book.leases.items() if call.access.acts_for(one.project_id)
         )
+        kept = f"; one that has finished is kept {replica.settings.lease_retention / 86_400:g} days"
+        raise NotFound(f"no lease has the id {lease_id!r}{suggest(lease_id, own) or kept}")
     if not call.access.acts_for(lease.project_id):
         raise Forbidden(f"lease {lease_id!r} belongs to another project")
     return lease

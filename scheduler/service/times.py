@@ -17,7 +17,7 @@ _NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
 
 
 def _seconds(raw: object) -> int:
-    text = str(raw).strip().lower()
+    text = str(raw).strip().lower().removeprefix("+")
     sign, size = (-1, text[1:]) if text.startswith("-") else (1, text)
     if isinstance(raw, float) and math.isfinite(raw):
         seconds = raw

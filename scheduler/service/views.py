@@ -57,20 +57,21 @@ def host_summary(table: HostTable, host: Host, report_age: float | None) -> Json
         "report_age": None if report_age is None else int(report_age),
         "aggregates": sorted(table.aggregates_of(host)),
         "free": in_units(dict(sorted(host.free_amounts().items()))),
+        "free_now": in_units(dict(sorted(host.free_now().items()))),
     }
 
 
 def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
     providers: dict[str, Json] = {}
-    for stock in host.stocks.values():
+    for stock, now in zip(host.stocks.values(), host.stocks_now(), strict=True):
         providers.setdefault(stock.path, {})[stock.resource_class] = {
             "capacity": units(stock.capacity),
-            "claimed": units(stock.claimed),
+            "claimed": units(now.claimed),
+            "booked": units(max(0, now.free - stock.free)),
             "foreign": units(stock.foreign),
             "free": units(stock.free),
         }
     return host_summary(table, host, report_age) | {
-        "free_now": in_units(dict(sorted(host.free_now().items()))),
         "leases": sorted({hold.lease_id for hold in host.holds.values() if hold.lease_id}),
         "capabilities": host.capabilities(),
         "traits": sorted(host.traits()),

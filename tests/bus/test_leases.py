@@ -1,35 +1,14 @@
 """Leases on real workers, and their events as notifications."""
 
-import contextlib
+import re
+import sys
 
-import oslo_messaging
 import pytest
-from oslo_config import cfg
 
 from scheduler import errors
+from tests.support.documents import example
 from tests.support.shapes import ask, governed, host, select
 from tests.support.waiting import wait_until
-
-
-@contextlib.contextmanager
-def listening(broker):
-    """A conductor that has none of this package."""
-    heard = []
-
-    class Endpoint:
-        def info(self, context, publisher_id, event_type, payload, metadata):
-            heard.append((metadata["message_id"], event_type, payload))
-
-    transport = oslo_messaging.get_notification_transport(cfg.ConfigOpts(), broker.url)
-    target = oslo_messaging.Target(exchange="scheduler", topic="scheduler-events")
-    listener = oslo_messaging.get_notification_listener(transport, [target], [Endpoint()])
-    listener.start()
-    try:
-        yield heard
-    finally:
-        listener.stop()
-        listener.wait()
-        transport.cleanup()
 
 
 def test_events_go_out_although_workers_die(cloud):
@@ -40,15 +19,18 @@ def test_events_go_out_although_workers_die(cloud):
     client.create_lease(ask(gpus=1), "best-effort", 1, id="second")
     doomed.kill()
     # It begins late, and no call prompts the worker that is left.
-    with listening(cloud.broker) as heard:
-        wait_until(lambda: len({key for key, _, _ in heard}) == 6, seconds=60)
-    events = client.list_events()
-    assert [(event["lease"]["id"], event["type"]) for event in events] == [
+    listener = cloud.run(
+        sys.executable, "-c", example("docs/bus.md", "A listener"), cloud.broker.url
+    )
+    listener.wait_for("lease.end second")
+    events = [(event["id"], event["type"], event["lease"]["id"]) for event in client.list_events()]
+    assert [(name, kind) for _, kind, name in events] == [
         (name, f"lease.{kind}")
         for name in ("first", "second")
         for kind in ("start", "notice", "end")
     ]
-    assert {key: rest for key, *rest in heard} == {e["id"]: [e["type"], e] for e in events}
+    heard = re.findall(r"^(\S+) (lease\.\S+) (\S+)$", listener.log, re.MULTILINE)
+    assert list(dict.fromkeys(heard)) == events
 
 
 def test_each_aggregates_worker_decides_for_its_leases_and_private_hosts(cloud):

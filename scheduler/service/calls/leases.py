@@ -1,9 +1,11 @@
 """The calls on leases, and on their events."""
 
+import re
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from scheduler.engine.routing import check_aggregate
 from scheduler.errors import Conflict, Forbidden, InvalidRequest, NoValidHost
 from scheduler.leases import steps
 from scheduler.leases.extending import extend
@@ -26,8 +28,15 @@ from scheduler.service.registry import Call, declare
 from scheduler.service.times import Duration, iso_time
 from scheduler.service.views import Json
 
-# It has no slash, so a hold's id, which joins it to an instance's, is never ambiguous.
-LeaseId = Annotated[Name, Field(pattern="^[A-Za-z0-9_.:-]{1,64}$")]
+
+def _is_plain(name: str) -> str:
+    """With no slash in it, a hold's id, which joins it to an instance's, is never ambiguous."""
+    if not re.fullmatch("[A-Za-z0-9_.:-]{1,64}", name):
+        raise ValueError(f"must be up to 64 letters, digits and _.:-, not {name[:70]!r}")
+    return name
+
+
+LeaseId = Annotated[Name, AfterValidator(_is_plain)]
 Priority = Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean]
 Cursor = Annotated[int, Field(ge=0, lt=2**63), NotBoolean]
 
@@ -85,6 +94,8 @@ def list_leases(
             if state in (None, lease.state) and aggregate in (None, lease.aggregate)
             if project_id in (None, lease.project_id)
         ]
+        if aggregate and not wanted:
+            check_aggregate(replica.policy, aggregate, "aggregate")
         return lease_views(replica.book, sorted(wanted, key=lambda lease: lease.arrival))
 
 
@@ -101,7 +112,7 @@ def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = 
             raise InvalidRequest("duration: the lease must last under 100 years in all")
         if objection := extend(planner, lease, duration, token):
             raise NoValidHost(
-                f"it cannot go on until {iso_time(lease.until + duration)}: {objection}"
+                f"it cannot be extended to {iso_time(lease.until + duration)}: {objection}"
             )
 
     if theirs := forward_if_unserved(
@@ -131,8 +142,11 @@ def list_events(
     call: Call, after: Cursor = 0, limit: Limit = 1000, lease_id: Name | None = None
 ) -> list[Json]:
     project_id = _visible_project(call, None)
-    with call.core.lock, call.core.replica.ledger.session() as session:
-        events = session.events.after(after, limit, lease_id, project_id)
+    with call.core.lock:
+        if lease_id:
+            own_lease(call, lease_id)
+        with call.core.replica.ledger.session() as session:
+            events = session.events.after(after, limit, lease_id, project_id)
     return [event_view(*numbered) for numbered in events.items()]
 
 

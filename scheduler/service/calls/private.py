@@ -1,8 +1,11 @@
 """The calls on private aggregates: whole hosts that one project has to itself."""
 
+import re
+
 from scheduler.errors import Conflict, Forbidden, NotFound, NoValidHost
 from scheduler.leases import resizing, steps
 from scheduler.leases.planner import Planner
+from scheduler.leases.whole_hosts import about_hosts
 from scheduler.model.flavor import Flavor
 from scheduler.model.host_query import Capabilities, HostQuery
 from scheduler.model.lease import Lease, Private
@@ -42,7 +45,9 @@ def allocate_hosts(
 ) -> Json:
     wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
     private = Private(name, wanted, stack)
-    terms = Terms(id=new_id(), start=start.strip(), duration=duration, private=private)
+    # A name can be used again, and an id cannot.
+    lease_id = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:40]}.{new_id()[-12:]}"
+    terms = Terms(id=lease_id, start=start.strip(), duration=duration, private=private)
     request = Request(flavor=Flavor(), count=count, project_id=project_id, aggregate=aggregate)
     return _after(call, make_lease(call, as_meant(call, request), terms))
 
@@ -69,7 +74,7 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
         if count <= len(lease.members):
             resizing.shrink(planner.draft, lease, count)
         elif refusal := resizing.grow(planner, lease, count):
-            raise NoValidHost(f"aggregate {lease.aggregate!r}: {refusal.text}")
+            raise NoValidHost(f"aggregate {lease.aggregate!r}: {about_hosts(refusal.text)}")
 
     lease_id = _own(call, name).lease_id
     if theirs := forward_if_unserved(

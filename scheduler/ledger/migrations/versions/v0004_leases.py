@@ -13,9 +13,7 @@ ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 def upgrade() -> None:
     op.add_column("claims", sa.Column("lease_id", NAME))
-    op.add_column(
-        "claims", sa.Column("overstays", sa.Boolean, nullable=False, server_default=sa.false())
-    )
+    op.add_column("claims", sa.Column("overstays_since", sa.BigInteger))
     create(
         "leases",
         sa.Column("id", NAME, primary_key=True),
