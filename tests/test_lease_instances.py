@@ -3,6 +3,7 @@
 import pytest
 
 from scheduler import errors
+from scheduler.agent import Publisher
 from scheduler.conductor import act_on
 from tests.support.leases import Site
 from tests.support.shapes import ask, free, host, hosts_of, refusal, select, start
@@ -262,6 +263,7 @@ def test_a_host_that_lists_a_released_instance_is_not_empty():
     site.lease("l", "now", 5)
     site.run("l")
     site.update_capabilities(host("h", 1, instances=["l-0"]))
+    site.extend_lease("l", 1)
     site.end_lease("l")
     site.release("l-0")
     with pytest.raises(errors.NoValidHost, match="in use"):
@@ -300,3 +302,20 @@ def test_a_move_with_no_room_in_its_lease_says_how_to_leave():
     site.run("l")
     with pytest.raises(errors.NoValidHost, match=r"within what lease 'l' has left.*names an aggr"):
         site.begin_move("l-0")
+
+
+def test_an_agent_does_not_take_a_reservation_for_its_instances_use():
+    site = Site(0)
+    with Publisher(site, host="h", probes=[], instance_type_extra_specs={"gpus": 2}) as publisher:
+        publisher.publish()
+        site.create_lease({"query": "resources=PGPU:1", "instances": [{"uuid": "u"}]}, "+1h", "1h")
+        publisher.set_instances({"u": {}})
+        publisher.publish()
+        assert site.get_host("h")["free_now"] == {"PGPU": 2}
+
+
+def test_a_preview_leaves_out_what_was_started_in_a_lease():
+    site = Site()
+    site.lease("l", "now", 60)
+    site.run("l")
+    assert site.preview({"disabled": {"h0": "repair"}})["replayed"] == 0

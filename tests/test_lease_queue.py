@@ -208,3 +208,22 @@ def test_beyond_a_hundred_a_conservative_queue_only_backfills():
     starts = [site.minute(site.queue(f"l{n}", 10, count=2)["start"]) for n in range(101)]
     assert starts == [*range(10, 1010, 10), None]
     assert [site.queue(f"for{m}", m)["state"] for m in (11, 10)] == ["queued", "active"]
+
+
+@pytest.mark.parametrize(("minutes", "count"), [(61, 1), (5, 2)])
+def test_one_that_cannot_backfill_does_not_stop_a_shorter_or_smaller_one(minutes, count):
+    site = Site(2)
+    for name in ("stays", "leaves"):
+        site.queue(name, 60)
+    site.queue("head", 10, count=2)
+    site.queue("too-much", minutes, count)
+    site.queue("fits", 5)
+    site.end_lease("leaves")
+    assert site.window("fits") == ("active", 0, 5)
+
+
+def test_a_gap_of_exactly_its_length_will_do():
+    site = Site()
+    site.lease("first", "now", 10)
+    site.lease("third", 20, 10)
+    assert site.minute(site.queue("second", 10)["start"]) == 10

@@ -114,6 +114,21 @@ def test_a_duplicate_does_not_revive_a_lease_that_has_come_and_gone(interrupted)
     assert happened(one) == [("x", "start"), ("x", "end")]
 
 
+def test_a_lease_does_not_replace_a_namesake_that_holds_nothing(interrupted):
+    def queue(rival):
+        rival.create_lease(ask(gpus=1), "best-effort", "1h", id="x")
+
+    one = interrupted([host("h", gpus=1)], queue, lambda client: select(client, gpus=1))
+    with pytest.raises(errors.Conflict, match="on other terms"):
+        one.create_lease(ask(), "now", "1h", id="x")
+
+
+def test_a_lease_sees_a_change_of_policy(interrupted):
+    one = interrupted([host("h")], lambda rival: rival.disable_host("h", "repair"))
+    with pytest.raises(errors.NoValidHost, match="disabled"):
+        one.create_lease(ask(), "now", "1h")
+
+
 def test_a_lease_sees_a_member_that_joined_its_group_on_another_host(interrupted):
     web = {"name": "web", "policy": "anti-affinity", "level": "rack"}
     hosts = [host(name, topology={"rack": "r"}) for name in "ab"]

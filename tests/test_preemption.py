@@ -7,7 +7,7 @@ import pytest
 
 from scheduler import errors
 from tests.support.leases import Site
-from tests.support.shapes import host, refusal
+from tests.support.shapes import governed, host, refusal
 
 
 def victims(site):
@@ -54,8 +54,19 @@ def test_scenario_20_nothing_for_the_impossible_and_then_the_fewest_once():
     assert (evicted, site.starts()["feasible"]) == (["h2.0"], 30)
 
 
-@pytest.mark.parametrize("seed", range(25))
+# With the large seeds, the first set that has none to spare is not the smallest.
+@pytest.mark.parametrize("seed", [*range(20), 100, 136, 154])
 def test_no_smaller_set_of_victims_would_do(seed):
+    assert_fewest(seed)
+
+
+@pytest.mark.parametrize("seed", [7, 9, 17])
+def test_none_is_evicted_needlessly_even_if_no_other_set_is_tried(seed, monkeypatch):
+    monkeypatch.setattr("scheduler.leases.eviction.SETS_TRIED", 0)
+    assert_fewest(seed)
+
+
+def assert_fewest(seed):
     chance, site = random.Random(seed), Site(4, gpus=4, preemption=True)
     held = {}
     for n in range(12):
@@ -205,3 +216,10 @@ def test_a_victim_that_has_run_ends_and_is_not_cancelled():
     site.lease("r", 20, 5)
     site.until(21)
     assert site.end_lease("job")["state"] == "ended"
+
+
+def test_a_lease_of_an_aggregate_that_forbids_it_is_safe_on_a_shared_host():
+    aggregates = {"a": governed("h0", preemption=True), "b": governed("h0")}
+    site = Site(fleet={"aggregates": aggregates})
+    site.queue("job", 60, preemptible=True, aggregate="b")
+    site.refused(10, 5, aggregate="a")

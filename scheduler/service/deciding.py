@@ -147,8 +147,6 @@ def _is_stale(
     """Whether others have changed a host or a pool that was chosen, or one with a group member."""
     if not touched:
         return False
-    if order.request.lease:
-        return True
     claims = [source, *(claim for claim, _ in (chosen.held | chosen.new).values())]
     places = [claim.places for claim in claims if claim]
     members = hosts_of_members(replica.table, order.instances[0])

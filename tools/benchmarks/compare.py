@@ -109,6 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("tools/bench", description=__doc__)
     parser.add_argument("--nova-python", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--hosts", type=int, default=10_000)
+    parser.add_argument("--leases", type=int, default=10_000, help="they take minutes to make")
     parser.add_argument("--folder", default=".", help="for the ledger; not a tmpfs")
     args = parser.parse_args()
     calls = max(1, args.hosts // 10)
@@ -126,7 +127,7 @@ def main() -> None:
             if len(reopened.list_claims()) != calls:
                 sys.exit("The ledger does not hold every claim that was answered.")
         disk, on_trees = time_disk(folder), time_trees(folder)
-        in_time = leases.time_leases(folder)
+        in_time = leases.time_leases(folder, max(1, args.leases))
 
     print(f"{f'{args.hosts:,} hosts':52}{'median ms':>10}{'worst ms':>10}{'runs':>7}")
     show(f"Nova {nova['version']}: filters and weighers alone", nova["seconds"])
@@ -136,7 +137,7 @@ def main() -> None:
     print(f"\n{trees.HOSTS:,} hosts of two sockets and eight GPUs")
     for name, seconds in on_trees.items():
         show(name, seconds)
-    print(f"\n{leases.HOSTS:,} hosts of eight GPUs")
+    print(f"\n{leases.HOSTS:,} hosts of eight GPUs, and {args.leases:,} future leases")
     for name, seconds in in_time.items():
         show(name, seconds)
     cost = statistics.median(in_time[leases.AMONG]) / statistics.median(in_time[leases.WITHOUT])

@@ -7,11 +7,12 @@ from typing import Any
 
 from scheduler import Client, errors
 
-HOSTS, LEASES, RUNS = 1000, 10_000, 300
+HOSTS, RUNS = 1000, 300
 #: Placing among the leases may take at most this many times as long.
 TARGET = 3
-WITHOUT, AMONG = "select_destinations, no leases", f"select_destinations among {LEASES:,} leases"
+WITHOUT, AMONG = "select_destinations, no leases", "select_destinations, among the leases"
 
+_CREATING = "create_lease, the last of them"
 _DAY = 86_400
 _FLEET = [
     {"name": f"host{number}", "inventory": {"VCPU": 64, "MEMORY_MB": 524_288, "PGPU": 8}}
@@ -24,7 +25,7 @@ def _gpus(count: int, instances: int = 1) -> dict[str, Any]:
     return {"flavor": flavor, "count": instances}
 
 
-def time_leases(folder: str) -> dict[str, list[float]]:
+def time_leases(folder: str, leases: int) -> dict[str, list[float]]:
     """The two ledgers take turns, so that the machine's moods touch both alike."""
     chance, times = random.Random(1), dict[str, list[float]]()
 
@@ -39,7 +40,7 @@ def time_leases(folder: str) -> dict[str, list[float]]:
 
     def refused() -> None:
         try:
-            booked.create_lease(_gpus(8, HOSTS), *window())
+            booked.create_lease(_gpus(8, HOSTS), "+1d", "30d")
         except errors.NoValidHost as refusal:
             if refusal.earliest_start:
                 return
@@ -51,11 +52,10 @@ def time_leases(folder: str) -> dict[str, list[float]]:
     ):
         for client in (plain, booked):
             client.apply({"hosts": _FLEET})
-        for _ in range(LEASES - RUNS):
-            booked.create_lease(_gpus(chance.choice([1, 2, 4])), *window())
-        for _ in range(RUNS):
-            timed("create_lease, the last of them", booked.create_lease, _gpus(1), *window())
-        if len(booked.list_leases(state="reserved")) != LEASES:
+        for _ in range(leases):
+            timed(_CREATING, booked.create_lease, _gpus(chance.choice([1, 2, 4])), *window())
+        del times[_CREATING][:-RUNS]
+        if len(booked.list_leases(state="reserved")) != leases:
             raise SystemExit("The ledger does not hold every lease that was accepted.")
         for name, client in [(WITHOUT, plain), (AMONG, booked)] * RUNS:
             (one,) = timed(name, client.select_destinations, _gpus(1))["selections"]
