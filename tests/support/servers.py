@@ -182,6 +182,8 @@ class MariaDB(DatabaseServer):
         install = find_program("mariadb-install-db", "mariadb-server")
         (port,) = free_ports(1)
         shared = ["--no-defaults", f"--datadir={self.folder / 'data'}", "--innodb-log-file-size=8M"]
+        # A server that starts deletes the temporary tables that it finds, also another's.
+        shared += [f"--tmpdir={self.folder}"]
         shared += ["--user=root"] if os.geteuid() == 0 else []
         self.run(install, *shared, "--auth-root-authentication-method=normal", "--skip-test-db")
         self.command = [server, *shared, "--bind-address=127.0.0.1", f"--port={port}"]
