@@ -106,7 +106,7 @@ def test_a_pools_reported_use_includes_our_claims_once(cloud):
     cloud.confirm("u")
     cloud.update_capabilities(pool("ceph", "east", DISK_GB=100, used={"DISK_GB": 25}))
     stock = cloud.get_host("ceph")["providers"]["ceph"]["DISK_GB"]
-    assert stock == {"capacity": 100, "claimed": 10, "foreign": 15, "free": 75}
+    assert stock == {"capacity": 100, "claimed": 10, "booked": 0, "foreign": 15, "free": 75}
 
 
 def test_a_migration_keeps_its_disk_and_address_and_holds_them_once(cloud):
