@@ -55,6 +55,10 @@ class Draft:
         """The claims of the instances that draw on it now."""
         return [claim for claim in self.instances(lease.id) if claim.within]
 
+    def room_of(self, lease: Lease) -> list[Claim]:
+        """Its holds, and the claims that draw on them."""
+        return [*lease.claims(), *self.inside(lease)]
+
     def put(self, lease: Lease, event: EventType | None = None, reason: str | None = None) -> Lease:
         old = self.get(lease.id)
         if lease == old:
@@ -85,7 +89,7 @@ class Draft:
         """Of the leases that were ignored in planning one, those that it may now be in the way of
         lose their reservations. The queue plans them anew."""
         winner = self.leases[by]
-        ours = _footprint([*winner.claims(), *self.inside(winner)])
+        ours = _footprint(self.room_of(winner))
         for other in queued:
             overlaps = (other.start or 0) < winner.until and (winner.start or 0) < other.until
             if overlaps and not ours.isdisjoint(_footprint(other.claims())):
@@ -93,7 +97,7 @@ class Draft:
 
     def without(self, leases: Iterable[Lease]) -> contextlib.AbstractContextManager[None]:
         """For a while, as if they held nothing. Nothing may be put meanwhile."""
-        claims = [claim for lease in leases for claim in (*lease.claims(), *self.inside(lease))]
+        claims = [claim for lease in leases for claim in self.room_of(lease)]
         return self.calendar.supposing(drop=claims)
 
 

@@ -77,7 +77,7 @@ class Eviction:
             for victim in reversed(victims):
                 if len(needed) == least:
                     break
-                its_room = [*victim.claims(), *self._draft.inside(victim)]
+                its_room = self._draft.room_of(victim)
                 with calendar.supposing(its_room):
                     is_needed = not self._fits()
                 if not is_needed:

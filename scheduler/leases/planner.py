@@ -58,7 +58,7 @@ class Planner:
 
     def at(self, lease: Lease, start: int) -> Lease | None:
         """The lease with room from `start` on, if there is any."""
-        moved = self.rehoused(lease.booked(start, lease.holds), keeping=())
+        moved = self.rehoused(lease.booked(start), keeping=())
         return moved if isinstance(moved, Lease) else None
 
     def rehoused(self, lease: Lease, keeping: Collection[Hold]) -> Lease | Refusal:

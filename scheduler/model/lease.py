@@ -100,9 +100,10 @@ class Lease:
     def until(self) -> float:
         return math.inf if self.end is None else self.end
 
-    def booked(self, start: int, holds: tuple[Hold, ...]) -> "Lease":
+    def booked(self, start: int) -> "Lease":
+        """With a window from `start` on, and no room in it yet."""
         end = None if self.duration is None else start + self.duration
-        return replace(self, start=start, end=end, holds=holds, at_risk=None)
+        return replace(self, start=start, end=end, holds=(), at_risk=None)
 
     def unbooked(self) -> "Lease":
         return replace(self, start=None, end=None, holds=(), at_risk=None)

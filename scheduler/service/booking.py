@@ -158,7 +158,7 @@ def _enqueue(call: Call, planner: Planner, lease: Lease, may_wait: bool) -> None
         return
     if not draft.leases[lease.id].holds:
         # The queue only flags what is wrong with a request. Here it is raised, to its caller.
-        at_once = planner.rehoused(lease.booked(draft.now, ()), ())
+        at_once = planner.rehoused(lease.booked(draft.now), ())
         if isinstance(at_once, Refusal) and (never := _never(planner, lease)):
             raise never
     if not may_wait:
@@ -166,7 +166,7 @@ def _enqueue(call: Call, planner: Planner, lease: Lease, may_wait: bool) -> None
 
 
 def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> None:
-    draft, asked = planner.draft, lease.booked(start, ())
+    draft, asked = planner.draft, lease.booked(start)
     if isinstance(outcome := planner.rehoused(asked, ()), Lease):
         draft.put(outcome)
         return

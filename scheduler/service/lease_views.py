@@ -6,10 +6,10 @@ from collections.abc import Collection
 from typing import Any
 
 from scheduler.leases.book import Book
-from scheduler.model.amounts import in_units
 from scheduler.model.claim import Claim
 from scheduler.model.lease import Event, Lease
 from scheduler.service.times import iso_time
+from scheduler.service.views import room_view
 
 
 def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
@@ -31,17 +31,7 @@ def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
         "owed": lease.owed,
         "at_risk": lease.at_risk,
         "request": _summary(lease.request),
-        "selections": [
-            {
-                "instance_uuid": claim.instance_uuid,
-                "claim_id": claim.id,
-                "host": claim.host,
-                "aggregate": claim.aggregate,
-                "allocations": {path: in_units(some) for path, some in claim.allocations.items()},
-                "alternates": [],
-            }
-            for claim in map(lease.claim_of, holds)
-        ],
+        "selections": [room_view(lease.claim_of(hold)) | {"alternates": []} for hold in holds],
         "instances": sorted({claim.instance_uuid for claim in instances}),
         "overstaying": sorted({claim.instance_uuid for claim in instances if claim.overstays}),
         "warnings": list(lease.warnings),

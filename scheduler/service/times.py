@@ -49,7 +49,7 @@ def moment(text: str, now: int) -> int:
         seconds = now + _seconds(text[1:]) if text.startswith("+") else _absolute(text)
     except ValueError as problem:
         raise InvalidRequest(f"start: {problem}") from None
-    if seconds < now or text.startswith("-"):
+    if seconds < now:
         raise InvalidRequest(f"start: {text} is in the past; it is now {iso_time(now)}")
     if seconds > now + HORIZON_S:
         raise InvalidRequest("start: must be under 100 years ahead")

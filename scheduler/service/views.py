@@ -14,14 +14,14 @@ Json = dict[str, Any]
 
 
 def selection(claim: Claim, origin: Origin) -> Json:
-    return _held(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
+    return room_view(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
 
 
 def claim_view(replica: Replica, claim: Claim) -> Json:
     # In a move, an instance need only be at one end.
     ends = [claim] if claim.is_hold else replica.claims_of(claim.instance_uuid)
     places = map(replica.host, claim.places)
-    return _held(claim) | {
+    return room_view(claim) | {
         "state": claim.state,
         "project_id": claim.project_id,
         "claimed_at": iso_time(claim.starts_at),
@@ -85,7 +85,7 @@ def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
     }
 
 
-def _held(claim: Claim) -> Json:
+def room_view(claim: Claim) -> Json:
     return {
         "instance_uuid": claim.instance_uuid,
         "claim_id": claim.id,
