@@ -1,0 +1,1 @@
+"""What `tools/chaos` runs. docs/faults.md describes it."""

@@ -1,0 +1,147 @@
+"""Breaks a throwaway cloud under load, and checks what its conductors were told."""
+
+import argparse
+import contextlib
+import logging
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from scheduler import Client
+from tests.support.waiting import wait_until
+from tools.faults import checker, fleet, nodes
+from tools.faults.cloud import DATABASES, Cloud
+from tools.faults.faults import BLOWS, NUISANCES
+from tools.faults.nemesis import Nemesis
+from tools.faults.recorder import Recorder
+
+_SETTLING_S = 4 * fleet.OPTIONS["claim_timeout"]
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, which the recorder would take for a call's answer."""
+
+
+def main() -> int:
+    options = parse_options()
+    folder = options.keep or Path(tempfile.mkdtemp(prefix="scheduler-chaos-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    logging.disable()  # what this process's own client thinks of each outage
+    failure = None
+    try:
+        with Cloud(folder, options.hosts, options.seed) as cloud, time_limit(options.seconds):
+            run(cloud, options)
+    except (pytest.skip.Exception, pytest.fail.Exception) as missing:
+        shutil.rmtree(folder)
+        sys.exit(f"chaos: {missing}")
+    except (AssertionError, OutOfTime) as problem:
+        failure = f"The run was cut short: {problem}"
+    verdict = checker.check(folder)
+    print(f"\n{verdict}", *filter(None, [failure]), sep="\n")
+    has_passed = verdict.is_clean and not failure
+    if has_passed and not options.keep:
+        shutil.rmtree(folder)
+    else:
+        print(f"The history and the logs are in {folder}")
+    return 0 if has_passed else 1
+
+
+def parse_options() -> argparse.Namespace:
+    kinds = (*BLOWS, *NUISANCES)
+    parser = argparse.ArgumentParser(prog="tools/chaos", description=__doc__)
+    add = parser.add_argument
+    add("--database", choices=DATABASES, default="postgresql", help="default: postgresql")
+    add("--seed", type=int, default=0, help="of the faults and of the conductors' choices")
+    add("--calls", type=int, default=20_000, help="make at least this many; default: 20000")
+    add("--faults", type=int, default=50, help="deal at least this many; default: 50")
+    add("--seconds", type=int, default=1800, help="fail if it takes longer; default: 1800")
+    add("--longest", type=float, default=20, help="seconds that a fault may last; default: 20")
+    add("--hosts", type=int, default=8, help="each has an agent and four GPUs; default: 8")
+    add("--only", nargs="+", choices=kinds, metavar="FAULT", help=f"of {', '.join(kinds)}")
+    add("--without-guard", action="store_true", help="remove the commit guard, which must fail")
+    add("--keep", type=Path, metavar="DIR", help="a new folder for the history and the logs")
+    options = parser.parse_args()
+    possible = [k for k in kinds if options.database != "sqlite" or not k.endswith("database")]
+    if impossible := set(options.only or ()) - set(possible):
+        parser.error(f"--only: SQLite has no server for {', '.join(sorted(impossible))}")
+    if options.hosts < 2 or options.seconds < 1 or options.longest < 0:
+        parser.error("it takes 2 --hosts or more, and times that are not negative")
+    if options.keep and options.keep.exists():
+        parser.error(f"--keep: {options.keep} exists already")
+    options.only = options.only or possible
+    options.keep = options.keep and options.keep.resolve()
+    return options
+
+
+@contextlib.contextmanager
+def time_limit(seconds: int) -> Iterator[None]:
+    def give_up(number: int, _: object) -> None:
+        raise OutOfTime(f"it took over {seconds} s" if number == signal.SIGALRM else "by a signal")
+
+    for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, give_up)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def run(cloud: Cloud, options: argparse.Namespace) -> None:
+    for worker in cloud.workers:
+        worker.knobs.is_unguarded = options.without_guard
+    cloud.start(options.database)
+    client = cloud.enter_context(Client(config_file=cloud.config, timeout=fleet.CALL_TIMEOUT_S))
+    operator = Recorder(cloud.folder, "operator", client)
+    operator.note(
+        "setting",
+        capacities=fleet.capacities(cloud.hosts),
+        racks=fleet.racks(cloud.hosts),
+        call_timeout=fleet.CALL_TIMEOUT_S,
+        claim_timeout=fleet.OPTIONS["claim_timeout"],
+        host_timeout=fleet.OPTIONS["host_timeout"],
+    )
+    nemesis = Nemesis(cloud, client, operator, options.seed, options.only)
+    nemesis.wait_until_whole()
+    for conductor in cloud.conductors:
+        conductor.start()
+    wait_until(lambda: len(list(cloud.folder.glob("c*.history"))) == len(cloud.conductors), 60)
+    while nemesis.dealt < options.faults:
+        nemesis.play_a_round(options.longest)
+    stop = cloud.folder / "stop"
+    while calls_made(cloud.folder) < options.calls and not stop.exists():
+        time.sleep(1)
+    stop.touch()
+    for conductor in cloud.conductors:
+        assert conductor.process.wait() == 0, f"{conductor.name} has failed"
+    audit(cloud, client, operator)
+
+
+def calls_made(folder: Path) -> int:
+    return sum(file.read_bytes().count(b'{"kind": "ended"') for file in folder.glob("c*.history"))
+
+
+def audit(cloud: Cloud, client: Client, operator: Recorder) -> None:
+    """Let what was dropped expire or show as an orphan. Then ask the workers, and the ledger."""
+    deadline = time.monotonic() + _SETTLING_S
+    while time.monotonic() < deadline and not all(
+        claim["orphan"] or nodes.file_of(cloud.folder, claim).exists()
+        for claim in client.list_claims()
+    ):
+        time.sleep(0.5)
+    operator.note("settled")
+    for _ in cloud.workers:  # the broker gives them turns
+        operator.call("list_claims")
+    operator.call("list_events", after=0, limit=10**6)
+    with cloud.open_ledger() as newcomer:
+        Recorder(cloud.folder, "ledger", newcomer).call("list_claims")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

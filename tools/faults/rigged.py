@@ -1,0 +1,78 @@
+"""The `scheduler` command, with faults that cannot be dealt from outside its process.
+
+Arguments: the file of its knobs, and then the command's own.
+"""
+
+import collections
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from tools.faults.knobs import Knobs
+
+
+def rig_the_clock(knobs: Knobs) -> None:
+    true_time = time.time
+    time.time = lambda: true_time() + knobs.skew
+
+
+def rig_commits(knobs: Knobs) -> None:
+    import sqlalchemy as sa
+
+    @sa.event.listens_for(sa.Engine, "commit")
+    def before(connection: sa.Connection) -> None:
+        if knobs.freezes_before_commit:
+            knobs.freezes_before_commit = False
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if knobs.dies_after_commit:
+            knobs.dies_after_commit = False
+            connection.connection.commit()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def rig_broadcasts(knobs: Knobs, seed: str) -> None:
+    """At the receiving end, so that each worker hears another story."""
+    from scheduler.service.service import Service
+
+    hear, draw = Service.hear, random.Random(seed)
+    past: collections.deque[object] = collections.deque(maxlen=200)
+
+    def mishear(service: Service, reports: list[object], until: float | None) -> Any:
+        past.extend(reports)
+        if knobs.mangles_broadcasts:
+            # One that is left out now and drawn from the past later has been overtaken.
+            kept = [report for report in reports if draw.random() < 0.6]
+            reports = kept + draw.choices(past, k=len(reports))
+            draw.shuffle(reports)
+        return hear(service, reports, until)
+
+    Service.hear = mishear
+
+
+def remove_the_guard() -> None:
+    """Commit what was chosen from memory, whatever others have committed since."""
+    from scheduler.service import deciding, leasing
+
+    for owner in (deciding, leasing.Leasing):
+        assert callable(owner._is_stale)
+        owner._is_stale = lambda *_: False
+
+
+def main(knobs_file: str, *arguments: str) -> int:
+    knobs = Knobs.at(Path(knobs_file))
+    rig_the_clock(knobs)  # first, for modules that keep a reference to it
+    rig_commits(knobs)
+    rig_broadcasts(knobs, Path(knobs_file).name)
+    if knobs.is_unguarded:
+        remove_the_guard()
+    from scheduler.cli import app
+
+    return app.main(list(arguments))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
