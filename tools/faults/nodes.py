@@ -29,5 +29,5 @@ class Nodes:
         self._recorder.note("started", claim_id=selection["claim_id"])
 
     def stop(self, selection: Selection) -> None:
-        file_of(self._run, selection).unlink()
+        file_of(self._run, selection).unlink(missing_ok=True)  # if it was started twice
         self._recorder.note("stopped", claim_id=selection["claim_id"])
