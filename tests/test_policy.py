@@ -1,8 +1,11 @@
 """Fleet files, and the routes that they make."""
 
+import itertools
+
 import pytest
 
 from scheduler import Simulation, errors
+from tests.support import plugins
 from tests.support.shapes import ask, governed, host, passing, select
 
 
@@ -111,3 +114,18 @@ def test_a_forced_request_is_refused_for_what_stands_in_the_way_of_those_hosts()
         "aggregate 'gpu' does not accept a flavor without gpus",
         "no host of force_hosts is known yet",
     ]
+
+
+def test_a_request_that_the_policy_keeps_outrunning_gives_up(connect, sqlite_ledger, monkeypatch):
+    ours, theirs = connect(sqlite_ledger), connect(sqlite_ledger)
+    stack = {"filters": [f"{plugins.MODULE}.Interrupted"]}
+    ours.apply({"hosts": [host("h")], "stacks": {"default": stack}})
+    sizes = itertools.count(1)
+
+    def edit(*_):
+        return bool(theirs.apply({"flavors": {"f": {"vcpus": next(sizes)}}}))
+
+    monkeypatch.setattr(plugins.Interrupted, "host_passes", edit)
+    with pytest.raises(errors.Unavailable, match="the policy changed 20 times"):
+        select(ours)
+    assert ours.list_claims() == []

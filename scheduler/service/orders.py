@@ -10,7 +10,7 @@ from scheduler.engine.groups import unknown_level
 from scheduler.engine.ranking import Search
 from scheduler.engine.routing import Purpose, Route, route
 from scheduler.engine.table import HostTable
-from scheduler.errors import Conflict, Forbidden, SchedulerError
+from scheduler.errors import Conflict, Forbidden, SchedulerError, Unavailable
 from scheduler.leases import inside
 from scheduler.leases.book import Book
 from scheduler.model.request import Instance, Request
@@ -19,6 +19,8 @@ from scheduler.service.registry import Call
 from scheduler.service.stacks import Stacks
 
 T = TypeVar("T")
+
+_MOST_WALKS = 20
 
 
 class _PolicyChanged(Exception):
@@ -101,13 +103,12 @@ def check_ids(table: HostTable, instances: Sequence[Instance]) -> None:
 def walk(
     call: Call, request: Request, visit: Callable[[Order], T], purpose: Purpose = "instances"
 ) -> T:
-    while True:
+    for _ in range(_MOST_WALKS):
         with call.core.lock:
             order = Order.of(call.core.replica.table, request, call.topic, purpose)
-        try:
+        with contextlib.suppress(_PolicyChanged):
             return visit(order)
-        except _PolicyChanged:
-            continue
+    raise Unavailable(f"the policy changed {_MOST_WALKS} times while the request was being placed")
 
 
 def step(
