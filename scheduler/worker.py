@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -23,6 +24,8 @@ from scheduler.service.service import Service
 LOG = log.getLogger(__name__)
 
 _TEND_EVERY_S = 0.25
+# Longer than a frozen worker can keep the ledger's lock from this one.
+_STALLED_AFTER_S = 20
 _FORWARD_TIMEOUT_S = 30
 # What is left unsent stays in the ledger, for the next worker.
 _LAST_EVENTS_S = 2
@@ -47,7 +50,7 @@ class Worker:
             aggregates=aggregates,
             bus=self._forward,
         )
-        self._servers = Servers(broker, service.methods, service.call)
+        self._servers = Servers(broker, service.methods, self._answer, self._check_health)
         self._listener = Listener(
             broker,
             service,
@@ -56,6 +59,8 @@ class Worker:
         )
         self._notifier = Notifier(broker, conf.scheduler.event_topics)
         self._complaints: set[str] = set()
+        self._progressed_at = time.monotonic()
+        self._outage: str | None = None
         self._name = f"{socket.gethostname()}:{os.getpid()}"
 
     def run(self, stop: threading.Event) -> None:
@@ -106,13 +111,25 @@ class Worker:
             if read(conf) != read(self._conf):
                 LOG.warning("%s has changed, which takes a restart", name)
 
+    def _answer(self, *call: Any) -> Any:
+        answer = self._service.call(*call)
+        self._progressed_at = time.monotonic()
+        return answer
+
+    def _check_health(self) -> None:
+        if time.monotonic() - self._progressed_at > _STALLED_AFTER_S:
+            stuck = f"the worker {self._name} has been stuck for over {_STALLED_AFTER_S} s"
+            raise Unavailable(self._outage or f"{stuck}, in a call or on the ledger")
+
     def _tend(self) -> None:
         try:
             aggregates = self._service.tend()
+            self._progressed_at, self._outage = time.monotonic(), None
             complaints = self._service.complaints()
             self._serve(aggregates)
         except Unavailable as problem:
-            complaints = {str(problem): log.ERROR}
+            self._outage = str(problem)
+            complaints = {self._outage: log.ERROR}
         for complaint in complaints.keys() - self._complaints:
             LOG.log(complaints[complaint], "%s", complaint)
         self._complaints = set(complaints)

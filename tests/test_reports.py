@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from scheduler import Simulation, config
+from scheduler.engine import accounting
 from scheduler.ledger.ledger import Ledger
 from scheduler.service.service import Service
 from tests.support.shapes import ask, free, host, start
@@ -216,3 +217,15 @@ def test_a_capability_that_only_python_finds_equal_has_changed():
     simulation = Simulation()
     free_after(simulation, *(report(0, capabilities={"ssd": value}) for value in (1, True)))
     assert simulation.get_host("h")["capabilities"]["ssd"] is True
+
+
+def test_a_report_that_trips_over_a_defect_takes_no_other_with_it(world, monkeypatch, caplog):
+    def with_a_defect(record, report, *rest):
+        assert report.name != "poison"
+        return accounting.with_broadcast(record, report, *rest)
+
+    monkeypatch.setattr("scheduler.service.reports.with_broadcast", with_a_defect)
+    worker = world.start_worker()
+    world.broadcast(host("a"), host("poison"), host("b"))
+    assert [entry["name"] for entry in worker.call({}, None, "list_hosts", {})] == ["a", "b"]
+    assert "Dropping a report of poison" in caplog.text

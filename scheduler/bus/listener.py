@@ -1,7 +1,6 @@
 """Reads the nodes' broadcasts with kombu: in order, in batches, and from a bounded queue."""
 
 import contextlib
-import json
 import threading
 import time
 import uuid
@@ -10,11 +9,12 @@ from typing import Any, Protocol
 
 import amqp
 import tenacity
-from kombu import compression
 from oslo_log import log
 
 from scheduler.bus import topics
+from scheduler.bus.broadcast import Broadcast
 from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.pacing import Pacer
 from scheduler.errors import Unavailable
 
 LOG = log.getLogger(__name__)
@@ -27,6 +27,8 @@ _HEARTBEAT_S = 20
 
 
 class Audience(Protocol):
+    def now(self) -> float: ...
+
     def hear(self, broadcasts: Sequence[object], listened_until: float | None) -> None: ...
 
     def stop_listening(self) -> None: ...
@@ -45,6 +47,9 @@ class Listener:
         self._audience = audience
         self._queue_length = queue_length
         self._on_connect = on_connect
+        self._pacer = Pacer()
+        #: Those that the audience has yet to take.
+        self._reports: list[object] = []
         self.connected = threading.Event()
 
     def run(self, stop: threading.Event) -> None:
@@ -75,20 +80,24 @@ class Listener:
             queue = self._subscribe(channel, messages.append)
             LOG.info("Reading broadcasts from %s", self._broker.name)
             self.connected.set()
-            next_ask = 0.0
+            next_ask, last_tag = 0.0, None
             while not stop.is_set():
                 _gather(connection, messages)
                 listened_until = None
                 if time.monotonic() >= next_ask:
                     next_ask = time.monotonic() + _IDLE_S
-                    listened_until = _emptied_at(channel, queue)
-                if self._deliver(messages, listened_until, stop) and messages:
-                    channel.basic_ack(messages[-1].delivery_tag, multiple=True)
-                    messages.clear()
+                    listened_until = _emptied_at(channel, queue, self._audience.now())
+                last_tag = messages[-1].delivery_tag if messages else last_tag
+                self._take(messages)
+                # Until it is acknowledged no more comes, so the backlog stays on the broker.
+                if self._deliver(listened_until, stop) and last_tag:
+                    channel.basic_ack(last_tag, multiple=True)
+                    last_tag = None
                 connection.heartbeat_check()
             connection.release()
         finally:
             connection.collect()
+            self._reports = []  # or each new connection would add to them while the ledger is out
             self._audience.stop_listening()
 
     def _subscribe(self, channel: Any, on_message: Callable[[Any], None]) -> str:
@@ -107,23 +116,24 @@ class Listener:
         channel.basic_consume(queue, callback=on_message)
         return queue
 
-    def _deliver(self, messages: list[Any], until: float | None, stop: threading.Event) -> bool:
+    def _take(self, messages: list[Any]) -> None:
+        for one in self._pacer.admit(map(Broadcast.of, messages), time.monotonic()):
+            if one.defect:
+                LOG.error("Dropping a broadcast that is not a report: %s", one.defect)
+            else:
+                self._reports.append(one.report)
+        messages.clear()
+
+    def _deliver(self, until: float | None, stop: threading.Event) -> bool:
         """Whether the batch is done with. While the ledger is out, it is kept for another try."""
-        reports = []
-        for message in messages:
-            try:
-                reports.append(_unwrap(message))
-            except Exception as problem:
-                LOG.error(
-                    "Dropping a broadcast that is not update_capabilities(report): %r", problem
-                )
         try:
-            self._audience.hear(reports, until)
+            self._audience.hear(self._reports, until)
         except Unavailable as problem:
-            LOG.warning("Holding %d reports back: %s", len(reports), problem)
+            LOG.warning("Holding %d reports back: %s", len(self._reports), problem)
             self._audience.stop_listening()
             stop.wait(1)
             return False
+        self._reports = []
         return True
 
 
@@ -136,19 +146,6 @@ def _gather(connection: Any, messages: list[Any]) -> None:
             patience = max(deadline - time.monotonic(), 0.001)
 
 
-def _emptied_at(channel: Any, queue: str) -> float | None:
-    """Now, if no report is waiting. The broker is asked, as a dead connection is quiet too."""
-    asked_at = time.time()
-    return None if channel.queue_declare(queue, passive=True).message_count else asked_at
-
-
-def _unwrap(message: Any) -> object:
-    body = message.body
-    if method := (message.headers or {}).get("compression"):
-        body = compression.decompress(body, method)
-    cast = json.loads(body)
-    if "oslo.message" in cast:
-        cast = json.loads(cast["oslo.message"])
-    if cast["method"] != "update_capabilities":
-        raise ValueError(f"its method is {str(cast['method'])[:80]!r}")
-    return cast["args"]["report"]
+def _emptied_at(channel: Any, queue: str, now: float) -> float | None:
+    """`now`, if no report is waiting. The broker is asked, as a dead connection is quiet too."""
+    return None if channel.queue_declare(queue, passive=True).message_count else now

@@ -20,6 +20,7 @@ Handler = Callable[[Mapping[str, Any], str | None, str, Mapping[str, Any]], Any]
 
 # Decisions take turns anyway. More threads only help to send replies and to wait on other workers.
 _THREADS = 16
+_CHECK_EVERY_S = 0.5
 
 
 class _Endpoint:
@@ -28,6 +29,22 @@ class _Endpoint:
     def __init__(self, aggregate: str | None, methods: Collection[str], handle: Handler) -> None:
         for method in methods:
             setattr(self, method, _method(aggregate, method, handle))
+
+
+def _with_a_thread_to_spare(handle: Handler, check_health: Callable[[], None]) -> Handler:
+    """oslo.messaging queues calls without limit. While the rest are stuck, one turns those away."""
+    turns = threading.Semaphore(_THREADS)
+
+    def take_a_turn(*call: Any) -> Any:
+        check_health()
+        while not turns.acquire(timeout=_CHECK_EVERY_S):
+            check_health()
+        try:
+            return handle(*call)
+        finally:
+            turns.release()
+
+    return take_a_turn
 
 
 def _method(aggregate: str | None, name: str, handle: Handler) -> Callable[..., Any]:
@@ -54,8 +71,20 @@ def _method(aggregate: str | None, name: str, handle: Handler) -> Callable[..., 
 
 
 class Servers:
-    def __init__(self, broker: Broker, methods: Collection[str], handle: Handler) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        methods: Collection[str],
+        handle: Handler,
+        check_health: Callable[[], None],
+    ) -> None:
+        """While `check_health` raises, that is every new call's answer."""
+        # A worker that freezes takes no more calls than this, and the rest go to the others.
+        broker.transport.conf.set_default(
+            "rabbit_qos_prefetch_count", _THREADS, "oslo_messaging_rabbit"
+        )
         self._broker = broker
+        self._check_health = check_health
         self._methods = methods
         self._handle = handle
         self._running: dict[str | None, Any] = {}
@@ -87,9 +116,10 @@ class Servers:
         target = oslo_messaging.Target(
             exchange=topics.EXCHANGE, topic=topics.topic_of(aggregate), server=socket.gethostname()
         )
-        endpoint = _Endpoint(aggregate, self._methods, self._handle)
+        handle = _with_a_thread_to_spare(self._handle, self._check_health)
+        endpoint = _Endpoint(aggregate, self._methods, handle)
         server = oslo_messaging.get_rpc_server(self._broker.transport, target, [endpoint])
-        server.start(override_pool_size=_THREADS)
+        server.start(override_pool_size=_THREADS + 1)
         return server
 
 

@@ -1,11 +1,12 @@
 """Takes in hosts' reports. One that is next in sequence and changes nothing costs no write."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from oslo_log import log
 
 from scheduler.engine.accounting import with_absences, with_broadcast
+from scheduler.errors import Unavailable
 from scheduler.model.contact import Contact
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report, parse_broadcast
@@ -42,6 +43,19 @@ class Intake:
                 news.setdefault(report.name, []).append(report)
         if news:
             self._write(news, now, direct)
+
+    def receive_each(self, broadcasts: Sequence[Report]) -> None:
+        """As `receive`, but one that trips over a defect here takes no other down with it."""
+        try:
+            self.receive(broadcasts, direct=False)
+        except Unavailable:
+            raise
+        except Exception:
+            if len(broadcasts) == 1:
+                LOG.exception("Dropping a report of %s", broadcasts[0].name)
+            else:
+                for report in broadcasts:
+                    self.receive_each([report])
 
     def _pass_as_routine(self, report: Report, now: float) -> bool:
         """Note a report that only shows its host to be alive, and say whether it was one."""

@@ -58,6 +58,9 @@ class Service:
         call = Call(self._core, caller, access, aggregate, context, self._bus)
         return CALLS[method].run(call, arguments)
 
+    def now(self) -> float:
+        return self._core.replica.clock()
+
     def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
         """Take in broadcast reports. If no others were waiting, say as of when."""
         core, reports, problems = self._core, [], []
@@ -71,7 +74,7 @@ class Service:
         with core.lock:
             if reports:
                 core.replica.catch_up()
-                core.intake.receive(reports, direct=False)
+                core.intake.receive_each(reports)
             if listened_until is not None:
                 core.contacts.listened(listened_until)
 
