@@ -47,7 +47,7 @@ class UpgradeLedger(Command):
         from scheduler.ledger.upgrade import upgrade
 
         url = config.ledger_url(config.load(parsed_args.config_file))
-        with contextlib.closing(Database(url)) as database:
+        with contextlib.closing(Database(url, patient=True)) as database:
             before, after = upgrade(database)
         state = "is already at" if before == after else "is now at"
         print(f"The ledger at {database.name} {state} format {after}.", file=self.app.stdout)

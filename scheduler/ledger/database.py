@@ -13,13 +13,15 @@ from scheduler.errors import InvalidConfig, Unavailable
 _LOCK_WAIT_S = 10
 # The server ends the transaction of a worker that freezes while it holds the lock.
 _IDLE_IN_TRANSACTION_S = 15
-_NETWORK_WAIT_S = 30
+_ANSWER_WAIT_S = 20
+_LOCK_NOT_AVAILABLE = "55P03"
 
 _DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, patient: bool = False) -> None:
+        """A `patient` one waits for a statement however long it takes, as a migration may."""
         try:
             parsed = sa.make_url(url)
         except (sa.exc.ArgumentError, ValueError):
@@ -32,7 +34,7 @@ class Database:
         self.name = parsed.set(query={}).render_as_string(hide_password=True)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
         try:
-            self._engine = _create_engine(parsed)
+            self._engine = _create_engine(parsed, None if patient else _ANSWER_WAIT_S)
         except ImportError as problem:
             extra = "postgresql" if parsed.get_backend_name() == "postgresql" else "mariadb"
             raise InvalidConfig(
@@ -50,6 +52,8 @@ class Database:
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
                 yield connection
         except sa.exc.DBAPIError as problem:
+            if getattr(problem.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
+                self._free_the_lock()
             raise Unavailable(
                 f"the ledger at {self.name} cannot be used: {_first_line(problem.orig)}"
             ) from problem
@@ -57,8 +61,14 @@ class Database:
     def close(self) -> None:
         self._engine.dispose()
 
+    def _free_the_lock(self) -> None:
+        from scheduler.ledger.postgresql import end_stalled_writers
 
-def _create_engine(url: sa.URL) -> sa.Engine:
+        with contextlib.suppress(sa.exc.DBAPIError), self._engine.connect() as connection:
+            end_stalled_writers(connection, _LOCK_WAIT_S / 2)
+
+
+def _create_engine(url: sa.URL, answer_wait_s: int | None) -> sa.Engine:
     backend = url.get_backend_name()
     if backend == "sqlite":
         # One connection, which an in-memory database needs. The service's lock guards it.
@@ -72,16 +82,20 @@ def _create_engine(url: sa.URL) -> sa.Engine:
         )
 
     if backend == "postgresql":
-        patience = {"tcp_user_timeout": _NETWORK_WAIT_S * 1000}
+        patience: dict[str, int | None] = {"tcp_user_timeout": _ANSWER_WAIT_S * 1000}
         session = [
             f"SET lock_timeout = '{_LOCK_WAIT_S}s'",
             f"SET idle_in_transaction_session_timeout = '{_IDLE_IN_TRANSACTION_S}s'",
         ]
     else:
-        patience = {"read_timeout": _NETWORK_WAIT_S}
+        patience = {"read_timeout": answer_wait_s, "write_timeout": answer_wait_s}
         session = [
+            f"SET SESSION lock_wait_timeout = {_LOCK_WAIT_S}",
             f"SET SESSION innodb_lock_wait_timeout = {_LOCK_WAIT_S}",
             f"SET SESSION idle_transaction_timeout = {_IDLE_IN_TRANSACTION_S}",
+            # The same, for one that freezes halfway through a statement or its result.
+            f"SET SESSION net_read_timeout = {_IDLE_IN_TRANSACTION_S}",
+            f"SET SESSION net_write_timeout = {_IDLE_IN_TRANSACTION_S}",
         ]
     defaults = {"connect_timeout": 5, **patience}
     engine = sa.create_engine(
@@ -90,6 +104,15 @@ def _create_engine(url: sa.URL) -> sa.Engine:
         # After waiting for the lock, a writer must see what its last holder wrote.
         isolation_level="READ COMMITTED",
     )
+
+    if url.get_driver_name() == "psycopg":
+        from scheduler.ledger.postgresql import ImpatientConnection
+
+        @sa.event.listens_for(engine, "do_connect")
+        def connect(_: object, __: object, arguments: Any, options: Any) -> Any:
+            connection = ImpatientConnection.connect(*arguments, **options)
+            connection.patience_s = answer_wait_s
+            return connection
 
     @sa.event.listens_for(engine, "connect")
     def prepare(connection: Any, _: object) -> None:

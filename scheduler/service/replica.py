@@ -99,9 +99,10 @@ class Replica:
         return [self.claims[key] for key in due]
 
     # Every call begins here, so this is where a connection that went stale is replaced.
+    # A slow failure is a server that does not answer, and would only be waited for twice.
     @tenacity.retry(
         retry=tenacity.retry_if_exception(_lost_its_connection),
-        stop=tenacity.stop_after_attempt(2),
+        stop=tenacity.stop_after_attempt(2) | tenacity.stop_after_delay(5),
         reraise=True,
     )
     def catch_up(self) -> None:
