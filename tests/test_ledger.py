@@ -148,7 +148,7 @@ def test_a_worker_that_is_further_behind_than_the_log_reads_everything(
     busy.release("gone")
     for _ in range(100):
         select(busy, gpus=1)
-    assert execute(ledger, "SELECT count(*) FROM changes")[0][0] < 20
+    assert execute(ledger, "SELECT count(DISTINCT revision) FROM changes")[0][0] < 20
     assert free(asleep, "h") == 100
 
 

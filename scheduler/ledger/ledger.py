@@ -8,11 +8,10 @@ import sqlalchemy as sa
 from scheduler.errors import InvalidConfig, Unavailable
 from scheduler.ledger.database import Database
 from scheduler.ledger.schema import FORMAT, head
-from scheduler.ledger.session import Session
+from scheduler.ledger.session import READ_HEAD, Bookmark, Session
 from scheduler.ledger.upgrade import stored_format, upgrade
 
-_READ_HEAD = sa.select(head)
-_LOCK_HEAD = _READ_HEAD.with_for_update()
+_LOCK_HEAD = READ_HEAD.with_for_update()
 
 
 class Ledger:
@@ -29,7 +28,7 @@ class Ledger:
     def session(self, locked: bool = False) -> Iterator[Session]:
         """A session. Only a locked one may write, and there is one of those at a time."""
         with self._database.connect(writing=locked) as connection:
-            row = connection.execute(_LOCK_HEAD if locked else _READ_HEAD).one_or_none()
+            row = connection.execute(_LOCK_HEAD if locked else READ_HEAD).one_or_none()
             if row is None or row.ledger_id != self.id:
                 raise Unavailable(f"the ledger at {self.name} was replaced: restart to use it")
             if row.oldest_usable_format > FORMAT:
@@ -37,7 +36,7 @@ class Ledger:
                     f"the ledger at {self.name} needs a newer release: "
                     f"its format is {row.oldest_usable_format} or later, and this one's is {FORMAT}"
                 )
-            yield Session(connection, row.revision)
+            yield Session(connection, Bookmark(row.revision, row.mark))
 
     def close(self) -> None:
         self._database.close()

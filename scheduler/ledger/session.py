@@ -3,8 +3,9 @@
 import dataclasses
 import itertools
 import json
+import secrets
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -39,10 +40,23 @@ _LOGGED: dict[str, Codec[Any]] = {
 _CONTACT = Codec(Contact)
 _CLAIM_FIELDS = [field.name for field in dataclasses.fields(Claim)]
 
+_LOG = schema.changes.c
+#: Each revision also logs a random mark, which tells it from one that a restore has undone.
+_MARK = "mark"
+_IS_MARK = (_LOG.position == 0) & (_LOG.kind == _MARK)
+_MARK_OF = sa.select(_LOG.body).where(_LOG.revision == sa.bindparam("seen"), _IS_MARK)
 _TAIL = (
-    sa.select(schema.changes.c.revision, schema.changes.c.kind, schema.changes.c.body)
-    .where(schema.changes.c.revision > sa.bindparam("seen"))
-    .order_by(schema.changes.c.revision, schema.changes.c.position)
+    sa.select(_LOG.revision, _LOG.kind, _LOG.body)
+    .where(_LOG.revision >= sa.bindparam("seen"), (_LOG.revision > sa.bindparam("seen")) | _IS_MARK)
+    .order_by(_LOG.revision, _LOG.position)
+)
+#: The head row, and the mark of its revision.
+READ_HEAD = sa.select(
+    schema.head,
+    sa.select(_LOG.body)
+    .where(_LOG.revision == schema.head.c.revision, _IS_MARK)
+    .scalar_subquery()
+    .label("mark"),
 )
 _ABANDONED = sa.select(schema.abandoned.c.id).where(
     schema.abandoned.c.id.in_(sa.bindparam("ids", expanding=True))
@@ -52,29 +66,42 @@ _ADD_CHANGE = schema.changes.insert()
 _SET_HEAD = schema.head.update()
 
 
+class Bookmark(NamedTuple):
+    """A place in the ledger's history. After a restore, revisions' numbers are used again."""
+
+    revision: int
+    #: None for revision 0, and for those of a format before 4.
+    mark: str | None
+
+
 class Session:
-    def __init__(self, connection: sa.Connection, revision: int) -> None:
+    def __init__(self, connection: sa.Connection, head: Bookmark) -> None:
         self._connection = connection
-        #: The ledger's revision when the session began.
-        self.revision = revision
+        #: The newest that this session has read or written.
+        self.head = head
         self.policies = Policies(connection)
         self.workers = Workers(connection)
         self.leases = Leases(connection)
         self.events = Events(connection)
 
+    @property
+    def revision(self) -> int:
+        return self.head.revision
+
     def decisions(self, settings: Settings, now: float) -> Decisions:
         return Decisions(self._connection, settings, now)
 
-    def since(self, seen: int | None) -> list[Changes]:
-        """What happened after revision `seen`, from a snapshot if the log does not go that far."""
-        if seen == self.revision:
+    def since(self, seen: Bookmark | None) -> list[Changes]:
+        """What leads from `seen` to `head`. It begins with a snapshot if the log lacks `seen`."""
+        if seen == self.head:
             return []
-        if seen is not None:
-            tail = self._tail(seen)
-            if tail and tail[0].revision == seen + 1:
-                return tail
+        if seen and (tail := self._tail(seen)):
+            return tail
+        # A writer that waited for the lock may have read the head without its mark.
+        mark = self._connection.scalar(_MARK_OF, {"seen": self.revision})
+        self.head = Bookmark(self.revision, mark)
         # Other writers may go on while the tables are read. Replaying them afterwards is harmless.
-        return [self._snapshot(), *self._tail(self.revision)]
+        return [self._snapshot(), *self._tail(self.head)]
 
     def contacts(self, hosts: Collection[str]) -> Iterator[Contact]:
         table = schema.contacts
@@ -127,9 +154,10 @@ class Session:
         self._log(changes.revision, log)
 
     def _log(self, revision: int, entries: list[tuple[str, str]]) -> None:
+        self.head = Bookmark(revision, mark := secrets.token_hex(8))
         rows = [
             {"revision": revision, "position": position, "kind": kind, "body": body}
-            for position, (kind, body) in enumerate(entries)
+            for position, (kind, body) in enumerate([(_MARK, mark), *entries])
         ]
         self._connection.execute(_ADD_CHANGE, rows)
         self._connection.execute(_SET_HEAD, {"revision": revision})
@@ -147,15 +175,25 @@ class Session:
         for batch in _batches(values):
             self._connection.execute(key.table.delete().where(key.in_(batch)))
 
-    def _tail(self, seen: int) -> list[Changes]:
+    def _tail(self, seen: Bookmark) -> list[Changes]:
+        """The revisions after `seen`, or none unless the log goes on from that very one."""
         revisions: dict[int, Changes] = {}
-        for revision, kind, body in self._connection.execute(_TAIL, {"seen": seen}).all():
+        marks: dict[int, str] = {}
+        rows = self._connection.execute(_TAIL, {"seen": seen.revision}).all()
+        for revision, kind, body in rows:
             changes = revisions.setdefault(revision, Changes(revision))
-            if kind == "policy":
+            if kind == _MARK:
+                marks[revision] = body
+            elif kind == "policy":
                 changes.policy = POLICY.decode(body)
             elif kind in _LOGGED:  # a later release may log more kinds
                 getattr(changes, kind).append(_LOGGED[kind].decode(body))
-        return list(revisions.values())
+        is_whole = {seen.revision + 1, self.revision} <= revisions.keys() | {seen.revision}
+        if marks.get(seen.revision) != seen.mark or not is_whole:
+            return []
+        newest = max(revisions)
+        self.head = Bookmark(newest, marks.get(newest))
+        return [changes for changes in revisions.values() if changes.revision > seen.revision]
 
     def _snapshot(self) -> Changes:
         connection = self._connection

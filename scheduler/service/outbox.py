@@ -13,18 +13,19 @@ _TURN_S = 5
 class Outbox:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        #: The revision of the last change to a lease when nothing was left to send.
-        self._empty_at: int | None = None
+        #: The last change to a lease when nothing was left to send.
+        self._empty_at: tuple[int, int] | None = None
 
     def take(self) -> list[dict[str, Any]]:
         replica = self._replica
-        if self._empty_at == replica.leases_changed_at:
+        last_change = replica.readings, replica.leases_changed_at
+        if self._empty_at == last_change:
             return []
         with replica.ledger.session() as session:
             sent, busy_until = session.events.outbox()
             if session.events.newest() <= sent:
-                self._empty_at = replica.leases_changed_at
-        if self._empty_at == replica.leases_changed_at or self._is_busy(busy_until):
+                self._empty_at = last_change
+        if self._empty_at == last_change or self._is_busy(busy_until):
             return []
         with replica.transaction() as transaction:
             events = transaction.session.events

@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import tenacity
+from oslo_log import log
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
+from scheduler.errors import Unavailable
 from scheduler.leases.book import Book
 from scheduler.ledger.decisions import Decisions
 from scheduler.ledger.ledger import Ledger
-from scheduler.ledger.session import Session
+from scheduler.ledger.session import Bookmark, Session
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
 from scheduler.model.lease import Lease
@@ -21,6 +23,8 @@ from scheduler.model.policy import Policy
 from scheduler.model.records import Changes, HostRecord
 from scheduler.model.settings import Settings
 from scheduler.model.workers import WorkerRecord
+
+LOG = log.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -43,7 +47,9 @@ class Replica:
         self.settings = settings
         self.clock = clock
         #: None while the copy is to be read afresh.
-        self._revision: int | None = None
+        self._seen: Bookmark | None = None
+        #: How often it has been. From one time to the next, revisions cannot be compared.
+        self.readings = 0
         self._forget()
 
     @property
@@ -52,14 +58,14 @@ class Replica:
 
     @property
     def revision(self) -> int:
-        return self._revision or 0
+        return self._seen.revision if self._seen else 0
 
     def reconfigure(self, settings: Settings) -> None:
         self.settings = settings
         shaped_by = settings.countable_capabilities, tuple(settings.topology_levels)
         has_new_notice = settings.lease_notice != self.book.notice
         if has_new_notice or shaped_by != (self.table.countable, self.table.hierarchy):
-            self._revision = None
+            self._seen = None
 
     def host(self, name: str) -> Host:
         """A host that the ledger itself names, as a claim does."""
@@ -107,8 +113,8 @@ class Replica:
     )
     def catch_up(self) -> None:
         with self.ledger.session() as session:
-            missed = session.since(self._revision)
-        self._apply(missed)
+            missed = self._missed(session)
+        self._apply(missed, session.head)
 
     def workers(self) -> list[WorkerRecord]:
         with self.ledger.session() as session:
@@ -125,14 +131,29 @@ class Replica:
         finds it in the log.
         """
         with self.ledger.session(locked=True) as session:
-            touched = self._apply(session.since(self._revision))
+            seen, missed = self._seen, self._missed(session)
+            touched = self._apply(missed, session.head)
+            if seen and missed and missed[0].is_snapshot:
+                # What the caller has worked out may rest on hosts or claims that never were.
+                raise Unavailable(
+                    f"the ledger at {self.ledger.name} had to be read afresh during the call"
+                )
             transaction = Transaction(session, touched, Changes(session.revision + 1))
             yield transaction
             if transaction.changes.ended:
                 self.decisions(session).note_ends(self._leaving(transaction.changes))
             session.commit(transaction.changes, transaction.contacts.values(), self.clock())
         if transaction.changes:
-            self._apply([transaction.changes])
+            self._apply([transaction.changes], session.head)
+
+    def _missed(self, session: Session) -> list[Changes]:
+        missed = session.since(self._seen)
+        if self._seen and missed and missed[0].is_snapshot:
+            LOG.warning(
+                "Reading the ledger afresh: it was restored, or its log is far past revision %d",
+                self.revision,
+            )
+        return missed
 
     def _leaving(self, changes: Changes) -> set[str]:
         """The instances that these changes leave with no claim."""
@@ -151,15 +172,15 @@ class Replica:
         self.claims: dict[str, Claim] = {}
         self._claim_ids: dict[str, tuple[str, ...]] = {}
         self._expiries: list[tuple[float, str]] = []
-        self._revision = None
+        self.readings += 1
 
-    def _apply(self, revisions: list[Changes]) -> set[str]:
+    def _apply(self, revisions: list[Changes], reached: Bookmark) -> set[str]:
         touched: set[str] = set()
+        # Should this be interrupted, half a revision is worse than none: start afresh.
+        self._seen = None
         for changes in revisions:
             if changes.is_snapshot:
                 self._forget()
-            # Should this be interrupted, half a revision is worse than none: start afresh.
-            self._revision = None
             if changes.policy:
                 self.book.set_policy(changes.policy)
             for record in changes.hosts:
@@ -173,7 +194,7 @@ class Replica:
             for name in changes.removed:
                 self._remove(name)
                 touched.add(name)
-            self._revision = changes.revision
+        self._seen = reached
         return touched
 
     def _apply_claims(self, changes: Changes) -> list[Claim]:
