@@ -6,16 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
-from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from scheduler import errors
 from scheduler.ledger import schema, session
 from scheduler.ledger.database import Database
+from scheduler.ledger.formats import stored_format
 from scheduler.ledger.ledger import Ledger
-from scheduler.ledger.upgrade import stored_format, upgrade
+from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins
+from tests.support.ledgers import execute
 from tests.support.shapes import (
     ROOT,
     ask,
@@ -29,14 +30,6 @@ from tests.support.shapes import (
     start,
 )
 from tests.support.trees import pool
-
-
-def execute(url, statement):
-    with contextlib.closing(Database(url)) as database, database.connect(writing=True) as sql:
-        result = sql.execute(sa.text(statement))
-        rows = result.all() if result.returns_rows else None
-        sql.commit()
-        return rows
 
 
 def everything(client):
@@ -218,23 +211,6 @@ def test_several_may_create_one_sqlite_file_at_once(sqlite_ledger, connect):
     assert len(connect(sqlite_ledger).list_hosts()) == 4
 
 
-def test_a_later_format_is_used_only_if_it_allows_this_one(sqlite_ledger, connect):
-    connect(sqlite_ledger).apply({"hosts": [host("h")]})
-    execute(sqlite_ledger, "UPDATE alembic_version SET version_num = '0099'")
-    assert select(connect(sqlite_ledger))["host"] == "h"
-    execute(sqlite_ledger, "UPDATE head SET oldest_usable_format = 99")
-    with pytest.raises(errors.Unavailable, match="needs a newer release"):
-        select(connect(sqlite_ledger))
-
-
-def test_a_file_that_is_no_database_is_left_alone(tmp_path, connect):
-    file = tmp_path / "notes.txt"
-    file.write_text("these are somebody's notes" * 10)
-    with pytest.raises(errors.Unavailable, match="not a database"):
-        connect(f"sqlite:///{file}")
-    assert file.read_text() == "these are somebody's notes" * 10
-
-
 def test_a_host_deleted_while_a_newcomer_reads_the_tables_takes_its_claims_along(ledger, connect):
     writer, newcomer = connect(ledger), connect(ledger)
     writer.apply({"hosts": [host("doomed"), host("h")]})
@@ -279,10 +255,8 @@ def upgraded(request, sqlite_ledger):
             else request.getfixturevalue(request.param).new_database()
         )
         with contextlib.closing(Database(url)) as database:
+            upgrade(database, to=number)
             with database.connect(writing=True) as connection:
-                settings = config.Config(attributes={"connection": connection})
-                settings.set_main_option("script_location", "scheduler.ledger:migrations")
-                command.upgrade(settings, f"{number:04}")
                 connection.execute(sa.text("DELETE FROM head"))
                 for line in (
                     (ROOT / f"tests/ledgers/format-{number}.jsonl").read_text().splitlines()

@@ -9,6 +9,7 @@ import pytest
 from scheduler import errors
 from scheduler.ledger import database
 from scheduler.ledger.database import Database
+from tests.support.ledgers import server_of
 from tests.support.shapes import free, host, select, start
 from tests.support.waiting import wait_until
 
@@ -33,7 +34,7 @@ def frozen(server):
 def test_a_call_on_a_frozen_server_ends_and_the_next_is_served(
     ledger, connect, request, monkeypatch
 ):
-    server = request.getfixturevalue(ledger.partition(":")[0])
+    server = server_of(ledger, request)
     connect(ledger).apply({"hosts": [host("h", gpus=2)]})
     monkeypatch.setattr(database, "_ANSWER_WAIT_S", 1)
     client = connect(f"{ledger}?connect_timeout=2")

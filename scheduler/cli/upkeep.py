@@ -44,10 +44,14 @@ class UpgradeLedger(Command):
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         from scheduler import config
         from scheduler.ledger.database import Database
+        from scheduler.ledger.schema import FORMAT
         from scheduler.ledger.upgrade import upgrade
 
         url = config.ledger_url(config.load(parsed_args.config_file))
         with contextlib.closing(Database(url, patient=True)) as database:
             before, after = upgrade(database)
         state = "is already at" if before == after else "is now at"
-        print(f"The ledger at {database.name} {state} format {after}.", file=self.app.stdout)
+        remark = f", which this release of format {FORMAT} can use" if after > FORMAT else ""
+        print(
+            f"The ledger at {database.name} {state} format {after}{remark}.", file=self.app.stdout
+        )

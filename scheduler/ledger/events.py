@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
+from scheduler.ledger.faults import damaged
 from scheduler.ledger.schema import events, outbox
 from scheduler.model.lease import Event
 
@@ -51,8 +52,9 @@ class Events:
 
     def outbox(self) -> tuple[int, float]:
         """The last that was sent, and until when a worker is sending more."""
-        sent, busy_until = self._connection.execute(sa.select(outbox)).one()
-        return sent, busy_until
+        if not (row := self._connection.execute(sa.select(outbox)).first()):
+            raise damaged("the table outbox has no row")
+        return row.sent, row.busy_until
 
     def set_outbox(self, sent: int, busy_until: float) -> None:
         self._connection.execute(outbox.update().values(sent=sent, busy_until=busy_until))

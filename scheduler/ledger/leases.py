@@ -35,7 +35,7 @@ class Leases:
 
     def get(self, key: str) -> Lease | None:
         body = self._connection.scalar(_ONE, {"key": key})
-        return LEASE.decode(body) if body else None
+        return None if body is None else LEASE.decode(body)
 
     def live(self) -> list[Lease]:
         return self._read(_BODIES.where(leases.c.finished_at.is_(None)))

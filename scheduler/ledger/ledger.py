@@ -5,11 +5,13 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
-from scheduler.errors import InvalidConfig, Unavailable
+from scheduler.errors import InvalidConfig
 from scheduler.ledger.database import Database
+from scheduler.ledger.faults import Unusable
+from scheduler.ledger.formats import stored_format, usable_head
 from scheduler.ledger.schema import FORMAT, head
 from scheduler.ledger.session import READ_HEAD, Bookmark, Session
-from scheduler.ledger.upgrade import stored_format, upgrade
+from scheduler.ledger.upgrade import upgrade
 
 _LOCK_HEAD = READ_HEAD.with_for_update()
 
@@ -28,14 +30,9 @@ class Ledger:
     def session(self, locked: bool = False) -> Iterator[Session]:
         """A session. Only a locked one may write, and there is one of those at a time."""
         with self._database.connect(writing=locked) as connection:
-            row = connection.execute(_LOCK_HEAD if locked else READ_HEAD).one_or_none()
-            if row is None or row.ledger_id != self.id:
-                raise Unavailable(f"the ledger at {self.name} was replaced: restart to use it")
-            if row.oldest_usable_format > FORMAT:
-                raise Unavailable(
-                    f"the ledger at {self.name} needs a newer release: "
-                    f"its format is {row.oldest_usable_format} or later, and this one's is {FORMAT}"
-                )
+            row = usable_head(connection.execute(_LOCK_HEAD if locked else READ_HEAD).all())
+            if row.ledger_id != self.id:
+                raise Unusable("it was replaced by another ledger; restart to use that one")
             yield Session(connection, Bookmark(row.revision, row.mark))
 
     def close(self) -> None:

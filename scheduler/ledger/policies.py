@@ -9,7 +9,7 @@ from scheduler.model.policy import Policy
 from scheduler.model.records import Changes
 
 POLICY = Codec(Policy)
-_HOST_EDITS = Codec(HostEdits)
+_HOST_EDITS = Codec(HostEdits, "edit of hosts")
 
 
 class Policies:
@@ -43,7 +43,7 @@ class Policies:
         if version is not None:
             query = query.where(policies.c.version == version)
         body = self._connection.scalar(query)
-        return POLICY.decode(body) if body else None
+        return None if body is None else POLICY.decode(body)
 
     def history(self, limit: int | None) -> list[tuple[int, float, Authorship]]:
         """Each version's number, time and authorship, newest first."""

@@ -16,6 +16,7 @@ from scheduler.ledger.events import Events
 from scheduler.ledger.leases import LEASE, Leases
 from scheduler.ledger.policies import POLICY, Policies
 from scheduler.ledger.workers import Workers
+from scheduler.model.amounts import Allocations
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
 from scheduler.model.records import Changes, HostRecord
@@ -27,11 +28,13 @@ _PRUNE_EVERY = 100
 _KEYS_IN_A_STATEMENT = 500
 _ABANDONED_KEPT_S = 7 * 86_400
 
+_CLAIM = Codec(Claim)
+_ALLOCATIONS: Codec[Allocations] = Codec(Allocations, "allocation")
 #: The kinds of entry in the change log, which are fields of `Changes`.
 _LOGGED: dict[str, Codec[Any]] = {
     "hosts": Codec(HostRecord),
-    "claimed": Codec(Claim),
-    "amended": Codec(Claim),
+    "claimed": _CLAIM,
+    "amended": _CLAIM,
     "activated": Codec(str),
     "ended": Codec(str),
     "removed": Codec(str),
@@ -206,12 +209,14 @@ class Session:
             is_snapshot=True,
             policy=self.policies.as_of(None),
             hosts=[_LOGGED["hosts"].decode(body) for body in hosts],
-            claimed=[
-                Claim(**row._asdict() | {"allocations": json.loads(row.allocations)})
-                for row in claims
-            ],
+            claimed=list(map(_claim_of, claims)),
             leases=leases,
         )
+
+
+def _claim_of(row: sa.Row[Any]) -> Claim:
+    allocations = _ALLOCATIONS.decode(row.allocations)
+    return _CLAIM.from_columns(row._asdict() | {"allocations": allocations})
 
 
 def _claim_row(claim: Claim) -> dict[str, Any]:

@@ -1,0 +1,52 @@
+"""Reads `[database] connection`, without ever repeating a part of its password."""
+
+import re
+
+import sqlalchemy as sa
+
+from scheduler.errors import InvalidConfig
+
+_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
+
+# An @ in a password, before the host or in the query. Its rest would be taken for the host.
+_STRAY_AT = re.compile(r"://[^:]*:[^@]*@.*@|pass(word|wd)=.*@", re.DOTALL | re.IGNORECASE)
+_ESCAPES = "in a password, write @ as %40, ? as %3F, & as %26 and % as %25"
+
+
+def parse_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise bad_url(f"is not a URL such as sqlite:///state.db; {_ESCAPES}") from None
+    backend = url.get_backend_name()
+    if backend == "sqlite":
+        if url.username or url.password or url.host or url.port:
+            raise bad_url("must be like sqlite:///relative.db or sqlite:////absolute/path.db")
+    elif backend not in _DRIVERS:
+        raise bad_url(f"must begin with sqlite, postgresql or mariadb, not {backend!r}")
+    elif _STRAY_AT.search(str(text)) or _shows_too_much(url):
+        raise bad_url(f"must be like {backend}://USER:PASSWORD@HOST/DB; {_ESCAPES}")
+    driver = _DRIVERS.get(url.drivername)
+    return url.set(drivername=f"{backend}+{driver}") if driver else url
+
+
+def shown(url: sa.URL) -> str:
+    """A password may hide in the query as well as in its usual place."""
+    return url.set(query={}).render_as_string(hide_password=True)
+
+
+def refused(url: sa.URL, problem: Exception) -> InvalidConfig:
+    """For a URL that the driver will not take. After a stray &, its options are a password's."""
+    if any("pass" in option.lower() for option in url.query):
+        return bad_url(f"the driver refuses one of its options; {_ESCAPES}")
+    return bad_url(str(problem).strip().partition("\n")[0])
+
+
+def _shows_too_much(url: sa.URL) -> bool:
+    """A slip has put the login or the query among the parts that messages name."""
+    strays = [("[?]", url.username), ("[@=]", url.host), ("[@=:]", url.database)]
+    return any(re.search(stray, part or "") for stray, part in strays)
+
+
+def bad_url(cause: str) -> InvalidConfig:
+    return InvalidConfig(f"[database] connection: {cause}")
