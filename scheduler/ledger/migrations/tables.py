@@ -1,4 +1,8 @@
-"""What migrations share. Since old ones use it, nothing here may change its meaning."""
+"""What migrations share. Since old ones use it, nothing here may change its meaning.
+
+MariaDB keeps each step of a migration that is interrupted, and the whole is then run again. So a
+step must be safe to repeat, as these are, or come after the last change to a table.
+"""
 
 from typing import Any
 
@@ -21,4 +25,12 @@ def create(table: str, *columns: sa.Column[Any]) -> sa.Table:
             ("collate", "utf8mb4_nopad_bin"),
         )
     }
-    return op.create_table(table, *columns, **options)
+    return op.create_table(table, *columns, if_not_exists=True, **options)
+
+
+def add_column(table: str, column: sa.Column[Any]) -> None:
+    op.add_column(table, column, if_not_exists=op.get_context().dialect.name != "sqlite")
+
+
+def add_index(name: str, table: str, *columns: str) -> None:
+    op.create_index(name, table, columns, if_not_exists=True)

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from scheduler.ledger.migrations.tables import BODY, NAME, create
+from scheduler.ledger.migrations.tables import BODY, NAME, add_column, add_index, create
 
 revision = "0002"
 down_revision = "0001"
@@ -12,14 +12,12 @@ ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 
 def upgrade() -> None:
-    op.add_column("policies", sa.Column("author", NAME))
-    op.add_column("policies", sa.Column("summary", BODY))
-    op.add_column("policies", sa.Column("host_edits", BODY))
-    op.add_column("claims", sa.Column("move", sa.String(16)))
-    op.add_column(
-        "claims", sa.Column("whole", sa.Boolean, nullable=False, server_default=sa.false())
-    )
-    op.add_column("claims", sa.Column("group_name", NAME))
+    add_column("policies", sa.Column("author", NAME))
+    add_column("policies", sa.Column("summary", BODY))
+    add_column("policies", sa.Column("host_edits", BODY))
+    add_column("claims", sa.Column("move", sa.String(16)))
+    add_column("claims", sa.Column("whole", sa.Boolean, nullable=False, server_default=sa.false()))
+    add_column("claims", sa.Column("group_name", NAME))
     create(
         "decisions",
         sa.Column("number", ROW_NUMBER, primary_key=True, autoincrement=False),
@@ -29,7 +27,7 @@ def upgrade() -> None:
         sa.Column("decided_at", sa.Double, nullable=False),
         sa.Column("body", BODY, nullable=False),
     )
-    op.create_index("decisions_by_request", "decisions", ["request_id"])
+    add_index("decisions_by_request", "decisions", "request_id")
     create(
         "choices",
         sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
@@ -37,7 +35,7 @@ def upgrade() -> None:
         sa.Column("body", BODY),
         sa.Column("ended_after", sa.BigInteger),
     )
-    op.create_index("choices_by_instance", "choices", ["instance_uuid"])
+    add_index("choices_by_instance", "choices", "instance_uuid")
     create(
         "workers",
         sa.Column("name", NAME, primary_key=True),

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from scheduler.ledger.migrations.tables import BODY, NAME, create
+from scheduler.ledger.migrations.tables import BODY, NAME, add_column, add_index, create
 
 revision = "0004"
 down_revision = "0003"
@@ -12,8 +12,8 @@ ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 
 def upgrade() -> None:
-    op.add_column("claims", sa.Column("lease_id", NAME))
-    op.add_column("claims", sa.Column("overstays_since", sa.BigInteger))
+    add_column("claims", sa.Column("lease_id", NAME))
+    add_column("claims", sa.Column("overstays_since", sa.BigInteger))
     create(
         "leases",
         sa.Column("id", NAME, primary_key=True),
@@ -21,7 +21,7 @@ def upgrade() -> None:
         sa.Column("finished_at", sa.Double),
         sa.Column("body", BODY, nullable=False),
     )
-    op.create_index("leases_by_finish", "leases", ["finished_at"])
+    add_index("leases_by_finish", "leases", "finished_at")
     create(
         "events",
         sa.Column("number", ROW_NUMBER, primary_key=True, autoincrement=False),
@@ -30,7 +30,7 @@ def upgrade() -> None:
         sa.Column("happened_at", sa.Double, nullable=False),
         sa.Column("body", BODY, nullable=False),
     )
-    op.create_index("events_by_lease", "events", ["lease_id"])
+    add_index("events_by_lease", "events", "lease_id")
     outbox = create(
         "outbox",
         sa.Column("sent", sa.BigInteger, primary_key=True, autoincrement=False),
