@@ -205,10 +205,14 @@ def test_damage_under_a_client_is_an_outage_until_it_is_mended(ledger, connect):
 
 @pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
 def test_nothing_is_claimed_in_a_file_that_was_deleted(file, sqlite_ledger, connect, suffix):
-    client = connect(sqlite_ledger)
-    Path(f"{file}{suffix}").unlink()
-    with pytest.raises(errors.Unavailable, match=f"ledger.db{suffix} was deleted or replaced"):
-        select(client)
+    with Client(connection=sqlite_ledger) as client:
+        start(client, "latest")
+        claims = client.list_claims()
+        Path(f"{file}{suffix}").unlink()
+        with pytest.raises(errors.Unavailable, match=f"ledger.db{suffix} was deleted or replaced"):
+            select(client)
+    if suffix:
+        assert connect(sqlite_ledger).list_claims() == claims
 
 
 def test_nothing_is_claimed_in_a_new_file_that_was_replaced(tmp_path, sqlite_ledger, connect):
@@ -217,7 +221,7 @@ def test_nothing_is_claimed_in_a_new_file_that_was_replaced(tmp_path, sqlite_led
     with contextlib.closing(sqlite3.connect(tmp_path / "ledger.db")) as source:
         source.execute("VACUUM INTO ?", [str(tmp_path / "copy.db")])
     (tmp_path / "copy.db").replace(tmp_path / "ledger.db")
-    with pytest.raises(errors.Unavailable, match="was deleted or replaced"):
+    with pytest.raises(errors.Unavailable, match=r"replaced .* under a new name"):
         select(client)
 
 

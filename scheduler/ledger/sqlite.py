@@ -42,9 +42,12 @@ class SQLite:
         """SQLite itself would go on committing to a file that nobody else can see."""
         for path, inode in self._inodes.items():
             if _inode(path) != inode:
+                # The -wal file that is left behind would corrupt another file of the same name.
+                is_side_file = path.endswith(("-wal", "-shm"))
+                then = "start them again" if is_side_file else "restore a backup under a new name"
                 raise Unusable(
                     f"{path} was deleted or replaced while in use; "
-                    "stop all that use the ledger, and then start them again"
+                    f"stop all that use the ledger, and then {then}"
                 )
 
     def _prepare(self, connection: sqlite3.Connection, _: object) -> None:
