@@ -16,8 +16,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from scheduler.errors import Unavailable
 from scheduler.model.amounts import Allocations
 from scheduler.model.request import Instance
 
@@ -130,7 +131,13 @@ class Origin:
 
     @staticmethod
     def of(claim: Claim) -> "Origin":
-        return _ORIGIN.validate_json(claim.origin, extra="ignore")
+        try:
+            return _ORIGIN.validate_json(claim.origin, extra="ignore")
+        except ValidationError as problem:
+            raise Unavailable(
+                f"the ledger is damaged (the origin of the claim of {claim.instance_uuid!r} does "
+                "not parse); release that instance, or restore a backup"
+            ) from problem
 
 
 _ORIGIN = TypeAdapter(Origin)

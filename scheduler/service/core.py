@@ -10,6 +10,7 @@ from scheduler.errors import Unavailable
 from scheduler.leases.draft import Draft
 from scheduler.leases.planner import Planner
 from scheduler.ledger.ledger import Ledger
+from scheduler.model.policy import Policy
 from scheduler.model.settings import Settings
 from scheduler.service.contacts import Contacts
 from scheduler.service.leasing import Leasing
@@ -42,8 +43,8 @@ class Core:
         #: Those that this process serves. Empty means all.
         self.aggregates = frozenset(aggregates)
         self._seed = seed
-        #: A version of the policy, and what was amiss with it.
-        self._reviewed: tuple[int, dict[str, str]] | None = None
+        #: A policy, and what was amiss with it. After a restore, its version may be another's.
+        self._reviewed: tuple[Policy, dict[str, str]] | None = None
 
     @property
     def draw(self) -> str:
@@ -66,14 +67,14 @@ class Core:
         """Load the stacks of the aggregates served, and say why for each that will not load."""
         policy = self.replica.policy
         # Looking for a missing plugin scans every installed package, while calls wait.
-        if not self._reviewed or self._reviewed[0] != policy.version:
+        if not self._reviewed or self._reviewed[0] is not policy:
             problems = {}
             for name in filter(self.serves, policy.governing):
                 try:
                     self.stacks.serving(policy, name)
                 except Unavailable as problem:
                     problems[name] = str(problem)
-            self._reviewed = policy.version, problems
+            self._reviewed = policy, problems
         return self._reviewed[1]
 
     def refresh(self) -> None:
