@@ -10,6 +10,7 @@ from scheduler.cli.app import main
 from scheduler.ledger.database import Database
 from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins, servers
+from tests.support.furnished import FurnishedRabbitMQ
 
 pytest_plugins = ["tests.support.hardware"]
 
@@ -20,6 +21,17 @@ def pytest_addoption(parser):
         metavar="DIR",
         type=lambda path: Path(path).resolve(),
         help="a folder with Haizea's .lwf scenarios and blue-1000requests.swf",
+    )
+    parser.addoption(
+        "--rabbitmq",
+        metavar="DIR",
+        type=lambda path: Path(path).resolve(),
+        help="a conda environment with the RabbitMQ to test on, in place of the system's",
+    )
+    parser.addoption(
+        "--quorum-queues",
+        action="store_true",
+        help="use quorum queues, and have the broker deny transient ones; needs RabbitMQ 4",
     )
 
 
@@ -44,8 +56,10 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def rabbitmq():
-    with servers.RabbitMQ() as server:
+def rabbitmq(pytestconfig):
+    with FurnishedRabbitMQ(
+        pytestconfig.option.rabbitmq, pytestconfig.option.quorum_queues
+    ) as server:
         yield server
 
 

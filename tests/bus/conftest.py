@@ -6,6 +6,7 @@ import pytest
 from scheduler.bus.guard import QUEUE
 from tests.support.cloud import Cloud
 from tests.support.plugins import MODULE, Gate
+from tests.support.relay import Relay
 from tests.support.shapes import host
 
 
@@ -13,8 +14,8 @@ from tests.support.shapes import host
 def cloud_on(tmp_path, rabbitmq):
     clouds = []
 
-    def create(ledger):
-        clouds.append(Cloud(tmp_path, rabbitmq, ledger))
+    def create(ledger, url=None):
+        clouds.append(Cloud(tmp_path, rabbitmq, ledger, url))
         return clouds[-1]
 
     yield create
@@ -28,6 +29,13 @@ def cloud_on(tmp_path, rabbitmq):
 @pytest.fixture
 def cloud(cloud_on, sqlite_ledger):
     return cloud_on(sqlite_ledger)
+
+
+@pytest.fixture
+def relay(rabbitmq):
+    """Makes more addresses for the broker. Each refuses connections until it is opened."""
+    with contextlib.ExitStack() as relays:
+        yield lambda: relays.enter_context(contextlib.closing(Relay(rabbitmq.port)))
 
 
 @pytest.fixture

@@ -84,6 +84,7 @@ def test_everything_comes_back_by_itself_after_the_broker_freezes_and_restarts(c
     cloud.configure(host_timeout=3)
     worker, client, broker = cloud.worker(), cloud.client, cloud.broker
     cloud.broadcast(host("before"))
+    wait_until(broker.has_saved_its_queues)
     try:
         broker.send_signal(signal.SIGSTOP)
         with pytest.raises(errors.Unavailable, match="the broker at"):

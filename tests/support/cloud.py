@@ -47,8 +47,9 @@ class Process(subprocess.Popen):
 
 
 class Cloud(contextlib.ExitStack):
-    def __init__(self, folder, broker, ledger):
+    def __init__(self, folder, broker, ledger, url=None):
         super().__init__()
+        self.url = url or broker.url
         self.folder, self.broker, self.ledger = folder, broker, ledger
         self._numbers = itertools.count()
         self.configure()
@@ -57,13 +58,13 @@ class Cloud(contextlib.ExitStack):
     def configure(self, **options):
         self.config = write_config(
             self.folder / "scheduler.conf",
-            DEFAULT={"transport_url": self.broker.url},
+            DEFAULT={"transport_url": self.url},
             database={"connection": self.ledger},
             scheduler={"plugin_modules": plugins.MODULE, **options},
         )
 
     def connect(self, **options):
-        return self.enter_context(Client(self.broker.url, **options))
+        return self.enter_context(Client(self.url, **options))
 
     def seed(self, fleet):
         with Client(connection=self.ledger, plugin_modules=[plugins.MODULE]) as client:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 from pathlib import Path
+from urllib.parse import urlencode
 
 import kombu
 import psutil
@@ -17,6 +18,8 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.waiting import wait_until
+
+QUORUM = {"rabbit_quorum_queue": "true", "rabbit_transient_quorum_queue": "true"}
 
 
 def free_ports(count):
@@ -84,15 +87,39 @@ class Server:
 
 class RabbitMQ(Server):
     epmd = None
+    plugins = ()
+
+    def __init__(self, prefix=None, is_strict=False):
+        """`prefix` holds a conda installation, to use in place of the system's.
+
+        A strict broker denies transient non-exclusive queues, and its `url` asks for quorum queues.
+        """
+        super().__init__()
+        self.prefix, self.is_strict = prefix, is_strict
+        self.options = QUORUM if is_strict else {}
+
+    def configuration(self):
+        denial = {"deprecated_features.permit.transient_nonexcl_queues": "false"}
+        return denial if self.is_strict else {}
 
     def prepare(self):
         # The wrapper in /usr/sbin would switch to the rabbitmq user, or refuse.
-        self.command = [find_program("rabbitmq-server", "rabbitmq-server", "/usr/lib/rabbitmq/bin")]
+        folder = Path(self.prefix, "lib/rabbitmq/sbin") if self.prefix else "/usr/lib/rabbitmq/bin"
+        assert not self.prefix or folder.is_dir(), f"no RabbitMQ is installed in {self.prefix}"
+        self.command = [find_program("rabbitmq-server", "rabbitmq-server", folder)]
+        erlang = [str(Path(self.prefix, "bin"))] if self.prefix else []
         self.port, distribution, mapper = free_ports(3)
-        self.url = f"rabbit://guest:guest@127.0.0.1:{self.port}/"
-        for name, content in {"rabbit.conf": "", "env.conf": "", "plugins": "[]."}.items():
+        query = f"?{urlencode(self.options)}" if self.options else ""
+        self.url = f"rabbit://guest:guest@127.0.0.1:{self.port}/{query}"
+        files = {
+            "rabbit.conf": "".join(f"{k} = {v}\n" for k, v in self.configuration().items()),
+            "env.conf": "",
+            "plugins": f"[{','.join(self.plugins)}].",
+        }
+        for name, content in files.items():
             (self.folder / name).write_text(content)
         settings = {
+            "PATH": os.pathsep.join([*erlang, os.environ["PATH"]]),
             "HOME": self.folder,
             "RABBITMQ_MNESIA_BASE": self.folder / "data",
             "RABBITMQ_LOG_BASE": self.folder / "log",
@@ -110,14 +137,21 @@ class RabbitMQ(Server):
         }
         self.how["env"] = os.environ | {name: str(value) for name, value in settings.items()}
         # Erlang would otherwise start one as a daemon, which nothing stops.
-        self.epmd = subprocess.Popen([find_program("epmd", "rabbitmq-server")], **self.how)
+        self.epmd = subprocess.Popen([find_program("epmd", "rabbitmq-server", *erlang)], **self.how)
 
-    def connect(self):
-        return kombu.Connection(self.url.replace("rabbit", "amqp", 1), connect_timeout=5)
+    def connect(self, virtual_host="/"):
+        return kombu.Connection("127.0.0.1", "guest", "guest", virtual_host, self.port)
 
     def log_in(self):
         with self.connect() as connection:
             connection.connect()
+
+    def has_saved_its_queues(self):
+        """RabbitMQ 4.2 never revives a quorum queue that it is killed before it has listed."""
+        return all(
+            queue.parent.name.encode() in (queue.parent.parent / "names.dets").read_bytes()
+            for queue in self.folder.glob("data/*/quorum/*/*/config")
+        )
 
     def send_signal(self, number):
         for child in psutil.Process(self.process.pid).children(recursive=True):
