@@ -47,7 +47,7 @@ class Broker:
         )
         connection.transport_options |= {"read_timeout": patience, "write_timeout": patience}
         try:
-            connection.open()
+            connection.ensure_connection(max_retries=0)
             queue_kinds.check_allowed(connection, options)
         except BaseException:
             connection.collect()

@@ -1,7 +1,7 @@
 """How every connection to the broker is set up: oslo.messaging's own, and those we use with kombu.
 
-oslo.messaging turns the URL and the options into a kombu connection only inside its driver. So this
-extends the driver's class, and is the one place that relies on its insides.
+oslo.messaging turns the URL and the options into a kombu connection only inside its driver, so this
+extends the driver's own class.
 """
 
 import copy
@@ -31,27 +31,38 @@ class Connections:
         #: `[oslo_messaging_rabbit]`, overridden by the URL's query.
         self.options = self._pool.conf.oslo_messaging_rabbit
 
-    def unopened(self, **changes: Any) -> "KombuConnection":
+    def unopened(self, **changes: Any) -> Any:
         made = _Unopened(self._pool.conf, self._pool.url, common.PURPOSE_LISTEN)
-        return KombuConnection(**made.connection.info() | changes)
+        return _Failover(**made.connection.info() | changes)
 
 
-class KombuConnection(kombu.Connection):  # type: ignore[misc]
-    def open(self) -> None:
-        """Try each host once. If none will do, say what is wrong with each."""
+class _Failover(kombu.Connection):  # type: ignore[misc]
+    """Each attempt to connect tries every host once, in the order of the failover strategy.
+
+    With one host to an attempt, a send that must not retry would fail at a dead one. And the
+    driver's consumers move on by three hosts between attempts, so among three they would stay put.
+    """
+
+    _switched_to: str | None = None
+
+    def switch(self, conn_str: str) -> None:
+        super().switch(conn_str)
+        self._switched_to = conn_str
+
+    def _establish_connection(self) -> Any:
         if not self.alt:
-            self.ensure_connection(max_retries=0)
-            return
-        causes = []
-        for url in self.alt:
-            self.switch(url)
+            return super()._establish_connection()
+        causes: dict[str, str] = {}
+        while len(causes) < len(set(self.alt)):
+            if (url := self._switched_to or self.alt[0]) in causes:
+                self.maybe_switch_next()
+                continue
             host = self.host
             try:
-                self.ensure_connection(max_retries=0)
-                return
+                return super()._establish_connection()
             except FAILURES as problem:
-                causes.append(f"{host}: {problem}")
-        raise kombu.exceptions.OperationalError("; ".join(sorted(causes)))
+                causes[url] = f"{host}: {problem}"
+        raise ConnectionError("; ".join(sorted(causes.values())))
 
     def _init_params(self, *, hostname: str, ssl: Any, **others: Any) -> None:
         if isinstance(ssl, dict) and "server_hostname" in ssl:
@@ -70,28 +81,17 @@ class _DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
         super().__init__(conf, url, purpose, retry)
 
     def ensure_connection(self) -> None:
-        if not isinstance(self.connection, KombuConnection):
-            self.connection = KombuConnection(**self.connection.info())
-        self._try_every_host(self.max_retries)
+        if not isinstance(self.connection, _Failover):
+            self.connection = _Failover(**self.connection.info())
         super().ensure_connection()
 
-    def ensure(self, method: Callable[[], object], retry: int | None = None, **options: Any) -> Any:
-        if self._try_every_host(retry):
-            super().ensure_connection()
+    def ensure(self, method: Callable[[], object], **options: Any) -> Any:
         try:
-            return super().ensure(explaining_mismatch()(method), retry, **options)
+            return super().ensure(explaining_mismatch()(method), **options)
         except oslo_messaging.MessageDeliveryFailure as failure:
             if isinstance(failure.__context__, InvalidConfig):
                 raise failure.__context__ from None
             raise
-
-    def _try_every_host(self, retry: int | None) -> bool:
-        """Whether it had to connect. Told not to retry, the driver would give up after one host."""
-        if retry != 0 or self.connection.connected:
-            return False
-        self._set_current_channel(None)
-        self.connection.open()
-        return True
 
     def _transform_transport_url(self, url: Any, host: Any, **_: str) -> str:
         # The driver leaves a password's / bare. kombu then takes what precedes it for a port, and

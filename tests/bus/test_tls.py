@@ -21,8 +21,8 @@ def test_calls_broadcasts_and_events_work_with_a_certificate_for_a_login(
 
     options = rabbitmq.tls | {"rabbit_login_method": "EXTERNAL"}
     live = f"127.0.0.1:{rabbitmq.tls_port}"
-    # Their name is not in the certificate, and most connections try one of them first.
-    dead = [f"localhost:{relay().port}" for _ in range(4)]
+    # This name for loopback is not in the certificate, and most connections try it first.
+    dead = [f"127.1:{relay().port}" for _ in range(9)]
     cloud = cloud_on(sqlite_ledger, url(*dead, live, **options))
     in_a_file = write_config(
         tmp_path / "tls.conf",
@@ -62,10 +62,14 @@ def test_a_broker_that_is_not_as_asked_for_is_refused_on_both_paths(
 
 
 def test_the_broker_turns_away_a_client_with_no_certificate(rabbitmq):
-    options = rabbitmq.tls | {"ssl_cert_file": "", "ssl_key_file": ""}
-    url = rabbitmq.url_of(f"127.0.0.1:{rabbitmq.tls_port}", **options)
-    with Client(url) as client, pytest.raises(errors.Unavailable, match="the broker at"):
-        client.update_capabilities(host("h"))
+    def broadcast(**changes):
+        url = rabbitmq.url_of(f"127.0.0.1:{rabbitmq.tls_port}", **rabbitmq.tls | changes)
+        with Client(url) as client:
+            client.update_capabilities(host("h"))
+
+    broadcast()
+    with pytest.raises(errors.Unavailable, match="the broker at"):
+        broadcast(ssl_cert_file="", ssl_key_file="")
 
 
 @pytest.mark.parametrize(
