@@ -17,7 +17,8 @@ from scheduler.agent.tree import Tree
 from scheduler.agent.watch import Watch, cause_of
 from scheduler.agent.whereabouts import Whereabouts
 from scheduler.errors import InvalidConfig, InvalidRequest
-from scheduler.model.report import MAX_REPORT_SIZE, Inventory, parse_broadcast
+from scheduler.model.limits import MAX_REPORT_SIZE
+from scheduler.model.report import Inventory, parse_broadcast
 
 # Nearly every look ends within this. A slower one is picked up the next time.
 _GLANCE_S = 0.25

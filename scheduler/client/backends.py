@@ -10,6 +10,7 @@ from scheduler import config
 from scheduler.bus.broker import Broker
 from scheduler.bus.sender import Sender
 from scheduler.client.calls import Json
+from scheduler.model.limits import check_arguments
 from scheduler.model.policy import fits_a_topic
 from scheduler.model.report import parse_broadcast
 from scheduler.model.settings import Settings
@@ -60,6 +61,7 @@ class OverTheBus:
             # Nobody answers a broadcast, so this is the sender's only way to learn of a mistake.
             parse_broadcast(arguments["report"], self._settings.countable_capabilities)
             return self._sender.broadcast(context, arguments["report"])
+        check_arguments(arguments)
         # Failing the aggregate's own worker, any other can route the call or say what is wrong.
         return self._sender.call(
             context, [*_named(arguments.get("request")), None], method, arguments

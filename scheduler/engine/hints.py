@@ -1,5 +1,6 @@
 """The hints that plugins declare, and the checking of their values."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,6 +15,7 @@ from scheduler.errors import InvalidRequest
 from scheduler.model.parsing import Name, Properties, Text, Value
 
 HONORED, MISSED, IGNORED = "honored", "not honored", "ignored"
+_ERRORS_WEIGHED = 100
 
 
 class Hint(Value):
@@ -39,7 +41,7 @@ class Hint(Value):
 
     def read(self, value: Any) -> Any:
         """The value as its plugin gets it. Raises InvalidRequest if the schema refuses it."""
-        problem = best_match(self._validator.iter_errors(value))
+        problem = best_match(itertools.islice(self._validator.iter_errors(value), _ERRORS_WEIGHED))
         if problem is None:
             return value
         # On a command line and in Nova's API, every value is text.

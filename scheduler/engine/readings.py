@@ -17,9 +17,6 @@ from scheduler.model.specs import parse_requirement, to_number
 #: A capability's key, and then the keys inside it.
 Path = tuple[str, ...]
 
-#: How many one filter may read for a request. They must all fit in the table's cache of columns.
-MAX_READINGS = 40
-
 
 def _total(host: Host, resource_class: str) -> int:
     return sum(s.inventory.total for s in host.stocks_in(resource_class) if not s.fault) * ONE

@@ -7,9 +7,10 @@ import numpy as np
 
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check, ColumnFilter
-from scheduler.engine.readings import MAX_READINGS, Reading
+from scheduler.engine.readings import Reading
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
+from scheduler.model.limits import MAX_COLUMNS
 from scheduler.model.parsing import Name, Number
 from scheduler.model.request import Instance
 from scheduler.model.specs import parse_requirement, to_number
@@ -24,8 +25,8 @@ class ComputeCapabilitiesFilter(ColumnFilter):
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         specs = instance.flavor.compared_specs(table.countable)
         keys = [key for key in specs if self.reads_extra_spec(key, table)]
-        if len(keys) > MAX_READINGS:
-            raise InvalidRequest(f"request.flavor: compares more than {MAX_READINGS} capabilities")
+        if len(keys) > MAX_COLUMNS:
+            raise InvalidRequest(f"request.flavor: compares more than {MAX_COLUMNS} capabilities")
         for key in keys:
             reading, spec = Reading(table, key.removeprefix("capabilities:")), specs[key]
             yield Check(

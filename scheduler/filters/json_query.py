@@ -10,9 +10,10 @@ import numpy as np
 
 from scheduler.engine.columns import Mask
 from scheduler.engine.plugins import Check, ColumnFilter
-from scheduler.engine.readings import MAX_READINGS, Reading
+from scheduler.engine.readings import Reading
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
+from scheduler.model.limits import MAX_COLUMNS
 from scheduler.model.request import Instance
 
 # Each term costs a pass over the fleet, and any user may send a query.
@@ -84,8 +85,8 @@ class _Query:
         if not (isinstance(raw, str) and raw.startswith("$")):
             return np.array(raw, object)
         self._names.add(raw)
-        if len(self._names) > MAX_READINGS:
-            raise ValueError(f"has more than {MAX_READINGS} variables")
+        if len(self._names) > MAX_COLUMNS:
+            raise ValueError(f"has more than {MAX_COLUMNS} variables")
         path = tuple(raw[1:].split("."))
         # Nova keeps what a node adds under `stats`.
         is_scoped = len(path) > 1 and path[0] in ("stats", "capabilities")

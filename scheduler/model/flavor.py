@@ -8,6 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -138,8 +139,12 @@ class Flavor(Value):
         """Whether a spec is a query's parameter as it stands. `required_x` needs a group `_x`."""
         if not (found := _CONDITION.fullmatch(key)):
             return key in OF_THE_WHOLE
-        scopes = f"resources{found[1]}:", f"trait{found[1]}:"
-        return not found[1] or any(other.startswith(scopes) for other in self.extra_specs)
+        scopes = f"resources{found[1]}", f"trait{found[1]}"
+        return not found[1] or not self._scopes.isdisjoint(scopes)
+
+    @cached_property
+    def _scopes(self) -> set[str]:
+        return {key.partition(":")[0] for key in self.extra_specs if ":" in key}
 
 
 def counted_class(key: str, countable: Countable) -> str | None:

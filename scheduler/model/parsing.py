@@ -1,11 +1,12 @@
 """The field types that outside input is made of, and errors that name the field."""
 
+import bisect
 import contextlib
 import difflib
 import inspect
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 from uuid import UUID
 
@@ -22,11 +23,14 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from scheduler.errors import SchedulerError
+from scheduler.model.limits import path_of
 
 # Well inside what the JSON parser accepts, so that whatever is stored can be read back.
 MAX_DEPTH = 32
 _MAX_NAME = 255
 _ERRORS_SHOWN = 3
+_LONGEST_CAUSE = 500
+_NEIGHBOURS = 100
 _WORDING = {
     "missing": "is required",
     "model_type": "must be a mapping",
@@ -109,12 +113,14 @@ def comma_separated(raw: object) -> object:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[str, BeforeValidator(_name)]
-NameSet = Annotated[tuple[Name, ...], AfterValidator(lambda names: tuple(sorted(set(names))))]
+# Otherwise a long list of bad names costs far more to describe than to send.
+Names = Annotated[tuple[Name, ...], Field(fail_fast=True)]
+NameSet = Annotated[Names, AfterValidator(lambda names: tuple(sorted(set(names))))]
 Properties = dict[Name, Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]]
 NotBoolean = BeforeValidator(_not_boolean)
 Number = Annotated[float, NotBoolean]
 Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
-CommaList = Annotated[tuple[Name, ...], BeforeValidator(comma_separated)]
+CommaList = Annotated[Names, BeforeValidator(comma_separated)]
 
 T = TypeVar("T")
 V = TypeVar("V", bound=BaseModel)
@@ -160,25 +166,32 @@ def describe(problems: list[ErrorDetails], kind: object = None) -> str:
 
 def field_of(problem: ErrorDetails) -> str:
     """Where a problem lies, as in `hosts[2].inventory.VCPU`."""
-    steps = (
-        f"[{step}]" if isinstance(step, int) else f".{step if step.isprintable() else repr(step)}"
-        for step in problem["loc"]
-        # Bracketed steps are pydantic's marks for a key, or for one side of a union.
-        if not str(step).startswith("[")
-    )
-    return "".join(steps).removeprefix(".")
+    # Bracketed steps are pydantic's marks for a key, or for one side of a union.
+    return path_of([step for step in problem["loc"] if not str(step).startswith("[")])
 
 
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
     """The end of an error about `name`: the nearest known name, if one is near."""
     folded = {candidate.lower(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.lower(), folded, n=1, cutoff=cutoff)
+    typed = name[:_MAX_NAME].lower()
+    close = difflib.get_close_matches(typed, _neighbours(typed, folded), n=1, cutoff=cutoff)
     return f"; did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def _neighbours(name: str, known: Collection[str]) -> set[str]:
+    """difflib takes seconds over a fleet's names. A slip leaves a name's start or its end whole."""
+    near: set[str] = set()
+    for way in (1, -1):
+        ordered = sorted(other[::way] for other in known)
+        at = bisect.bisect(ordered, name[::way])
+        near.update(other[::way] for other in ordered[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS])
+    return near
 
 
 def _describe(problem: ErrorDetails, kind: object) -> str:
     if problem["type"] == "value_error":
         cause = str(problem["ctx"]["error"])
+        cause = cause if len(cause) <= _LONGEST_CAUSE else f"{cause[:_LONGEST_CAUSE]}..."
     elif problem["type"] == "extra_forbidden":
         *parents, key = problem["loc"]
         cause = "unknown key" + suggest(str(key), _keys_at(kind, parents))

@@ -10,7 +10,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from scheduler.errors import InvalidPolicy
 from scheduler.model.amounts import MAX_AMOUNT
 from scheduler.model.flavor import Flavor
-from scheduler.model.parsing import Name, NotBoolean, Text, Value, as_list, suggest, without_nulls
+from scheduler.model.parsing import (
+    Name,
+    NotBoolean,
+    Text,
+    Value,
+    as_list,
+    at_field,
+    suggest,
+    without_nulls,
+)
 from scheduler.model.report import Report
 from scheduler.model.stacks import BUILT_IN, StackSpec
 
@@ -128,6 +137,9 @@ class Fleet(Value):
         for name, times in Counter(host.name for host in self.hosts).most_common(1):
             if times > 1:
                 raise ValueError(f"hosts: {name!r} is listed {times} times")
+        for index, host in enumerate(self.hosts):
+            with at_field(f"hosts[{index}]"):
+                host.check_paths()
         for name, flavor in self.flavors.items():
             if flavor.name not in (None, name):
                 raise ValueError(f"flavors.{name}.name: is {flavor.name!r}, unlike its key")

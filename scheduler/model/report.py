@@ -1,5 +1,6 @@
 """What a compute node says about itself: a tree of providers, and plain facts."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Self
@@ -15,6 +16,7 @@ from pydantic import (
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import ONE, Amounts, ClassName, Countable, Quantity, Unit, Whole
+from scheduler.model.limits import MAX_REPORT_SIZE, json_size
 from scheduler.model.parsing import (
     MAX_DEPTH,
     Name,
@@ -28,8 +30,6 @@ from scheduler.model.parsing import (
     field_of,
 )
 
-# Far below what a database refuses to store, which would hold up every report behind it.
-MAX_REPORT_SIZE = 1_000_000
 MAX_RATIO = 1000
 
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
@@ -121,6 +121,14 @@ class Report(Provider):
             )
         )
 
+    def check_paths(self) -> None:
+        """Each path repeats the names above it, so a small report can stand for a huge table."""
+        sizes = itertools.accumulate(len(path) for path, _, _ in self.walk())
+        if any(size > MAX_REPORT_SIZE for size in sizes):
+            raise ValueError(
+                f"children: their paths come to more than {MAX_REPORT_SIZE:,} characters"
+            )
+
     def content(self) -> Self:
         """The report without its place in a sequence, for telling whether anything changed."""
         return self.model_copy(update={"boot_id": None, "seq": None})
@@ -147,14 +155,17 @@ def parse_broadcast(raw: object, countable: Countable) -> tuple[Report, list[str
     """A node's report and its unknown keys, which are let through so nodes can upgrade first."""
     unknown: list[str] = []
     try:
+        json_size(raw, MAX_REPORT_SIZE)
         try:
             report = Report.model_validate(raw)
         except ValidationError as problem:
-            unknown = [field_of(e) for e in problem.errors() if e["type"] == "extra_forbidden"]
+            found = problem.errors()
+            if faults := [e for e in found if e["type"] != "extra_forbidden"]:
+                raise ValueError(describe(faults)) from None
+            unknown = list(map(field_of, found))
             report = Report.model_validate(raw, extra="ignore")
         report.counts(countable)
-        if len(report.model_dump_json(exclude_defaults=True)) > MAX_REPORT_SIZE:
-            raise ValueError(f"is larger than {MAX_REPORT_SIZE:,} characters")
+        report.check_paths()
     except ValueError as problem:
         cause = describe(problem.errors()) if isinstance(problem, ValidationError) else problem
         name = raw.get("name") if isinstance(raw, Mapping) else None

@@ -8,7 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, Field, Tag, ValidationError, field_validator, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import Amounts, Countable
@@ -84,14 +91,14 @@ class Image(Value):
 
 class _Counted(Value):
     count: Count | None = None
-    instances: list[dict[Any, Any]] | None = None
+    instances: Annotated[list[dict[Any, Any]], Field(max_length=MAX_INSTANCES)] | None = None
 
 
 class Request(Value):
     flavor: FlavorOrName | None = None
     query: Text | None = None
     count: Count | None = None
-    instances: tuple[Member, ...] | None = None
+    instances: Annotated[tuple[Member, ...], Field(fail_fast=True)] | None = None
     image: Image = Image()
     project_id: Name | None = None
     aggregate: Name | None = None
@@ -152,6 +159,21 @@ class Request(Value):
             asked = json.dumps(shared | member, sort_keys=True)
             digests[member["uuid"]] = hashlib.sha256(asked.encode()).hexdigest()[:32]
         return digests
+
+    def flavors_used(self, known: Mapping[str, Flavor]) -> list[tuple[Flavor, int]]:
+        """Each flavor, if it is known, and how many of the instances have it."""
+        given = (member.flavor or self.flavor for member in self.instances or ())
+        found = list(filter(None, (known.get(f) if isinstance(f, str) else f for f in given)))
+        times = Counter(map(id, found))
+        return list({id(flavor): (flavor, times[id(flavor)]) for flavor in found}.values())
+
+    def copied_size(self, flavors_used: list[tuple[Flavor, int]]) -> int:
+        """About how much its claims would store, each of which has all that is not another's."""
+        shared = self.model_copy(update={"instances": None, "flavor": None})
+        copies: list[tuple[Value, int]] = [(shared, len(self.instances or ())), *flavors_used]
+        return sum(
+            len(one.model_dump_json(exclude_defaults=True).encode()) * n for one, n in copies
+        )
 
     def resolve(self, flavors: Mapping[str, Flavor], countable: Countable) -> list[Instance]:
         """The listed instances, each with its flavor looked up and its amounts worked out."""

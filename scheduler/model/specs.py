@@ -54,7 +54,7 @@ class Requirement:
         return value in operands
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=256)
 def parse_requirement(text: str) -> Requirement:
     """Raises ValueError for an operator that lacks a usable operand."""
     found = _OPERATOR.fullmatch(text)
@@ -74,7 +74,7 @@ def parse_requirement(text: str) -> Requirement:
         lexical = "s==" if symbol == "=" else f"s{symbol}"
         as_text = f"; {lexical!r} compares text"
         raise ValueError(f"{symbol!r} needs a number, not {operands[0]!r}{as_text}")
-    return Requirement(symbol, tuple(operands))
+    return Requirement(symbol, tuple(dict.fromkeys(operands)))
 
 
 def capability_path(key: str) -> tuple[str, ...] | None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from scheduler.errors import Forbidden, InvalidRequest, Unavailable
 from scheduler.leases.planner import Planner
 from scheduler.model.context import FORWARDED, Context
+from scheduler.model.limits import check_arguments
 from scheduler.model.parsing import Value, parse, schema_of
 from scheduler.service.access import Access
 from scheduler.service.core import Core
@@ -65,6 +66,8 @@ class Declaration:
         name = self.function.__name__
         if self.rule:
             call.access.require(name, name)
+            # Not between workers, who add to a request that has been let in.
+            check_arguments(arguments)
         elif not call.context.forwarded:
             raise Forbidden(f"{name} is only for workers, to call each other")
         return self.function(call, **dict(parse(self.arguments, arguments, InvalidRequest)))

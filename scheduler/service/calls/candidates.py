@@ -14,6 +14,7 @@ from scheduler.model.parsing import Limit, Text
 from scheduler.model.query_syntax import parse_query
 from scheduler.model.translation import needs_of_query
 from scheduler.service.access import OPERATOR
+from scheduler.service.calls.admission import check_needs
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, allocations_view
 
@@ -27,6 +28,7 @@ def candidates(call: Call, query: Text, limit: Limit | None = None) -> list[Json
         needs = needs_of_query(parsed)
     except ValueError as problem:
         raise InvalidRequest(f"query: {problem}") from None
+    check_needs(needs, "query")
     most = min(n for n in (limit, parsed.limit, MAX_CANDIDATES + 1) if n is not None)
     try:
         with call.core.lock:

@@ -11,8 +11,9 @@ from scheduler.leases.inside import as_booked
 from scheduler.model.parsing import Limit
 from scheduler.model.request import Request
 from scheduler.service.access import OPERATOR
+from scheduler.service.calls.admission import admitted
 from scheduler.service.core import Core
-from scheduler.service.orders import Order, as_meant, step, walk, without_effect
+from scheduler.service.orders import Order, step, walk, without_effect
 from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.views import Json
 
@@ -22,7 +23,7 @@ _LEADERS = 5
 # It names hosts and says what they hold, which is not for tenants.
 @declare(OPERATOR)
 def explain(call: Call, request: Request, limit: Limit | None = None) -> Json:
-    return walk(call, as_meant(call, request), lambda order: _explain(call, order, limit))
+    return walk(call, admitted(call, request), lambda order: _explain(call, order, limit))
 
 
 @declare(BETWEEN_WORKERS)

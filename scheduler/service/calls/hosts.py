@@ -12,6 +12,7 @@ from scheduler.model.amounts import ClassName, Quantity, thousandths
 from scheduler.model.host_query import Capabilities, HostQuery
 from scheduler.model.parsing import CommaList, Name, suggest
 from scheduler.service.access import OPERATOR
+from scheduler.service.calls.admission import check_conditions
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, host_detail, host_summary
 
@@ -37,6 +38,7 @@ def list_hosts(
         table = call.core.replica.table
         found = np.ones(len(table.hosts), np.bool_)
         query = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
+        check_conditions(query, free or ())
         for check in checks_of(table, query):
             found &= check.passes
         if aggregate:

@@ -16,8 +16,8 @@ from scheduler.model.parsing import Limit, Name, NotBoolean
 from scheduler.model.request import Request, new_id
 from scheduler.service.access import ANY_PROJECT, ANYONE, LEASE_PRIORITY
 from scheduler.service.booking import Terms, make_lease
+from scheduler.service.calls.admission import admitted
 from scheduler.service.lease_views import event_view, lease_views
-from scheduler.service.orders import as_meant
 from scheduler.service.own_leases import (
     change_if_live,
     forward_if_unserved,
@@ -62,7 +62,7 @@ def create_lease(
         preemptible=preemptible,
         priority=priority,
     )
-    return view_after_change(call, make_lease(call, as_meant(call, request), terms))
+    return view_after_change(call, make_lease(call, admitted(call, request), terms))
 
 
 @declare(ANYONE)

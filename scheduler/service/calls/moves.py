@@ -7,10 +7,10 @@ from oslo_log import log
 from scheduler.errors import Conflict
 from scheduler.model.parsing import Name
 from scheduler.service.access import ANYONE
+from scheduler.service.calls.admission import admitted
 from scheduler.service.calls.claims import check_devices, no_claim, required_claims
 from scheduler.service.deciding import decide
 from scheduler.service.moving import move_request
-from scheduler.service.orders import as_meant
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, claim_view
 
@@ -23,7 +23,7 @@ def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None =
         own, policy = required_claims(call, instance_uuid), call.core.replica.policy
     asked = move_request(policy, own[0], request or {})
     # An operator's own project does not rub off on an instance that has none.
-    meant = as_meant(call, asked).model_copy(update={"project_id": asked.project_id})
+    meant = admitted(call, asked).model_copy(update={"project_id": asked.project_id})
     answer = decide(call, meant, source=own[0].id)
     (selection,) = answer.pop("selections")
     return {**selection, **answer}

@@ -15,6 +15,7 @@ from scheduler.model.request import Count, Request, new_id
 from scheduler.service.access import ANYONE
 from scheduler.service.advice import some
 from scheduler.service.booking import Terms, make_lease
+from scheduler.service.calls.admission import check_conditions
 from scheduler.service.calls.entries import Hosts
 from scheduler.service.editing import Edit, edit
 from scheduler.service.lease_views import lease_view
@@ -44,6 +45,7 @@ def allocate_hosts(
     duration: Duration | None = None,
 ) -> Json:
     wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
+    check_conditions(wanted)
     private = Private(name, wanted, stack)
     # A name can be used again, and an id cannot.
     lease_id = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:40]}.{new_id()[-12:]}"

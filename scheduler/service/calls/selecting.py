@@ -15,9 +15,10 @@ from scheduler.model.parsing import Name
 from scheduler.model.request import Instance, Request
 from scheduler.service import deciding, outcomes
 from scheduler.service.access import ANYONE
+from scheduler.service.calls.admission import admitted
 from scheduler.service.calls.claims import no_claim, required_claims
 from scheduler.service.calls.hosts import named_host
-from scheduler.service.orders import as_meant, search_in
+from scheduler.service.orders import search_in
 from scheduler.service.registry import Call, declare
 from scheduler.service.replica import Transaction
 from scheduler.service.views import Json, selection
@@ -27,7 +28,7 @@ LOG = log.getLogger(__name__)
 
 @declare(ANYONE)
 def select_destinations(call: Call, request: Request) -> Json:
-    return deciding.decide(call, as_meant(call, request))
+    return deciding.decide(call, admitted(call, request))
 
 
 @declare(ANYONE)

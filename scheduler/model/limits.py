@@ -1,0 +1,129 @@
+"""How large input may be. It is measured as it comes in, and never as it is read back.
+
+A size is a length as JSON. Measuring stops at the limit, so a cycle or a million references to one
+list cost no more than honest input does.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Set
+from json.encoder import encode_basestring_ascii
+from typing import Any
+
+from scheduler.errors import InvalidPolicy, InvalidRequest
+
+MAX_FILE_BYTES = 250_000_000
+MAX_FLEET_SIZE = 100_000_000
+# These two are far below what a database refuses to store, which would hold up all behind it.
+MAX_ARGUMENT_SIZE = 5_000_000
+MAX_REPORT_SIZE = 1_000_000
+#: Every claim keeps its own copy of what its instance was asked with.
+MAX_COPIED_SIZE = 50_000_000
+#: Of one text, and of one flavor's extra specs. These are parsed, and kept in caches.
+MAX_TEXT = 100_000
+MAX_KEYS = 2000
+MAX_ITEMS = 100_000
+MAX_NESTING = 100
+#: Each of these costs a pass over the fleet. Columns must also all fit in the table's cache.
+MAX_COLUMNS = 40
+MAX_TRAITS = 200
+
+_MAX_BITS = 1024
+_STEPS_SHOWN = 8
+
+
+class _Excess(Exception):
+    def __init__(self, cause: str) -> None:
+        self.cause = cause
+        #: The keys and indexes that lead to it, from the inside out.
+        self.steps: list[object] = []
+
+
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    """Refuse a call's arguments before anything parses, copies or sends them."""
+    for name, value in arguments.items():
+        try:
+            if name == "fleet":
+                _check_fleet(value)
+            elif name != "report":  # `parse_broadcast` measures that, however it arrives
+                json_size(value, MAX_ARGUMENT_SIZE, name)
+        except ValueError as problem:
+            raise (InvalidPolicy if name == "fleet" else InvalidRequest)(str(problem)) from None
+
+
+def json_size(value: object, limit: int, *field: object) -> int:
+    """Raises ValueError past any limit. `field` is the keys and indexes that lead to the value."""
+    try:
+        size = _measure(value, limit, 0)
+        if size > limit:
+            raise _Excess(too_large(limit))
+    except _Excess as excess:
+        steps = [*field, *reversed(excess.steps)][:_STEPS_SHOWN]
+        raise ValueError(f"{path_of(steps)}: {excess.cause}" if steps else excess.cause) from None
+    return size
+
+
+def too_large(limit: int) -> str:
+    return f"is larger than {limit:,} characters"
+
+
+def path_of(steps: Collection[object]) -> str:
+    """As in `hosts[2].inventory.VCPU`."""
+
+    def written(step: object) -> str:
+        if isinstance(step, int) and step.bit_length() < _MAX_BITS:
+            return f"[{step}]"
+        key = step[:300] if isinstance(step, str) else "?"
+        return f".{key if key.isprintable() else repr(key)}"
+
+    return "".join(map(written, steps)).removeprefix(".")
+
+
+def _check_fleet(fleet: object) -> None:
+    """Its sections may be long, but each entry is held to what it would be by itself."""
+    size = 0
+    for field, entry in _entries(fleet):
+        limit = MAX_REPORT_SIZE if field[0] == "hosts" else MAX_ARGUMENT_SIZE
+        size += json_size(field[-1], limit, *field[:-1]) + json_size(entry, limit, *field)
+        if size > MAX_FLEET_SIZE:
+            raise ValueError(f"the fleet {too_large(MAX_FLEET_SIZE)}; apply it in parts")
+
+
+def _entries(fleet: object) -> Iterator[tuple[tuple[object, ...], object]]:
+    for name, section in fleet.items() if isinstance(fleet, Mapping) else [("fleet", fleet)]:
+        if isinstance(section, Mapping | list | tuple):
+            pairs = section.items() if isinstance(section, Mapping) else enumerate(section)
+            yield from (((name, key), entry) for key, entry in pairs)
+        else:
+            yield (name,), section
+
+
+def _measure(value: object, room: int, depth: int) -> int:
+    """The size, or any number above `room`."""
+    if isinstance(value, str):
+        if len(value) > MAX_TEXT:
+            raise _Excess(f"is longer than {MAX_TEXT:,} characters")
+        return len(encode_basestring_ascii(value))
+    if isinstance(value, int):
+        if value.bit_length() > _MAX_BITS:
+            raise _Excess("is too large a number")
+        return len(str(value))
+    if not isinstance(value, dict | list | tuple | Set | Mapping):
+        return len(repr(value)) if isinstance(value, float) else len("null")
+    if depth >= MAX_NESTING:
+        raise _Excess(f"is nested more than {MAX_NESTING} deep")
+    is_mapping, size = isinstance(value, Mapping), len("{}")
+    most, parts = (MAX_KEYS, "keys") if is_mapping else (MAX_ITEMS, "items")
+    if len(value) > most:
+        raise _Excess(f"has more than {most:,} {parts}")
+    for step, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+        if is_mapping:
+            size += _measure(step, room, depth + 1) + len(":")
+        try:
+            part = _measure(inner, room - size, depth + 1)
+            if step == "extra_specs" and part > MAX_TEXT:
+                raise _Excess(too_large(MAX_TEXT))
+        except _Excess as excess:
+            excess.steps.append(step)
+            raise
+        if (size := size + part + len(",")) > room:
+            break
+    return size
