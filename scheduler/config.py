@@ -1,15 +1,17 @@
 """Reads the configuration. Entry points do that once, and pass on plain values."""
 
+import codecs
+import contextlib
 import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
-from oslo_config import cfg
+from oslo_config import cfg, iniparser
 from oslo_messaging import opts as messaging
 
 from scheduler import options
@@ -25,12 +27,20 @@ _Path = str | os.PathLike[str]
 Files = _Path | Sequence[_Path] | None
 
 
+class _Assignment(NamedTuple):
+    #: Its file and line.
+    place: str
+    section: str
+    name: str
+
+
 def load(
     files: Files, register: Callable[[cfg.ConfigOpts], None] = lambda _: None
 ) -> cfg.ConfigOpts:
     """Read `files` and the environment, and check every value. `register` adds more options."""
     if isinstance(files, str | os.PathLike):
         files = [files]
+    named = [os.fspath(file) for file in files or ()]
     conf = cfg.ConfigOpts()
     for group, group_options in options.list_opts():
         conf.register_opts(group_options, group)
@@ -40,7 +50,7 @@ def load(
     conf.set_default("transport_url", None)
     try:
         conf(
-            [f"--config-file={os.fspath(file)}" for file in files or ()],
+            [f"--config-file={file}" for file in named],
             project=PROJECT,
             default_config_files=None if files is None else [],
             default_config_dirs=None if files is None else [],
@@ -50,6 +60,7 @@ def load(
         for file in conf.config_file:
             _warn_of_slips(file)
     except cfg.ConfigFileParseError as problem:
+        _check_encoding(problem.config_file)
         # oslo.config quotes the line, which may hold a password.
         raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
     except cfg.NoSuchOptError:
@@ -58,6 +69,8 @@ def load(
             "configuration: a $ in a value names no option; write it as $$"
         ) from None
     except (cfg.Error, OSError, UnicodeError) as problem:
+        for file in cfg.find_config_files(PROJECT) if files is None else named:
+            _check_encoding(file)
         raise InvalidConfig(f"configuration: {problem}") from None
     except SystemExit:
         raise InvalidConfig("configuration: a value in it cannot be used") from None
@@ -73,25 +86,63 @@ def _check_value(conf: cfg.ConfigOpts, section: str, name: str) -> None:
     """oslo.config converts a value only when it is first read."""
     try:
         (conf if section == "DEFAULT" else conf[section])[name]
+    except cfg.ConfigFileValueError as problem:
+        lines = [line for file in conf.config_file for line in _assignments(file)]
+        places = [f"{one.place}: " for one in lines if (one.section, one.name) == (section, name)]
+        raise InvalidConfig(f"{''.join(places[-1:])}{_bad(section, name, problem)}") from None
     except cfg.ConfigSourceValueError as problem:
-        cause = str(problem).rpartition("is not valid: ")[2]
-        raise InvalidConfig(f"[{section}] {name}: {cause}") from None
+        raise InvalidConfig(_bad(section, name, problem)) from None
+
+
+def _bad(section: str, name: str, problem: Exception) -> str:
+    return f"[{section}] {name}: {str(problem).rpartition('is not valid: ')[2]}"
 
 
 def _warn_of_slips(file: str) -> None:
     """Only a warning, because the file may be shared with other programs, or a later release."""
-    sections: dict[str, dict[str, list[str]]] = {}
-    cfg.ConfigParser(str(Path(file).expanduser()), sections).parse()
-    own = _own_options()
+    own, seen = _own_options(), set()
     homes = {name: section for section, name in own}
-    for section in {section for section, _ in own} & sections.keys():
-        for name in sections[section]:
-            if (section, name) in own:
-                continue
-            hint = f"; it belongs in [{homes[name]}]" if name in homes else suggest(name, homes)
+    repeatable = {o.dest for _, opts in options.list_opts() for o in opts if o.multi}
+    for place, section, name in _assignments(file):
+        if (section, name) in own:
+            if (section, name) in seen and name not in repeatable:
+                _warn_once(f"{place}: [{section}] {name} is repeated, and the last one counts")
+            seen.add((section, name))
+            continue
+        hint = f"; it belongs in [{homes[name]}]" if name in homes else suggest(name, homes)
+        if section in {ours for ours, _ in own}:
             # The other sections also hold the options of oslo's libraries.
-            if hint or section in ("scheduler", "agent"):
-                _warn_once(f"{file}: ignoring [{section}] {name}{hint}")
+            is_slip = bool(hint) or section in ("scheduler", "agent")
+        else:
+            is_slip = name in homes and bool(suggest(section, [homes[name]], 0.85))
+        if is_slip:
+            _warn_once(f"{place}: ignoring [{section}] {name}{hint}")
+
+
+def _assignments(file: str) -> list[_Assignment]:
+    found = []
+
+    class Parser(iniparser.BaseParser):
+        def new_section(self, section: str) -> None:
+            self.section = section if section == "DEFAULT" else section.lower()
+
+        def assignment(self, key: str, value: list[str]) -> None:
+            # This is called at the line after the value's last.
+            found.append(_Assignment(f"{file}: line {self.lineno - len(value)}", self.section, key))
+
+    Parser().parse([*Path(file).expanduser().read_text().split("\n"), ""])
+    return found
+
+
+def _check_encoding(file: str) -> None:
+    """oslo.config opens the file itself, and its own error would not name this cause."""
+    with contextlib.suppress(OSError):
+        content = Path(file).expanduser().read_bytes()
+        for number, line in enumerate(content.splitlines(), 1):
+            if line.startswith(codecs.BOM_UTF8) or line != line.decode(errors="ignore").encode():
+                raise InvalidConfig(
+                    f"{file}: line {number}: save it as UTF-8, without a byte-order mark"
+                ) from None
 
 
 @functools.cache

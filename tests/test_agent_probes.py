@@ -69,7 +69,7 @@ def test_the_docs_script(node, say):
         ({"children": [{"name": "a/b"}]}, "must not contain '/'"),
         ('{"capabilities": {"celsius": NaN}}', "must be a JSON value"),
         pytest.param({"capabilities": {"essay": "x" * 600_000}}, "too large", id="large"),
-        pytest.param("[" * 100_000, "RecursionError", id="deep"),
+        pytest.param("[" * 100_000, "nested more than", id="deep"),
     ],
 )
 def test_bad_output_fails_that_script_alone_and_frees_nothing(node, say, output, cause):

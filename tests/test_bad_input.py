@@ -46,7 +46,7 @@ def message(error, call, *arguments):
         (ask(instances=[]), "request: instances: must list 1 to"),
         (ask("a\0b"), "request.instances[0].uuid: must be 1 to 255 printable characters"),
         (ask(aggregate="nope"), "request.aggregate: no aggregate is named 'nope'"),
-        (ask(ignore_hosts="h"), "request.ignore_hosts: must be a list"),
+        (ask(ignore_hosts=3), "request.ignore_hosts: must be a list"),
         (ask(hints={"same_host": {"a": 1}}), "request.hints.same_host: {'a': 1} is not of type"),
         (ask(hints={"x": float("nan")}), "request.hints.x: must be a JSON value"),
         (ask(hints={"x": "\ud800"}), "request.hints.x: is not valid Unicode"),
@@ -126,8 +126,8 @@ def test_yaml_keeps_what_people_wrote():
     [
         (b"a: 1\nb: 2\na: 3", "line 3: the key 'a' is repeated"),
         (b'{"a": 1,\n "a": 2}', "line 2: the key 'a' is repeated"),
-        (b"a:\n\t- 1", "line 2: found character '\\t'"),
-        (b"a: \xff", "is not text"),
+        (b"a:\n\t- 1", "line 2: is indented with a tab"),
+        (b"a: 1\nb: \xff", "line 2: is not text"),
     ],
 )
 def test_a_file_that_does_not_parse_gives_its_line(text, expected):

@@ -85,8 +85,8 @@ def test_a_misspelt_or_misplaced_option_is_warned_of_once(tmp_path):
     command = [*SCHEDULER, "agent", "--once", f"--config-file={file}"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stderr.splitlines()[:-1] == [
-        f"warning: {file}: ignoring [agent] toplogy; did you mean 'topology'?",
-        f"warning: {file}: ignoring [agent] transport_url; it belongs in [DEFAULT]",
+        f"warning: {file}: line 5: ignoring [agent] toplogy; did you mean 'topology'?",
+        f"warning: {file}: line 6: ignoring [agent] transport_url; it belongs in [DEFAULT]",
     ]
 
 

@@ -2,15 +2,13 @@
 
 import abc
 import argparse
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from cliff import command, lister, show
 
 from scheduler.cli.cells import Line, cell
-from scheduler.errors import SchedulerError
+from scheduler.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from scheduler.client import Client
@@ -116,22 +114,20 @@ def grouped(pairs: Iterable[tuple[str, str]] | None) -> dict[str, list[str]]:
     return groups
 
 
-def given(args: argparse.Namespace, names: Iterable[str]) -> Json:
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+def given(args: argparse.Namespace, options: Iterable[str]) -> Json:
+    return {name: getattr(args, name) for name in options if getattr(args, name) is not None}
 
 
-def read_document(path: str, error: Callable[[str], SchedulerError]) -> Json:
-    """The mapping in a YAML or JSON file, or on standard input for `-`."""
-    from scheduler.model.documents import load_document
+def once_each(pairs: Iterable[tuple[str, str]] | None, option: str) -> Json:
+    """The pairs of a repeatable option, none of which may silently replace another."""
+    groups = grouped(pairs)
+    if twice := [key for key, values in groups.items() if len(set(values)) > 1]:
+        raise InvalidRequest(f"{option}: {twice[0]} is given twice")
+    return {key: values[0] for key, values in groups.items()}
 
-    try:
-        document = load_document(
-            sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        )
-    except OSError as problem:
-        raise error(f"{path}: {problem.strerror}") from None
-    except ValueError as problem:
-        raise error(f"{path}: {problem}") from None
-    if not isinstance(document, dict):
-        raise error(f"{path}: {'is empty' if document is None else 'must hold a mapping'}")
-    return document
+
+def names(text: str) -> list[str]:
+    """The type of a repeatable option that may also list its values with commas."""
+    from scheduler.model.parsing import split_at_commas
+
+    return split_at_commas(text) or [text]

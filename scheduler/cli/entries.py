@@ -13,9 +13,11 @@ from scheduler.cli.base import (
     ShowOne,
     given,
     grouped,
+    names,
+    once_each,
     pair,
-    read_document,
 )
+from scheduler.cli.files import File
 from scheduler.cli.requests import add_flavor_arguments, flavor_of
 from scheduler.errors import InvalidPolicy
 
@@ -39,9 +41,12 @@ class _Create(_Named, Edit):
         parser.add_argument("--replace", action="store_true", help="replace it whole if it exists")
 
     def edit(self, client: "Client", args: argparse.Namespace) -> Json:
-        if args.replace:
-            return client.apply({f"{self.section}s": {args.name: self.entry(args)}})
-        return dict(getattr(client, f"create_{self.section}")(args.name, self.entry(args)))
+        file = File(getattr(args, "file", None), InvalidPolicy)
+        entry = file.value | self.entry(args)
+        with file.blamed(f"{self.section}s.{args.name}", entry):
+            if args.replace:
+                return client.apply({f"{self.section}s": {args.name: entry}})
+            return dict(getattr(client, f"create_{self.section}")(args.name, entry))
 
 
 def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +62,8 @@ def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     )
     about = "Each takes a glob pattern, and can be repeated. Together they are the whole rule."
     add = parser.add_argument_group("the requests that it accepts", about).add_argument
-    add("--accept-project", dest="projects", action="append", metavar="ID")
-    add("--accept-flavor", dest="flavors", action="append", metavar="NAME")
+    add("--accept-project", dest="projects", type=names, action="extend", metavar="ID")
+    add("--accept-flavor", dest="flavors", type=names, action="extend", metavar="NAME")
     add("--accept-extra-spec", type=pair, action="append", metavar="KEY=VALUE")
 
 
@@ -66,7 +71,7 @@ def _aggregate_of(args: argparse.Namespace) -> Json:
     accepts = given(args, ("projects", "flavors"))
     if args.accept_extra_spec:
         accepts["extra_specs"] = grouped(args.accept_extra_spec)
-    mappings = {"metadata": dict(args.metadata or ()), "accepts": accepts}
+    mappings = {"metadata": once_each(args.metadata, "--metadata"), "accepts": accepts}
     plain = given(args, ("stack", "priority", "backfill", "preemption"))
     return plain | {key: of for key, of in mappings.items() if of}
 
@@ -79,7 +84,12 @@ class CreateAggregate(_Create):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument(
-            "--host", dest="hosts", action="append", metavar="HOST", help="or a glob; repeatable"
+            "--host",
+            dest="hosts",
+            type=names,
+            action="extend",
+            metavar="HOST",
+            help="or a glob; repeatable",
         )
         _add_aggregate_arguments(parser)
 
@@ -176,7 +186,7 @@ class CreateStack(_Create):
         add("--weigher", action="append", metavar="NAME[=MULTIPLIER][,...]", help="repeatable")
 
     def entry(self, args: argparse.Namespace) -> Json:
-        stack = read_document(args.file, InvalidPolicy) if args.file else {}
+        stack: Json = {}
         if args.filter:
             stack["filters"] = ",".join(args.filter)
         if args.weigher:

@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler.cli.base import Json, Lister, ShowOne, read_document
+from scheduler.cli.base import Json, Lister, ShowOne
 from scheduler.cli.cells import Line, inline
+from scheduler.cli.files import File
 from scheduler.cli.requests import add_request_arguments, request_of
 from scheduler.errors import InvalidRequest
 
@@ -47,7 +48,8 @@ class Explain(ShowOne):
         )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.explain(request_of(args), args.limit)
+        with request_of(args) as request:
+            return client.explain(request, args.limit)
 
 
 class Why(ShowOne):
@@ -78,5 +80,6 @@ class Hints(Lister):
         parser.add_argument("--request", metavar="FILE", help="only where this would be routed")
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        request = read_document(args.request, InvalidRequest) if args.request else None
-        return client.describe_hints(args.aggregate, request)
+        file = File(args.request, InvalidRequest)
+        with file.blamed("request"):
+            return client.describe_hints(args.aggregate, file.value if args.request else None)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from scheduler.cli.base import Command, Edit, Json, Lister, ShowOne, grouped, pair
+from scheduler.cli.base import Command, Edit, Json, Lister, ShowOne, grouped, names, once_each, pair
 
 if TYPE_CHECKING:
     from scheduler.client import Client
@@ -45,14 +45,21 @@ class FindsHosts(Command):
             metavar="EXPRESSION",
             help="as in 'load<2', 'gpu_arch=fermi' or 'cpu_info:features <in> avx'",
         )
-        add("--trait", action="append", default=[], metavar="[!]TRAIT", help="on any provider")
+        add(
+            "--trait",
+            type=names,
+            action="extend",
+            default=[],
+            metavar="[!]TRAIT",
+            help="on any provider",
+        )
         add("--aggregate", metavar="NAME")
         add("--topology", type=pair, action="append", metavar="LEVEL=NAME", help="as in rack=r7")
         return add
 
     def conditions(self, args: argparse.Namespace) -> Json:
         topology = grouped(args.topology)
-        if twice := [level for level, names in topology.items() if len(set(names)) > 1]:
+        if twice := [level for level, some in topology.items() if len(set(some)) > 1]:
             self.usage_error(f"--topology: no host is in more than one {twice[0]}")
         return {
             "capabilities": grouped(args.capability),
@@ -77,7 +84,7 @@ class ListHosts(FindsHosts, Lister):
         )
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.list_hosts(**self.conditions(args), free=dict(args.free or ()))
+        return client.list_hosts(**self.conditions(args), free=once_each(args.free, "--free"))
 
 
 class _OnAHost(Command):

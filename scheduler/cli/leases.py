@@ -50,7 +50,8 @@ class CreateLease(_ShowsALease):
 
     def lease(self, client: "Client", args: argparse.Namespace) -> Json:
         terms = args.start, args.duration, args.preemptible
-        return client.create_lease(request_of(args), *terms, priority=args.priority, id=args.id)
+        with request_of(args) as request:
+            return client.create_lease(request, *terms, priority=args.priority, id=args.id)
 
 
 class ShowLease(_OnALease):

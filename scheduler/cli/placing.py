@@ -21,7 +21,8 @@ class Select(Lister):
         add_request_arguments(parser)
 
     def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return list(_warned(self, client.select_destinations(request_of(args)))["selections"])
+        with request_of(args) as request:
+            return list(_warned(self, client.select_destinations(request))["selections"])
 
 
 class BeginMove(ShowOne):
@@ -32,7 +33,8 @@ class BeginMove(ShowOne):
         add_request_arguments(parser, for_a_move=True)
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return _warned(self, client.begin_move(args.instance, request_of(args, for_a_move=True)))
+        with request_of(args, for_a_move=True) as request:
+            return _warned(self, client.begin_move(args.instance, request))
 
 
 class _OnAMove(OnAClaim):

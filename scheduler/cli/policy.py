@@ -5,8 +5,9 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler.cli.base import Command, Edit, Json, Lister, read_document
+from scheduler.cli.base import Command, Edit, Json, Lister
 from scheduler.cli.cells import Line, inline
+from scheduler.cli.files import File
 from scheduler.errors import InvalidPolicy
 
 if TYPE_CHECKING:
@@ -60,13 +61,11 @@ class Apply(Edit):
             self.usage_error("--limit goes with --preview")
         if args.if_version is not None and args.preview:
             self.usage_error("--if-version is for applying, not for --preview")
-        fleet = read_document(args.file, InvalidPolicy)
-        try:
+        fleet = File(args.file, InvalidPolicy)
+        with fleet.blamed():
             if args.preview:
-                return client.preview(fleet, args.prune, limit=args.limit)
-            return client.apply(fleet, args.prune, if_version=args.if_version)
-        except InvalidPolicy as problem:
-            raise InvalidPolicy(f"{args.file}: {problem}") from None
+                return client.preview(fleet.value, args.prune, limit=args.limit)
+            return client.apply(fleet.value, args.prune, if_version=args.if_version)
 
 
 class Export(Command):

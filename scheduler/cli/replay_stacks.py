@@ -1,6 +1,7 @@
 """`replay` of a trace of requests: how much of a fleet's GPUs each stack gives out."""
 
 import argparse
+import contextlib
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from scheduler.cli.base import Command, Json, read_document
+from scheduler.cli.base import Command, Json
 from scheduler.cli.cells import cell
+from scheduler.cli.files import File
 from scheduler.errors import InvalidPolicy
 from scheduler.replay import traces
-from scheduler.replay.filling import Filling, Run
+from scheduler.replay.filling import Filling, Run, Source
 from scheduler.replay.plot import Plot
 
 _COLUMNS = ("stack", "allocated_percent", "by_seed", "requests", "refused")
@@ -49,10 +51,12 @@ def compare(
 
 
 def _filling(args: argparse.Namespace, options: Json) -> Filling:
-    fleets = [read_document(path, InvalidPolicy) for path in args.fleet or ()]
+    files = [File(path, InvalidPolicy) for path in args.fleet or ()]
+    fleets: list[Source] = [(file.value, file.blamed()) for file in files]
     if args.nodes:
         nodes = traces.read_nodes(args.nodes)
-        fleets = [*(fleet | {"hosts": []} for fleet in fleets), {"hosts": nodes}]
+        fleets = [(fleet | {"hosts": []}, blamed) for fleet, blamed in fleets]
+        fleets.append(({"hosts": nodes}, contextlib.nullcontext()))
         trace = traces.read_pods(args.trace, nodes)
     else:
         trace = traces.read_requests(args.trace)

@@ -1,8 +1,11 @@
 """A request or a flavor, from a file and from options."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 
-from scheduler.cli.base import Json, given, grouped, pair, read_document
+from scheduler.cli.base import Json, given, grouped, names, once_each, pair
+from scheduler.cli.files import File
 from scheduler.errors import InvalidRequest
 
 _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap")
@@ -59,14 +62,16 @@ def add_request_arguments(
     add(
         "--ignore-host",
         dest="ignore_hosts",
-        action="append",
+        type=names,
+        action="extend",
         metavar="HOST",
         help="not this one; repeatable",
     )
     add(
         "--force-host",
         dest="force_hosts",
-        action="append",
+        type=names,
+        action="extend",
         metavar="HOST",
         help="only these; repeatable",
     )
@@ -83,13 +88,21 @@ def add_request_arguments(
 
 
 def flavor_of(args: argparse.Namespace, from_file: Json) -> Json:
-    specs = _merged(from_file.get("extra_specs"), dict(args.extra_spec or ()))
+    specs = _merged(from_file.get("extra_specs"), once_each(args.extra_spec, "--extra-spec"))
     return from_file | given(args, _SIZES) | {"extra_specs": specs}
 
 
-def request_of(args: argparse.Namespace, for_a_move: bool = False) -> Json:
-    request = read_document(args.file, InvalidRequest) if args.file else {}
-    request |= given(args, _FIELDS)
+@contextlib.contextmanager
+def request_of(args: argparse.Namespace, for_a_move: bool = False) -> Iterator[Json]:
+    """Make the call inside it, and an error about the file gets its line."""
+    file = File(args.file, InvalidRequest)
+    request = _with_options(file.value, args, for_a_move)
+    with file.blamed("request", request):
+        yield request
+
+
+def _with_options(from_file: Json, args: argparse.Namespace, for_a_move: bool) -> Json:
+    request = from_file | given(args, _FIELDS)
     if args.flavor:
         request["flavor"] = args.flavor
     if given(args, _SIZES) or args.extra_spec:

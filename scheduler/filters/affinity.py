@@ -8,6 +8,7 @@ from scheduler.engine.plugins import Check, ColumnFilter, HostView
 from scheduler.engine.readings import Reading
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
+from scheduler.model.parsing import split_at_commas
 from scheduler.model.request import Instance
 
 _INSTANCES = {"type": ["string", "integer", "array"], "items": {"type": ["string", "integer"]}}
@@ -86,4 +87,6 @@ class SimpleCIDRAffinityFilter(ColumnFilter):
 
 def _instances_in(instance: Instance, hint: str) -> set[str]:
     value = instance.hints.get(hint, "")
-    return {str(one) for one in (value if isinstance(value, list) else [value]) if one != ""}
+    # An id may have a comma in it, so text stands both for itself and for a list.
+    listed = value if isinstance(value, list) else [value, *split_at_commas(str(value))]
+    return {str(one) for one in listed if one != ""}

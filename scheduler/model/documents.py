@@ -1,63 +1,36 @@
-"""YAML and JSON as people write them, read and written without YAML's surprises."""
+"""YAML and JSON as people write them. What cannot be read is a ValueError, with its line."""
 
+import contextlib
 import json
 import re
-from collections.abc import Hashable
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import yaml
 
-from scheduler.model.specs import to_number
+from scheduler.model.limits import MAX_FILE_BYTES, MAX_FLEET_SIZE, MAX_NESTING
+from scheduler.model.yaml_reader import Steps, YamlReader, plain_scalar
 
-_PLAIN = "!plain"
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+# What YAML does not allow. Its parsers give no line for it.
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 
 
-class _Loader(yaml.SafeLoader):
-    """Keeps `no`, `007`, `1.10` and dates as written, and refuses a repeated key."""
-
-    def resolve(self, kind: type[yaml.Node], value: str, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
-            return "tag:yaml.org,2002:merge" if value == "<<" else _PLAIN
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen: set[Hashable] = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} is repeated"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                if key.tag == _PLAIN:
-                    key.tag = self.DEFAULT_SCALAR_TAG
-        return node
+class _Stream(Protocol):
+    def read(self, size: int, /) -> bytes: ...
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that `_Loader`, or another YAML reader, would take for something else."""
+    """Quotes the text that `YamlReader`, or another reader, would take for something else."""
 
     def ignore_aliases(self, data: object) -> bool:
         return True
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        style = None if isinstance(_plain(text), str) else "'"
+        style = None if isinstance(plain_scalar(text), str) else "'"
         return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, style)
 
 
-def _plain(text: str) -> object:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    # A number only if it reads back the same. Numeric fields take text too.
-    if re.fullmatch("0|-?[1-9][0-9]{0,30}", text):
-        return int(text)
-    number = to_number(text)
-    spellings = text, text.replace(".0e", "e")  # YAML writes 1e-05 as 1.0e-05
-    return number if number is not None and str(number) in spellings else text
-
-
-_Loader.add_constructor(_PLAIN, lambda _, node: _plain(node.value))
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
@@ -65,25 +38,73 @@ def dump_document(document: object) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None)
 
 
-def load_document(content: bytes) -> Any:
-    """The value in a YAML or JSON file. Raises ValueError, with the line if there is one."""
+def content_of(stream: _Stream) -> bytes:
+    content = stream.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"is larger than {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+def decoded(content: bytes) -> str:
+    """Without its byte-order mark, and with every line ending in a line feed alone."""
     try:
-        try:
-            return json.loads(content, object_pairs_hook=_unique_keys)
-        except ValueError:
-            # YAML takes in nearly all of JSON, and has the better errors.
-            return yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as problem:
-        line = f"line {problem.problem_mark.line + 1}: " if problem.problem_mark else ""
-        raise ValueError(f"{line}{problem.problem}") from None
-    except yaml.YAMLError:
-        raise ValueError("is not text in UTF-8 or UTF-16") from None
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise ValueError(f"line {line}: is not text in UTF-8 or UTF-16") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def load_json(text: str | bytes) -> Any:
+    """Unlike `json.loads`, it refuses a repeated key."""
+    try:
+        return json.loads(text, object_pairs_hook=_unique_keys)
     except RecursionError:
-        raise ValueError("is nested too deeply") from None
+        raise ValueError(f"is nested more than {MAX_NESTING} deep") from None
+
+
+def load_document(content: bytes, limit: int = MAX_FLEET_SIZE) -> Any:
+    """The value in a YAML or JSON file. Aliases may make it no larger than `limit`."""
+    text = decoded(content)
+    with contextlib.suppress(ValueError):
+        return load_json(text)
+    # YAML takes in nearly all of JSON, and has the better errors.
+    if found := _CONTROL.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ValueError(f"line {line}: has the control character {found[0]!r}")
+    try:
+        return YamlReader(text, limit).read()
+    except yaml.MarkedYAMLError as problem:
+        raise ValueError(_described(problem, text)) from None
+
+
+def lines_of(content: bytes, places: Sequence[Steps]) -> list[int]:
+    """The line of each place in a document, or of the nearest above it that has one, or else 0."""
+    text = decoded(content)
+    reader = YamlReader(text, MAX_FLEET_SIZE, places)
+    with contextlib.suppress(yaml.YAMLError):  # in the little of JSON that is not YAML
+        reader.read()
+    return [max(reader.lines[steps[:n]] for n in range(len(steps) + 1)) for steps in places]
+
+
+def _described(problem: yaml.MarkedYAMLError, text: str) -> str:
+    mark, began = problem.problem_mark, problem.context_mark
+    assert mark, "every error of a parser has a place"
+    cause = problem.problem
+    if began and began.line != mark.line:
+        cause = f"{cause}, {problem.context} from line {began.line + 1}"
+    # libyaml's words for the two commonest slips do not name them.
+    line = "".join(text.splitlines()[mark.line : mark.line + 1])
+    if line.lstrip(" ").startswith("\t") and not text.lstrip().startswith("{"):
+        cause = "is indented with a tab, and YAML takes only spaces"
+    elif "alias" in (problem.context or ""):
+        cause = "put text that starts with * in quotes"
+    return f"line {mark.line + 1}: {cause}"
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping = dict(pairs)
     if len(mapping) != len(pairs):
-        raise ValueError("a key is repeated")
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key[:80]!r} is repeated")
     return mapping

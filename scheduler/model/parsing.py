@@ -106,16 +106,23 @@ def as_list(raw: object) -> object:
 
 def comma_separated(raw: object) -> object:
     """A list may also be written as it is in nova.conf."""
-    if isinstance(raw, str):
-        return [part.strip() for part in raw.split(",") if part.strip()]
-    return as_list(raw)
+    return split_at_commas(raw) if isinstance(raw, str) else as_list(raw)
+
+
+def split_at_commas(text: str) -> list[str]:
+    """But not at one in a glob's brackets, as in `gpu-[1,2]`."""
+    return list(filter(None, map(str.strip, re.findall(r"(?:\[[^][]*\]|[^,])++", text))))
 
 
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[str, BeforeValidator(_name)]
 # Otherwise a long list of bad names costs far more to describe than to send.
 Names = Annotated[tuple[Name, ...], Field(fail_fast=True)]
-NameSet = Annotated[Names, AfterValidator(lambda names: tuple(sorted(set(names))))]
+IdSet = Annotated[Names, AfterValidator(lambda names: tuple(sorted(set(names))))]
+# A bare number is refused: in `members: 3` it is more likely a count than a name.
+NameSet = Annotated[
+    IdSet, BeforeValidator(lambda raw: split_at_commas(raw) if isinstance(raw, str) else raw)
+]
 Properties = dict[Name, Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]]
 NotBoolean = BeforeValidator(_not_boolean)
 Number = Annotated[float, NotBoolean]

@@ -11,7 +11,9 @@ from scheduler.errors import InvalidPolicy
 from scheduler.model.amounts import MAX_AMOUNT
 from scheduler.model.flavor import Flavor
 from scheduler.model.parsing import (
+    CommaList,
     Name,
+    Names,
     NotBoolean,
     Text,
     Value,
@@ -46,7 +48,9 @@ def fits_a_topic(aggregate: str) -> str:
 
 
 AggregateName = Annotated[Name, AfterValidator(fits_a_topic)]
-Patterns = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
+Patterns = CommaList
+#: A comma may be a part of the value that these match.
+ValuePatterns = Annotated[Names, BeforeValidator(as_list)]
 
 
 class Accepts(Value):
@@ -54,7 +58,7 @@ class Accepts(Value):
 
     projects: Patterns | None = None
     flavors: Patterns | None = None
-    extra_specs: dict[Name, Patterns] = Field(default_factory=dict)
+    extra_specs: dict[Name, ValuePatterns] = Field(default_factory=dict)
 
 
 class Aggregate(Value):

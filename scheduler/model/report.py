@@ -19,6 +19,7 @@ from scheduler.model.amounts import ONE, Amounts, ClassName, Countable, Quantity
 from scheduler.model.limits import MAX_REPORT_SIZE, json_size
 from scheduler.model.parsing import (
     MAX_DEPTH,
+    IdSet,
     Name,
     NameSet,
     NotBoolean,
@@ -101,9 +102,9 @@ class Report(Provider):
     seq: Annotated[int, Field(ge=0, lt=2**63), NotBoolean] | None = None
     topology: dict[Name, Name] = Field(default_factory=dict)
     capabilities: Properties = Field(default_factory=dict)
-    instances: NameSet | None = None
+    instances: IdSet | None = None
     #: Makes it a shared pool.
-    shares_with: Annotated[NameSet, BeforeValidator(comma_separated)] | None = None
+    shares_with: Annotated[IdSet, BeforeValidator(comma_separated)] | None = None
 
     @model_validator(mode="after")
     def _is_not_too_deep(self) -> Self:

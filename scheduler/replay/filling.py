@@ -6,17 +6,22 @@ it is full every stack does equally well.
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler.engine.routing import check_aggregate
 from scheduler.errors import HintNotHonored, InvalidPolicy, InvalidRequest, NoValidHost
 from scheduler.model.amounts import PGPU, thousandths
+from scheduler.model.limits import check_arguments
 from scheduler.model.parsing import parse, suggest
 from scheduler.model.policy import Fleet, Policy
 from scheduler.model.request import Request
 from scheduler.replay.traces import Json, Trace, error_at
 from scheduler.simulation import Simulation
+
+#: A fleet, and a context that adds its file and line to an error.
+Source = tuple[Json, AbstractContextManager[None]]
 
 
 @dataclass(slots=True)
@@ -35,11 +40,12 @@ class Run:
 class Filling:
     """The fleet files are applied in turn. `options` are those of `[scheduler]`."""
 
-    def __init__(self, fleets: Sequence[Json], trace: Trace, options: Mapping[str, Any]) -> None:
+    def __init__(self, fleets: Sequence[Source], trace: Trace, options: Mapping[str, Any]) -> None:
         self._options = options
         with Simulation(**options) as simulation:
-            for fleet in fleets:
-                simulation.apply(fleet)
+            for fleet, blamed in fleets:
+                with blamed:
+                    simulation.apply(fleet)
             self._fleet = simulation.export()
             hosts = [host for host in simulation.list_hosts() if not host["disabled"]]
         self._policy = Policy().updated(parse(Fleet, self._fleet, InvalidPolicy), ())
@@ -76,8 +82,9 @@ class Filling:
         return run
 
     def _gpus(self, raw: Json, where: str) -> int:
-        request = parse(Request, raw, error_at(where)).identified()
         try:
+            check_arguments({"request": raw})
+            request = parse(Request, raw, InvalidRequest).identified()
             if request.aggregate:
                 check_aggregate(self._policy, request.aggregate, "request.aggregate")
             instances = request.resolve(

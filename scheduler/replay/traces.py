@@ -6,13 +6,13 @@ import io
 import json
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, field_validator
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import MEMORY_MB, ONE, PGPU, VCPU, Whole, units
+from scheduler.model.documents import content_of, decoded, load_json
 from scheduler.model.parsing import Name, Text, Value, parse, suggest
 
 Json = dict[str, Any]
@@ -82,10 +82,12 @@ def read_requests(path: str) -> Trace:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         where = f"{path}: line {number}"
         try:
-            trace |= {where: json.loads(line)} if line.strip() else {}
-        except (ValueError, RecursionError):
+            trace |= {where: load_json(line)} if line.strip() else {}
+        except json.JSONDecodeError:
             advice = "" if line.lstrip().startswith("{") else "; a CSV of pods needs --nodes"
             raise InvalidRequest(f"{where}: is not JSON{advice}") from None
+        except ValueError as problem:
+            raise InvalidRequest(f"{where}: {problem}") from None
     return trace
 
 
@@ -105,6 +107,10 @@ def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
                 raise InvalidRequest(f"{path}: has no column {name!r}{suggest(name, columns, 0.9)}")
             if columns.count(name) > 1:
                 raise InvalidRequest(f"{path}: has the column {name!r} twice")
+        for column in sorted(set(columns) - kind.model_fields.keys()):
+            # Other columns are ignored, but not one that was meant as an optional one of ours.
+            if slip := suggest(column, kind.model_fields.keys() - columns, 0.8):
+                raise InvalidRequest(f"{path}: line {reader.line_num}: has {column!r}{slip}")
         for row in rows:
             where = f"{path}: line {reader.line_num}"
             if len(row) != len(columns):
@@ -117,13 +123,11 @@ def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
 
 def read_text(path: str) -> str:
     try:
-        content = Path(path).read_bytes()
-        content = gzip.decompress(content) if path.lower().endswith(".gz") else content
-        text = content.decode(json.detect_encoding(content))
+        with (gzip.open if path.lower().endswith(".gz") else open)(path, "rb") as stream:
+            return decoded(content_of(stream))
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InvalidRequest(f"{path}: is not a whole gzip file") from None
     except OSError as problem:
         raise InvalidRequest(f"{path}: {problem.strerror}") from None
-    except UnicodeError:
-        raise InvalidRequest(f"{path}: is not text in UTF-8 or UTF-16") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except ValueError as problem:
+        raise InvalidRequest(f"{path}: {problem}") from None

@@ -1,11 +1,11 @@
 """The instances that have an entry in a directory."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from scheduler.agent.probe import Node, Probe, ProbeError
+from scheduler.model.documents import load_json
 
 
 class DirectoryProbe(Probe):
@@ -29,7 +29,7 @@ class DirectoryProbe(Probe):
 def _allocations(entry: Path) -> object:
     file = entry / "allocations.json" if entry.is_dir() else entry
     try:
-        return json.loads(file.read_bytes() or "{}") if file.suffix == ".json" else {}
+        return load_json(file.read_bytes() or "{}") if file.suffix == ".json" else {}
     except FileNotFoundError:
         return {}
     except ValueError as problem:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from scheduler.agent.command import output_of
 from scheduler.agent.probe import Node, Probe, ProbeError
 from scheduler.errors import InvalidConfig
+from scheduler.model.documents import load_json
 
 
 class ScriptProbe(Probe):
@@ -37,7 +38,7 @@ class ScriptProbe(Probe):
 
     def look(self) -> Mapping[str, Any]:
         try:
-            fragment = json.loads(output_of(self._command, self.node.options.probe_timeout))
+            fragment = load_json(output_of(self._command, self.node.options.probe_timeout))
         except ValueError as problem:
             raise ProbeError(f"its output is not JSON: {problem}") from None
         if not isinstance(fragment, dict):
