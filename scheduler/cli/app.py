@@ -27,6 +27,7 @@ from scheduler.cli import (
     upkeep,
 )
 from scheduler.cli.base import Command
+from scheduler.cli.text import escape_logs, printable
 from scheduler.errors import SchedulerError
 
 _COMMANDS: dict[str, type[Command]] = {
@@ -125,9 +126,12 @@ class Scheduler(App):
     def configure_logging(self) -> None:
         if self.options.debug:
             logging.basicConfig(level=logging.DEBUG)
+            escape_logs()
         else:
             logging.getLogger().addHandler(logging.NullHandler())
-            warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+            warnings.formatwarning = lambda message, *_, **__: (
+                f"warning: {printable(str(message))}\n"
+            )
 
     def interact(self) -> None:
         self.run_subcommand(["help"])
@@ -152,7 +156,7 @@ class Scheduler(App):
             self._complain(f"{type(err).__name__}: {err} (--debug shows the traceback)")
 
     def _complain(self, message: str) -> None:
-        print(f"{self.NAME}: {' '.join(message.splitlines())}", file=self.stderr)
+        print(f"{self.NAME}: {printable(' '.join(message.splitlines()))}", file=self.stderr)
 
 
 def _way_out(argv: list[str]) -> str:

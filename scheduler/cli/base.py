@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from cliff import command, lister, show
 
-from scheduler.cli.cells import Line, cell
+from scheduler.cli.cells import Line, as_text, cell
+from scheduler.cli.text import printable
 from scheduler.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ class Command(command.Command):
         parser.set_defaults(fit_width=True)
 
         def one_line(message: str) -> NoReturn:
-            parser.exit(2, f"{prog_name}: {message}; see --help\n")
+            parser.exit(2, f"{prog_name}: {printable(message)}; see --help\n")
 
         parser.error = self.usage_error = one_line  # type: ignore[method-assign]
         return parser
@@ -44,10 +45,18 @@ class Command(command.Command):
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
-            print(f"warning: {warning}", file=self.app.stderr)
+            print(f"warning: {printable(warning)}", file=self.app.stderr)
 
 
-class Lister(Command, lister.Lister):
+class Table(Command, lister.Lister):
+    def produce_output(
+        self, parsed_args: argparse.Namespace, column_names: Sequence[str], data: Iterable[Any]
+    ) -> int:
+        rows = [[as_text(value, parsed_args.formatter) for value in row] for row in data]
+        return super().produce_output(parsed_args, column_names, rows)
+
+
+class Lister(Table):
     """Shows some keys of each row that a call returns."""
 
     keys: Sequence[str]
@@ -81,6 +90,12 @@ class ShowOne(Command, show.ShowOne):
         if self.hides_empty and parsed_args.formatter == "table" and not parsed_args.columns:
             answer = {key: value for key, value in answer.items() if value not in (None, [], {})}
         return list(answer), [cell(value, self.lines.get(key)) for key, value in answer.items()]
+
+    def produce_output(
+        self, parsed_args: argparse.Namespace, column_names: Sequence[str], data: Iterable[Any]
+    ) -> int:
+        values = [as_text(value, parsed_args.formatter) for value in data]
+        return super().produce_output(parsed_args, column_names, values)
 
 
 class Edit(ShowOne):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from scheduler.cli.base import Command
+from scheduler.cli.text import escape_logs
 from scheduler.errors import InvalidConfig, SchedulerError
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class _Daemon(Command):
             log.setup(conf, config.PROJECT)
         except (cfg.Error, log.LogConfigError, OSError, ValueError) as problem:
             raise InvalidConfig(f"logging: {problem}") from None
+        escape_logs()
         # cliff would log a failure that is about to be printed as well.
         self.app.LOG.disabled = not self.app.options.debug
         return conf
@@ -141,6 +143,7 @@ class Agent(_Daemon):
         handler.setFormatter(logging.Formatter("warning: %(message)s"))
         handler.setLevel(logging.WARNING)
         logger.addHandler(handler)
+        escape_logs()
         try:
             yield
         finally:

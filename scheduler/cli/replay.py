@@ -5,16 +5,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from cliff import lister
-
-from scheduler.cli.base import Command, given
+from scheduler.cli.base import Table, given
 
 _BACKFILL_MODES = ("off", "aggressive", "conservative")
 _FOR_REQUESTS = ("nodes", "fleet", "stack", "seeds", "demand", "plot")
 _FOR_LEASES = ("hosts", "jobs", "backfill", "timeline")
 
 
-class Replay(Command, lister.Lister):
+class Replay(Table):
     """Run a trace on a simulated fleet, to compare stacks or backfilling modes."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

@@ -34,13 +34,15 @@ class Plot:
         """A line for each stack's mean, in a band from its worst seed to its best."""
         axes = self._figure.subplots()
         asked = np.linspace(_FROM_PERCENT if demand >= 100 else 0, demand, 200)
-        for stack in dict.fromkeys(run.stack for run in runs):
+        stacks = list(dict.fromkeys(run.stack for run in runs))
+        for stack in stacks:
             curves = (np.array([(0, 0), *run.curve]).T for run in runs if run.stack == stack)
             allocated = np.array([np.interp(asked, *curve) for curve in curves])
-            axes.plot(asked, allocated.mean(axis=0), label=stack.replace("$", r"\$"))
+            axes.plot(asked, allocated.mean(axis=0))
             axes.fill_between(asked, allocated.min(axis=0), allocated.max(axis=0), alpha=0.2)
         axes.set_xlabel("GPUs asked for (% of capacity)")
         axes.set_ylabel("GPUs allocated (% of capacity)")
         axes.grid(alpha=0.3)
-        axes.legend()
+        # As a line's own label, a name that starts with _ would be left out.
+        axes.legend(axes.lines, [stack.replace("$", r"\$") for stack in stacks])
         self._figure.savefig(self._path, dpi=120)
