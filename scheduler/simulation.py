@@ -24,6 +24,7 @@ class Simulation(Client):
         self._seed = str(seed)
         # Whole seconds, so that whole steps add up exactly.
         self._clock = float(int(time.time()))
+        self._now = lambda: self._clock
         super().__init__(connection="sqlite://", **options)
         if fleet is not None:
             self.apply(fleet)
@@ -42,6 +43,3 @@ class Simulation(Client):
     @property
     def now(self) -> datetime:
         return datetime.fromtimestamp(self._clock, UTC)
-
-    def _now(self) -> float:
-        return self._clock

@@ -6,7 +6,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Self
 
-from scheduler.model.report import MAX_REPORT_SIZE
+from scheduler.model.limits import MAX_REPORT_SIZE
 
 # oslo.messaging wraps JSON in JSON, which escapes a character to as many as 14 bytes.
 _MAX_BYTES = 16 * MAX_REPORT_SIZE

@@ -3,8 +3,7 @@
 import getpass
 import os
 import socket
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from oslo_context.context import RequestContext, generate_request_id
@@ -30,6 +29,8 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
 
     #: Settles ties in this process. None is a new one for each client.
     _seed: str | None = None
+    #: The time in this process. None is the ledger's.
+    _now: Callable[[], float] | None = None
 
     def __init__(
         self,
@@ -68,9 +69,6 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
 
     def __str__(self) -> str:
         return self._backend.destination
-
-    def _now(self) -> float:
-        return time.time()
 
     def _call(self, method: str, /, **arguments: Any) -> Any:
         context = {"request_id": generate_request_id(), **self._context}

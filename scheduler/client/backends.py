@@ -29,7 +29,11 @@ class Backend(Protocol):
 
 class InProcess:
     def __init__(
-        self, conf: cfg.ConfigOpts, connection: str, clock: Callable[[], float], seed: str | None
+        self,
+        conf: cfg.ConfigOpts,
+        connection: str,
+        clock: Callable[[], float] | None,
+        seed: str | None,
     ) -> None:
         # Imported here, so that agents and conductors on a bus load neither NumPy nor SQLAlchemy.
         from scheduler.service.service import Service

@@ -25,14 +25,15 @@ class Database:
         parsed = parse_url(url)
         #: For messages.
         self.name = shown(parsed)
-        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        self.backend = parsed.get_backend_name()
+        self.is_sqlite = self.backend == "sqlite"
         answer_wait = None if patient else _ANSWER_WAIT_S
         waits = servers.Waits(_LOCK_WAIT_S, _IDLE_IN_TRANSACTION_S, answer_wait)
         try:
             self._file = sqlite.SQLite(parsed, waits.lock) if self.is_sqlite else None
             self._engine = self._file.engine if self._file else servers.create_engine(parsed, waits)
         except ImportError as problem:
-            extra = "postgresql" if parsed.get_backend_name() == "postgresql" else "mariadb"
+            extra = "postgresql" if self.backend == "postgresql" else "mariadb"
             raise bad_url(f"{problem}; install this package with its [{extra}] extra") from None
         except (sa.exc.ArgumentError, TypeError, ValueError) as problem:
             raise refused(parsed, problem) from None

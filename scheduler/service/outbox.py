@@ -42,5 +42,5 @@ class Outbox:
             events.set_outbox(max(cursor, events.outbox()[0]), 0)
 
     def _is_busy(self, until: float) -> bool:
-        """A turn that ends far ahead was taken by a worker whose clock is fast."""
+        """A turn that ends far ahead was taken before the clock was set back."""
         return 0 < until - self._replica.clock() <= 2 * _TURN_S

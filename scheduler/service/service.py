@@ -1,6 +1,5 @@
 """The service as its hosts see it: calls in, reports in, and upkeep between them."""
 
-import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -31,13 +30,14 @@ class Service:
         settings: Settings,
         access_rules: Mapping[str, str],
         *,
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
         seed: str | None = None,
         aggregates: Collection[str] = (),
         bus: Forward | None = None,
     ) -> None:
         self._rules = _rules(access_rules)
         self._ledger = Ledger(connection)
+        clock = clock or self._ledger.clock
         self._core = Core(
             self._ledger, settings, clock, aggregates, seed or new_id(), is_worker=bus is not None
         )
