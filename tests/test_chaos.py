@@ -12,13 +12,17 @@ pytestmark = pytest.mark.timeout(420)
 
 
 @pytest.fixture
-def chaos(tmp_path):
+def chaos(tmp_path, monkeypatch):
+    users_own = tmp_path / "own.db"
+    monkeypatch.setenv("OS_DATABASE__CONNECTION", f"sqlite:///{users_own}")
+
     def run(options):
         command = [sys.executable, "-m", "tools.faults", f"--keep={tmp_path / 'run'}"]
         command += ["--hosts=4", "--seconds=360", *options.split()]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
         if "is missing: install" in done.stderr and os.environ.get("CI") != "true":
             pytest.skip(done.stderr)
+        assert not users_own.exists()
         return done.returncode, done.stdout + done.stderr
 
     return run

@@ -110,7 +110,7 @@ def test_db_upgrade_is_safe_to_repeat(run):
         ("apply missing.yaml", "", "missing.yaml: No such file or directory"),
         ("apply file --prune", "", "file: is empty"),
         ("apply file", "hosts:\n- name: a\n  name: b", "file: line 3: the key 'name' is repeated"),
-        ("apply file", "hosts: [{nam: a}]", "file: hosts[0].name: is required; hosts[0].nam: unkn"),
+        ("apply file", "hosts: [{nam: a}]", "file: line 1: hosts[0].name: is required"),
         ("host list --config-file missing.conf", "", "missing.conf"),
         ("host list --config-file file", "[database]\nconnection secret", "file:2"),
         (

@@ -1,4 +1,4 @@
-"""Users' text stays text: in SQL, topics, logs, the terminal, a shell and a spreadsheet."""
+"""Users' text stays text: in SQL, the terminal, a shell and a spreadsheet."""
 
 import csv
 import io
@@ -9,11 +9,8 @@ from pathlib import Path
 import pytest
 
 from scheduler import errors
-from tests.bus.conftest import cloud, cloud_on  # noqa: F401
-from tests.support.shapes import ask, governed, host, select
+from tests.support.shapes import FORGERY, ask, host, select
 
-FORGERY = "x\x1b[2J\x9b\r\nFORGED\u202e"
-ESCAPED = r"x\x1b[2J\x9b\r\nFORGED\u202e"
 NAMES = [
     "a%",
     "a_",
@@ -112,19 +109,3 @@ def test_a_stacks_name_is_no_markup_in_a_progress_bar_or_a_plot(run):
     Path("trace").write_text(json.dumps(ask(gpus=1)))
     _, _, bars = run("replay", "trace", "--fleet=fleet.json", f"--stack={name}", "--plot=a.svg")
     assert name in bars and "_[/x]" in Path("a.svg").read_text()
-
-
-def test_topics_and_a_workers_log(cloud):  # noqa: F811
-    homes = {name: f"h{n}" for n, name in enumerate(["#", "*", "a.b", "a%2Eb", "%s"])}
-    aggregates = {name: governed(home) for name, home in homes.items()}
-    cloud.seed({"hosts": list(map(host, homes.values())), "aggregates": aggregates})
-    worker = cloud.worker()
-    assert {name: select(cloud.client, aggregate=name)["host"] for name in homes} == homes
-    with pytest.raises(errors.NoValidHost):
-        cloud.client.select_destinations({"query": f"resources=VCPU:1&required={FORGERY}"})
-    with pytest.raises(errors.InvalidRequest):
-        cloud.connect(context={"user_name": FORGERY, "request_id": FORGERY}).status()
-    log = worker.wait_for("status: InvalidRequest").log
-    assert f"[None {ESCAPED}" in log and f"trait {ESCAPED}" in log and "in %s\n" in log
-    assert log.replace("\n", "").isprintable() and "\nFORGED" not in log
-    assert "sent to" not in log

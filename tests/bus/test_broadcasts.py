@@ -1,5 +1,4 @@
 import contextlib
-import json
 import signal
 import sqlite3
 import sys
@@ -7,25 +6,11 @@ import sys
 import pytest
 
 from scheduler import errors
+from tests.support.broadcasts import cast, publish_raw
 from tests.support.cloud import write_config
 from tests.support.documents import example
 from tests.support.shapes import ask, free, governed, host, select, start
 from tests.support.waiting import wait_until
-
-FANOUT = "scheduler-capabilities_fanout"
-
-
-def publish_raw(cloud, *bodies):
-    with cloud.broker.connect() as connection:
-        producer = connection.Producer()
-        for body in bodies:
-            producer.publish(
-                body, exchange=FANOUT, content_type="application/json", content_encoding="utf-8"
-            )
-
-
-def cast(report):
-    return json.dumps({"method": "update_capabilities", "args": {"report": report}})
 
 
 def test_the_documented_node_and_conductor_need_only_oslo_messaging(cloud):

@@ -14,7 +14,7 @@ import amqp
 import pytest
 
 from scheduler import errors
-from tests.bus.test_broadcasts import FANOUT, cast, publish_raw
+from tests.support.broadcasts import FANOUT, cast, publish_raw
 from tests.support.shapes import free, host, select
 from tests.support.waiting import wait_until
 

@@ -7,6 +7,8 @@ import pytest
 from scheduler import Simulation, errors
 from tests.support import plugins
 
+#: Text that would clear a terminal and forge a line, and how it is shown instead.
+FORGERY, ESCAPED = "x\x1b[2J\x9b\r\nFORGED\u202e", r"x\x1b[2J\x9b\r\nFORGED\u202e"
 ROOT = Path(__file__).parents[2]
 
 

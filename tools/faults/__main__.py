@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import shutil
 import signal
 import sys
@@ -30,6 +31,9 @@ class OutOfTime(BaseException):
 
 def main() -> int:
     options = parse_options()
+    # These outrank the files, and could lead the workers to somebody's real broker or ledger.
+    for name in [name for name in os.environ if name.startswith("OS_")]:
+        del os.environ[name]
     folder = options.keep or Path(tempfile.mkdtemp(prefix="scheduler-chaos-"))
     folder.mkdir(parents=True, exist_ok=True)
     logging.disable()  # what this process's own client thinks of each outage
