@@ -89,6 +89,9 @@ class _DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
         try:
             return super().ensure(explaining_mismatch()(method), **options)
         except oslo_messaging.MessageDeliveryFailure as failure:
+            # The driver has closed its channel. If that was kombu's default one, as it is after a
+            # reconnection, kombu would hand it out again for ever.
+            self.connection.collect()
             if isinstance(failure.__context__, InvalidConfig):
                 raise failure.__context__ from None
             raise

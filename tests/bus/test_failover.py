@@ -3,6 +3,7 @@
 import pytest
 
 from scheduler import Client, errors
+from tests.support.broadcasts import FANOUT
 from tests.support.shapes import host, select
 
 
@@ -22,6 +23,21 @@ def test_calls_and_broadcasts_go_on_when_the_host_in_use_goes_away(
     worker.wait_for("Reading broadcasts from", times=2)
     cloud.broadcast(host("after", gpus=1))
     assert select(cloud.client, gpus=1)["host"] == "after"
+
+
+def test_a_node_that_has_failed_over_outlasts_its_last_worker(rabbitmq, relay):
+    first, second = relay(), relay()
+    first.open()
+    with Client(rabbitmq.url_of(first.address, second.address)) as node:
+        node.update_capabilities(host("h"))
+        second.open()
+        first.close()
+        node.update_capabilities(host("h"))
+        with rabbitmq.connect() as connection:
+            channel = connection.channel()
+            channel.exchange_delete(FANOUT)  # as the broker does when the last worker leaves
+            node.update_capabilities(host("h"))
+            channel.exchange_declare(FANOUT, "fanout", passive=True)
 
 
 @pytest.mark.parametrize("strategy", ["round-robin", "shuffle"])
