@@ -6,10 +6,10 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Self
 
-from scheduler.model.limits import MAX_REPORT_SIZE
+from scheduler.model.limits import MAX_REPORT_SIZE, json_size
 
-# oslo.messaging wraps JSON in JSON, which escapes a character to as many as 14 bytes.
-_MAX_BYTES = 16 * MAX_REPORT_SIZE
+# oslo.messaging adds spaces and a context, and then wraps JSON in JSON, which may double it.
+_MAX_BYTES = 4 * MAX_REPORT_SIZE
 _INFLATERS: dict[str, Any] = {
     "application/x-gzip": zlib.decompressobj,
     "application/x-bz2": bz2.BZ2Decompressor,
@@ -33,7 +33,10 @@ class Broadcast:
                 body = _INFLATERS[compression]().decompress(body, _MAX_BYTES + 1)
             if len(body) > _MAX_BYTES:
                 raise ValueError(f"it is larger than {_MAX_BYTES:,} bytes")
-            return cls(len(body), _report_in(body))
+            report = _report_in(body)
+            if len(body) > MAX_REPORT_SIZE:
+                json_size(report, MAX_REPORT_SIZE, "report")  # now, as it may be kept a while
+            return cls(len(body), report)
         except Exception as problem:
             return cls(min(len(body), _MAX_BYTES), defect=repr(problem)[:200])
 

@@ -7,11 +7,9 @@ import oslo_messaging
 from oslo_config import cfg
 
 from scheduler.bus import queue_kinds, tls
-from scheduler.bus.connection import FAILURES, Connections
+from scheduler.bus.connection import Connections
 from scheduler.bus.url import address, parse_url
 from scheduler.errors import InvalidConfig, Unavailable
-
-__all__ = ["FAILURES", "Broker"]
 
 _PATIENCE_S = 2
 _CLOSE_S = 0.5

@@ -5,6 +5,7 @@ extends the driver's own class.
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +22,10 @@ from scheduler.errors import InvalidConfig
 
 #: What kombu and py-amqp raise when the broker is out of reach, or turns us away.
 FAILURES = (OSError, amqp.AMQPError, kombu.exceptions.KombuError)
+
+_HEADER_FRAME = 2
+# A header is a class and a size, and then flags that say which properties follow.
+_FLAGS_AT, _NO_FLAGS = 12, bytes(2)
 
 
 class Connections:
@@ -50,6 +55,11 @@ class _Failover(kombu.Connection):  # type: ignore[misc]
         self._switched_to = conn_str
 
     def _establish_connection(self) -> Any:
+        connection = self._reach_any_host()
+        connection.on_inbound_frame = functools.partial(_leniently, connection.on_inbound_frame)
+        return connection
+
+    def _reach_any_host(self) -> Any:
         if not self.alt:
             return super()._establish_connection()
         causes: dict[str, str] = {}
@@ -69,6 +79,17 @@ class _Failover(kombu.Connection):  # type: ignore[misc]
             # kombu would expect the first host's name in the certificates of all the others.
             ssl = ssl | {"server_hostname": hostname}
         super()._init_params(hostname=hostname, ssl=ssl, **others)
+
+
+def _leniently(take: Callable[[Any], object], frame: tuple[int, int, bytes]) -> object:
+    """The broker passes on properties that py-amqp cannot decode. Such a message comes without."""
+    kind, channel, content = frame
+    try:
+        return take(frame)
+    except Exception:
+        if kind != _HEADER_FRAME:
+            raise
+        return take((kind, channel, content[:_FLAGS_AT] + _NO_FLAGS))
 
 
 class _DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]

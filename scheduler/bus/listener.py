@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import amqp
@@ -13,7 +13,8 @@ from oslo_log import log
 
 from scheduler.bus import topics
 from scheduler.bus.broadcast import Broadcast
-from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.broker import Broker
+from scheduler.bus.connection import FAILURES
 from scheduler.bus.pacing import Pacer
 from scheduler.errors import Unavailable
 
@@ -21,6 +22,7 @@ LOG = log.getLogger(__name__)
 
 # Calls wait while a batch is taken in, so it is kept small.
 _BATCH = 100
+_BATCH_BYTES = 2_000_000
 _GATHER_S = 0.02
 _IDLE_S = 0.25
 _HEARTBEAT_S = 20
@@ -83,14 +85,15 @@ class Listener:
             next_ask, last_tag = 0.0, None
             while not stop.is_set():
                 _gather(connection, messages)
+                last_tag = messages[-1].delivery_tag if messages else last_tag
+                if not self._reports:
+                    self._take(messages)
                 listened_until = None
-                if time.monotonic() >= next_ask:
+                if time.monotonic() >= next_ask and not messages:
                     next_ask = time.monotonic() + _IDLE_S
                     listened_until = _emptied_at(channel, queue, self._audience.now())
-                last_tag = messages[-1].delivery_tag if messages else last_tag
-                self._take(messages)
                 # Until it is acknowledged no more comes, so the backlog stays on the broker.
-                if self._deliver(listened_until, stop) and last_tag:
+                if self._deliver(listened_until, stop) and last_tag and not messages:
                     channel.basic_ack(last_tag, multiple=True)
                     last_tag = None
                 connection.heartbeat_check()
@@ -117,12 +120,11 @@ class Listener:
         return queue
 
     def _take(self, messages: list[Any]) -> None:
-        for one in self._pacer.admit(map(Broadcast.of, messages), time.monotonic()):
+        for one in self._pacer.admit(_opened(messages), time.monotonic()):
             if one.defect:
                 LOG.error("Dropping a broadcast that is not a report: %s", one.defect)
             else:
                 self._reports.append(one.report)
-        messages.clear()
 
     def _deliver(self, until: float | None, stop: threading.Event) -> bool:
         """Whether the batch is done with. While the ledger is out, it is kept for another try."""
@@ -138,12 +140,24 @@ class Listener:
 
 
 def _gather(connection: Any, messages: list[Any]) -> None:
-    patience, deadline = _IDLE_S, None
+    patience, deadline = 0.001 if messages else _IDLE_S, None
     with contextlib.suppress(TimeoutError):
         while len(messages) < _BATCH:
-            connection.drain_events(timeout=patience)
+            try:
+                connection.drain_events(timeout=patience)
+            except UnicodeError as problem:
+                # The frame cannot be skipped, but it goes with this connection's queue.
+                raise ConnectionError(f"a routing key is not text: {problem}") from None
             deadline = deadline or time.monotonic() + _GATHER_S
             patience = max(deadline - time.monotonic(), 0.001)
+
+
+def _opened(messages: list[Any]) -> Iterator[Broadcast]:
+    """Takes as many as make a batch. Parsed, they need many times their size."""
+    size = 0
+    while messages and size < _BATCH_BYTES:
+        yield (broadcast := Broadcast.of(messages.pop(0)))
+        size += broadcast.size
 
 
 def _emptied_at(channel: Any, queue: str, now: float) -> float | None:

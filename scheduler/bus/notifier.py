@@ -8,7 +8,8 @@ from typing import Any
 import oslo_messaging
 
 from scheduler.bus import topics
-from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.broker import Broker
+from scheduler.bus.connection import FAILURES
 
 _ENVELOPE = 2.0
 

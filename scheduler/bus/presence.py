@@ -10,7 +10,8 @@ from typing import Any
 
 import amqp
 
-from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.broker import Broker
+from scheduler.bus.connection import FAILURES
 
 # Long enough to spare a busy caller most of the asking.
 _TRUSTED_FOR_S = 0.1

@@ -18,7 +18,8 @@ import oslo_messaging
 
 from scheduler import errors
 from scheduler.bus import topics
-from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.broker import Broker
+from scheduler.bus.connection import FAILURES
 from scheduler.bus.presence import Presence
 from scheduler.errors import SchedulerError, Unavailable
 from scheduler.model.context import ABANDONED, TRIES

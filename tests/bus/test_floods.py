@@ -132,10 +132,34 @@ def test_a_huge_broadcast_is_dropped_unread_even_if_compressed(cloud):
     with cloud.broker.connect() as connection:
         channel = connection.channel()
         for number, (name, compress) in enumerate(ways.items()):
-            for body in cast(host("huge")) + " " * 16_000_000, cast(host(f"h{number}")):
+            for body in cast(host("huge")) + " " * 4_000_000, cast(host(f"h{number}")):
                 headers = {"compression": name}
                 message = amqp.Message(compress(body.encode()), application_headers=headers)
                 channel.basic_publish(message, FANOUT)
     wait_until(lambda: cloud.host("h2"))
     assert [entry["name"] for entry in cloud.client.list_hosts()] == ["h0", "h1", "h2"]
-    assert worker.log.count("larger than 16,000,000 bytes") == 3
+    assert worker.log.count("larger than 4,000,000 bytes") == 3
+
+
+def test_large_reports_are_all_read_though_not_in_one_batch(cloud):
+    worker = cloud.worker()
+    padding = {f"k{number}": "x" * 90_000 for number in range(10)}
+    worker.send_signal(signal.SIGSTOP)
+    publish_raw(cloud, *(cast(host(f"h{n}", capabilities=padding)) for n in range(8)))
+    publish_raw(cloud, cast(host("over", capabilities=padding, novel=padding)), *FLEET[100:300])
+    worker.send_signal(signal.SIGCONT)
+    wait_until(lambda: len(cloud.client.list_hosts()) == 208)
+    assert "report: is larger than 1,000,000 characters" in worker.log
+
+
+def test_a_message_that_amqp_cannot_decode_stops_no_worker(cloud):
+    worker, latin = cloud.worker(), "nöde".encode("latin-1")
+    with cloud.broker.connect() as connection:
+        channel = connection.channel()
+        channel.basic_publish(amqp.Message(cast(host("odd")), app_id=latin), FANOUT)
+        channel.basic_publish(amqp.Message("{}", app_id=latin), "scheduler", "scheduler-any")
+        wait_until(lambda: cloud.host("odd"))
+        assert worker.log.count("Reading broadcasts") == 1
+        channel.basic_publish(amqp.Message(cast(host("lost"))), FANOUT, routing_key=latin)
+        worker.wait_for("Reading broadcasts", times=2)
+    cloud.broadcast(host("after"))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from scheduler import Client, errors
 from scheduler.bus import topics
-from scheduler.bus.broker import FAILURES
+from scheduler.bus.connection import FAILURES
 from tests.support.waiting import wait_until
 from tools.faults import fleet
 from tools.faults.cloud import Cloud
