@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from scheduler import Client, errors
 from tests.support.cloud import SCHEDULER
-from tests.support.ledgers import configure, execute, fill
+from tests.support.ledgers import configure, execute, fill, migrate
 from tests.support.shapes import ROOT, free, host, select, start
 
 
@@ -280,3 +281,40 @@ def test_a_worker_does_not_start_on_a_ledger_that_is_too_new(file, sqlite_ledger
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert (done.returncode, "Traceback" in done.stderr) == (1, False)
     assert "needs a newer release" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "statement"),
+    [
+        ("postgresql", "ALTER DATABASE {name} SET default_transaction_read_only = {flag}"),
+        ("mariadb", "SET GLOBAL tx_read_only = {flag}"),
+    ],
+)
+def test_a_connection_to_a_standby_is_not_kept(request, connect, kind, statement):
+    server = request.getfixturevalue(kind)
+    migrate(url := server.new_database())
+    name = url.rpartition("/")[2]
+    server.execute(statement.format(name=name, flag="on"))
+    try:
+        client = connect(url)
+        with pytest.raises(errors.Unavailable, match=r"(?i)read.only"):
+            client.apply({"hosts": [host("h")]})
+    finally:
+        server.execute(statement.format(name=name, flag="off"))
+    client.apply({"hosts": [host("h")]})
+
+
+def test_a_file_that_is_away_at_a_reconnection_is_only_an_outage(mariadb, connect, monkeypatch):
+    migrate(url := mariadb.new_database())
+    client = connect(url)
+    others = (
+        "SELECT id FROM information_schema.processlist "
+        "WHERE db = database() AND id != connection_id()"
+    )
+    for (number,) in execute(url, others):
+        mariadb.execute(f"KILL {number}")
+    with monkeypatch.context() as away:
+        away.setattr("pymysql.connect", Mock(side_effect=FileNotFoundError("ca.pem")))
+        with pytest.raises(errors.Unavailable, match=r"ca\.pem"):
+            client.list_hosts()
+    assert client.list_hosts() == []

@@ -5,9 +5,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from scheduler.ledger.faults import Unusable
 from scheduler.ledger.url import refused
 
 _CONNECT_WAIT_S = 5
+# PostgreSQL's, and MariaDB's two.
+_READ_ONLY = ("25006", 1290, 1792)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +47,28 @@ def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
         isolation_level="READ COMMITTED",
     )
 
+    has_worked = False
+
     @sa.event.listens_for(engine, "do_connect")
     def connect(dialect: Any, _: object, arguments: Any, options: dict[str, Any]) -> Any:
         try:
             return _connect(dialect, arguments, options, waits)
         except (TypeError, ValueError, OSError, dialect.loaded_dbapi.ProgrammingError) as problem:
-            raise refused(url, problem) from None
+            refusal = refused(url, problem)
+            # The URL is right, then, and a file that it names may only be away for a moment.
+            raise (Unusable(str(refusal)) if has_worked else refusal) from None
+
+    @sa.event.listens_for(engine, "handle_error")
+    def leave_a_standby(context: Any) -> None:
+        """After a failover, the same address may lead to a server that can write."""
+        problem = context.original_exception
+        if (getattr(problem, "sqlstate", None) or next(iter(problem.args), None)) in _READ_ONLY:
+            context.is_disconnect = True
 
     @sa.event.listens_for(engine, "connect")
     def prepare(connection: Any, _: object) -> None:
+        nonlocal has_worked
+        has_worked = True
         with connection.cursor() as cursor:
             for statement in settings:
                 cursor.execute(statement)

@@ -73,7 +73,7 @@ class Bookmark(NamedTuple):
     """A place in the ledger's history. After a restore, revisions' numbers are used again."""
 
     revision: int
-    #: None for revision 0, and for those of a format before 4.
+    #: None for revision 0, and for one that was written without a mark.
     mark: str | None
 
 

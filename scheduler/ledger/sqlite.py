@@ -1,6 +1,7 @@
 """A ledger in a SQLite file."""
 
 import os
+import re
 import sqlite3
 
 import sqlalchemy as sa
@@ -11,6 +12,8 @@ from scheduler.ledger.faults import Unusable, damaged
 _IS_OURS_OR_EMPTY = """
     SELECT count(*) = 0 OR max(name = 'head' AND sql LIKE '%ledger_id%') FROM sqlite_master
 """
+# These have the same code as a mistake of ours, which a restore would only make worse.
+_SIGNS_OF_DAMAGE = re.compile("no such (table|column)|has no column|unsupported file format")
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "another process holds it; if that one is frozen, kill it",
     sqlite3.SQLITE_CANTOPEN: "its folder must exist, have room, and let this user write to it",
@@ -71,7 +74,7 @@ def explained(problem: sqlite3.Error, cause: str) -> str:
     if code is None and isinstance(problem, sqlite3.OperationalError):
         return str(damaged(cause.partition(" with text")[0]))
     family = (code or 0) & 0xFF
-    if family in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+    if family == sqlite3.SQLITE_CORRUPT or _SIGNS_OF_DAMAGE.search(cause):
         return str(damaged(cause))
     return f"{cause}; {_ADVICE[family]}" if family in _ADVICE else cause
 
