@@ -65,8 +65,8 @@ class Story:
         self.note(at, "settled")
         self.look(at + 1, *names, **details)
 
-    def fault(self, since, until, name, is_outage=False, whole_at=None):
-        self.note(until, "fault", name=name, since=since, is_outage=is_outage)
+    def fault(self, since, until, name, is_outage=False, whole_at=None, hit="a"):
+        self.note(until, "fault", name=name, since=since, hit=hit, is_outage=is_outage)
         self.note(whole_at or until + 1, "whole")
 
     def reserve(self, at, *terms):
@@ -139,6 +139,15 @@ CASES = {
          25, 30),
         (lambda s, name: (s.reserve(2, *L), s.fault(19, 24, name), s.event(25, "start", *L)),
          "kill-worker", "crash-database"),
+        (lambda s, on: (
+            s.reserve(2, *L), s.fault(19, 24, "kill-agent", hit=on), s.event(25, "start", *L),
+        ), "b", "a"),
+        (lambda s, at: (
+            s.reserve(2, "M", 20, 99), s.fault(19, 24, "crash-database"),
+            s.event(at, "start", "M", 20, 99),
+        ), 55, 53),
+        (lambda s, at: (s.reserve(2, *L), s.event(20, "start", *L), s.event(at, "end", *L)),
+         34, 32),
     ],
     "events": [
         (lambda s, cursor: s.event(20, "start", *L, cursor=cursor), 2, 1),
@@ -150,6 +159,8 @@ CASES = {
         (lambda s, flavor: s.refuse(2, "1 short", flavor=flavor), "canary", "large"),
         (lambda s, name: (s.fault(2, 30, name), s.refuse(32, "1 down (silent)")),
          "crash-broker", "kill-agent"),
+        (lambda s, n: (s.fault(2, 30, "kill-agent"), s.refuse(32, f"{n} down (silent)")), 2, 1),
+        (lambda s, message: s.refuse(2, message), "", "1 short"),
     ],
     "policy": [
         (lambda s, at: (s.apply(2, 2), s.sing(at, "perch-1", 1)), 3, 2.05),
@@ -165,6 +176,7 @@ CASES = {
         (lambda s, outage: (s.select(2, "x"), s.fault(3, 30, "any", outage), s.release(40, "x")),
          False, True),
         (lambda s, at: (s.look(2), s.fault(3, 5, "kill-worker", whole_at=at)), 36, 34),
+        (lambda s, at: (s.call(2, "begin_move", error="Unavailable"), s.look(at)), 33, 31),
     ],
 }
 # fmt: on

@@ -35,7 +35,6 @@ def main() -> int:
     for name in [name for name in os.environ if name.startswith("OS_")]:
         del os.environ[name]
     folder = options.keep or Path(tempfile.mkdtemp(prefix="scheduler-chaos-"))
-    folder.mkdir(parents=True, exist_ok=True)
     logging.disable()  # what this process's own client thinks of each outage
     failure = None
     try:
@@ -74,10 +73,14 @@ def parse_options() -> argparse.Namespace:
     possible = [k for k in kinds if options.database != "sqlite" or not k.endswith("database")]
     if impossible := set(options.only or ()) - set(possible):
         parser.error(f"--only: SQLite has no server for {', '.join(sorted(impossible))}")
-    if options.hosts < 2 or options.seconds < 1 or options.longest < 0:
-        parser.error("it takes 2 --hosts or more, and times that are not negative")
-    if options.keep and options.keep.exists():
-        parser.error(f"--keep: {options.keep} exists already")
+    for name, least in {"hosts": 2, "seconds": 1, "longest": 0, "calls": 0, "faults": 0}.items():
+        if getattr(options, name) < least:
+            parser.error(f"--{name}: must be {least} or more")
+    try:
+        if options.keep:
+            options.keep.mkdir(parents=True)
+    except OSError as problem:
+        parser.error(f"--keep: {options.keep}: {problem.strerror}")
     options.only = options.only or possible
     options.keep = options.keep and options.keep.resolve()
     return options
@@ -128,7 +131,9 @@ def run(cloud: Cloud, options: argparse.Namespace) -> None:
 
 
 def calls_made(folder: Path) -> int:
-    return sum(file.read_bytes().count(b'{"kind": "ended"') for file in folder.glob("c*.history"))
+    """Tries that met an outage do not count."""
+    text = b"".join(file.read_bytes() for file in folder.glob("c*.history"))
+    return text.count(b'{"kind": "ended"') - text.count(b'"error": "Unavailable"')
 
 
 def audit(cloud: Cloud, client: Client, operator: Recorder) -> None:

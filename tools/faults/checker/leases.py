@@ -10,6 +10,7 @@ from .claims import taken
 from .history import Entry, History
 from .holdings import Holding, Stock, amounts_of
 from .overlaps import overlaps
+from .service import RECOVERY_S
 
 # Times are shown in whole seconds.
 _ROUNDING_S = 1
@@ -35,6 +36,7 @@ class _Promise:
 def broken(history: History) -> Iterator[str]:
     yield from _given_to_others(history)
     yield from _early(history)
+    yield from _late_ends(history)
     for lease, outcome in _starts(history).items():
         if outcome == "late":
             yield f"{lease} did not start on time, and nothing was in its way"
@@ -110,18 +112,38 @@ def _starts(history: History) -> dict[str, str]:
         if min(withdrawn.get(name, math.inf), history.end) < due + _ON_TIME_S:
             continue
         starts = [_moment(e["at"]) for e in stories[name] if e["type"] == "lease.start"]
-        faults = history.faults_between(due - _STALE_S, due + _ON_TIME_S)
+        # One that never started was late until it was given up.
+        began = min([*starts, _moment(lease["end"]), withdrawn.get(name, math.inf), history.end])
         rooms = [lease, *(event["lease"] for event in stories[name])]
         hosts = {selection["host"] for room in rooms for selection in room["selections"]}
         if starts and starts[0] <= due + _ON_TIME_S:
             outcomes[name] = "on time"
-        elif any(fault["name"] not in _CANNOT_DELAY for fault in faults):
+        elif began <= _excused_until(history, due, hosts):
             outcomes[name] = "delayed by a fault"
         elif any(o.host in hosts and o.since < due and o.gone > due - _STALE_S for o in leased):
             outcomes[name] = "delayed by the lease before"
         else:
             outcomes[name] = "late"
     return outcomes
+
+
+def _late_ends(history: History) -> Iterator[str]:
+    for lease, story in _stories(history).items():
+        for event in (event for event in story if event["type"] == "lease.end"):
+            due, ended = _moment(event["lease"]["end"]), _moment(event["at"])
+            if ended > _excused_until(history, due, hosts=set()):
+                yield f"{lease} ended {ended - due:.0f} s late"
+
+
+def _excused_until(history: History, due: float, hosts: set[str]) -> float:
+    """A fault can hold up what is due on these hosts only until service must be back."""
+    ends = [
+        fault["at"] + RECOVERY_S
+        for fault in history.faults_between(due - _STALE_S, due + _ON_TIME_S)
+        if fault["name"] not in _CANNOT_DELAY
+        if fault["name"] != "kill-agent" or fault["hit"] in hosts
+    ]
+    return max(ends, default=due + _ON_TIME_S)
 
 
 def _reservations(history: History) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,7 +13,8 @@ RECOVERY_S = 30
 # For a thread to be woken, on a busy machine.
 _LEEWAY_S = 1
 _CANARY = "CUSTOM_CANARY"
-_SILENCING = ("kill-agent", "mangle-broadcasts")
+# By chance, a worker may lose all of a host's reports for a whole timeout. Hardly of three at once.
+_SILENCED_BY_MANGLING = 2
 _REFUSALS = {
     "select_destinations": {"NoValidHost"},
     "begin_move": {"NoValidHost"},
@@ -27,9 +29,11 @@ def false_refusals(history: History) -> Iterator[str]:
     """The canary always has room, and no host is down unless its reports were withheld."""
     for call in (call for call in history.calls if call.error == "NoValidHost"):
         faults = history.faults_between(call.sent - RECOVERY_S, call.answered)
-        may_be_down = any(fault["name"] in _SILENCING for fault in faults)
-        if _is_canary(call) or ("down (silent)" in call.message and not may_be_down):
-            yield f"{history.when(call.sent)}: {call.message}"
+        silenced = len({fault["hit"] for fault in faults if fault["name"] == "kill-agent"})
+        silenced += _SILENCED_BY_MANGLING * any(f["name"] == "mangle-broadcasts" for f in faults)
+        down = max(map(int, re.findall(r"(\d+) down \(silent\)", call.message)), default=0)
+        if _is_canary(call) or down > silenced or not call.message:
+            yield f"{history.when(call.sent)}: {call.message or 'a refusal gives no reason'}"
 
 
 def stale_policies(history: History) -> Iterator[str]:
@@ -65,7 +69,7 @@ def overruns(history: History) -> Iterator[str]:
 
 
 def slow_recoveries(history: History) -> Iterator[str]:
-    found = (*stalls(history), *mendings(history))
+    found = (*stalls(history), *_repeats(history), *mendings(history))
     return (f"{what} for {length:.1f} s" for length, what in found if length > RECOVERY_S)
 
 
@@ -78,10 +82,20 @@ def stalls(history: History) -> Iterator[tuple[float, str]]:
             moments[call.who] += first if call.error else [*first, min(call.answered, history.end)]
     for who, times in moments.items():
         for since, until in itertools.pairwise(sorted(times)):
-            outages = [f for f in history.faults_between(since, until) if f["is_outage"]]
-            edges = [since, *(edge for f in outages for edge in (f["since"], f["at"])), until]
-            for begin, end in zip(edges[::2], edges[1::2], strict=True):
+            for begin, end in _outside_outages(history, since, until):
                 yield end - begin, f"{history.when(begin)}, {who} could not write"
+
+
+def _repeats(history: History) -> Iterator[tuple[float, str]]:
+    for call in (call for call in history.calls if call.tries[0].error == "Unavailable"):
+        for begin, end in _outside_outages(history, call.sent, min(call.answered, history.end)):
+            yield end - begin, f"{history.when(begin)}, {call.method} was Unavailable"
+
+
+def _outside_outages(history: History, since: float, until: float) -> Iterator[tuple[float, float]]:
+    outages = [f for f in history.faults_between(since, until) if f["is_outage"]]
+    edges = [since, *(edge for f in outages for edge in (f["since"], f["at"])), until]
+    return zip(edges[::2], edges[1::2], strict=True)
 
 
 def mendings(history: History) -> Iterator[tuple[float, str]]:
