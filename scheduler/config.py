@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
@@ -22,6 +23,9 @@ from scheduler.model.settings import Settings
 
 PROJECT = "scheduler"
 
+# What follows the $ is most likely part of a password.
+_BARE_DOLLAR = "a $ in a value names no option; write it as $$"
+
 _Path = str | os.PathLike[str]
 #: One file, several, or None for the usual places.
 Files = _Path | Sequence[_Path] | None
@@ -32,6 +36,8 @@ class _Assignment(NamedTuple):
     place: str
     section: str
     name: str
+    #: Each line of its value.
+    lines: list[str]
 
 
 def load(
@@ -55,19 +61,17 @@ def load(
             default_config_files=None if files is None else [],
             default_config_dirs=None if files is None else [],
         )
+        for file in conf.config_file:
+            _refuse_misreadings(file)
+            _warn_of_slips(file)
         for section, name in _own_options():
             _check_value(conf, section, name)
-        for file in conf.config_file:
-            _warn_of_slips(file)
     except cfg.ConfigFileParseError as problem:
         _check_encoding(problem.config_file)
         # oslo.config quotes the line, which may hold a password.
         raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
     except cfg.NoSuchOptError:
-        # What follows the $ is most likely part of a password.
-        raise InvalidConfig(
-            "configuration: a $ in a value names no option; write it as $$"
-        ) from None
+        raise InvalidConfig(f"configuration: {_BARE_DOLLAR}") from None
     except (cfg.Error, OSError, UnicodeError) as problem:
         for file in cfg.find_config_files(PROJECT) if files is None else named:
             _check_encoding(file)
@@ -86,7 +90,7 @@ def _check_value(conf: cfg.ConfigOpts, section: str, name: str) -> None:
     """oslo.config converts a value only when it is first read."""
     try:
         (conf if section == "DEFAULT" else conf[section])[name]
-    except cfg.ConfigFileValueError as problem:
+    except (cfg.ConfigFileValueError, cfg.NoSuchOptError) as problem:
         lines = [line for file in conf.config_file for line in _assignments(file)]
         places = [f"{one.place}: " for one in lines if (one.section, one.name) == (section, name)]
         raise InvalidConfig(f"{''.join(places[-1:])}{_bad(section, name, problem)}") from None
@@ -95,7 +99,27 @@ def _check_value(conf: cfg.ConfigOpts, section: str, name: str) -> None:
 
 
 def _bad(section: str, name: str, problem: Exception) -> str:
-    return f"[{section}] {name}: {str(problem).rpartition('is not valid: ')[2]}"
+    is_dollar = isinstance(problem, cfg.NoSuchOptError)
+    cause = _BARE_DOLLAR if is_dollar else str(problem).rpartition("is not valid: ")[2]
+    return f"[{section}] {name}: {cause}"
+
+
+def _refuse_misreadings(file: str) -> None:
+    """oslo.config takes each of these in silence, which could select another, empty ledger."""
+    own = _own_options()
+    for place, section, key, lines in _assignments(file):
+        name, *rest = key.split()
+        if (section, name) not in own:
+            continue
+        if rest:
+            cause = "needs an = after its name"
+        elif any(re.match(r"\w+\s*=|\[.*\]$", line) for line in lines[1:]):
+            cause = "a line below is indented, and so would be part of its value"
+        elif name != "script" and any(re.search(r"(^|\s)#", line) for line in lines):
+            cause = "a comment needs a line of its own, and no indent"
+        else:
+            continue
+        raise InvalidConfig(f"{place}: [{section}] {name}: {cause}")
 
 
 def _warn_of_slips(file: str) -> None:
@@ -103,7 +127,7 @@ def _warn_of_slips(file: str) -> None:
     own, seen = _own_options(), set()
     homes = {name: section for section, name in own}
     repeatable = {o.dest for _, opts in options.list_opts() for o in opts if o.multi}
-    for place, section, name in _assignments(file):
+    for place, section, name, _ in _assignments(file):
         if (section, name) in own:
             if (section, name) in seen and name not in repeatable:
                 _warn_once(f"{place}: [{section}] {name} is repeated, and the last one counts")
@@ -128,7 +152,8 @@ def _assignments(file: str) -> list[_Assignment]:
 
         def assignment(self, key: str, value: list[str]) -> None:
             # This is called at the line after the value's last.
-            found.append(_Assignment(f"{file}: line {self.lineno - len(value)}", self.section, key))
+            place = f"{file}: line {self.lineno - len(value)}"
+            found.append(_Assignment(place, self.section, key, value))
 
     Parser().parse([*Path(file).expanduser().read_text().split("\n"), ""])
     return found

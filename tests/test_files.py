@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scheduler import Client, errors
+from scheduler import Client, Simulation, errors
 from scheduler.model import documents
 from scheduler.model.documents import load_document
 from scheduler.replay import traces
@@ -55,6 +55,7 @@ def test_a_fleet_file_from_windows_with_lists_as_text(as_json, encoding):
         ("VCPU: 4\n", "VCPU: four\n", "line 15: hosts[1].inventory.VCPU.total: must be a valid"),
         ('vcpus: "1"', "vcpus: -1", "line 6: flavors.m1.small.vcpus: must be greater"),
         ("PGPU: 0", "PGPU: x", "line 8: flavors.m1.small.extra_specs.resources:PGPU: must be"),
+        ("name: 007", "name: no", "line 13: hosts[1]: name: 'no' is already hosts[0]"),
         ("- name: 007\n   ", "-", "line 13: hosts[1].name: is required"),
         ("traits: A, B", "used: {X: 1}", "line 11: hosts[0]: used.X: no has no such inventory"),
         ("hosts: no, 00[7,8]", "stack: x", "line 3: aggregates.lab.stack: no stack is named"),
@@ -130,6 +131,20 @@ def test_a_file_past_the_limit_is_not_read_whole(run, monkeypatch):
     ("read", "text", "expected"),
     [
         (traces.read_requests, '\n{"count": 1, "count": 2}', "line 2: the key 'count' is repeated"),
+        (traces.read_nodes, "\nMy nodes\nsn,gpu", "line 2: has no column 'sn'"),
+        (
+            traces.read_nodes,
+            "sn,cpu_milli,memory_mib,gpu\na,1,1,1\na,1,1,1",
+            "line 3: sn: 'a' is repeated",
+        ),
+        *(
+            (
+                lambda path: traces.read_pods(path, [{"capabilities": {"gpu_model": "T4"}}]),
+                f"cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n1,1,1,1,T4|A10\n1,1,1,1,{spec}",
+                "line 3: gpu_spec: no node has the model .*did you mean 'T4'",
+            )
+            for spec in ("t4", '"V100, T4"')
+        ),
         (
             traces.read_nodes,
             "sn,cpu_milli,memory_mib,gpu,modle\na,1,1,1,T4",
@@ -148,10 +163,16 @@ def test_a_trace_drops_no_repeated_or_misspelt_key(tmp_path, read, text, expecte
     [
         (b"[scheduler]\n\nhost_timeout = soon", r"line 3: \[scheduler\] host_timeout: could not"),
         (b"\xef\xbb\xbf[scheduler]", "line 1: save it as UTF-8, without a byte-order mark"),
+        (b"[database]\nconnection sqlite://", r"line 2: \[database\] connection: needs an ="),
+        (b"[database]\nconnection = sqlite:///a # b", "line 2: .*a comment needs a line of its"),
+        (b"[database]\nconnection = sqlite:///a\n  b = 1", "line 2: .*a line below is indented"),
+        (b"[database]\nconnection = sqlite:///a\n [agent]", "line 2: .*a line below is indented"),
+        (b"[database]\nconnection = sqlite:///a$b", r"line 2: .*write it as \$\$$"),
         (b"[scheduler]\n# caf\xe9", "line 2: save it as UTF-8"),
     ],
 )
-def test_a_fault_in_a_configuration_file(tmp_path, content, expected):
+def test_a_fault_in_a_configuration_file(tmp_path, monkeypatch, content, expected):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "my.conf").write_bytes(content)
     with pytest.raises(errors.InvalidConfig, match=f"my.conf: {expected}"):
         Client(config_file=tmp_path / "my.conf")
@@ -170,3 +191,9 @@ def test_a_repeated_option_or_a_misspelt_section_is_warned_of(tmp_path):
         f"{file}: line 3: [scheduler] host_timeout is repeated, and the last one counts",
         f"{file}: line 5: ignoring [schedular] claim_timeout; it belongs in [scheduler]",
     ]
+
+
+def test_a_decimal_comma_in_a_ratio_is_warned_of():
+    fleet = {"aggregates": {"a": {"metadata": {"cpu_allocation_ratio": "1,5"}}}}
+    (warning,) = Simulation().apply(fleet)["warnings"]
+    assert "'1,5' is a list, whose smallest counts" in warning

@@ -94,7 +94,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(files, as_json, encoding):
 @pytest.mark.parametrize(
     ("pods", "option", "cause"),
     [
-        ("name,cpu\n", "--seeds=1", "pods.csv: has no column 'cpu_milli'"),
+        ("name,cpu\n", "--seeds=1", "line 1: has no column 'cpu_milli'"),
         (HEADER + "p,1,1,1,half,\n", "--seeds=1", "pods.csv: line 2: gpu_milli: must be"),
         (HEADER + "p,1,1\n", "--seeds=1", "line 2: has 3 values, for 6 columns"),
         (HEADER + "p,1,1,0,0,\n", "--seeds=1", "the trace asks for no PGPU"),

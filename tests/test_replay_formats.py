@@ -134,7 +134,7 @@ def test_a_mistake_in_a_log(read, text, cause):
         ("0:10:00", "0:00:00", "line 4: <duration>: time: must be more than zero"),
         ("0:10:00", "99999:00:00:00", "line 4: <duration>: time: must be under"),
         ('"True"', '"maybe"', "line 4: <lease>: preemptible: must be true or false, not 'maybe'"),
-        ("arrival=", "arival=", "line 4: <lease-request>: has no attribute 'arrival'"),
+        ("arrival=", "arival=", "line 4: <lease-request>: needs the attribute 'arrival'"),
         ('numnodes="2"', 'numnodes="0"', "line 5: <node-set>: numnodes: must be a whole number"),
         ('"Memory"', '"cpu"', "line 4: <res>: type: is in this <node-set> twice"),
         ('"Memory"', '""', "line 4: <res>: type: must be a name"),

@@ -53,7 +53,7 @@ def size_of(amounts: Mapping[str, int]) -> tuple[int, ...]:
 def exact(amount: float) -> float:
     """`amount`, if it is a number of whole thousandths within the limit."""
     if not 0 <= amount <= MAX_AMOUNT:
-        raise ValueError(f"must be between 0 and {MAX_AMOUNT}, not {amount:g}")
+        raise ValueError(f"must be between 0 and {MAX_AMOUNT}, not {amount:.12g}")
     if not math.isclose(amount * ONE, thousandths(amount), rel_tol=1e-12):
         raise ValueError(f"must be in whole thousandths, not {amount:g}")
     return amount

@@ -49,7 +49,7 @@ class Element:
     def value(self, name: str, read: Callable[[str], T]) -> T:
         """An attribute. The ValueError of `read` says what it must be."""
         if name not in self.attributes:
-            self.refuse(f"has no attribute {name!r}")
+            self.refuse(f"needs the attribute {name!r}")
         text = self.attributes[name].strip()
         try:
             return read(text)

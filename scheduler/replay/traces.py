@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -65,16 +66,31 @@ Row = TypeVar("Row", _Node, _Pod)
 
 def read_nodes(path: str) -> list[Json]:
     """Reports. Like the pods' requests, they count `VCPU` in thousandths of a CPU."""
-    return [node.report() for node in _rows(path, _Node).values()]
+    nodes: dict[str, _Node] = {}
+    for where, node in _rows(path, _Node).items():
+        if nodes.setdefault(node.sn, node) is not node:
+            raise InvalidRequest(f"{where}: sn: {node.sn!r} is repeated")
+    return [node.report() for node in nodes.values()]
 
 
 def read_pods(path: str, nodes: list[Json]) -> Trace:
     pods = _rows(path, _Pod)
-    if not any(node["capabilities"]["gpu_model"] for node in nodes):
-        for where, pod in pods.items():
-            if pod.gpu_spec:
-                raise InvalidRequest(f"{where}: gpu_spec: no node has a model")
+    models = {node["capabilities"]["gpu_model"] for node in nodes} - {""}
+    for where, pod in pods.items():
+        for model in sorted(set(pod.gpu_spec.split("|")) - {"", *models}):
+            _check_absent_model(model, models, where)
     return {where: pod.request() for where, pod in pods.items()}
+
+
+def _check_absent_model(model: str, models: set[str], where: str) -> None:
+    """A fleet may well lack a model, but a slip in writing one would skew the figures unseen."""
+    if not models:
+        raise InvalidRequest(f"{where}: gpu_spec: no node has a model")
+    for piece in re.split("[,;]", model):
+        if slip := suggest(piece.strip(), models, cutoff=1):
+            raise InvalidRequest(
+                f"{where}: gpu_spec: no node has the model {model!r}, and | separates several{slip}"
+            )
 
 
 def read_requests(path: str) -> Trace:
@@ -102,15 +118,16 @@ def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
     try:
         rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
         columns = [name.lower() for name in next(rows, [])]
+        refusal = error_at(f"{path}: line {max(reader.line_num, 1)}")
         for name, field in kind.model_fields.items():
             if field.is_required() and name not in columns:
-                raise InvalidRequest(f"{path}: has no column {name!r}{suggest(name, columns, 0.9)}")
+                raise refusal(f"has no column {name!r}{suggest(name, columns, 0.9)}")
             if columns.count(name) > 1:
-                raise InvalidRequest(f"{path}: has the column {name!r} twice")
+                raise refusal(f"has the column {name!r} twice")
         for column in sorted(set(columns) - kind.model_fields.keys()):
             # Other columns are ignored, but not one that was meant as an optional one of ours.
             if slip := suggest(column, kind.model_fields.keys() - columns, 0.8):
-                raise InvalidRequest(f"{path}: line {reader.line_num}: has {column!r}{slip}")
+                raise refusal(f"has {column!r}{slip}")
         for row in rows:
             where = f"{path}: line {reader.line_num}"
             if len(row) != len(columns):

@@ -95,6 +95,8 @@ def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
                     f"{field}: {value!r} is not a usable number, "
                     "so no aggregate sets that for its hosts"
                 )
+            elif metadata.is_numeric(key) and "," in value:
+                yield f"{field}: {value!r} is a list, whose smallest counts; a decimal needs a dot"
 
 
 def _labels_with_queues(fleet: Fleet, policy: Policy) -> Iterator[str]:
