@@ -89,7 +89,7 @@ def test_a_bad_report(simulation, report, expected):
     [
         ({"aggregate": {}}, "aggregate: unknown key"),
         ({"hosts": [host("a", colour="red")]}, "hosts[0].colour: unknown key"),
-        ({"hosts": [host("a"), host("a")]}, "hosts: 'a' is listed 2 times"),
+        ({"hosts": [host("a"), host("a")]}, "hosts[1]: name: 'a' is already hosts[0]"),
         ({"hosts": [host("a", capabilities={"gpus": -1})]}, "hosts[0].capabilities.gpus: must be"),
         ({"aggregates": {"a": {"stack": "defualt"}}}, "aggregates.a.stack: no stack is named"),
         ({"aggregates": {"é" * 40: {}}}, "is too long for a topic"),

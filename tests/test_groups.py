@@ -132,6 +132,17 @@ def test_a_group_spans_aggregates_and_counts_members_placed_some_other_way():
     assert passing(simulation, ask(group=apart)) == ["c1"]
 
 
+@pytest.mark.parametrize(("at_home", "apart"), [(None, "b1"), (["db"], "b1"), ([], "c1")])
+def test_a_leftover_on_another_host_counts_only_if_the_claims_host_denies_it(at_home, apart):
+    simulation = cloud_of("a1", "b1", "c1")
+    select(simulation, "db", force_hosts=["a1"])
+    for name, listed in ("a1", at_home), ("b1", ["db"]):
+        simulation.update_capabilities(racked(name)[0] | {"instances": listed})
+    assert passing(simulation, ask(group=group("anti-affinity", members=["db"])))[0] == apart
+    if at_home != []:
+        assert passing(simulation, ask(group=group("affinity", members=["db"]))) == ["a1"]
+
+
 def test_a_newcomer_cannot_change_the_rule():
     simulation = cloud_of("a1", "a2")
     select(simulation, group=group("anti-affinity"))

@@ -26,6 +26,11 @@ def keys(count, value=1):
     return {f"k{n}": value for n in range(count)}
 
 
+def tree(children, classes):
+    inventory = {f"C{n}": 1 for n in range(classes)}
+    return host("a", children=[{"name": name, "inventory": inventory} for name in keys(children)])
+
+
 @pytest.fixture
 def simulation():
     heavy = {"vcpus": 1, "extra_specs": {"note:a": "x" * 90_000}}
@@ -78,7 +83,11 @@ def test_a_request_for_a_whole_lease_is_copied_for_each_of_its_instances(simulat
             "at most 40 conditions",
         ),
         ("update_capabilities", {"report": host("a", novel=BOMB)}, "of 'a': is larger than 1,000"),
-        ("update_capabilities", {"report": LONG_PATHS}, "children: their paths come to more"),
+        ("update_capabilities", {"report": LONG_PATHS}, "1,000,000 characters of paths"),
+        ("update_capabilities", {"report": tree(1000, 1)}, "children: has more than 1,000 prov"),
+        ("update_capabilities", {"report": tree(3, 2000)}, "more than 5,000 inventories"),
+        ("update_capabilities", {"report": host("a", topology=keys(33))}, "more than 32 levels"),
+        ("update_capabilities", {"report": host("a", shares_with=[*keys(1001)])}, "1,000 aggreg"),
     ],
 )
 def test_other_calls_past_a_limit(simulation, method, arguments, expected):
@@ -91,7 +100,7 @@ def test_other_calls_past_a_limit(simulation, method, arguments, expected):
     ("fleet", "expected"),
     [
         ({"hosts": [host("a", capabilities={"a": BOMB})]}, r"hosts\[0\]: is larger than 1,000,000"),
-        ({"hosts": [LONG_PATHS]}, r"hosts\[0\]: children: their paths"),
+        ({"hosts": [LONG_PATHS]}, r"hosts\[0\]: children: has more than 1,000,000"),
         ({"stacks": {"s": CYCLE}}, "stacks.s.again.*: is nested more than 100 deep"),
         ({"disabled": keys(1001, LONG[1:])}, "larger than 100,000,000 characters; apply it in"),
     ],
@@ -100,6 +109,12 @@ def test_a_fleet_past_a_limit(simulation, fleet, expected):
     for call in simulation.apply, simulation.preview:
         with pytest.raises(errors.InvalidPolicy, match=expected):
             call(fleet)
+
+
+@pytest.mark.parametrize("key", ["roles", "scheduler_tries"])
+def test_a_context_past_a_limit(key):
+    with pytest.raises(errors.InvalidRequest, match=f"context.{key}: .*at most 1000"):
+        Simulation(context={key: list(keys(1001))}).status()
 
 
 def test_a_client_refuses_before_it_sends(rabbitmq):

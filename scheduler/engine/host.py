@@ -103,6 +103,12 @@ class Host:
         """The claims and the holds that count."""
         return [*self.claims.values(), *(() if self.is_private else self.holds.values())]
 
+    def vouches_for(self, instance: str) -> bool:
+        """Whether it has the instance's claim, and no list of instances that leaves it out."""
+        listed = self.record.report and self.record.report.instances
+        has_claim = any(claim.instance_uuid == instance for claim in self.claims.values())
+        return has_claim and (listed is None or instance in listed)
+
     @property
     def is_held_whole(self) -> bool:
         return self.shares_with is None and any(claim.whole for claim in self.binding())

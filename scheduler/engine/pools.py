@@ -38,4 +38,6 @@ def pooled(
 
 
 def _audience(table: HostTable, pool: Host) -> tuple[int, str]:
-    return sum(int(table.members(name).sum()) for name in pool.shares_with or ()), pool.name
+    names = table.aggregates_of(pool)
+    served = table.aggregates().where(("in any", names), lambda own: not names.isdisjoint(own))
+    return int(served.sum()), pool.name

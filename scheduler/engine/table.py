@@ -231,7 +231,8 @@ class HostTable:
 
     def hosts_of(self, instance: str) -> tuple[str, ...]:
         names, pools = self._hosts_of_instance.get(instance, ()), self._pools[None]
-        return tuple(name for name in names if name not in pools) if pools else names
+        names = tuple(name for name in names if name not in pools) if pools else names
+        return self._believed(instance, names) if names[1:] else names
 
     def roster(self, project_id: str | None, group: str) -> Roster:
         return self._groups.get((project_id, group)) or Roster()
@@ -239,7 +240,7 @@ class HostTable:
     @property
     def levels(self) -> Collection[str]:
         """The topology levels that any host has."""
-        return +self._levels
+        return self._levels.keys()
 
     def is_reported(self, capability: str) -> bool:
         return self._fact_keys[capability] > 0
@@ -249,6 +250,13 @@ class HostTable:
         if len(self._by_name) != len(self.hosts):
             self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
         return self._by_name.compress(mask.take(self._by_name))
+
+    def _believed(self, instance: str, names: tuple[str, ...]) -> tuple[str, ...]:
+        """A host that only lists it has a leftover, unless the claim's own host denies it."""
+        hosts = [self.hosts[self._rows[name]] for name in names]
+        if not any(host.vouches_for(instance) for host in hosts):
+            return names
+        return tuple(h.name for h in hosts if any(c.instance_uuid == instance for c in h.binding()))
 
     def _pools_of(self, claim: Claim) -> list[str]:
         # While the log is replayed over a snapshot, a claim may name a pool deleted since.
@@ -268,10 +276,12 @@ class HostTable:
                 del self._groups[key]
 
     def _unlist(self, host: Host) -> None:
-        self._fact_keys.subtract(host.facts.keys())
-        self._levels.subtract(host.topology.keys())
+        _count_out(self._fact_keys, host.facts)
+        _count_out(self._levels, host.topology)
         for aggregate in () if host.shares_with is None else (None, *host.shares_with):
             del self._pools[aggregate][host.name]
+            if not self._pools[aggregate]:
+                del self._pools[aggregate]
 
     def _metadata_of(self, record: HostRecord) -> Metadata:
         # One aggregate's ratio must not overcommit a pool that others share.
@@ -287,3 +297,11 @@ class HostTable:
             elsewhere = [name for name in located.pop(instance, ()) if name != host.name]
             if names := (*elsewhere, host.name) if instance in host.instances else tuple(elsewhere):
                 located[instance] = names
+
+
+def _count_out(counts: Counter[str], keys: Iterable[str]) -> None:
+    """`Counter.subtract` would keep every key that was ever reported."""
+    for key in keys:
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]

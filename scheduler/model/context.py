@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
@@ -16,6 +16,8 @@ ABANDONED = "scheduler_abandoned"
 FORWARDED = "scheduler_forwarded"
 LOGIN = "scheduler_login"
 
+_Names = Annotated[tuple[Name, ...], Field(max_length=1000, fail_fast=True)]
+
 
 def new_request_id() -> str:
     return f"req-{new_id()}"
@@ -26,14 +28,14 @@ class Context(Value, extra="ignore"):
     user_id: Name | None = None
     user_name: Name | None = None
     project_id: Name | None = None
-    roles: tuple[Name, ...] = ()
+    roles: _Names = ()
     request_id: str = Field(default_factory=new_request_id)
     #: Who runs the calling program, for the history when the context names no user.
     login: Name | None = Field(None, validation_alias=LOGIN)
     #: An id for each send that brought the call here: the caller's, then any worker's.
-    tries: tuple[Name, ...] = Field((), validation_alias=TRIES)
+    tries: _Names = Field((), validation_alias=TRIES)
     #: Earlier sends that the sender gave up on, and that must no longer take effect.
-    abandoned: tuple[Name, ...] = Field((), validation_alias=ABANDONED)
+    abandoned: _Names = Field((), validation_alias=ABANDONED)
     #: A worker passed it on, so it may be one of the calls between workers.
     forwarded: bool = Field(False, validation_alias=FORWARDED)
 

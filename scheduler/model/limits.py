@@ -25,6 +25,11 @@ MAX_NESTING = 100
 #: Each of these costs a pass over the fleet. Columns must also all fit in the table's cache.
 MAX_COLUMNS = 40
 MAX_TRAITS = 200
+#: Of one report. Calls that end up on other hosts pay for these too.
+MAX_PROVIDERS = 1000
+MAX_INVENTORIES = 5000
+MAX_LEVELS = 32
+MAX_SHARED_WITH = 1000
 
 _MAX_BITS = 1024
 _STEPS_SHOWN = 8

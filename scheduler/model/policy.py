@@ -1,7 +1,6 @@
 """What operators decide: stacks, aggregates, flavors, and which hosts are disabled."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -138,12 +137,12 @@ class Fleet(Value):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for name, times in Counter(host.name for host in self.hosts).most_common(1):
-            if times > 1:
-                raise ValueError(f"hosts: {name!r} is listed {times} times")
+        first: dict[str, int] = {}
         for index, host in enumerate(self.hosts):
             with at_field(f"hosts[{index}]"):
-                host.check_paths()
+                if first.setdefault(host.name, index) != index:
+                    raise ValueError(f"name: {host.name!r} is already hosts[{first[host.name]}]")
+                host.check_extent()
         for name, flavor in self.flavors.items():
             if flavor.name not in (None, name):
                 raise ValueError(f"flavors.{name}.name: is {flavor.name!r}, unlike its key")

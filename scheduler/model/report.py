@@ -15,8 +15,8 @@ from pydantic import (
 )
 
 from scheduler.errors import InvalidRequest
+from scheduler.model import limits
 from scheduler.model.amounts import ONE, Amounts, ClassName, Countable, Quantity, Unit, Whole
-from scheduler.model.limits import MAX_REPORT_SIZE, json_size
 from scheduler.model.parsing import (
     MAX_DEPTH,
     IdSet,
@@ -122,13 +122,21 @@ class Report(Provider):
             )
         )
 
-    def check_paths(self) -> None:
-        """Each path repeats the names above it, so a small report can stand for a huge table."""
-        sizes = itertools.accumulate(len(path) for path, _, _ in self.walk())
-        if any(size > MAX_REPORT_SIZE for size in sizes):
-            raise ValueError(
-                f"children: their paths come to more than {MAX_REPORT_SIZE:,} characters"
-            )
+    def check_extent(self) -> None:
+        """Not a validator, because a ledger must read back whatever it holds."""
+        tree = list(itertools.islice(self.walk(), limits.MAX_PROVIDERS + 1))
+        inventories = sum(len(provider.inventory) for _, provider, _ in tree)
+        # Each path repeats the names above it.
+        path_size = sum(len(path) for path, _, _ in tree)
+        for field, count, most, what in (
+            ("children", len(tree), limits.MAX_PROVIDERS, "providers"),
+            ("children", inventories, limits.MAX_INVENTORIES, "inventories"),
+            ("children", path_size, limits.MAX_REPORT_SIZE, "characters of paths"),
+            ("topology", len(self.topology), limits.MAX_LEVELS, "levels"),
+            ("shares_with", len(self.shares_with or ()), limits.MAX_SHARED_WITH, "aggregates"),
+        ):
+            if count > most:
+                raise ValueError(f"{field}: has more than {most:,} {what}")
 
     def content(self) -> Self:
         """The report without its place in a sequence, for telling whether anything changed."""
@@ -156,7 +164,7 @@ def parse_broadcast(raw: object, countable: Countable) -> tuple[Report, list[str
     """A node's report and its unknown keys, which are let through so nodes can upgrade first."""
     unknown: list[str] = []
     try:
-        json_size(raw, MAX_REPORT_SIZE)
+        limits.json_size(raw, limits.MAX_REPORT_SIZE)
         try:
             report = Report.model_validate(raw)
         except ValidationError as problem:
@@ -166,7 +174,7 @@ def parse_broadcast(raw: object, countable: Countable) -> tuple[Report, list[str
             unknown = list(map(field_of, found))
             report = Report.model_validate(raw, extra="ignore")
         report.counts(countable)
-        report.check_paths()
+        report.check_extent()
     except ValueError as problem:
         cause = describe(problem.errors()) if isinstance(problem, ValidationError) else problem
         name = raw.get("name") if isinstance(raw, Mapping) else None

@@ -14,7 +14,8 @@ from typing import Any
 from scheduler import config
 from scheduler.agent import Publisher
 from scheduler.bus import topics
-from scheduler.bus.broker import FAILURES, Broker
+from scheduler.bus.broker import Broker
+from scheduler.bus.connection import FAILURES
 from scheduler.bus.presence import Presence
 from scheduler.client import Client
 from scheduler.errors import InvalidConfig, Unavailable

@@ -43,6 +43,7 @@ class Forest:
         for at, offers in enumerate(self.offers):
             for name, offer in offers.items():
                 self._free[name][at] = offer.free
+        self._offering: dict[str, Providers] = {}
         self.roots = [at for at, parent in enumerate(self.parents) if parent is None]
         self.children: list[list[int]] = [[] for _ in self.parents]
         #: Each provider, with all those below it.
@@ -53,10 +54,13 @@ class Forest:
                 self.under[parent] |= self.under[at]
 
     def free(self, resource_class: str, providers: Providers = -1) -> int:
-        return sum(n for at, n in self._free[resource_class].items() if providers >> at & 1)
+        free = self._free[resource_class]
+        return sum(free[at] for at in members(providers & self.offering(resource_class)))
 
     def offering(self, resource_class: str) -> Providers:
-        return set_of(self._free[resource_class])
+        if resource_class not in self._offering:
+            self._offering[resource_class] = set_of(self._free[resource_class])
+        return self._offering[resource_class]
 
     def having(self, traits: frozenset[str]) -> Providers:
         return set_of(at for at, own in enumerate(self.traits) if not traits.isdisjoint(own))
@@ -76,7 +80,11 @@ def set_of(numbers: Iterable[int]) -> Providers:
 
 
 def members(providers: Providers) -> list[int]:
-    return [at for at in range(providers.bit_length()) if providers >> at & 1]
+    found = []
+    while providers:
+        found.append((providers & -providers).bit_length() - 1)
+        providers &= providers - 1
+    return found
 
 
 def union(sets: Iterable[Providers]) -> Providers:
