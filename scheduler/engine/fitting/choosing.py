@@ -1,6 +1,7 @@
 """Of the ways to fit, finds one on few providers that lie close together."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable
 
 from scheduler.engine.fitting.budget import OverBudget
@@ -8,12 +9,15 @@ from scheduler.engine.fitting.forest import Providers, members, union
 from scheduler.engine.fitting.puzzle import Puzzle
 from scheduler.engine.fitting.search import Preference, TreeSearch, Way
 
+# Each place that is tried costs a pass over the forest. A real host has all of its own tried.
+_MOST_VISITS = 10_000
+
 
 def best_way(search: TreeSearch, known: Way, favoured: Providers) -> Way:
     """The cheapest of the ways that gather around each place. `known` is any way at all."""
     puzzle = search.puzzle
     ways = []
-    for anchor in _anchors(puzzle):
+    for anchor in itertools.islice(_anchors(puzzle), 1 + _MOST_VISITS // puzzle.forest.size):
         with contextlib.suppress(OverBudget):
             ways.append(search.first(_around(puzzle, anchor, favoured)) or known)
     return (
