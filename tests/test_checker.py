@@ -123,6 +123,11 @@ CASES = {
         (lambda s, at: (s.run(2, "x"), s.look(at)), 40, 2.05),
         (lambda s, at: (s.select(2, "x"), s.call(at, "confirm", error="NotFound", claim_id="x")),
          11, 13),
+        (lambda s, takes: (
+            s.select(2, "x"), s.look(4),
+            s.call(3, "claim_alternate", None, "NotFound", "", takes, instance_uuid="x",
+                   claim_id="x"),
+        ), 9.5, 10.5),
     ],
     "leaks unseen": [
         (lambda s, orphan: s.settle(9, "x", orphan=orphan), False, True),

@@ -34,7 +34,7 @@ class Call:
 
     @property
     def error(self) -> str | None:
-        """What it was refused with. Such a call has changed nothing."""
+        """What it was refused with. Such a call has left nothing behind."""
         return self.tries[-1].error if self.answered < math.inf else None
 
     @property

@@ -53,7 +53,7 @@ def holdings_of(calls: list[Call], claim_timeout: float) -> list[Holding]:
         holdings.append(Holding(*room, request, call.answered, call.sent + claim_timeout))
         live[instance].append(holdings[-1])
 
-    for call in (call for call in calls if not call.error):
+    for call in (call for call in calls if not call.error or _outlasted(call, claim_timeout)):
         own = live[call.arguments.get("instance_uuid", "")]
         request = own[0].request if own else call.request
         ended = {
@@ -76,3 +76,9 @@ def holdings_of(calls: list[Call], claim_timeout: float) -> list[Holding]:
             for holding in own:
                 holding.expires = math.inf
     return holdings
+
+
+def _outlasted(call: Call, claim_timeout: float) -> bool:
+    """Its first send may have swapped the claim, and the new one expired before its repeat."""
+    is_slow = call.answered - call.sent >= claim_timeout
+    return is_slow and (call.method, call.error) == ("claim_alternate", "NotFound")
