@@ -43,7 +43,7 @@ WORDS = st.sampled_from(ODD + NUMBERS) | st.text(max_size=3)
 def edited(draw, *samples):
     """One of the samples, with a few of its words dropped, moved or replaced."""
     words = re.findall(r"[^\W_]+|.", draw(st.sampled_from(samples)), re.DOTALL)
-    own = st.sampled_from(re.findall(r"\w+|.", "".join(samples), re.DOTALL))
+    own = st.sampled_from(re.findall(r"\w+|.", "".join(samples), re.DOTALL) or [""])
     for _ in range(draw(st.integers(1, 3))):
         at = draw(st.integers(0, len(words)))
         words[at : at + draw(st.integers(0, 2))] = draw(st.lists(own | WORDS, max_size=2))
