@@ -1,0 +1,118 @@
+"""The benchmark runs, and its checks can fail. Nothing here depends on how long anything takes."""
+
+import itertools
+import json
+
+import pytest
+
+from scheduler import Client
+from tests.support.shapes import host
+from tools.benchmarks import __main__ as command
+from tools.benchmarks import agreement, asks, shapes
+from tools.benchmarks.bench import CheckFailed
+from tools.benchmarks.fleet import Fleet
+from tools.benchmarks.local import check_ledger
+from tools.benchmarks.results import Figure
+
+
+@pytest.fixture
+def bench(tmp_path, capsys):
+    def run(*arguments):
+        status = command.main([*arguments, f"--folder={tmp_path}", f"--peers={tmp_path}"])
+        return status, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("section", ["sockets", "refusals", "leases"])
+def test_a_section_runs_on_a_small_fleet(bench, section):
+    status, output = bench(section, "--scale=0.001")
+    assert status == 0, output
+    assert f"{section} took" in output
+    assert "| met |" not in output
+    assert "| short |" not in output
+
+
+def test_a_section_says_what_it_lacks(bench):
+    status, output = bench("choose")
+    assert status == 0
+    assert "choose is skipped: Nova and Placement are not installed" in output
+
+
+def test_a_profile_shows_the_product(bench):
+    assert "(select_destinations)" in bench("sockets", "--scale=0.001", "--profile")[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "is_met"),
+    [
+        ({"times_faster": 4}, True),
+        ({"times_faster": 5}, False),
+        ({"at_most": 0.25}, True),
+        ({"at_most": 0.2}, False),
+        ({"at_least": 0.25}, True),
+        ({"at_least": 0.3}, False),
+        ({"under": 3}, True),
+        ({"under": 2}, False),
+    ],
+)
+def test_a_missed_target_fails_the_run(bench, monkeypatch, target, is_met):
+    def section(run):
+        run.row("Work", Figure(2), ("A peer", Figure(8)), **target)
+
+    monkeypatch.setitem(command.SECTIONS, "made-up", section)
+    status, output = bench("made-up")
+    assert status == (0 if is_met else 1)
+    assert f"| {'met' if is_met else 'short'} |" in output
+    assert bench("made-up", "--scale=0.5")[0] == 0
+
+
+def test_a_failed_check_fails_the_run_at_any_scale(bench, monkeypatch):
+    monkeypatch.setitem(command.SECTIONS, "made-up", lambda _: agreement.among({}, []))
+    status, output = bench("made-up", "--scale=0.5")
+    assert status == 1
+    assert "made-up FAILED" in output
+
+
+@pytest.mark.parametrize(
+    ("check", "agreeing", "disagreeing", "theirs"),
+    [
+        (agreement.same_scores, {"a": 1, "b": 2}, {"a": 1}, {"a": 1, "b": 2}),
+        (agreement.same_scores, {"a": 1}, {"a": 1, "b": 2}, {"a": 1}),
+        (agreement.same_scores, {"a": 1 + 1e-12}, {"a": 1.0001}, {"a": 1}),
+        (agreement.as_good_as_any, "b", "c", {"a": 2, "b": 2, "c": 1.9999}),
+        (agreement.as_good_as_any, "a", "b", {"a": 2}),
+        (agreement.among, {"a": {"VCPU": 1}}, {"a": {"VCPU": 2}}, [{"a": {"VCPU": 1}}]),
+    ],
+)
+def test_a_disagreement_is_noticed(check, agreeing, disagreeing, theirs):
+    check(agreeing, theirs)
+    with pytest.raises(CheckFailed):
+        check(disagreeing, theirs)
+
+
+def test_a_lost_or_a_leaked_claim_is_noticed(sqlite_ledger):
+    with Client(connection=sqlite_ledger) as client:
+        client.apply({"hosts": [host("h")]})
+        (one,) = client.select_destinations({"flavor": {"vcpus": 1}})["selections"]
+    check_ledger(sqlite_ledger, [one["claim_id"]])
+    for answered in ([], [one["claim_id"], "lost"]):
+        with pytest.raises(CheckFailed):
+            check_ledger(sqlite_ledger, answered)
+
+
+@pytest.mark.parametrize(
+    "shape", [shapes.fpga_pairs, shapes.wide, shapes.two_sockets, shapes.lopsided]
+)
+def test_no_two_trees_have_the_same_amounts_free(shape):
+    fleet = Fleet(shape, 1000)
+    uses = {
+        str([provider.get("used") for _, provider in shapes.providers(fleet.entry(name))])
+        for name in fleet.names
+    }
+    assert len(uses) == 1000
+
+
+def test_no_two_requests_are_alike():
+    requests = itertools.islice(asks.one_gpu_groups(8), 20_000)
+    assert len(set(map(json.dumps, requests))) == 20_000

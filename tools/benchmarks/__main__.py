@@ -1,0 +1,94 @@
+"""Times this scheduler beside Nova, Placement and the floors, and holds it to its targets."""
+
+import argparse
+import gc
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from tools.benchmarks import results
+from tools.benchmarks.bench import Bench, CheckFailed, Skipped
+from tools.benchmarks.remote import ROOT
+from tools.benchmarks.sections import flat, leases, refusals, trees
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        flat.choose,
+        flat.claim,
+        flat.bulk,
+        trees.pairs,
+        trees.eight,
+        trees.sockets,
+        refusals.refusals,
+        leases.leases,
+    )
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parse_options(arguments)
+    rows: list[results.Row] = []
+    remarks, has_failed = [], False
+    for name in options.sections:
+        print(f"\n{name}: {SECTIONS[name].__doc__}", flush=True)
+        began, remark = time.monotonic(), None
+        try:
+            with Bench(options, rows) as bench:
+                SECTIONS[name](bench)
+        except (Skipped, pytest.skip.Exception) as lack:
+            remark = f"{name} is skipped: {lack}"
+        except (Exception, pytest.fail.Exception) as problem:
+            if not isinstance(problem, CheckFailed):
+                traceback.print_exc()
+            remark, has_failed = f"{name} FAILED: {problem}", True
+        print(remark or f"{name} took {time.monotonic() - began:.0f} s", flush=True)
+        remarks += filter(None, [remark])
+        gc.collect()  # or the next section would pay for this one's fleet
+    print("", results.table(rows, options.is_judged), "", *remarks, sep="\n")
+    return int(has_failed or (options.is_judged and any(row.is_short for row in rows)))
+
+
+def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
+    listing = "".join(f"\n  {name:12}{section.__doc__}" for name, section in SECTIONS.items())
+    parser = argparse.ArgumentParser(
+        prog="tools/bench",
+        description=f"{__doc__}\nIt exits with 1 if a target is missed, or a check fails.",
+        epilog=f"sections:{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("sections", nargs="*", metavar="SECTION", help="default: all")
+    add("--scale", type=float, default=1, help="of fleets and runs; targets are judged only at 1")
+    add("--profile", action="store_true", help="show cProfile's view of our in-process calls")
+    add("--folder", type=Path, default=ROOT / "build", help="for SQLite's files; not a tmpfs")
+    add("--peers", type=Path, default=ROOT / ".peers", help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.sections if name not in SECTIONS]:
+        parser.error(f"no section is named {unknown[0]!r}: see --help")
+    if not 0 < options.scale <= 1:
+        parser.error("--scale: must be above 0, and at most 1")
+    try:
+        options.folder.mkdir(exist_ok=True)
+    except OSError as problem:
+        parser.error(f"--folder: {options.folder}: {problem.strerror}")
+    options.folder = options.folder.resolve()
+    options.sections = options.sections or list(SECTIONS)
+    options.is_judged = options.scale == 1 and not options.profile
+    return options
+
+
+if __name__ == "__main__":
+    # These outrank the files, and could lead the workers to somebody's real broker or ledger.
+    for variable in [name for name in os.environ if name.startswith("OS_")]:
+        del os.environ[variable]
+    logging.basicConfig(level=logging.ERROR)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""An object in a process of its own, perhaps of another environment, called with lines of JSON."""
+
+import functools
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+class Remote:
+    def __init__(self, factory: str, *arguments: Any, python: str | Path = sys.executable) -> None:
+        """Returns before the object is built, so that several start at once."""
+        self._factory = factory
+        self._process = subprocess.Popen(
+            [python, "-m", __name__, f"{__package__}.{factory}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+        )
+        self.pid = self._process.pid
+        self._send(arguments)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, method)
+
+    def begin(self, method: str, *arguments: Any) -> None:
+        self._send([method, *arguments])
+
+    def answer(self) -> Any:
+        """That of the oldest call begun."""
+        if line := self._process.stdout.readline():
+            return json.loads(line)
+        raise ChildProcessError(f"{self._factory} exited with {self._process.wait()}")
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        self.begin(method, *arguments)
+        return self.answer()
+
+    def _send(self, message: object) -> None:
+        print(json.dumps(message), file=self._process.stdin, flush=True)
+
+
+def _serve(factory: str) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    # Read first: a large message would block its sender for as long as the imports take.
+    arguments = json.loads(sys.stdin.readline())
+    served = pkgutil.resolve_name(factory)(*arguments)
+    for method, *arguments in map(json.loads, sys.stdin):
+        print(json.dumps(getattr(served, method)(*arguments)), file=answers, flush=True)
+    os._exit(0)  # the parent has gone, and servers' threads would keep this alive
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])
