@@ -1,10 +1,11 @@
 """One resource class on one provider, and how claims are charged to it."""
 
+import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 from scheduler.engine.larger import Larger
@@ -18,6 +19,8 @@ Place = tuple[str, str]
 
 
 _NO_LIMIT = 2**63
+_INVENTORIES_KEPT = 4096
+_TERMS = itemgetter("total", "reserved", "allocation_ratio", "min_unit", "max_unit", "step_size")
 
 
 class Offer(NamedTuple):
@@ -51,24 +54,51 @@ class Offer(NamedTuple):
         return self._replace(least=0, step=1)
 
 
-@dataclass(slots=True, eq=False)
 class Stock:
     """Amounts are thousandths."""
 
-    path: str
-    resource_class: str
-    inventory: Inventory
-    fault: str
-    #: All use that the node saw, ours included.
-    reported: int
-    foreign: int
-    appeared: int
-    claimed: int = 0
+    __slots__ = (
+        "_inventory",
+        "_untouched",
+        "appeared",
+        "capacity",
+        "claimed",
+        "fault",
+        "foreign",
+        "path",
+        "reported",
+        "resource_class",
+    )
+
+    def __init__(
+        self,
+        path: str,
+        resource_class: str,
+        inventory: Inventory,
+        fault: str,
+        reported: int = 0,
+        foreign: int = 0,
+        appeared: int = 0,
+    ) -> None:
+        self.path = path
+        self.resource_class = resource_class
+        self.inventory = inventory
+        self.fault = fault
+        #: All use that the node saw, ours included.
+        self.reported = reported
+        self.foreign = foreign
+        self.appeared = appeared
+        self.claimed = 0
 
     @property
-    def capacity(self) -> int:
-        inventory = self.inventory
-        return math.floor((inventory.total - inventory.reserved) * inventory.allocation_ratio) * ONE
+    def inventory(self) -> Inventory:
+        return self._inventory
+
+    @inventory.setter
+    def inventory(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._untouched = _full_offer(*_TERMS(inventory.__dict__))
+        self.capacity = self._untouched.free
 
     @property
     def physical(self) -> int:
@@ -81,7 +111,8 @@ class Stock:
 
     @property
     def free(self) -> int:
-        return 0 if self.fault else max(0, self.capacity - self.used)
+        free = self.capacity - self.claimed - self.foreign
+        return 0 if free < 0 or self.fault else free
 
     @property
     def usable(self) -> int:
@@ -90,9 +121,17 @@ class Stock:
 
     @property
     def offer(self) -> Offer:
-        rules = self.inventory
-        least, most = thousandths(rules.min_unit or 0), thousandths(rules.max_unit or 0)
-        return Offer(self.free, least, thousandths(rules.step_size), most or _NO_LIMIT)
+        free, full = self.free, self._untouched
+        return full if free == self.capacity else Offer(free, full.least, full.step, full.most)
+
+
+@functools.lru_cache(_INVENTORIES_KEPT)
+def _full_offer(
+    total: int, reserved: int, ratio: float, least: float | None, most: float | None, step: float
+) -> Offer:
+    capacity = math.floor((total - reserved) * ratio) * ONE
+    limit = thousandths(most or 0) or _NO_LIMIT
+    return Offer(capacity, thousandths(least or 0), thousandths(step), limit)
 
 
 def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
@@ -101,27 +140,43 @@ def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
     if source is None:
         return {}
     stocks = {}
-
-    def add(path: str, resource_class: str, inventory: Inventory, fault: str, used: int) -> None:
-        foreign = record.foreign.get(path, {}).get(resource_class, 0) if record.report else used
-        appeared = record.appeared.get(path, {}).get(resource_class, 0)
-        stocks[path, resource_class] = Stock(
-            path, resource_class, inventory, fault, used, foreign, appeared
-        )
-
     for path, provider, fault in source.walk():
-        for resource_class, inventory in provider.inventory.items():
-            used = thousandths(provider.used.get(resource_class, 0))
-            add(path, resource_class, inventory, fault, used)
+        used = provider.used
+        for name, inventory in provider.inventory.items():
+            reported = thousandths(used[name]) if name in used else 0
+            stocks[path, name] = Stock(path, name, inventory, fault, reported)
     try:
         counts = source.counts(countable)
     except ValueError:
         counts = {}  # stored before that key was made countable, and not a count
-    for resource_class, count in counts.items():
-        total = max(count, record.counted.get(resource_class, 0))
-        inventory = Inventory.model_construct(total=total // ONE)
-        add(source.name, resource_class, inventory, source.fault, total - count)
+    for name, count in counts.items():
+        total = max(count, record.counted.get(name, 0))
+        inventory = _counted(total // ONE)
+        stocks[source.name, name] = Stock(source.name, name, inventory, source.fault, total - count)
+
+    if record.report:
+        for stock, amount in _by_stock(stocks, record.foreign):
+            stock.foreign = amount
+    else:
+        for stock in stocks.values():
+            stock.foreign = stock.reported
+    for stock, revision in _by_stock(stocks, record.appeared):
+        stock.appeared = revision
     return stocks
+
+
+@functools.lru_cache(_INVENTORIES_KEPT)
+def _counted(total: int) -> Inventory:
+    return Inventory.model_construct(total=total)
+
+
+def _by_stock(
+    stocks: dict[Place, Stock], figures: dict[str, dict[str, int]]
+) -> Iterator[tuple[Stock, int]]:
+    for path, by_class in figures.items():
+        for resource_class, figure in by_class.items():
+            if stock := stocks.get((path, resource_class)):
+                yield stock, figure
 
 
 def charge(stocks: dict[Place, Stock], claims: Collection[Claim]) -> None:
