@@ -33,6 +33,15 @@ MAX_SHARED_WITH = 1000
 
 _MAX_BITS = 1024
 _STEPS_SHOWN = 8
+#: What each of JSON's types stands for.
+_KINDS: dict[type, Any] = {
+    str: str,
+    int: int,
+    float: float,
+    dict: Mapping,
+    list: list | tuple | Set,
+}
+_COMMON_KINDS = {*_KINDS, bool, type(None)}
 
 
 class _Excess(Exception):
@@ -101,34 +110,36 @@ def _entries(fleet: object) -> Iterator[tuple[tuple[object, ...], object]]:
             yield (name,), section
 
 
-def _measure(value: object, room: int, depth: int) -> int:
+def _measure(value: Any, room: int, depth: int) -> int:
     """The size, or any number above `room`."""
-    if isinstance(value, str):
+    kind = type(value)
+    if kind not in _COMMON_KINDS:  # asking an abstract class costs more than all the rest
+        kind = next((like for like, kinds in _KINDS.items() if isinstance(value, kinds)), object)
+    if kind is str:
         if len(value) > MAX_TEXT:
             raise _Excess(f"is longer than {MAX_TEXT:,} characters")
         return len(encode_basestring_ascii(value))
-    if isinstance(value, int):
+    if kind is int or kind is bool:
         if value.bit_length() > _MAX_BITS:
             raise _Excess("is too large a number")
         return len(str(value))
-    if not isinstance(value, dict | list | tuple | Set | Mapping):
-        return len(repr(value)) if isinstance(value, float) else len("null")
+    if kind is not dict and kind is not list:
+        return len(repr(value)) if kind is float else len("null")
     if depth >= MAX_NESTING:
         raise _Excess(f"is nested more than {MAX_NESTING} deep")
-    is_mapping, size = isinstance(value, Mapping), len("{}")
-    most, parts = (MAX_KEYS, "keys") if is_mapping else (MAX_ITEMS, "items")
-    if len(value) > most:
-        raise _Excess(f"has more than {most:,} {parts}")
-    for step, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+    is_mapping, size = kind is dict, 2  # the brackets
+    if len(value) > (most := MAX_KEYS if is_mapping else MAX_ITEMS):
+        raise _Excess(f"has more than {most:,} {'keys' if is_mapping else 'items'}")
+    for step, inner in value.items() if is_mapping else enumerate(value):
         if is_mapping:
-            size += _measure(step, room, depth + 1) + len(":")
+            size += _measure(step, room, depth + 1) + 1  # the colon
         try:
             part = _measure(inner, room - size, depth + 1)
-            if step == "extra_specs" and part > MAX_TEXT:
+            if part > MAX_TEXT and step == "extra_specs":
                 raise _Excess(too_large(MAX_TEXT))
         except _Excess as excess:
             excess.steps.append(step)
             raise
-        if (size := size + part + len(",")) > room:
+        if (size := size + part + 1) > room:  # the comma
             break
     return size
