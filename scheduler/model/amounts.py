@@ -18,6 +18,7 @@ MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
 PGPU = "PGPU"
 CPU_UNITS = "CUSTOM_CPU_UNITS"
+_CLASS_NAME = re.compile("[A-Z0-9_]+")
 _ORDINARY = (VCPU, MEMORY_MB, DISK_GB)
 #: The length of what `size_of` returns.
 SIZE_PARTS = 1 + len(_ORDINARY)
@@ -54,7 +55,7 @@ def exact(amount: float) -> float:
     """`amount`, if it is a number of whole thousandths within the limit."""
     if not 0 <= amount <= MAX_AMOUNT:
         raise ValueError(f"must be between 0 and {MAX_AMOUNT}, not {amount:.12g}")
-    if not math.isclose(amount * ONE, thousandths(amount), rel_tol=1e-12):
+    if amount % 1 and not math.isclose(amount * ONE, thousandths(amount), rel_tol=1e-12):
         raise ValueError(f"must be in whole thousandths, not {amount:g}")
     return amount
 
@@ -67,7 +68,7 @@ def whole_or_share(amount: float) -> float:
 
 
 def class_name(name: str) -> str:
-    if not re.fullmatch("[A-Z0-9_]+", name):
+    if not _CLASS_NAME.fullmatch(name):
         raise ValueError(f"a resource class is written in A-Z, 0-9 and _, unlike {name!r}")
     return name
 

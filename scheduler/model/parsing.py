@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import difflib
+import functools
 import inspect
 import math
 import re
@@ -28,6 +29,7 @@ from scheduler.model.limits import path_of
 # Well inside what the JSON parser accepts, so that whatever is stored can be read back.
 MAX_DEPTH = 32
 _MAX_NAME = 255
+_NAMES_KEPT = 4096
 _ERRORS_SHOWN = 3
 _LONGEST_CAUSE = 500
 _NEIGHBOURS = 100
@@ -50,7 +52,8 @@ class Value(BaseModel):
     def _read(cls, raw: object) -> object:
         raw = cls.expand(raw)
         if isinstance(raw, dict) and None in raw.values():
-            return {k: v for k, v in raw.items() if v is not None or k not in cls.model_fields}
+            fields = cls.model_fields
+            return {k: v for k, v in raw.items() if v is not None or k not in fields}
         return raw
 
     @classmethod
@@ -60,6 +63,8 @@ class Value(BaseModel):
 
 
 def _text(raw: object) -> str:
+    if type(raw) is str and raw.isascii():
+        return raw
     if isinstance(raw, bool):
         return str(raw).lower()
     if not isinstance(raw, str | int | float | UUID):
@@ -71,10 +76,16 @@ def _text(raw: object) -> str:
 
 
 def _name(raw: object) -> str:
-    name = _text(raw)
-    if not name.strip() or len(name) > _MAX_NAME or not name.isprintable():
-        raise ValueError(f"must be 1 to {_MAX_NAME} printable characters, not {_shown(raw)}")
-    return name
+    text = raw if type(raw) is str and raw.isascii() else _text(raw)
+    if len(text) <= _MAX_NAME and (name := _printable(text)):
+        return name
+    raise ValueError(f"must be 1 to {_MAX_NAME} printable characters, not {_shown(raw)}")
+
+
+# The cache also leaves one copy of each name that is used over and over, as a key is.
+@functools.lru_cache(_NAMES_KEPT)
+def _printable(text: str) -> str | None:
+    return text if text.strip() and text.isprintable() else None
 
 
 def _plain(raw: object, depth: int = 0) -> Any:
@@ -123,7 +134,8 @@ IdSet = Annotated[Names, AfterValidator(lambda names: tuple(sorted(set(names))))
 NameSet = Annotated[
     IdSet, BeforeValidator(lambda raw: split_at_commas(raw) if isinstance(raw, str) else raw)
 ]
-Properties = dict[Name, Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]]
+Plain = Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]
+Properties = dict[Name, Plain]
 NotBoolean = BeforeValidator(_not_boolean)
 Number = Annotated[float, NotBoolean]
 Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -23,16 +23,18 @@ from scheduler.model.parsing import (
     Name,
     NameSet,
     NotBoolean,
-    Properties,
+    Plain,
     Text,
     Value,
     comma_separated,
     describe,
     field_of,
 )
+from scheduler.model.sharing import shared
 
 MAX_RATIO = 1000
 
+_NO_FIELDS: set[str] = set()
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
 
@@ -57,13 +59,17 @@ class Inventory(Value):
         return self
 
 
+_Inventories = dict[ClassName, Inventory]
+_Topology = dict[Name, Name]
+
+
 class Provider(Value):
     name: Name
-    inventory: dict[ClassName, Inventory] = Field(default_factory=dict)
+    inventory: Annotated[_Inventories, shared(lambda: _Inventories)] = Field(default_factory=dict)
     used: dict[ClassName, Quantity] = Field(default_factory=dict)
-    traits: NameSet = ()
+    traits: Annotated[NameSet, shared(lambda: NameSet)] = ()
     fault: Text = ""
-    children: tuple["Provider", ...] = ()
+    children: tuple[Annotated["Provider", shared(lambda: Provider)], ...] = ()
 
     @field_validator("name")
     @classmethod
@@ -83,34 +89,49 @@ class Provider(Value):
             # Dropping it would make something busy look free.
             if amount and resource_class not in self.inventory:
                 raise ValueError(f"used.{resource_class}: {self.name} has no such inventory")
-        if self.children:
-            name, times = Counter(child.name for child in self.children).most_common(1)[0]
-            if times > 1:
-                raise ValueError(f"children: {name!r} is listed {times} times")
+        names = [child.name for child in self.children]
+        if len(set(names)) < len(names):
+            name, times = Counter(names).most_common(1)[0]
+            raise ValueError(f"children: {name!r} is listed {times} times")
+        return self._slimmed()
+
+    def _slimmed(self) -> Self:
+        """pydantic's note of which fields were given is larger than they are, and has no use."""
+        object.__setattr__(self, "__pydantic_fields_set__", _NO_FIELDS)
         return self
 
-    def walk(self, above: str = "", fault: str = "") -> Iterator[tuple[str, "Provider", str]]:
+    def __eq__(self, other: object) -> bool:
+        # pydantic's own takes far longer, most of all to say no.
+        return type(other) is type(self) and self.__dict__ == other.__dict__
+
+    def walk(self) -> Iterator[tuple[str, "Provider", str]]:
         """Each provider from here down, with its path and its own or inherited fault."""
-        path, fault = above + self.name, self.fault or fault
-        yield path, self, fault
-        for child in self.children:
-            yield from child.walk(f"{path}/", fault)
+        waiting = [("", self, "")]
+        while waiting:
+            above, provider, fault = waiting.pop()
+            path, fault = above + provider.name, provider.fault or fault
+            yield path, provider, fault
+            if children := provider.children:
+                above = f"{path}/"
+                waiting += [(above, child, fault) for child in reversed(children)]
 
 
 class Report(Provider):
     boot_id: Name | None = None
     seq: Annotated[int, Field(ge=0, lt=2**63), NotBoolean] | None = None
-    topology: dict[Name, Name] = Field(default_factory=dict)
-    capabilities: Properties = Field(default_factory=dict)
+    topology: Annotated[_Topology, shared(lambda: _Topology)] = Field(default_factory=dict)
+    capabilities: dict[Name, Annotated[Plain, shared(lambda: Plain)]] = Field(default_factory=dict)
     instances: IdSet | None = None
     #: Makes it a shared pool.
     shares_with: Annotated[IdSet, BeforeValidator(comma_separated)] | None = None
 
     @model_validator(mode="after")
     def _is_not_too_deep(self) -> Self:
-        if self.children and any(path.count("/") > MAX_DEPTH for path, _, _ in self.walk()):
-            raise ValueError(f"children: nested more than {MAX_DEPTH} deep")
-        return self
+        level: Sequence[Provider] = self.children
+        for _ in range(MAX_DEPTH):
+            if not (level := [child for provider in level for child in provider.children]):
+                return self
+        raise ValueError(f"children: nested more than {MAX_DEPTH} deep")
 
     def __eq__(self, other: object) -> bool:
         # To Python 1, 1.0 and true are equal. To a spec, which compares text, they are not.
@@ -140,7 +161,7 @@ class Report(Provider):
 
     def content(self) -> Self:
         """The report without its place in a sequence, for telling whether anything changed."""
-        return self.model_copy(update={"boot_id": None, "seq": None})
+        return self.model_copy(update={"boot_id": None, "seq": None})._slimmed()
 
     def written(self) -> dict[str, Any]:
         """As an entry of a fleet file."""
