@@ -29,7 +29,7 @@ class BareMetalDriver(ColumnDriver):
             table.numbers(("size", part), partial(_size, part)).take(rows)
             for part in range(SIZE_PARTS)
         ]
-        turns: list[int] = np.lexsort((lots, -scores, *reversed(sizes))).tolist()
+        turns: list[int] = np.lexsort((lots.all(), -scores, *reversed(sizes))).tolist()
         return turns
 
     def room(self, table: HostTable, demand: Amounts) -> Iterator[Check]:

@@ -24,14 +24,23 @@ class Recent(dict[Hashable, T]):
         self._size = size
 
     def fetch(self, key: Hashable, make: Callable[[], T]) -> T:
-        self[key] = value = self.pop(key) if key in self else make()
+        value = self.recall(key)
+        return self.keep(key, make()) if value is None else value
+
+    def recall(self, key: Hashable) -> T | None:
+        if (value := self.pop(key, None)) is not None:
+            self[key] = value
+        return value
+
+    def keep(self, key: Hashable, value: T) -> T:
+        self[key] = value
         if len(self) > self._size:
             del self[next(iter(self))]
         return value
 
 
 class Column:
-    def __init__(self, read: Callable[[Host], float], dtype: type[np.generic]) -> None:
+    def __init__(self, read: Callable[[Host], object], dtype: type[np.generic]) -> None:
         self._read = read
         self._values: NDArray[Any] = np.empty(0, dtype)
         self.stale: set[int] = set()
@@ -39,7 +48,7 @@ class Column:
     def refresh(self, hosts: Sequence[Host]) -> NDArray[Any]:
         known = len(self._values)
         if known < len(hosts):
-            added = np.array([self._read(host) for host in hosts[known:]], self._values.dtype)
+            added = np.fromiter(map(self._read, hosts[known:]), self._values.dtype)
             self._values = np.concatenate([self._values, added])
         for row in self.stale:
             self._values[row] = self._read(hosts[row])
@@ -52,7 +61,7 @@ class Coded(Generic[H]):
 
     def __init__(self, read: Callable[[Host], H]) -> None:
         self._dictionary: dict[H, int] = {}
-        self._answers: Recent[list[NDArray[Any]]] = Recent(256)
+        self._answers: Recent[NDArray[Any]] = Recent(256)
         #: Answers spread over the hosts, good until a host's value changes.
         self._spread: Recent[NDArray[Any]] = Recent(16)
         self.codes: Rows = np.empty(0, np.intp)
@@ -64,9 +73,14 @@ class Coded(Generic[H]):
         return len(self._dictionary) > 2 * len(self.codes) + 64
 
     def refresh(self, hosts: Sequence[Host]) -> None:
-        if self.column.stale or len(self.codes) != len(hosts):
-            self._spread.clear()
+        is_growing = len(self.codes) != len(hosts)
+        if is_growing or self.column.stale:
+            rows = [] if is_growing else list(self.column.stale)
+            before = self.codes.take(rows).tolist()
             self.codes = self.column.refresh(hosts)
+            # Most reports leave most facts as they were.
+            if is_growing or self.codes.take(rows).tolist() != before:
+                self._spread.clear()
 
     def where(self, question: Hashable, holds: Callable[[H], bool]) -> Mask:
         """The hosts whose value `holds`. Equal `question`s must mean the same test."""
@@ -81,18 +95,17 @@ class Coded(Generic[H]):
     def _ask(
         self, question: Hashable, answer: Callable[[H], object], dtype: type[np.generic]
     ) -> NDArray[Any]:
-        key = question, dtype.__name__
-
-        def spread() -> NDArray[Any]:
-            cell = self._answers.fetch(key, lambda: [np.empty(0, dtype)])
-            if len(cell[0]) < len(self._dictionary):
-                unasked = list(self._dictionary)[len(cell[0]) :]
-                cell[0] = np.concatenate([cell[0], np.fromiter(map(answer, unasked), dtype)])
-            answers = cell[0].take(self.codes)
-            answers.flags.writeable = False
-            return answers
-
-        return self._spread.fetch(key, spread)
+        key: tuple[object, ...] = question, dtype
+        if (spread := self._spread.recall(key)) is None:
+            answers = self._answers.recall(key)
+            if answers is None or len(answers) < len(self._dictionary):
+                known = np.empty(0, dtype) if answers is None else answers
+                unasked = list(self._dictionary)[len(known) :]
+                answers = np.concatenate([known, np.fromiter(map(answer, unasked), dtype)])
+                self._answers.keep(key, answers)
+            spread = self._spread.keep(key, answers.take(self.codes))
+            spread.flags.writeable = False
+        return spread
 
     def _encode(self, value: H) -> int:
         return self._dictionary.setdefault(value, len(self._dictionary))

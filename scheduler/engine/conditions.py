@@ -40,7 +40,7 @@ def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Che
 def traits(table: HostTable, needs: Needs) -> Iterator[Check]:
     """Whether each host has the traits at all. Whether they are where needed is asked later."""
     if needs.root_required:
-        own = table.facts("own traits", lambda host: host.providers[host.name].traits)
+        own = table.facts("own traits", lambda host: host.layout.providers[0].traits)
         for terms, words in _one_by_one(needs.root_required):
             yield Check(own.where(terms, terms.hold_for), words)
     for terms, words in _one_by_one(Terms(tuple(needs.wanted_traits))):

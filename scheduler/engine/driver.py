@@ -17,6 +17,8 @@ class ColumnDriver(Plugin, abc.ABC):
     """Unless it says otherwise, an instance takes its flavor's amounts from a shared host."""
 
     takes_whole_hosts: ClassVar[bool] = False
+    #: Whether `turns` may leave hosts out.
+    is_selective: ClassVar[bool] = False
 
     @abc.abstractmethod
     def turns(
@@ -30,6 +32,8 @@ class ColumnDriver(Plugin, abc.ABC):
 
 class Driver(ColumnDriver):
     """Puts the hosts that passed the filters in an order of its own."""
+
+    is_selective = True
 
     @abc.abstractmethod
     def order(self, hosts: list[HostView], instance: Instance) -> Iterable[HostView]:

@@ -1,14 +1,17 @@
 """Tells why hosts dropped out of a ranking. Of the vetoes, it knows those that were reached."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.engine.columns import Rows
+from scheduler.engine.columns import Mask
+from scheduler.engine.fitting.fitter import UNDECIDED
 from scheduler.engine.plugins import Check
-from scheduler.engine.ranking import Constraint, Ranking, Veto
+from scheduler.engine.ranking import Ranking, Veto
+from scheduler.engine.search import Constraint
 from scheduler.model.decision import Stage
 
 
@@ -20,28 +23,24 @@ class Rejection(NamedTuple):
 
 def stages(ranking: Ranking) -> list[Stage]:
     """How many hosts each constraint dropped, of those that were left when its turn came."""
-    left = ranking.search.scope.copy()
-    count = int(np.count_nonzero(left))
-    funnel = [Stage(stage="aggregate", dropped=0, left=count)]
-
-    def note(constraint: Constraint, dropped: int) -> None:
-        left = funnel[-1]["left"] - dropped
-        funnel.append(Stage(stage=str(constraint), dropped=dropped, left=left))
-
-    for constraint, check in ranking.checks:
-        left &= check.passes
-        note(constraint, funnel[-1]["left"] - int(np.count_nonzero(left)))
-    for constraint, dropped in Counter(veto.constraint for veto in ranking.vetoes).items():
-        note(constraint, dropped)
+    left = int(np.count_nonzero(ranking.search.scope))
+    funnel: list[Stage] = [{"stage": "aggregate", "dropped": 0, "left": left}]
+    for constraint, _, after in ranking.checks:
+        funnel.append({"stage": str(constraint), "dropped": left - after, "left": after})
+        left = after
+    for veto, dropped in _by_constraint(ranking.vetoes):
+        left -= dropped
+        funnel.append({"stage": str(veto.constraint), "dropped": dropped, "left": left})
     return funnel
 
 
 def rejections(ranking: Ranking) -> Iterator[Rejection]:
     """Each host's first failure, those that got furthest first."""
     for veto in ranking.vetoes:
-        yield Rejection(veto.host.name, veto.constraint, veto.why)
-    for constraint, check, rows in reversed(_failures(ranking)):
-        for row in rows:
+        for host, constraint, why, *_ in _one_by_one(ranking, veto) if len(veto.others) else [veto]:
+            yield Rejection(host.name, constraint, why)
+    for constraint, check, failing in reversed(_failures(ranking)):
+        for row in ranking.search.table.rows(failing):
             yield _rejection(ranking, constraint, check, row)
 
 
@@ -49,7 +48,8 @@ def causes(ranking: Ranking) -> str:
     """The rejections counted by cause, with no host named."""
     filters = {part.name for part in ranking.search.stack.filters}
     counts: Counter[str] = Counter()
-    for (by, _), check, rows in _failures(ranking):
+    for (by, _), check, failing in _failures(ranking):
+        rows = failing.nonzero()[0]
         counts[check.cause_for(rows) + (f" ({by})" if by in filters else "")] += len(rows)
     for closest, count in _by_constraint(ranking.vetoes):
         counts[closest.why] += count
@@ -66,14 +66,15 @@ def near_misses(ranking: Ranking) -> list[Rejection]:
     A small shortfall is nearest. Among the rest, the constraint that stops more hosts is nearer.
     """
     misses: list[tuple[float, int, Rejection]] = []
-    for (host, constraint, why, shortfall), count in _by_constraint(ranking.vetoes):
+    for (host, constraint, why, shortfall, _), count in _by_constraint(ranking.vetoes):
         misses.append((shortfall, -count, Rejection(host.name, constraint, why)))
-    failures = np.zeros(len(ranking.search.scope), np.intp)
-    for _, check in ranking.checks:
-        failures += ~check.passes
-    fails_once = ranking.search.scope & (failures == 1)
-    for constraint, check in ranking.checks:
-        if len(rows := ranking.search.table.rows(fails_once & ~check.passes)):
+    # The hosts that fail no check, and those that fail at most one.
+    flawless = nearly = ranking.search.scope
+    for _, check, _ in ranking.checks:
+        flawless, nearly = flawless & check.passes, flawless | (nearly & check.passes)
+    for constraint, check, _ in ranking.checks:
+        if np.count_nonzero(stopped := nearly & ~check.passes):
+            rows = ranking.search.table.rows(stopped)
             shortfalls = check.shortfall(rows) if check.shortfall else np.ones(1)
             closest = _rejection(ranking, constraint, check, rows[shortfalls.argmin()])
             misses.append((float(shortfalls.min()), -len(rows), closest))
@@ -85,7 +86,21 @@ def _by_constraint(vetoes: list[Veto]) -> list[tuple[Veto, int]]:
     alike: dict[Constraint, list[Veto]] = {}
     for veto in vetoes:
         alike.setdefault(veto.constraint, []).append(veto)
-    return [(min(some, key=lambda veto: veto.shortfall), len(some)) for some in alike.values()]
+    return [
+        (min(some, key=lambda veto: veto.shortfall), sum(1 + len(veto.others) for veto in some))
+        for some in alike.values()
+    ]
+
+
+def _one_by_one(ranking: Ranking, veto: Veto) -> Iterator[Veto]:
+    """Each host that a veto stands for, with the words of its own tree."""
+    hosts, fitter = ranking.search.table.hosts, ranking.search.fitter
+    for host in itertools.chain([veto.host], map(hosts.__getitem__, veto.others)):
+        misfit = fitter.misfit(host, ranking.needs)
+        if misfit and misfit is not UNDECIDED:
+            yield Veto.of(host, misfit)
+        else:
+            yield veto._replace(host=host)
 
 
 def _rejection(ranking: Ranking, constraint: Constraint, check: Check, row: int) -> Rejection:
@@ -94,12 +109,11 @@ def _rejection(ranking: Ranking, constraint: Constraint, check: Check, row: int)
     return Rejection(host.name, constraint, why)
 
 
-def _failures(ranking: Ranking) -> list[tuple[Constraint, Check, Rows]]:
-    left = ranking.search.scope.copy()
-    failures = []
-    for constraint, check in ranking.checks:
-        failing = left & ~check.passes
-        if failing.any():
-            failures.append((constraint, check, ranking.search.table.rows(failing)))
-            left &= check.passes
+def _failures(ranking: Ranking) -> list[tuple[Constraint, Check, Mask]]:
+    left = ranking.search.scope
+    count, failures = int(np.count_nonzero(left)), []
+    for constraint, check, after in ranking.checks:
+        if after < count:
+            before, left, count = left, left & check.passes, after
+            failures.append((constraint, check, before ^ left))
     return failures

@@ -20,7 +20,7 @@ class Gathering:
         self._numbers = domains.numbers
         self._wanted = len(instances)
         kinds = Counter(search.needs_of(instance) for instance in instances)
-        usable = ranking.passing() if are_alike(instances) else search.scope
+        usable = ranking.passing if are_alike(instances) else search.scope
         names = {name for needs in kinds for name in needs.totals}
         free = {name: within_reach(search.table, name) * usable for name in names}
 

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -73,7 +73,7 @@ FILTERS = Hint(
 OVERRIDES = {hint.name: hint for hint in (STACK, FILTERS)}
 
 
-def worst(outcomes: list[Mapping[str, str]]) -> dict[str, str]:
+def worst(outcomes: Sequence[Mapping[str, str]]) -> dict[str, str]:
     """What became of each hint, over all the instances of a request."""
     missed = {name for one in outcomes for name, outcome in one.items() if outcome == MISSED}
     return {name: MISSED if name in missed else outcome for name, outcome in outcomes[0].items()}

@@ -2,30 +2,18 @@
 
 import copy
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from scheduler.engine.larger import Larger
+from scheduler.engine.layout import Layout, Sketch, Slot
 from scheduler.engine.metadata import Metadata, ratios
 from scheduler.engine.stock import Offer, Place, Stock, charge, heirs, peak, stocks_of
 from scheduler.model.amounts import Allocations, Amounts, Countable, units
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
-from scheduler.model.report import Report
-
-
-class Sketch(NamedTuple):
-    """A provider without its name."""
-
-    #: Its parent's position in the outline.
-    parent: int | None
-    traits: frozenset[str]
-    is_faulty: bool
-    offers: tuple[tuple[str, Offer], ...]
-
-
-Outline = tuple[Sketch, ...]
+from scheduler.model.report import Provider, Report
 
 
 class Host:
@@ -63,7 +51,6 @@ class Host:
         self.claims: dict[str, Claim] = {}
         self.holds: dict[str, Claim] = {}
         self._confined_to: tuple[str, Collection[Claim]] | None = None
-        self._outlines: dict[bool, Outline] = {}
         self._countable = countable
         #: Rises whenever its claims change, so that what was worked out from them can be kept.
         self.claims_version = 0
@@ -74,7 +61,6 @@ class Host:
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         was_irregular = self._irregular
         self.claims_version += 1
-        self._outlines.clear()
         for claim in drop:
             # A pool that was deleted and has come back does not hold the claims of its past.
             if held := self.alike(claim).pop(claim.id, None):
@@ -95,7 +81,6 @@ class Host:
     def confine(self, lease: tuple[str, Collection[Claim]] | None) -> None:
         """Offer only what a lease's instances have left of these holds; or, with None, all."""
         self._confined_to = lease
-        self._outlines.clear()
         self._charge()
 
     def portions(self) -> list[Claim]:
@@ -135,26 +120,30 @@ class Host:
         used = (stock.resource_class for stock in self.stocks.values() if stock.used)
         return next((f"it reports use of {name}" for name in used if name not in tolerated), None)
 
-    @cached_property
-    def providers(self) -> dict[str, Sketch]:
-        """By path, parents first, and without their offers."""
-        providers: dict[str, Sketch] = {}
-        positions: dict[str, int] = {}
-        for path, provider, fault in (self.record.source or Report(name=self.name)).walk():
-            parent, positions[path] = positions.get(path.rpartition("/")[0]), len(providers)
-            providers[path] = Sketch(parent, frozenset(provider.traits), bool(fault), ())
-        return providers
+    @property
+    def paths(self) -> list[str]:
+        """Those of its providers, parents first."""
+        return [path for path, _, _ in self._walk()]
 
-    def outline(self, whole: bool = False) -> Outline:
-        """Equal for hosts that can give the same. Taken `whole`, it offers all, in any pieces."""
-        if whole not in self._outlines:
-            offers: dict[str, list[tuple[str, Offer]]] = {path: [] for path in self.providers}
-            for (path, name), stock in self.stocks.items():
-                offers[path].append((name, Offer(stock.usable).uncut() if whole else stock.offer))
-            self._outlines[whole] = tuple(
-                Sketch(*sketch[:3], tuple(offers[path])) for path, sketch in self.providers.items()
-            )
-        return self._outlines[whole]
+    @cached_property
+    def layout(self) -> Layout:
+        providers: list[Sketch] = []
+        positions: dict[str, int] = {}
+        for path, provider, fault in self._walk():
+            parent, positions[path] = positions.get(path.rpartition("/")[0]), len(providers)
+            providers.append(Sketch(parent, frozenset(provider.traits), bool(fault)))
+        slots = (
+            Slot(positions[path], name, Offer(0, *stock.offer[1:]))
+            for (path, name), stock in self.stocks.items()
+        )
+        return Layout.of(providers, slots)
+
+    def room(self, whole: bool = False) -> tuple[int, ...]:
+        """What each slot of its layout can give: now, or when the host is taken `whole`."""
+        return tuple([stock.usable if whole else stock.free for stock in self.stocks.values()])
+
+    def _walk(self) -> Iterator[tuple[str, Provider, str]]:
+        return (self.record.source or Report(name=self.name)).walk()
 
     def _charge(self) -> None:
         if not self._confined_to:
@@ -190,7 +179,11 @@ class Host:
         return [stock for stock in self.stocks.values() if stock.resource_class == resource_class]
 
     def free(self, resource_class: str) -> int:
-        return sum(stock.free for stock in self.stocks_in(resource_class))
+        free = 0
+        for stock in self.stocks.values():
+            if stock.resource_class == resource_class:
+                free += stock.free
+        return free
 
     def free_amounts(self) -> Amounts:
         return _free_amounts(self.stocks.values())
@@ -218,7 +211,7 @@ class Host:
 
     def traits(self) -> frozenset[str]:
         """Those of any of its providers."""
-        return frozenset[str]().union(*(provider.traits for provider in self.providers.values()))
+        return self.layout.traits
 
     def capabilities(self) -> dict[str, Any]:
         """A copy of the facts, with each countable capability at its current free count."""

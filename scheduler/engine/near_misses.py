@@ -7,7 +7,7 @@ from dataclasses import replace
 from scheduler.engine.funnel import Rejection
 from scheduler.engine.placement import Refusal
 from scheduler.engine.placing import plan
-from scheduler.engine.ranking import Search
+from scheduler.engine.search import Search
 from scheduler.errors import SchedulerError
 from scheduler.model.claim import Claim
 from scheduler.model.decision import NearestMiss

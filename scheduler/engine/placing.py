@@ -8,7 +8,8 @@ from scheduler.engine.funnel import Rejection
 from scheduler.engine.gathering import Gathering
 from scheduler.engine.groups import check_same_rule
 from scheduler.engine.placement import Plan, Refusal
-from scheduler.engine.ranking import GROUP, Constraint, Ranking, Search
+from scheduler.engine.ranking import Ranking
+from scheduler.engine.search import GROUP, Constraint, Search
 from scheduler.engine.turns import in_turn
 from scheduler.model.amounts import size_of
 from scheduler.model.claim import Claim
@@ -37,6 +38,12 @@ def plan(
         text = f"{planned.refusal.text}; {TOO_HARD}"
         return replace(planned, refusal=replace(planned.refusal, text=text))
     return planned
+
+
+def goes_by_rank(instances: Sequence[Instance]) -> bool:
+    """Whether the plan for a new request is just the first host of its ranking."""
+    first = instances[0]
+    return len(instances) == 1 and not (first.group or first.strict_hints or first.lease)
 
 
 def _in_one_domain(search: Search, instances: list[Instance], alternates: int) -> Plan | None:

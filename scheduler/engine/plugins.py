@@ -6,10 +6,9 @@ against their annotations.
 
 import abc
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -76,8 +75,7 @@ class HostFilter(Plugin, abc.ABC):
     def host_passes(self, host: HostView, instance: Instance) -> bool: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Check:
+class Check(NamedTuple):
     """One condition, judged for every host at once."""
 
     passes: Mask
@@ -135,5 +133,5 @@ def of_range(values: Numbers) -> Numbers:
 
 
 def of_largest(values: Numbers) -> Numbers:
-    largest = values.max()
+    largest = values[values.argmax()]  # quicker than max(), which goes through Python
     return values / largest if largest else values

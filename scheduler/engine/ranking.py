@@ -4,76 +4,23 @@ Columns decide who is a candidate, and the scores. Fitting a tree and per-host p
 more, so they are tried from the best candidate down, only until enough hosts have passed.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from scheduler.engine import conditions
-from scheduler.engine.columns import Mask, Numbers, Rows
-from scheduler.engine.fitting.bounds import ARRANGEMENT, TRAITS
-from scheduler.engine.fitting.fitter import Fitter
+from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.fitting.bounds import TRAITS, Misfit
+from scheduler.engine.fitting.sieve import Sieve
 from scheduler.engine.groups import Standing
 from scheduler.engine.hints import MISSED
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import Check
-from scheduler.engine.stack import Stack
-from scheduler.engine.table import HostTable
-from scheduler.engine.ties import draw_lots
-from scheduler.errors import InvalidRequest
-from scheduler.model.needs import Needs
+from scheduler.engine.search import CAPACITY, GROUP, STRICT_HINTS, Constraint, Search
+from scheduler.engine.ties import Lots
 from scheduler.model.request import Instance
-from scheduler.model.translation import needs_of
-
-CAPACITY = "capacity"
-GROUP = "group"
-STRICT_HINTS = "strict_hints"
-
-
-class Constraint(NamedTuple):
-    #: A plugin, or one of the conditions of every stack.
-    by: str
-    subject: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.by}: {self.subject}" if self.subject else self.by
-
-
-@dataclass(frozen=True, slots=True)
-class Search:
-    """Where to look for hosts, and by what rules."""
-
-    table: HostTable
-    stack: Stack
-    scope: Mask
-    #: Settles ties. The same draw gives the same order.
-    draw: str
-    fitter: Fitter
-    #: A constraint to do without, to learn whether it is all that stands in the way.
-    waived: Constraint | None = None
-    #: Hosts that need fewer classes from pools come first, whatever their scores.
-    spares_pools: bool = False
-
-    def within(self, hosts: Mask) -> "Search":
-        return replace(self, scope=self.scope & hosts)
-
-    def only(self, host: str) -> "Search":
-        return self.within(self.table.named([host]))
-
-    def needs_of(self, instance: Instance) -> Needs:
-        try:
-            needs = needs_of(instance.flavor, instance.query, self.table.countable)
-        except ValueError as problem:
-            # It was placed before the spec had a meaning, or under other countable_capabilities.
-            raise InvalidRequest(f"instance {instance.uuid!r}: {problem}") from None
-        if self.waived == Constraint(TRAITS):
-            return needs.without_traits
-        if self.waived == Constraint(CAPACITY, ARRANGEMENT):
-            return needs.without_arrangement
-        if self.waived and self.waived.by == CAPACITY:
-            return needs.without_class(self.waived.subject)
-        return needs
 
 
 class Candidate(NamedTuple):
@@ -88,6 +35,14 @@ class Veto(NamedTuple):
     why: str
     #: How far the host is from passing, from 0 to 1.
     shortfall: float = 1
+    #: The rows of more hosts that it stands for.
+    others: Rows | Sequence[int] = ()
+
+    @classmethod
+    def of(cls, host: Host, misfit: Misfit, others: Rows | Sequence[int] = ()) -> "Veto":
+        subject = misfit.subject
+        constraint = Constraint(TRAITS) if subject == TRAITS else Constraint(CAPACITY, subject)
+        return cls(host, constraint, misfit.why, misfit.shortfall, others)
 
 
 class Ranking:
@@ -96,55 +51,74 @@ class Ranking:
     def __init__(self, search: Search, instance: Instance) -> None:
         table, stack = search.table, search.stack
         self.search, self.instance = search, instance
-        self.needs = search.needs_of(instance)
+        self.needs = needs = search.needs_of(instance)
         self.standing = Standing(table, instance, instance.group) if instance.group else None
-        self._totals = self._named(
-            *conditions.eligibility(table, instance),
-            *((GROUP, check) for check in (self.standing.checks() if self.standing else ())),
-            *stack.checks(table, instance),
-            *((TRAITS, check) for check in conditions.traits(table, self.needs)),
-            *((CAPACITY, check) for check in stack.room(table, self.needs.totals)),
-        )
+        #: Each with how many hosts are left after it.
+        self.checks: list[tuple[Constraint, Check, int]] = []
+        #: The candidates, once all checks are in.
+        self._left, self._count = search.scope, 0
+        self._narrow(conditions.eligibility(table, instance))
+        self._narrow(_by(GROUP, self.standing.checks() if self.standing else ()))
+        self._narrow(stack.checks(table, instance))
+        self._narrow(_by(TRAITS, conditions.traits(table, needs)))
+        self._narrow(_by(CAPACITY, stack.room(table, needs.totals)))
+        #: The hosts that pass the column filters and have the totals.
+        self.passing = self._left
         # These are a part of fitting, so like it they change no score.
-        pieces = () if stack.takes_whole_hosts else conditions.pieces(table, self.needs)
-        self._pieces = self._named(*((CAPACITY, check) for check in pieces))
-        self.checks = self._totals + self._pieces
-        #: The candidates that `best` has turned down so far.
+        if not stack.takes_whole_hosts:
+            self._narrow(_by(CAPACITY, conditions.pieces(table, needs)))
+        #: The candidates that have been turned down so far.
         self.vetoes: list[Veto] = []
-        self._rows: Rows = np.empty(0, np.intp)
+        self._vetoed: set[int] = set()
+        self._sieve: Sieve | None = None
+        self._rows: Rows = self.passing.nonzero()[0]
         self._shares: dict[str, Numbers] = {}
         self._scores: Numbers = np.empty(0)
 
-    def passing(self) -> Mask:
-        """The hosts that pass the column filters and have the totals."""
-        passing = self.search.scope.copy()
-        for _, check in self._totals:
-            passing &= check.passes
-        return passing
-
     def in_order(self) -> Iterator[int]:
         """The rows that pass every column, in the order in which they would be tried."""
-        return (int(self._rows[position]) for position in self._positions())
+        return map(self._rows.item, self._positions())
 
     def best(self) -> Iterator[Candidate]:
         """The hosts that pass everything, in the driver's order."""
-        hosts = self.search.table.hosts
+        hosts, fitter, passed = self.search.table.hosts, self.search.fitter, 0
         for position in self._positions():
-            host = hosts[self._rows[position]]
-            if veto := next(self._vetoes(host), None):
-                self.vetoes.append(veto)
-            else:
-                yield Candidate(host, float(self._scores[position]), position)
+            if (row := self._rows.item(position)) not in self._vetoed:
+                host = hosts[row]
+                misfit = fitter.misfit(host, self.needs)
+                # A sieve costs a pass over the candidates, which one misfit is no reason for.
+                if misfit and self.vetoes:
+                    self._sift(row)
+                if veto := Veto.of(host, misfit) if misfit else next(self.objections(host), None):
+                    self._note(veto, row)
+                else:
+                    passed += 1
+                    # Adding 0 turns -0.0 into 0.0.
+                    yield Candidate(host, self._scores.item(position) + 0, position)
+            if self._sieve and len(self._vetoed) + passed == self._count:
+                return  # the rest were sifted out, and need not be put in order
+
+    def survey(self, limit: int | None) -> list[Candidate]:
+        """The best, having also found every veto below them."""
+        stack = self.search.stack
+        if stack.host_filters or stack.driver.plugin.is_selective or self.instance.strict_hints:
+            return list(self.best())[:limit]
+        is_open = self._sifting().open
+        for row in self.in_order() if is_open.any() else ():
+            if is_open[row]:
+                self._sift(row)
+                if not is_open.any():
+                    break
+        return list(itertools.islice(self.best(), limit))
 
     def shares(self, candidate: Candidate) -> dict[str, float]:
         """What each weigher added to its score."""
-        # Adding 0 turns -0.0 into 0.0.
-        return {name: float(of[candidate.position]) + 0 for name, of in self._shares.items()}
+        return {name: of.item(candidate.position) + 0 for name, of in self._shares.items()}
 
     def objections(self, host: Host) -> Iterator[Veto]:
         """The vetoes of a host other than for its tree."""
         search, instance = self.search, self.instance
-        for plugin in search.stack.vetoes(host, instance):
+        for plugin in search.stack.vetoes(host, instance) if search.stack.host_filters else ():
             if Constraint(plugin) != search.waived:
                 yield Veto(host, Constraint(plugin), f"turned down by {plugin}")
         if instance.strict_hints:
@@ -152,49 +126,66 @@ class Ranking:
                 if outcome == MISSED and Constraint(STRICT_HINTS, hint) != search.waived:
                     yield Veto(host, Constraint(STRICT_HINTS, hint), f"missing the hint {hint!r}")
 
-    def _vetoes(self, host: Host) -> Iterator[Veto]:
-        if misfit := self.search.fitter.misfit(host, self.needs):
-            subject, why, shortfall = misfit
-            constraint = Constraint(TRAITS) if subject == TRAITS else Constraint(CAPACITY, subject)
-            yield Veto(host, constraint, why, shortfall)
-        yield from self.objections(host)
+    def _narrow(self, checks: Iterable[tuple[str, Check]]) -> None:
+        for by, check in checks:
+            if (constraint := Constraint(by, check.subject)) != self.search.waived:
+                self._left = self._left & check.passes
+                self._count = int(np.count_nonzero(self._left))
+                self.checks.append((constraint, check, self._count))
 
-    def _named(self, *checks: tuple[str, Check]) -> list[tuple[Constraint, Check]]:
-        named = ((Constraint(by, check.subject), check) for by, check in checks)
-        return [pair for pair in named if pair[0] != self.search.waived]
+    def _note(self, veto: Veto, row: int) -> None:
+        if row not in self._vetoed:
+            self.vetoes.append(veto)
+            self._vetoed.add(row)
+            if self._sieve:
+                self._sieve.open[row] = False
+
+    def _sifting(self) -> Sieve:
+        if not self._sieve:
+            self._sieve = Sieve(self.search.fitter, self.needs, self._left)
+            for row in self._vetoed:
+                self._sieve.open[row] = False
+        return self._sieve
+
+    def _sift(self, row: int) -> None:
+        for misfit, rows in self._sifting().judge(row):
+            self.vetoes.append(Veto.of(self.search.table.hosts[rows[0]], misfit, rows[1:]))
+            self._vetoed.update(rows.tolist())
 
     def _positions(self) -> Iterator[int]:
         """Scores the passing rows, and gives positions among them."""
         table, stack, instance = self.search.table, self.search.stack, self.instance
-        passing = self.passing()
-        rows = self._rows = np.flatnonzero(passing)
-        for _, check in self._pieces:
-            passing &= check.passes
-        if not passing.any():
+        if not self._count:
             return
-        self._shares = stack.shares(table, rows, instance)
-        scores = self._scores = sum(self._shares.values(), np.zeros(len(rows)))
-        lots = draw_lots(table, rows, f"{self.search.draw} {instance.index}")
-        for tier in self._tiers(passing):
-            at = np.arange(len(rows))[tier]
-            tried = []
-            for turn in stack.turns(table, rows[tier], scores[tier], lots[tier], instance):
+        if not len(self._scores):
+            self._shares = stack.shares(table, self._rows, instance)
+            first, *others = self._shares.values() or [np.zeros(len(self._rows))]
+            self._scores = sum(others, first)
+        draw = f"{self.search.draw} {instance.index}"
+        for tier in self._tiers():
+            rows, scores, tried = self._rows[tier], self._scores[tier], []
+            for turn in stack.turns(table, rows, scores, Lots(table, rows, draw), instance):
                 tried.append(turn)
-                yield int(at[turn])
+                yield turn if isinstance(tier, slice) else tier.item(turn)
             driver = Constraint(stack.driver.name)
-            for row in np.delete(rows[tier], tried):
-                self.vetoes.append(Veto(table.hosts[row], driver, f"left out by {driver}"))
+            for row in np.delete(rows, tried).tolist():
+                self._note(Veto(table.hosts[row], driver, f"left out by {driver}"), row)
 
-    def _tiers(self, passing: Mask) -> Iterable[Mask | slice]:
+    def _tiers(self) -> Iterable[Rows | slice]:
         """Parts of the scored rows. The driver sees one only when those before it are used up."""
         tiers = self.standing.tiers() if self.standing else None
         if self.search.spares_pools:
             totals, free = self.needs.totals, self.search.table.free
-            lacking = np.zeros(len(passing))
+            lacking = np.zeros(len(self._left))
             for name, amount in totals.items():
                 lacking += free(name) < amount
             tiers = lacking if tiers is None else tiers * (len(totals) + 1) + lacking
         if tiers is None:
-            return [passing.take(self._rows) if self._pieces else slice(None)]
-        tiers, passing = tiers.take(self._rows), passing.take(self._rows)
-        return (passing & (tiers == tier) for tier in np.unique(tiers[passing]))
+            is_all = self._left is self.passing
+            return [slice(None) if is_all else self._left.take(self._rows).nonzero()[0]]
+        tiers, left = tiers.take(self._rows), self._left.take(self._rows)
+        return ((left & (tiers == tier)).nonzero()[0] for tier in np.unique(tiers[left]))
+
+
+def _by(name: str, checks: Iterable[Check]) -> Iterable[tuple[str, Check]]:
+    return zip(itertools.repeat(name), checks)

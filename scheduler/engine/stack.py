@@ -1,7 +1,9 @@
 """A stack: the plugins that serve an aggregate, ready to run."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -27,7 +29,7 @@ from scheduler.model.request import Instance
 P = TypeVar("P", bound=Plugin, covariant=True)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Part(Generic[P]):
     """A plugin, under its name in the stack."""
 
@@ -35,20 +37,32 @@ class Part(Generic[P]):
     plugin: P
     hints: tuple[Hint, ...]
 
+    @cached_property
+    def blame(self) -> "_Blame":
+        return _Blame(self.name)
+
 
 _OWN = Part("scheduler", Plugin(), tuple(OVERRIDES.values()))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Stack:
     name: str
     driver: Part[ColumnDriver]
     filters: tuple[Part[ColumnFilter | HostFilter], ...]
     weighers: tuple[tuple[Part[ColumnWeigher], float], ...]
 
-    @property
+    @cached_property
     def parts(self) -> list[Part[Plugin]]:
         return [self.driver, *self.filters, *(part for part, _ in self.weighers), _OWN]
+
+    @cached_property
+    def column_filters(self) -> list[Part[ColumnFilter]]:
+        return self._filters_of(ColumnFilter)
+
+    @cached_property
+    def host_filters(self) -> list[Part[HostFilter]]:
+        return self._filters_of(HostFilter)
 
     @property
     def takes_whole_hosts(self) -> bool:
@@ -73,58 +87,58 @@ class Stack:
         for part in self.parts if outcomes else ():
             for name in (hint.name for hint in part.hints):
                 if outcomes.get(name) in (IGNORED, HONORED):
-                    with _Blame(part.name):
+                    with part.blame:
                         is_met = part.plugin.meets(name, table, host, instance)
                         outcomes[name] = HONORED if is_met else MISSED
         return outcomes
 
     def checks(self, table: HostTable, instance: Instance) -> list[tuple[str, Check]]:
         checks: list[tuple[str, Check]] = []
-        for part in self.filters:
-            if isinstance(part.plugin, ColumnFilter):
-                with _Blame(part.name):
-                    checks += [(part.name, one) for one in part.plugin.checks(table, instance)]
+        for part in self.column_filters:
+            with part.blame:
+                for check in part.plugin.checks(table, instance):
+                    checks.append((part.name, check))
         return checks
 
     def vetoes(self, host: Host, instance: Instance) -> Iterator[str]:
         """The per-host filters that turn the host down, each asked only when it is reached."""
-        for part in self.filters:
-            if isinstance(part.plugin, HostFilter):
-                with _Blame(part.name):
-                    passes = bool(part.plugin.host_passes(HostView(host), instance))
-                if not passes:
-                    yield part.name
+        for part in self.host_filters:
+            with part.blame:
+                passes = bool(part.plugin.host_passes(HostView(host), instance))
+            if not passes:
+                yield part.name
 
     def shares(self, table: HostTable, rows: Rows, instance: Instance) -> dict[str, Numbers]:
         """What each weigher adds to the score of each of `rows`."""
         shares = {}
         for part, multiplier in self.weighers:
-            with _Blame(part.name):
-                weights = part.plugin.weights(table, rows, instance)
+            with part.blame:
+                share = part.plugin.weights(table, rows, instance)
             key = part.plugin.multiplier_key
             setting = table.setting(key, multiplier) if key else multiplier
             factor = setting.take(rows) if isinstance(setting, np.ndarray) else setting
-            share = weights * factor
-            if (unknown := np.isnan(share)).any():
-                share = np.where(unknown, np.minimum(factor, 0), share)
+            if isinstance(factor, np.ndarray) or factor != 1:
+                share = share * factor
+            if math.isnan(share[share.argmax()]):  # to argmax, NaN is the largest
+                share = np.where(np.isnan(share), np.minimum(factor, 0), share)
             shares[part.name] = share
         return shares
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
         for part in self.parts:
-            with _Blame(part.name):
+            with part.blame:
                 if part.plugin.reads_extra_spec(key, table):
                     return True
         return False
 
     def room(self, table: HostTable, demand: Amounts) -> list[Check]:
-        with _Blame(self.driver.name):
+        with self.driver.blame:
             return list(self.driver.plugin.room(table, demand))
 
     def favoured(self, table: HostTable, host: Host, instance: Instance) -> Collection[str]:
         """The devices that the first weigher with a view on them would have the instance take."""
         for part, multiplier in self.weighers:
-            with _Blame(part.name):
+            with part.blame:
                 if multiplier > 0 and (paths := part.plugin.favours(table, host, instance)):
                     return paths
         return ()
@@ -132,8 +146,11 @@ class Stack:
     def turns(
         self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
     ) -> Iterator[int]:
-        with _Blame(self.driver.name):
+        with self.driver.blame:
             yield from self.driver.plugin.turns(table, rows, scores, lots, instance)
+
+    def _filters_of(self, kind: type[Any]) -> list[Part[Any]]:
+        return [part for part in self.filters if isinstance(part.plugin, kind)]
 
 
 class _Blame:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scheduler.engine.columns import Coded, Column, H, Mask, Numbers, Recent, Rows
 from scheduler.engine.host import Host
@@ -117,9 +118,12 @@ class HostTable:
             host.change_claims(to_put, to_drop)
             self._changed(host, [claim.instance_uuid for claim in (*to_put, *to_drop)])
 
-    @contextlib.contextmanager
-    def without(self, claims: Collection[Claim]) -> Iterator[None]:
+    def without(self, claims: Collection[Claim]) -> contextlib.AbstractContextManager[None]:
         """For a while, as if these claims' instances were not there, nor listed by their hosts."""
+        return self._without(claims) if claims else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _without(self, claims: Collection[Claim]) -> Iterator[None]:
         self.change_claims(drop=claims)
         places = {(self.hosts[self._rows[claim.host]], claim.instance_uuid) for claim in claims}
         listed = [(host, uuid, n) for host, uuid in places if (n := host.instances.pop(uuid, 0))]
@@ -155,13 +159,19 @@ class HostTable:
 
     def numbers(self, key: Hashable, read: Callable[[Host], float]) -> Numbers:
         """A number for each host, read again when the host or its claims change."""
-        return self._numbers.fetch(key, lambda: Column(read, np.float64)).refresh(self.hosts)
+        column = self._numbers.recall(key) or self._numbers.keep(key, Column(read, np.float64))
+        return column.refresh(self.hosts)
+
+    def objects(self, key: Hashable, read: Callable[[Host], object]) -> NDArray[np.object_]:
+        """As `numbers`, for any kind of value."""
+        column = self._numbers.recall(key) or self._numbers.keep(key, Column(read, np.object_))
+        return column.refresh(self.hosts)
 
     def facts(self, key: Hashable, read: Callable[[Host], H]) -> Coded[H]:
         """A value for each host that no claim can alter, read again when its description does."""
-        if key in self._facts and self._facts[key].is_bloated:
-            del self._facts[key]
-        facts = self._facts.fetch(key, lambda: Coded(read))
+        facts = self._facts.recall(key)
+        if not facts or (facts.column.stale and facts.is_bloated):
+            facts = self._facts.keep(key, Coded(read))
         facts.refresh(self.hosts)
         return facts
 
@@ -290,8 +300,9 @@ class HostTable:
 
     def _changed(self, host: Host, instances: Iterable[str]) -> None:
         """Note a change to a host, by which `instances` may have come or gone."""
+        row = self._rows[host.name]
         for column in self._numbers.values():
-            column.stale.add(self._rows[host.name])
+            column.stale.add(row)
         located = self._hosts_of_instance
         for instance in instances:
             elsewhere = [name for name in located.pop(instance, ()) if name != host.name]

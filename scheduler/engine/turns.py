@@ -10,7 +10,8 @@ from scheduler.engine.fitting.bounds import Misfit
 from scheduler.engine.fitting.fitter import UNDECIDED
 from scheduler.engine.host import Host
 from scheduler.engine.placement import Placement, Plan, Refusal
-from scheduler.engine.ranking import CAPACITY, STRICT_HINTS, Candidate, Constraint, Ranking, Search
+from scheduler.engine.ranking import Candidate, Ranking
+from scheduler.engine.search import CAPACITY, STRICT_HINTS, Constraint, Search
 from scheduler.model.amounts import Allocations
 from scheduler.model.decision import Choice, Leader
 from scheduler.model.request import Instance, are_alike
@@ -96,7 +97,7 @@ class _Turns:
         table = self.search.table
         if not self.placements or self.search.stack.takes_whole_hosts:
             return []
-        rows = table.rows(ranking.passing() & table.named(one.host for one in self.placements))
+        rows = table.rows(ranking.passing & table.named(one.host for one in self.placements))
         hosts = (table.hosts[row] for row in rows)
         return [host for host in hosts if not any(ranking.objections(host))]
 
@@ -135,12 +136,13 @@ class _Turns:
 
     def _allocations(self, ranking: Ranking, host: Host) -> Allocations:
         table, stack, favoured = self.search.table, self.search.stack, set(self._held)
-        if not favoured or favoured.isdisjoint(host.providers):
+        if not favoured or favoured.isdisjoint(host.paths):
             favoured.update(stack.favoured(table, host, ranking.instance))
         allocations = self.search.fitter.allocate(host, ranking.needs, favoured)
         if not stack.takes_whole_hosts:
             return allocations
-        pooled = {path: some for path, some in allocations.items() if path not in host.providers}
+        own = host.paths
+        pooled = {path: some for path, some in allocations.items() if path not in own}
         return host.everything() | pooled
 
 

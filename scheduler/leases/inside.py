@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from scheduler.engine.placement import Placement, Plan
-from scheduler.engine.ranking import Search
+from scheduler.engine.search import Search
 from scheduler.engine.table import HostTable
 from scheduler.errors import Conflict
 from scheduler.leases.book import Book

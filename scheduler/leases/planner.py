@@ -10,8 +10,9 @@ import numpy as np
 from scheduler.engine.fitting.fitter import Fitter
 from scheduler.engine.placement import Plan, Refusal
 from scheduler.engine.placing import plan
-from scheduler.engine.ranking import Ranking, Search
+from scheduler.engine.ranking import Ranking
 from scheduler.engine.routing import Route
+from scheduler.engine.search import Search
 from scheduler.engine.stack import Stack
 from scheduler.engine.table import HostTable
 from scheduler.leases.draft import Draft
@@ -106,7 +107,7 @@ class Planner:
         search, instances = self._search_at_best(lease)
         present, count, group = self.draft.book.table, len(instances), instances[0].group
         kinds = {id(instance.flavor): instance for instance in instances}.values()
-        hosts = np.logical_or.reduce([Ranking(search, kind).passing() for kind in kinds])
+        hosts = np.logical_or.reduce([Ranking(search, kind).passing for kind in kinds])
         hosts &= present.up() & present.enabled()
         if search.stack.takes_whole_hosts:
             return Minimum(hosts, {PRESENCE: 1}, count, 1)

@@ -40,6 +40,10 @@ class Need:
     #: Whose it is, when several instances are fitted at once.
     owner: int = 0
 
+    @property
+    def has_conditions(self) -> bool:
+        return bool(self.traits or self.member_of or self.in_tree)
+
 
 class Cover(NamedTuple):
     """Some provider that serves these needs has one of the traits."""
@@ -105,7 +109,7 @@ class Needs:
     @cached_property
     def is_plain(self) -> bool:
         """Whether it is just one amount of each class, with no condition on providers."""
-        has_conditions = any(n.traits or n.member_of or n.in_tree or n.apart for n in self.each)
+        has_conditions = any(need.has_conditions or need.apart for need in self.each)
         sizes = [len(need.amounts) for need in self.each]
         is_tied = self.covers or self.subtrees or self.root_required
         return not (has_conditions or is_tied) and sizes == [1] * len(self.totals)

@@ -8,7 +8,7 @@ from oslo_log import log
 from scheduler.engine.groups import hosts_of_members
 from scheduler.engine.hints import worst
 from scheduler.engine.placing import plan
-from scheduler.engine.ranking import Search
+from scheduler.engine.search import Search
 from scheduler.errors import Conflict
 from scheduler.leases.inside import as_booked
 from scheduler.model.claim import Claim, Origin

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from scheduler.engine.fitting.fitter import Fitter
 from scheduler.engine.groups import unknown_level
-from scheduler.engine.ranking import Search
 from scheduler.engine.routing import Purpose, Route, route
+from scheduler.engine.search import Search
 from scheduler.engine.table import HostTable
 from scheduler.errors import Conflict, Forbidden, SchedulerError, Unavailable
 from scheduler.leases import inside

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from scheduler.engine.near_misses import nearest_miss
 from scheduler.engine.placement import Placement, Refusal
-from scheduler.engine.ranking import Search
+from scheduler.engine.search import Search
 from scheduler.errors import HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
 from scheduler.leases.inside import enclosed
 from scheduler.model.claim import Claim, Origin

@@ -21,6 +21,9 @@ class Misfit(NamedTuple):
     why: str
     #: How far it is from fitting, from 0 to 1.
     shortfall: float = 1
+    #: The providers that came closest, and what was wanted of them together.
+    place: Providers = 0
+    wanted: tuple[tuple[str, int], ...] = ()
 
 
 NO_WAY = Misfit(ARRANGEMENT, "with enough in total, but no way to arrange it as asked")
@@ -49,11 +52,11 @@ def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
             yield Misfit(subject, f"with no provider of {classes} that {_suits(need)} {which}")
     for name, amount in needs.totals.items():
         wanting = (at for at, need in enumerate(needs.each) if name in dict(need.amounts))
-        if (free := forest.free(name, union(puzzle.eligible[at] for at in wanting))) < amount:
+        suiting = union(puzzle.eligible[at] for at in wanting)
+        if (free := forest.free(name, suiting)) < amount:
             amounts = f"wanted {units(amount)}, {units(free)} free"
-            yield Misfit(
-                name, f"short of {name} on the providers that suit ({amounts})", 1 - free / amount
-            )
+            why = f"short of {name} on the providers that suit ({amounts})"
+            yield Misfit(name, why, 1 - free / amount, suiting, ((name, amount),))
     for served, having in puzzle.covers:
         if not any(puzzle.allowed[need] & having for need in served):
             yield Misfit(TRAITS, "with no room on a provider that has the required traits")
@@ -119,11 +122,8 @@ def _nowhere(puzzle: Puzzle, block: Block) -> Misfit:
     """Blames the class that is shortest, in the place that comes closest."""
     demand, free = puzzle.demand(block), puzzle.forest.free
     eligible = [puzzle.eligible[need] for need in block.needs]
-    amounts = [
-        {name: free(name, reach & union(eligible)) for name in demand}
-        for reach in block.reaches.values()
-        if all(some & reach for some in eligible)
-    ]
+    places = [r & union(eligible) for r in block.reaches.values() if all(e & r for e in eligible)]
+    amounts = [{name: free(name, place) for name in demand} for place in places]
     if not amounts or not demand:
         return NO_WAY
     closest = max(amounts, key=lambda has: min(has[name] / n for name, n in demand.items()))
@@ -131,9 +131,9 @@ def _nowhere(puzzle: Puzzle, block: Block) -> Misfit:
     if closest[name] >= demand[name]:
         return _uneven(name, demand[name]) if len(demand) == 1 else NO_WAY
     is_most = closest[name] == max(has[name] for has in amounts)
-    return scattered(
-        name, demand[name], free(name), closest[name], " with the rest" * (not is_most)
-    )
+    how = " with the rest" * (not is_most)
+    misfit = scattered(name, demand[name], free(name), closest[name], how)
+    return misfit._replace(place=places[amounts.index(closest)], wanted=tuple(demand.items()))
 
 
 def _too_few_providers(puzzle: Puzzle) -> Iterator[Misfit]:

@@ -1,21 +1,22 @@
 """Fits needs into the table's hosts, for one request and within one budget."""
 
-import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from scheduler.engine.columns import Recent
+import numpy as np
+
+from scheduler.engine.columns import Mask, Recent
 from scheduler.engine.fitting import bounds
 from scheduler.engine.fitting.bounds import Misfit
 from scheduler.engine.fitting.budget import Budget, OverBudget
 from scheduler.engine.fitting.choosing import best_way
-from scheduler.engine.fitting.forest import Tree, set_of
+from scheduler.engine.fitting.forest import Tree, layout_of, set_of
 from scheduler.engine.fitting.puzzle import Puzzle
 from scheduler.engine.fitting.search import TreeSearch, Way
 from scheduler.engine.host import Host
 from scheduler.engine.pools import pools_of
 from scheduler.engine.table import HostTable
-from scheduler.model.amounts import Allocations
+from scheduler.model.amounts import ONE, Allocations
 from scheduler.model.needs import Needs, joined
 
 #: The search was cut short, so that the host may or may not fit.
@@ -23,57 +24,85 @@ UNDECIDED = Misfit("search budget", "left undecided")
 
 _ANSWERS_KEPT = 256
 
+#: A host's tree, and then its pools'.
+Trees = tuple[Tree, ...]
+
 
 class _Fit(NamedTuple):
-    search: TreeSearch
+    needs: Needs
+    trees: Trees
     way: Way
+    #: How much that takes from each slot of the host.
+    taken: dict[int, int]
+
+    def holds_for(self, needs: Needs, trees: Trees) -> bool:
+        """Whether it is also a way for a host that differs only in what it has free."""
+        free = trees[0].free
+        return (
+            needs is self.needs
+            and trees == (self.trees[0]._replace(free=free), *self.trees[1:])
+            and all(free[slot] >= amount for slot, amount in self.taken.items())
+        )
 
 
 class Fitter:
     """With `whole_hosts`, a host offers all that it has, in pieces of any size."""
 
     def __init__(self, table: HostTable, whole_hosts: bool = False) -> None:
-        self._table = table
-        self._whole_hosts = whole_hosts
+        self.table = table
+        self.whole_hosts = whole_hosts
         self.budget = Budget()
-        self._verdicts: Recent[_Fit | Misfit] = Recent(_ANSWERS_KEPT)
-        self._misfits: Recent[Misfit] = Recent(_ANSWERS_KEPT)
-        self._last_misfit: Misfit | None = None
+        # None is dropped: a way that was hard to find might not be found again within the budget.
+        self._verdicts: dict[tuple[Needs, Trees], _Fit | Misfit] = {}
+        self._last_fit: _Fit | None = None
+        self._searches: Recent[TreeSearch] = Recent(_ANSWERS_KEPT)
         self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
 
     def misfit(self, host: Host, needs: Needs) -> Misfit | None:
         if self._only_way(host, needs) is not None:
             return None
-        hosts = self._with_pools(host, needs)
-        # Hosts tend to refuse for one class, and to differ in those that they have plenty of.
-        if self._last_misfit and (known := self._misfits.get(self._gist(hosts, needs))):
-            return known
-        if isinstance(verdict := self._verdict(hosts, needs), _Fit):
-            return None
-        self._last_misfit = verdict
-        return self._misfits.fetch(self._gist(hosts, needs), lambda: verdict)
+        verdict = self._verdict(needs, self.trees(host, needs))
+        return verdict if isinstance(verdict, Misfit) else None
+
+    def taken_from(self, trees: Trees, needs: Needs) -> dict[int, int] | Misfit:
+        """What some way takes from each slot of the first tree."""
+        verdict = self._verdict(needs, trees)
+        return verdict if isinstance(verdict, Misfit) else verdict.taken
+
+    def plainly_fit(self, needs: Needs) -> Mask:
+        """Hosts that need no search, as each amount has one provider there. Others may fit too."""
+        table, totals = self.table, needs.totals
+        if self.whole_hosts or not needs.is_plain or any(n % ONE for n in totals.values()):
+            return np.zeros(len(table.hosts), np.bool_)
+        names = frozenset(totals)
+        fit = table.facts("layout", layout_of).where(names, lambda one: names <= one.simple_classes)
+        for name, amount in totals.items():
+            fit = fit & (table.free(name) >= amount)
+        return fit
+
+    def trees(self, host: Host, needs: Needs) -> Trees:
+        return self._trees(self._with_pools(host, needs), needs)
 
     def allocate(self, host: Host, needs: Needs, favoured: Collection[str] = ()) -> Allocations:
         """The best way on a host with no misfit, on the `favoured` paths as far as they will do."""
         if (allocations := self._only_way(host, needs)) is not None:
             return allocations
         hosts = self._with_pools(host, needs)
-        fit, paths = self._verdict(hosts, needs), _paths(hosts)
-        if fit is UNDECIDED:
-            # The way has dropped out of the cache, and other hosts have used up the budget since.
-            fit = Fitter(self._table, self._whole_hosts)._verdict(hosts, needs)
+        trees, paths = self._trees(hosts, needs), _paths(hosts)
+        fit = self._verdict(needs, trees)
         assert isinstance(fit, _Fit), "the caller has asked for misfits"
         preferred = set_of(at for at, path in enumerate(paths) if path in favoured)
-        return _allocations(best_way(*fit, preferred), paths)
+        return _allocations(best_way(self._search(needs, trees), fit.way, preferred), paths)
 
     def allocate_jointly(self, host: Host, several: Sequence[Needs]) -> list[Allocations] | Misfit:
         """A way for each of several instances, all at once."""
         needs = joined(several)
         hosts = self._with_pools(host, needs)
-        if isinstance(fit := self._verdict(hosts, needs), Misfit):
+        trees = self._trees(hosts, needs)
+        if isinstance(fit := self._verdict(needs, trees), Misfit):
             return fit
         ways: list[Way] = [()] * len(several)
-        for taking in best_way(*fit, 0):
+        for taking in best_way(self._search(needs, trees), fit.way, 0):
             ways[needs.each[taking.need].owner] += (taking,)
         return [_allocations(way, _paths(hosts)) for way in ways]
 
@@ -94,63 +123,68 @@ class Fitter:
 
     def _only_way(self, host: Host, needs: Needs) -> Allocations | None:
         """The commonest case needs no search: each class has one provider, and that will do."""
-        if not needs.is_plain or self._whole_hosts:
+        if not needs.is_plain or self.whole_hosts:
+            return None
+        stocks, totals = {}, needs.totals
+        for stock in host.stocks.values():
+            if stock.resource_class in totals:
+                if stock.resource_class in stocks:
+                    return None
+                stocks[stock.resource_class] = stock
+        if len(stocks) < len(totals) or len(self._with_pools(host, needs)) > 1:
             return None
         allocations: Allocations = {}
-        for need in needs.each:
-            ((name, amount),) = need.amounts
-            stocks = host.stocks_in(name)
-            if (
-                len(stocks) != 1
-                or amount > (offer := stocks[0].offer).room
-                or not offer.cuts(amount)
-            ):
+        for name, amount in totals.items():
+            offer = stocks[name].offer
+            if amount > offer.room or not offer.cuts(amount):
                 return None
-            allocations.setdefault(stocks[0].path, {})[name] = amount
-        return None if len(self._with_pools(host, needs)) > 1 else allocations
+            allocations.setdefault(stocks[name].path, {})[name] = amount
+        return allocations
 
-    def _verdict(self, hosts: list[Host], needs: Needs) -> _Fit | Misfit:
-        trees = self._trees(hosts, needs)
-        return self._verdicts.fetch((needs, trees), lambda: self._solve(needs, trees))
+    def _verdict(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
+        if (verdict := self._verdicts.get((needs, trees))) is None:
+            last = self._last_fit
+            verdict = last if last and last.holds_for(needs, trees) else self._solve(needs, trees)
+            self._verdicts[needs, trees] = verdict
+        return verdict
 
-    def _solve(self, needs: Needs, trees: tuple[Tree, ...]) -> _Fit | Misfit:
+    def _solve(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
         try:
-            self.budget.begin(sum(len(tree.outline) for tree in trees), len(needs.each))
+            self.budget.begin(sum(len(tree.layout.providers) for tree in trees), len(needs.each))
             puzzle = Puzzle(needs, trees)
             if misfit := next(bounds.misfits(puzzle), None):
                 return misfit
-            search = TreeSearch(puzzle, self.budget)
-            way = search.first()
-            return bounds.without_a_way(puzzle) if way is None else _Fit(search, way)
+            search = self._searches.fetch((needs, trees), lambda: TreeSearch(puzzle, self.budget))
+            if (way := search.first()) is None:
+                return bounds.without_a_way(puzzle)
         except OverBudget:
             return UNDECIDED
+        self._last_fit = _Fit(needs, trees, way, _taken(way, trees[0]))
+        return self._last_fit
 
-    def _gist(self, hosts: list[Host], needs: Needs) -> Hashable:
-        """Their trees without what they have beyond the needs, but of the class last blamed."""
-        blamed = self._last_misfit.subject if self._last_misfit else ""
-        enough, trees = needs.totals | {blamed: math.inf}, self._trees(hosts, needs)
-        providers = [
-            (
-                sketch[:3],
-                *[(k, min(o.free, enough[k]), o[1:]) for k, o in sketch.offers if k in enough],
-            )
-            for tree in trees
-            for sketch in tree.outline
-        ]
-        return needs, blamed, *(tree[1:] for tree in trees), *providers
+    def _search(self, needs: Needs, trees: Trees) -> TreeSearch:
+        return self._searches.fetch(
+            (needs, trees), lambda: TreeSearch(Puzzle(needs, trees), self.budget)
+        )
 
     def _with_pools(self, host: Host, needs: Needs) -> list[Host]:
-        return [host, *(pool for pool in pools_of(self._table, host) if _is_of_use(pool, needs))]
+        if not self.table.pools_in(None):
+            return [host]
+        return [host, *(pool for pool in pools_of(self.table, host) if _is_of_use(pool, needs))]
 
-    def _trees(self, hosts: list[Host], needs: Needs) -> tuple[Tree, ...]:
-        return tuple(
-            Tree(
-                host.outline(whole=self._whole_hosts and host is hosts[0]),
-                self._table.aggregates_of(host) & needs.named_aggregates,
-                host.name if host.name in needs.named_trees else None,
+    def _trees(self, hosts: list[Host], needs: Needs) -> Trees:
+        trees = []
+        for host in hosts:
+            whole = self.whole_hosts and host is hosts[0]
+            trees.append(
+                Tree(
+                    host.layout.uncut if whole else host.layout,
+                    host.room(whole),
+                    self.table.aggregates_of(host) & needs.named_aggregates,
+                    host.name if host.name in needs.named_trees else None,
+                )
             )
-            for host in hosts
-        )
+        return tuple(trees)
 
 
 def _is_of_use(pool: Host, needs: Needs) -> bool:
@@ -158,8 +192,16 @@ def _is_of_use(pool: Host, needs: Needs) -> bool:
     return picks_any_provider or any(name in needs.totals for _, name in pool.stocks)
 
 
+def _taken(way: Way, tree: Tree) -> dict[int, int]:
+    taken: dict[int, int] = {}
+    for _, at, name, amount in way:
+        if (slot := tree.layout.positions.get((at, name))) is not None:
+            taken[slot] = taken.get(slot, 0) + amount
+    return taken
+
+
 def _paths(hosts: list[Host]) -> list[str]:
-    return [path for host in hosts for path in host.providers]
+    return [path for host in hosts for path in host.paths]
 
 
 def _allocations(way: Way, paths: list[str]) -> Allocations:

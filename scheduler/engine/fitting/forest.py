@@ -1,10 +1,12 @@
 """A host's providers and its pools', by number. A set of them is the bits of an int."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from scheduler.engine.host import Outline
+from scheduler.engine.host import Host
+from scheduler.engine.layout import Layout
 from scheduler.engine.stock import Offer
 
 Providers = int
@@ -13,7 +15,9 @@ Providers = int
 class Tree(NamedTuple):
     """All that a query can tell about a host or a pool. So equal trees share one answer."""
 
-    outline: Outline
+    layout: Layout
+    #: For each of its slots.
+    free: tuple[int, ...]
     #: Those that the query names.
     aggregates: frozenset[str]
     #: Only if the query names it.
@@ -30,20 +34,20 @@ class Forest:
         self.traits: list[frozenset[str]] = []
         self.offers: list[dict[str, Offer]] = []
         self.sound: Providers = 0
-        for number, tree in enumerate(trees):
+        #: The providers of each class.
+        self.offering: dict[str, Providers] = defaultdict(int)
+        for number, (layout, free, _, _) in enumerate(trees):
             first = len(self.parents)
-            for at, provider in enumerate(tree.outline, first):
+            for at, (parent, traits, is_faulty) in enumerate(layout.providers, first):
                 self.tree_of.append(number)
-                self.parents.append(None if provider.parent is None else first + provider.parent)
-                self.traits.append(provider.traits)
-                self.offers.append(dict(provider.offers))
-                self.sound |= (not provider.is_faulty) << at
+                self.parents.append(None if parent is None else first + parent)
+                self.traits.append(traits)
+                self.offers.append({})
+                self.sound |= (not is_faulty) << at
+            for (at, name, (_, least, step, most)), amount in zip(layout.slots, free, strict=True):
+                self.offers[first + at][name] = Offer(amount, least, step, most)
+                self.offering[name] |= 1 << first + at
         self.size = len(self.parents)
-        self._free: dict[str, dict[int, int]] = defaultdict(dict)
-        for at, offers in enumerate(self.offers):
-            for name, offer in offers.items():
-                self._free[name][at] = offer.free
-        self._offering: dict[str, Providers] = {}
         self.roots = [at for at, parent in enumerate(self.parents) if parent is None]
         self.children: list[list[int]] = [[] for _ in self.parents]
         #: Each provider, with all those below it.
@@ -54,13 +58,10 @@ class Forest:
                 self.under[parent] |= self.under[at]
 
     def free(self, resource_class: str, providers: Providers = -1) -> int:
-        free = self._free[resource_class]
-        return sum(free[at] for at in members(providers & self.offering(resource_class)))
-
-    def offering(self, resource_class: str) -> Providers:
-        if resource_class not in self._offering:
-            self._offering[resource_class] = set_of(self._free[resource_class])
-        return self._offering[resource_class]
+        free = 0
+        for at in members(providers & self.offering[resource_class]):
+            free += self.offers[at][resource_class].free
+        return free
 
     def having(self, traits: frozenset[str]) -> Providers:
         return set_of(at for at, own in enumerate(self.traits) if not traits.isdisjoint(own))
@@ -72,6 +73,10 @@ class Forest:
             at = self.parents[at]
 
 
+def layout_of(host: Host) -> Layout:
+    return host.layout
+
+
 def set_of(numbers: Iterable[int]) -> Providers:
     providers = 0
     for at in numbers:
@@ -79,12 +84,13 @@ def set_of(numbers: Iterable[int]) -> Providers:
     return providers
 
 
-def members(providers: Providers) -> list[int]:
+@functools.lru_cache(maxsize=1024)
+def members(providers: Providers) -> tuple[int, ...]:
     found = []
     while providers:
         found.append((providers & -providers).bit_length() - 1)
         providers &= providers - 1
-    return found
+    return tuple(found)
 
 
 def union(sets: Iterable[Providers]) -> Providers:

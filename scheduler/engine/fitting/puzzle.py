@@ -36,9 +36,9 @@ class Puzzle:
                 need.is_slice,
             )
             if key not in known:
-                eligible = [at for at in members(forest.sound) if self._meets(need, at)]
-                roomy = (at for at in eligible if _has_room(need, forest.offers[at]))
-                known[key] = set_of(eligible), set_of(roomy)
+                eligible = self._eligible(need)
+                roomy = [at for at in members(eligible) if _has_room(need, forest.offers[at])]
+                known[key] = eligible, set_of(roomy)
             self.eligible.append(known[key][0])
             self.allowed.append(known[key][1])
         #: For each cover that is left to the search: the needs that could meet it, and with whom.
@@ -74,7 +74,7 @@ class Puzzle:
     def block_of_subtree(self, subtree: Subtree) -> Block:
         under, loose = self.forest.under, 0
         for name, _ in self.needs.each[subtree.inside[0]].amounts if subtree.is_cell else ():
-            loose = under[0] & ~union(under[node] for node in members(self.forest.offering(name)))
+            loose = under[0] & ~union(under[node] for node in members(self.forest.offering[name]))
         tops = union(self.eligible[need] for need in heads(subtree))
         return Block(subtree.inside, {top: under[top] | loose for top in members(tops)})
 
@@ -115,12 +115,19 @@ class Puzzle:
             self.eligible[need] &= having
             self.allowed[need] &= having
 
+    def _eligible(self, need: Need) -> Providers:
+        eligible = self.forest.sound
+        for name, _ in need.amounts:
+            eligible &= self.forest.offering[name]
+        if not need.has_conditions:
+            return eligible
+        return set_of(at for at in members(eligible) if self._meets(need, at))
+
     def _meets(self, need: Need, at: int) -> bool:
         forest = self.forest
         tree = forest.trees[forest.tree_of[at]]
         return (
-            all(name in forest.offers[at] for name, _ in need.amounts)
-            and need.in_tree in (None, tree.name)
+            need.in_tree in (None, tree.name)
             and need.traits.hold_for(forest.traits[at])
             and need.member_of.hold_for(tree.aggregates)
         )

@@ -5,7 +5,7 @@ import itertools
 from scheduler.engine import funnel
 from scheduler.engine.hints import worst
 from scheduler.engine.near_misses import nearest_miss
-from scheduler.engine.placing import plan
+from scheduler.engine.placing import goes_by_rank, plan
 from scheduler.engine.ranking import Ranking
 from scheduler.leases.inside import as_booked
 from scheduler.model.parsing import Limit
@@ -55,8 +55,7 @@ def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> 
     with core.lock, order.search(core.replica.book, core.stacks, aggregate, core.draw) as found:
         search, instances = found
         ranking = Ranking(search, instances[0])
-        # All of them, whatever the limit, or the funnel would not know whom the plugins refuse.
-        ranked = list(ranking.best())
+        ranked = ranking.survey(limit if limit is None else max(limit, 1))
         rejections = itertools.islice(funnel.rejections(ranking), limit)
         answer = {
             "aggregate": aggregate,
@@ -66,13 +65,17 @@ def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> 
             "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
             "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
         }
-        planned = as_booked(core.replica.book, search, instances) or plan(search, instances, 0)
-        refusal = planned.refusal
+        if ranked and goes_by_rank(instances):
+            refusal = None
+            hints = [search.stack.outcomes(search.table, ranked[0].host, instances[0])]
+        else:
+            planned = as_booked(core.replica.book, search, instances) or plan(search, instances, 0)
+            refusal, hints = planned.refusal, [one.hints for one in planned.placements]
         miss = refusal and nearest_miss(search, instances, refusal)
         return answer | {
-            "hints": {} if refusal else worst([one.hints for one in planned.placements]),
+            "hints": {} if refusal else worst(hints),
             "warnings": without_effect(search, aggregate, instances),
-            "fits": {aggregate: len(planned.placements)},
+            "fits": {aggregate: len(hints)},
             "refusal": refusal and refusal.text,
             "nearest_miss": miss and {"aggregate": aggregate, **miss},
         }
