@@ -1,5 +1,6 @@
 """Arrays with a value for each host, built on first use and then refreshed row by row."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -64,6 +65,7 @@ class Coded(Generic[H]):
         self._answers: Recent[NDArray[Any]] = Recent(256)
         #: Answers spread over the hosts, good until a host's value changes.
         self._spread: Recent[NDArray[Any]] = Recent(16)
+        self._distinct: list[H] | None = None
         self.codes: Rows = np.empty(0, np.intp)
         self.column = Column(lambda host: self._encode(read(host)), np.intp)
 
@@ -81,6 +83,17 @@ class Coded(Generic[H]):
             # Most reports leave most facts as they were.
             if is_growing or self.codes.take(rows).tolist() != before:
                 self._spread.clear()
+                self._distinct = None
+
+    def distinct(self, hosts: Mask | None = None) -> list[H]:
+        """The values that any of these hosts has, or with None any host."""
+        if hosts is None and self._distinct is not None:
+            return self._distinct
+        counts = np.bincount(self.codes if hosts is None else self.codes.compress(hosts))
+        values = list(itertools.compress(self._dictionary, counts.tolist()))
+        if hosts is None:
+            self._distinct = values
+        return values
 
     def where(self, question: Hashable, holds: Callable[[H], bool]) -> Mask:
         """The hosts whose value `holds`. Equal `question`s must mean the same test."""

@@ -66,7 +66,9 @@ def within_reach(table: HostTable, resource_class: str) -> Numbers:
 
 def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, how: str) -> Check:
     """Whether `column`, which is what each host has, reaches the amount."""
-    short = f"short of {resource_class} (wanted {units(amount)}"
+
+    def short() -> str:
+        return f"short of {resource_class} (wanted {units(amount)}"
 
     def why(host: Host) -> str:
         pools = [
@@ -76,12 +78,12 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
         faults = [f"; {stock.path}: {stock.fault}" for stock in stocks if stock.fault]
         faults += [f"; pool {p.name} is {outage(table, p)}" for p in pools if outage(table, p)]
         has = f"{units(column[table.row(host)])} {how}" if stocks else "it has none"
-        return f"{short}, {has}{_BESIDE_LEASES * _is_booked(host)}{''.join(faults)})"
+        return f"{short()}, {has}{_BESIDE_LEASES * _is_booked(host)}{''.join(faults)})"
 
     def cause(rows: Rows) -> str:
         # An idle host that refuses would otherwise be a riddle.
         is_booked = bool(table.numbers("booked", _is_booked)[rows].any())
-        return f"{short}, at most {units(column[rows].max())} {how}{_BESIDE_LEASES * is_booked})"
+        return f"{short()}, at most {units(column[rows].max())} {how}{_BESIDE_LEASES * is_booked})"
 
     return Check(
         column >= amount,
@@ -95,12 +97,15 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
 def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
     """Whether one provider has each largest piece. It spares fitting the hosts that have not."""
     for name, piece in needs.largest_pieces.items():
+        if not (table.is_divided(name) or table.pools_in(None)):
+            continue
         largest = table.numbers(("largest", name), partial(_largest, name))
         if table.pools_in(None):
             largest = np.maximum(largest, pooled(table, largest, max))
         free = within_reach(table, name)
         # A host that lacks the total has been told so.
-        if not (passes := (largest >= piece) | (free < needs.totals[name])).all():
+        passes = (largest >= piece) | (free < needs.totals[name])
+        if np.count_nonzero(passes) < len(passes):
             cause = partial(_scattered, name, piece, free, largest)
             yield Check(passes, cause, None, name, partial(_shortfall, largest, piece))
 

@@ -1,6 +1,7 @@
 """A host as it stands: what describes it, and what is claimed on it."""
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
@@ -177,6 +178,11 @@ class Host:
 
     def stocks_in(self, resource_class: str) -> list[Stock]:
         return [stock for stock in self.stocks.values() if stock.resource_class == resource_class]
+
+    def divided_classes(self) -> set[str]:
+        """Those that it has on more than one provider."""
+        names = sorted([name for _, name in self.stocks])
+        return {name for name, following in itertools.pairwise(names) if name == following}
 
     def free(self, resource_class: str) -> int:
         free = 0

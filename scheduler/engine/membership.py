@@ -12,10 +12,18 @@ def is_pattern(entry: str) -> bool:
     return any(character in entry for character in "*?[")
 
 
+def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
+    aggregate = policy.aggregate(name)
+    tier = 1 if name == DEFAULT else 0 if aggregate.accepts is not None else 2
+    return tier, -aggregate.priority, name
+
+
 class Membership:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._governing = policy.governing
+        #: The governing aggregates, in the order in which a request tries them.
+        self.turns = sorted(self._governing, key=lambda name: _turn(policy, name))
         self._named: dict[str, set[str]] = defaultdict(set)
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._known: dict[str, frozenset[str]] = {}

@@ -1,6 +1,7 @@
 """What placing a request comes to."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from scheduler.engine.funnel import Rejection
 from scheduler.model.amounts import Allocations
@@ -21,16 +22,18 @@ class Placement:
 
     def trial(self) -> Claim:
         """A claim that holds this room in the table, though not in the ledger."""
+        return self.claim(id=f"trial of {self.instance.uuid}", state="trial")
+
+    def claim(self, **terms: Any) -> Claim:
         instance = self.instance
         return Claim(
-            id=f"trial of {instance.uuid}",
             instance_uuid=instance.uuid,
             host=self.host,
             allocations=self.allocations,
-            state="trial",
             project_id=instance.project_id,
             whole=self.whole,
             group_name=instance.group.name if instance.group else None,
+            **terms,
         )
 
 

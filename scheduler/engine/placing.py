@@ -27,7 +27,8 @@ def plan(
         return Plan([], Refusal(ignored, for_hints=True))
     if change := _change_of_kind(search, instances[0], own):
         return Plan([], Refusal(change, for_hints=False))
-    instances = sorted(instances, key=lambda one: size_of(one.demand), reverse=True)
+    if len(instances) > 1:
+        instances = sorted(instances, key=lambda one: size_of(one.demand), reverse=True)
     held = {path for claim in own for path in claim.allocations}
     with search.table.without(own):
         check_same_rule(search.table, instances[0])
@@ -46,7 +47,7 @@ def goes_by_rank(instances: Sequence[Instance]) -> bool:
     return len(instances) == 1 and not (first.group or first.strict_hints or first.lease)
 
 
-def _in_one_domain(search: Search, instances: list[Instance], alternates: int) -> Plan | None:
+def _in_one_domain(search: Search, instances: Sequence[Instance], alternates: int) -> Plan | None:
     """For the first members of an affinity group, whose first host fixes the domain of them all."""
     group = instances[0].group
     if not (group and group.attracts and instances[1:]) or search.waived == Constraint(GROUP):

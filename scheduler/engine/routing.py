@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-import numpy as np
-
 from scheduler.engine.columns import Mask
 from scheduler.engine.table import HostTable
 from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import Countable, units
 from scheduler.model.flavor import counted_class
 from scheduler.model.parsing import suggest
-from scheduler.model.policy import DEFAULT, Policy
+from scheduler.model.policy import Policy
 from scheduler.model.request import Instance
 
 
@@ -66,14 +64,14 @@ def route(
             return Route([], f"aggregate {governing!r} has no hosts until its lease has them")
         return Route([governing], label=label)
 
-    wanted = table.members(label) if label else np.ones(len(table.hosts), np.bool_)
+    wanted = table.members(label) if label else None
     if forced := instances[0].force_hosts:
-        wanted = wanted & table.named(forced)
+        wanted = table.named(forced) if wanted is None else wanted & table.named(forced)
     owner = instances[0].project_id if purpose == "instances" else None
     closed = {name for name, private in policy.private.items() if private.project_id != owner}
-    names = sorted(policy.governing - closed, key=lambda n: _turn(policy, n))
     # An aggregate with none of those hosts could only refuse, so it needs no worker.
-    stocked = [name for name in names if (table.destinations(name) & wanted).any()]
+    names = table.aggregates_with(wanted) - closed
+    stocked = [name for name in table.membership.turns if name in names]
     if not stocked:
         which = "no host of force_hosts" if forced else "no host"
         return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
@@ -104,12 +102,6 @@ def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | 
 
 def _turned_away(aggregate: str, objection: str | None) -> str:
     return f"aggregate {aggregate!r} does not accept {objection}"
-
-
-def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
-    aggregate = policy.aggregate(name)
-    tier = 1 if name == DEFAULT else 0 if aggregate.accepts is not None else 2
-    return tier, -aggregate.priority, name
 
 
 def _objection(

@@ -39,6 +39,7 @@ class HostTable:
         self._fact_keys: Counter[str] = Counter()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
         self._levels: Counter[str] = Counter()
+        self._divided: Counter[str] = Counter()
         #: By project and name.
         self._groups: dict[tuple[str | None, str], Roster] = defaultdict(Roster)
         #: The pools that serve each aggregate, and under None all of them.
@@ -78,8 +79,9 @@ class HostTable:
         self.hosts[row : row + 1] = [host]
         if old:
             self._unlist(old)
-        self._fact_keys.update(host.facts.keys())
-        self._levels.update(host.topology.keys())
+        _count_in(self._fact_keys, host.facts)
+        _count_in(self._levels, host.topology)
+        _count_in(self._divided, host.divided_classes())
         for aggregate in () if host.shares_with is None else (None, *host.shares_with):
             self._pools[aggregate][host.name] = host
         for facts in self._facts.values():
@@ -207,6 +209,12 @@ class HostTable:
         pools = self._pools.get(aggregate)
         return members & ~self.named(pools) if pools else members
 
+    def aggregates_with(self, hosts: Mask | None) -> frozenset[str]:
+        """Those that have a destination among these hosts, or with None among all."""
+        if pools := self._pools[None]:
+            hosts = ~self.named(pools) if hosts is None else hosts & ~self.named(pools)
+        return frozenset[str]().union(*self.aggregates().distinct(hosts))
+
     def pools_in(self, aggregates: Iterable[str] | None) -> Collection[Host]:
         """The pools that serve any of these, or with None all pools."""
         if aggregates is None or not self._pools[None]:
@@ -255,6 +263,10 @@ class HostTable:
     def is_reported(self, capability: str) -> bool:
         return self._fact_keys[capability] > 0
 
+    def is_divided(self, resource_class: str) -> bool:
+        """Whether any host has it on more than one provider."""
+        return resource_class in self._divided
+
     def rows(self, mask: Mask) -> Rows:
         """The rows in `mask` by host name, an order that all workers agree on."""
         if len(self._by_name) != len(self.hosts):
@@ -288,6 +300,7 @@ class HostTable:
     def _unlist(self, host: Host) -> None:
         _count_out(self._fact_keys, host.facts)
         _count_out(self._levels, host.topology)
+        _count_out(self._divided, host.divided_classes())
         for aggregate in () if host.shares_with is None else (None, *host.shares_with):
             del self._pools[aggregate][host.name]
             if not self._pools[aggregate]:
@@ -308,6 +321,11 @@ class HostTable:
             elsewhere = [name for name in located.pop(instance, ()) if name != host.name]
             if names := (*elsewhere, host.name) if instance in host.instances else tuple(elsewhere):
                 located[instance] = names
+
+
+def _count_in(counts: Counter[str], keys: Iterable[str]) -> None:
+    for key in keys:
+        counts[key] += 1
 
 
 def _count_out(counts: Counter[str], keys: Iterable[str]) -> None:

@@ -57,12 +57,13 @@ class _Turns:
                 self._renew_alternates()
             return Plan(self.placements)
         finally:
-            entered = self.placements[: self._entered]
-            self.search.table.change_claims(drop=[placement.trial() for placement in entered])
+            if entered := self.placements[: self._entered]:
+                self.search.table.change_claims(drop=[placement.trial() for placement in entered])
 
     def _enter(self) -> None:
         new, self._entered = self.placements[self._entered :], len(self.placements)
-        self.search.table.change_claims(put=[placement.trial() for placement in new])
+        if new:
+            self.search.table.change_claims(put=[placement.trial() for placement in new])
 
     def _place(self, instance: Instance) -> Refusal | None:
         ranking, leaders = self._rank(instance)

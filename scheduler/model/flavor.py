@@ -15,6 +15,7 @@ from pydantic import Field, model_validator
 
 from scheduler.model.amounts import (
     DISK_GB,
+    MAX_AMOUNT,
     MEMORY_MB,
     ONE,
     VCPU,
@@ -23,7 +24,6 @@ from scheduler.model.amounts import (
     Whole,
     class_name,
     thousandths,
-    units,
     whole_or_share,
 )
 from scheduler.model.parsing import Name, Text, Value, at_field
@@ -36,6 +36,7 @@ MAX_NUMA_NODES = 64
 
 _RESOURCES = re.compile(f"resources({SUFFIX}):(.*)", re.DOTALL)
 _TRAIT = re.compile(f"trait({SUFFIX}):(.*)", re.DOTALL)
+_SAYS_WHAT_TO_CLAIM = re.compile(rf"{NUMA_NODES}\Z|(resources|trait){SUFFIX}:")
 _CONDITION = re.compile(f"(?:required|member_of|in_tree)({SUFFIX})")
 
 
@@ -58,12 +59,11 @@ class Flavor(Value):
 
     def claims_by(self, key: str, countable: Countable) -> bool:
         """Whether an extra spec says what to claim. Every stack reads those, and no filter does."""
-        is_scoped = key == NUMA_NODES or _RESOURCES.match(key) or _TRAIT.match(key)
-        return bool(is_scoped or counted_class(key, countable) or self._is_parameter(key))
+        return key not in self._unscoped_specs or bool(counted_class(key, countable))
 
     def compared_specs(self, countable: Countable) -> dict[str, str]:
         """Those that are left for filters."""
-        return {k: text for k, text in self.extra_specs.items() if not self.claims_by(k, countable)}
+        return {k: v for k, v in self._unscoped_specs.items() if not counted_class(k, countable)}
 
     def query(self, countable: Countable) -> Query:
         """Its amounts and its groups, without its unsuffixed traits."""
@@ -72,17 +72,17 @@ class Flavor(Value):
             with at_field(f"extra_specs.{key}"):
                 amounts[suffix][class_name(name)] = amount_of(text)
         amounts[""] = self._own_amounts(amounts, countable)
-        pairs = [
-            (f"resources{suffix}", ",".join(f"{k}:{units(n)}" for k, n in some.items() if n))
+        resources = {
+            suffix: {name: amount for name, amount in some.items() if amount}
             for suffix, some in amounts.items()
             if any(some.values())
-        ]
-        pairs += [(f"required{suffix}", term) for suffix, term in self._trait_terms() if suffix]
+        }
+        pairs = [(f"required{suffix}", term) for suffix, term in self._trait_terms() if suffix]
         for key in filter(self._is_parameter, self.extra_specs):
             # A key cannot be repeated, as a query's parameter can.
             pairs += [(key, text) for text in self.extra_specs[key].split(";")]
         with at_field("extra_specs"):
-            return query_of(pairs)
+            return query_of(pairs, resources)
 
     def traits(self) -> Terms:
         terms = [term for suffix, term in self._trait_terms() if not suffix]
@@ -116,6 +116,9 @@ class Flavor(Value):
         sizes = {VCPU: self.vcpus * ONE, MEMORY_MB: self.memory_mb * ONE, DISK_GB: disk_gb * ONE}
         # Devices lead: they are the scarce ones, so a refusal should blame them first.
         own = {name: counted.get(name, 0) + sizes.get(name, 0) for name in (*counted, *sizes)}
+        for name, amount in own.items():
+            if amount > MAX_AMOUNT * ONE and name not in named:
+                raise ValueError(f"{name} comes to more than {MAX_AMOUNT}")
         return groups[""] | {name: amount for name, amount in own.items() if name not in named}
 
     def _trait_terms(self) -> Iterator[tuple[str, str]]:
@@ -141,6 +144,15 @@ class Flavor(Value):
             return key in OF_THE_WHOLE
         scopes = f"resources{found[1]}", f"trait{found[1]}"
         return not found[1] or not self._scopes.isdisjoint(scopes)
+
+    @cached_property
+    def _unscoped_specs(self) -> dict[str, str]:
+        """Those that are no part of its query by their key alone."""
+        return {
+            key: text
+            for key, text in self.extra_specs.items()
+            if not (_SAYS_WHAT_TO_CLAIM.match(key) or self._is_parameter(key))
+        }
 
     @cached_property
     def _scopes(self) -> set[str]:

@@ -13,7 +13,7 @@ from scheduler.model.amounts import Amounts
 from scheduler.model.query import ANY, Terms
 
 
-class Spread(enum.Enum):
+class Spread(enum.IntEnum):
     """How many providers may serve a need between them."""
 
     ONE_PROVIDER = enum.auto()
@@ -22,8 +22,7 @@ class Spread(enum.Enum):
     ANYWHERE = enum.auto()
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class Need(NamedTuple):
     #: Of just one class if it may spread, and of none if it only picks a provider.
     amounts: tuple[tuple[str, int], ...]
     spread: Spread = Spread.ONE_PROVIDER
@@ -42,7 +41,7 @@ class Need:
 
     @property
     def has_conditions(self) -> bool:
-        return bool(self.traits or self.member_of or self.in_tree)
+        return (self.traits, self.member_of, self.in_tree) != (ANY, ANY, None)
 
 
 class Cover(NamedTuple):
@@ -119,11 +118,11 @@ class Needs:
 
     @cached_property
     def without_traits(self) -> "Needs":
-        return Needs(tuple(replace(need, traits=ANY) for need in self.each), (), self.subtrees)
+        return Needs(tuple(need._replace(traits=ANY) for need in self.each), (), self.subtrees)
 
     @cached_property
     def without_arrangement(self) -> "Needs":
-        each = tuple(replace(n, apart=None, member_of=ANY, in_tree=None) for n in self.each)
+        each = tuple(n._replace(apart=None, member_of=ANY, in_tree=None) for n in self.each)
         return replace(self, each=each, subtrees=())
 
 
@@ -136,7 +135,7 @@ def _without_class(needs: Needs, name: str) -> Needs:
         left = tuple(pair for pair in need.amounts if pair[0] != name)
         if left or not need.amounts:
             moved[at] = len(each)
-            each.append(replace(need, amounts=left))
+            each.append(need._replace(amounts=left))
     return Needs(tuple(each), *_rules(needs, moved), needs.root_required)
 
 
@@ -146,7 +145,7 @@ def joined(several: Sequence[Needs]) -> Needs:
     each: list[Need] = []
     for owner, needs in enumerate(several):
         covers, subtrees = _rules(needs, {at: len(each) + at for at in range(len(needs.each))})
-        each += [replace(need, owner=owner) for need in needs.each]
+        each += [need._replace(owner=owner) for need in needs.each]
         required = joint.root_required & needs.root_required
         joint = Needs(tuple(each), joint.covers + covers, joint.subtrees + subtrees, required)
     return joint

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from scheduler.model.amounts import Amounts
 
 
-@dataclass(frozen=True, slots=True)
-class Terms:
+class Terms(NamedTuple):
     """A condition on a set of traits, or of aggregates."""
 
     #: One name of each of these must be there.
@@ -34,8 +33,7 @@ class Terms:
 ANY = Terms()
 
 
-@dataclass(frozen=True, slots=True)
-class RequestGroup:
+class RequestGroup(NamedTuple):
     amounts: Amounts
     traits: Terms = ANY
     member_of: Terms = ANY

@@ -1,8 +1,9 @@
 """Reads Placement's query string, with this scheduler's additions. Raises ValueError."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from urllib.parse import unquote
 
 from scheduler.model.amounts import Amounts, class_name, thousandths, whole_or_share
@@ -16,12 +17,15 @@ OF_THE_WHOLE = ("group_policy", "same_subtree", "group_resources", "can_split", 
 
 _OF_A_GROUP = ("resources", "required", "member_of", "in_tree")
 _GROUP_PARAMETER = re.compile(f"({'|'.join(_OF_A_GROUP)})(.*)", re.DOTALL)
+_SUFFIX = re.compile(SUFFIX)
+_AMOUNT = re.compile(r"[0-9]{1,20}(\.[0-9]*)?|\.[0-9]+")
 _WITH_A_COLON = re.compile("^(same_subtree|can_split):(?!.*=)")
 
 #: Each parameter's values, in the order given.
 Parameters = dict[str, list[str]]
 
 
+@functools.lru_cache(maxsize=16)
 def parse_query(text: str) -> Query:
     pairs = []
     for part in filter(str.strip, text.strip().removeprefix("?").split("&")):
@@ -35,23 +39,27 @@ def parse_query(text: str) -> Query:
     return query
 
 
-def query_of(pairs: Sequence[tuple[str, str]]) -> Query:
-    if len(pairs) > MAX_PARAMETERS:
+def query_of(pairs: Sequence[tuple[str, str]], resources: Mapping[str, Amounts] = {}) -> Query:
+    """`resources` has, by suffix, the amounts that are read already."""
+    if len(pairs) + len(resources) > MAX_PARAMETERS:
         raise ValueError(f"has more than {MAX_PARAMETERS} parameters")
     whole: Parameters = defaultdict(list)
-    by_suffix: dict[str, Parameters] = defaultdict(lambda: defaultdict(list))
+    by_suffix: dict[str, Parameters] = {suffix: {} for suffix in resources}
     for key, value in pairs:
         if key in (*OF_THE_WHOLE, "limit"):
             whole[key].append(value)
         elif not (found := _GROUP_PARAMETER.fullmatch(key)):
             known = (*OF_THE_WHOLE, *_OF_A_GROUP, "limit")
             raise ValueError(f"no parameter is named {key[:80]!r}{suggest(key, known)}")
-        elif not re.fullmatch(SUFFIX, found[2]):
+        elif not _SUFFIX.fullmatch(found[2]):
             raise ValueError(f"{key[:80]!r}: a suffix is up to 64 of A-Z, a-z, 0-9, _ and -")
         else:
-            by_suffix[found[2]][found[1]].append(value)
-    groups = {suffix: _group(suffix, given) for suffix, given in by_suffix.items()}
+            by_suffix.setdefault(found[2], {}).setdefault(found[1], []).append(value)
+    groups = {key: _group(key, given, resources.get(key, {})) for key, given in by_suffix.items()}
+    return _with_rules(groups, whole) if whole else Query(groups)
 
+
+def _with_rules(groups: dict[str, RequestGroup], whole: Parameters) -> Query:
     with at_field("same_subtree"):
         subtrees = [_subtree(_names(text), groups) for text in whole["same_subtree"]]
     with at_field("group_resources"):
@@ -81,7 +89,7 @@ def query_of(pairs: Sequence[tuple[str, str]]) -> Query:
 
 
 def amount_of(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,20}(\.[0-9]*)?|\.[0-9]+", text.strip()):
+    if not _AMOUNT.fullmatch(text.strip()):
         raise ValueError(f"must be a whole number or a share below 1, not {text[:80]!r}")
     return thousandths(whole_or_share(float(text)))
 
@@ -96,16 +104,18 @@ def _traits(text: str) -> Terms:
     return Terms(tuple(frozenset([name]) for name in wanted), frozenset(forbidden))
 
 
-def _group(suffix: str, given: Parameters) -> RequestGroup:
-    with at_field(f"resources{suffix}"):
-        resources = _once(given["resources"])
-        amounts = {} if resources is None else _amounts(resources)
+def _group(suffix: str, given: Parameters, amounts: Amounts) -> RequestGroup:
+    if "resources" in given:
+        with at_field(f"resources{suffix}"):
+            amounts = _amounts(_once(given["resources"]) or "")
+    if given.keys() <= {"resources"}:
+        return RequestGroup(amounts)
     with at_field(f"required{suffix}"):
-        required = _all(map(_traits, given["required"]))
+        required = _all(map(_traits, given.get("required", ())))
     with at_field(f"member_of{suffix}"):
-        member_of = _all(map(_aggregates, given["member_of"]))
+        member_of = _all(map(_aggregates, given.get("member_of", ())))
     with at_field(f"in_tree{suffix}"):
-        if (path := _once(given["in_tree"])) is not None and not path.partition("/")[0]:
+        if (path := _once(given.get("in_tree", []))) is not None and not path.partition("/")[0]:
             raise ValueError("must name a provider")
     return RequestGroup(amounts, required, member_of, path and path.partition("/")[0])
 

@@ -39,6 +39,7 @@ MAX_INSTANCES = 10_000
 MAX_PARTS = 10 * MAX_INSTANCES
 
 _NO_FLAVOR = Flavor()
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 
 Count = Annotated[int, Field(ge=1, le=MAX_INSTANCES), NotBoolean]
 FlavorOrName = Annotated[
@@ -89,6 +90,10 @@ class Image(Value):
     properties: Properties = Field(default_factory=dict)
 
 
+# As a plain default it would be copied for every request.
+_NO_IMAGE = Image()
+
+
 class _Counted(Value):
     count: Count | None = None
     instances: Annotated[list[dict[Any, Any]], Field(max_length=MAX_INSTANCES)] | None = None
@@ -99,7 +104,7 @@ class Request(Value):
     query: Text | None = None
     count: Count | None = None
     instances: Annotated[tuple[Member, ...], Field(fail_fast=True)] | None = None
-    image: Image = Image()
+    image: Image = Field(default_factory=lambda: _NO_IMAGE)
     project_id: Name | None = None
     aggregate: Name | None = None
     availability_zone: Name | None = None
@@ -123,8 +128,8 @@ class Request(Value):
                 raise ValueError(f"instances: must list 1 to {MAX_INSTANCES}, not {listed}")
             if self.count not in (None, listed):
                 raise ValueError(f"count: is {self.count}, but instances lists {listed}")
-            name, times = Counter(member.uuid for member in self.instances).most_common(1)[0]
-            if times > 1:
+            if len({member.uuid for member in self.instances}) < listed:
+                name, times = Counter(member.uuid for member in self.instances).most_common(1)[0]
                 raise ValueError(f"instances: {name!r} is listed {times} times")
         each_has_one = self.instances and all(member.flavor for member in self.instances)
         if not (self.flavor or each_has_one) and self.query is None and not self.lease:
@@ -134,10 +139,10 @@ class Request(Value):
                 needs_of(_NO_FLAVOR, self.query, {})
         return self
 
-    def identified(self) -> Self:
+    def identified(self, **changes: object) -> Self:
         """The request with every instance listed under an id, which makes it safe to repeat."""
         members = self.instances or tuple(Member() for _ in range(self.count or 1))
-        return self.model_copy(update={"instances": members, "count": None})
+        return self.model_copy(update={"instances": members, "count": None, **changes})
 
     def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
         """The request with each flavor written out in place of its name."""
@@ -150,15 +155,6 @@ class Request(Value):
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
-
-    def fingerprints(self) -> dict[str, str]:
-        """A digest of what is asked for each instance, to tell a repeat from another request."""
-        shared = self.to_json()
-        digests = {}
-        for member in shared.pop("instances"):
-            asked = json.dumps(shared | member, sort_keys=True)
-            digests[member["uuid"]] = hashlib.sha256(asked.encode()).hexdigest()[:32]
-        return digests
 
     def flavors_used(self, known: Mapping[str, Flavor]) -> list[tuple[Flavor, int]]:
         """Each flavor, if it is known, and how many of the instances have it."""
@@ -218,6 +214,15 @@ class Request(Value):
                 )
             )
         return instances
+
+
+def fingerprints(request: Mapping[str, Any]) -> dict[str, str]:
+    """A digest of what `to_json` asks for each instance, to tell a repeat from another request."""
+    shared, digests = dict(request), {}
+    for member in shared.pop("instances"):
+        asked = _SORTED_JSON.encode(shared | member)
+        digests[member["uuid"]] = hashlib.sha256(asked.encode()).hexdigest()[:32]
+    return digests
 
 
 def with_ids(request: Any) -> Any:

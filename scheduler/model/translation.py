@@ -3,8 +3,8 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass, field
 
 from scheduler.model.amounts import CPU_UNITS, MEMORY_MB, ONE, VCPU, Amounts, Countable, units
 from scheduler.model.flavor import NUMA_NODES, Flavor
@@ -22,31 +22,33 @@ _OF_A_NODE = (VCPU, "PCPU", MEMORY_MB)
 
 def needs_of(flavor: Flavor, query: str | None, countable: Countable) -> Needs:
     """A query gives the amounts in place of the flavor, whose unsuffixed traits still count."""
+    if query is not None:
+        return _needs_of_text(query, flavor.traits())
     sizes = flavor.vcpus, flavor.memory_mb, flavor.root_gb, flavor.ephemeral_gb, flavor.swap
-    return _needs_of(sizes, tuple(flavor.extra_specs.items()), query, tuple(countable.items()))
+    key = sizes, *flavor.extra_specs.items(), None, *countable.items()
+    return _needs_of_flavor(_Asked(key, flavor, countable))
+
+
+@dataclass(unsafe_hash=True, slots=True)
+class _Asked:
+    """Equal for flavors that ask for the same, whatever they are called."""
+
+    key: Hashable
+    flavor: Flavor = field(compare=False)
+    countable: Countable = field(compare=False)
 
 
 @functools.lru_cache(maxsize=256)
-def _needs_of(
-    sizes: tuple[int, ...],
-    specs: tuple[tuple[str, str], ...],
-    query: str | None,
-    countable: tuple[tuple[str, str], ...],
-) -> Needs:
-    vcpus, memory_mb, root_gb, ephemeral_gb, swap = sizes
-    flavor = Flavor(
-        vcpus=vcpus,
-        memory_mb=memory_mb,
-        root_gb=root_gb,
-        ephemeral_gb=ephemeral_gb,
-        swap=swap,
-        extra_specs=dict(specs),
-    )
-    if query is not None:
-        return _Translation(parse_query(query)).finish(flavor.traits())
-    translation = _Translation(flavor.query(dict(countable)), own_spread=Spread.ONE_TREE)
+def _needs_of_text(query: str, flavor_traits: Terms) -> Needs:
+    return _Translation(parse_query(query)).finish(flavor_traits)
+
+
+@functools.lru_cache(maxsize=256)
+def _needs_of_flavor(asked: _Asked) -> Needs:
+    flavor, countable = asked.flavor, asked.countable
+    translation = _Translation(flavor.query(countable), own_spread=Spread.ONE_TREE)
     if nodes := flavor.numa_nodes():
-        translation.add_cells(nodes, followers={CPU_UNITS, *(name for _, name in countable)})
+        translation.add_cells(nodes, followers={CPU_UNITS, *countable.values()})
     return translation.finish(flavor.traits())
 
 
@@ -58,7 +60,7 @@ class _Translation:
     def __init__(self, query: Query, own_spread: Spread = Spread.ONE_PROVIDER) -> None:
         self._query = query
         self._own_spread = own_spread
-        self._unsuffixed = query.groups.get("", RequestGroup({}))
+        self._unsuffixed = query.groups.get("") or RequestGroup({})
         #: What is left of the unsuffixed group, once NUMA cells have had their part.
         self._own = dict(self._unsuffixed.amounts)
         self._needs: list[Need] = []
@@ -79,8 +81,8 @@ class _Translation:
         for cell in range(count):
             parts = {name: _part(amount, cell, count) for name, amount in local.items()}
             node, *rest = self._add_own({name: part for name, part in parts.items() if part})
-            self._needs[node] = replace(
-                self._needs[node], spread=Spread.ONE_PROVIDER, group=f"cell {cell}", apart="cells"
+            self._needs[node] = self._needs[node]._replace(
+                spread=Spread.ONE_PROVIDER, group=f"cell {cell}", apart="cells"
             )
             self._subtrees.append(Subtree((node, *rest), is_cell=True))
 
@@ -88,14 +90,17 @@ class _Translation:
         self._add_own(self._own)
         own = tuple(range(len(self._needs)))
         self._covers += [Cover(own, traits) for traits in self._unsuffixed.traits.wanted]
-        self._add_suffixed_groups()
+        if any(self._query.groups):
+            self._add_suffixed_groups()
 
         bound = own or tuple(range(len(self._needs)))
         self._covers += [Cover(bound, traits, is_a_flavors=True) for traits in flavor_traits.wanted]
-        forbidden = Terms(forbidden=flavor_traits.forbidden)
-        for at in bound if forbidden else ():
-            self._needs[at] = replace(self._needs[at], traits=self._needs[at].traits & forbidden)
-        root_required = self._query.root_required & forbidden
+        root_required = self._query.root_required
+        if flavor_traits.forbidden:
+            forbidden, needs = Terms(forbidden=flavor_traits.forbidden), self._needs
+            root_required &= forbidden
+            for at in bound:
+                needs[at] = needs[at]._replace(traits=needs[at].traits & forbidden)
         return Needs(tuple(self._needs), tuple(self._covers), tuple(self._subtrees), root_required)
 
     def _add_own(self, amounts: Amounts) -> tuple[int, ...]:
@@ -133,7 +138,7 @@ class _Translation:
             terms = group.traits, group.member_of, group.in_tree
             needs = [Need(tuple(amounts.items()), Spread.ONE_PROVIDER, *terms)]
         apart = "isolate" if self._query.isolate else None
-        added = self._add(replace(n, group=suffix, apart=apart, is_slice=slices > 1) for n in needs)
+        added = self._add(n._replace(group=suffix, apart=apart, is_slice=slices > 1) for n in needs)
         self._covers += [Cover(added, traits) for traits in group.traits.wanted if splits]
         return added
 

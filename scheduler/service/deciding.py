@@ -14,7 +14,7 @@ from scheduler.leases.inside import as_booked
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
-from scheduler.model.request import Request
+from scheduler.model.request import Request, fingerprints
 from scheduler.service.moving import given_up, leaving
 from scheduler.service.orders import Order, check_ids, step, walk, without_effect
 from scheduler.service.outcomes import (
@@ -38,10 +38,16 @@ Held = dict[str, tuple[Claim, Origin]]
 class Goal:
     """The claims that a call is after."""
 
+    request: Json
     #: A digest of what is asked for each instance.
     fingerprints: dict[str, str]
     #: The id of the claim that the instance moves from, if this is a move.
-    source: str | None = None
+    source: str | None
+
+    @classmethod
+    def of(cls, request: Request, source: str | None) -> "Goal":
+        written = request.to_json()
+        return cls(written, fingerprints(written), source)
 
     @property
     def call_name(self) -> str:
@@ -79,7 +85,7 @@ class _Chosen:
 
 
 def decide(call: Call, request: Request, source: str | None = None) -> Json:
-    goal = Goal(request.fingerprints(), source)
+    goal = Goal.of(request, source)
     # Before the policy is consulted, since a repeat stays one whatever has become of its flavor.
     with call.core.lock:
         held = goal.held(call.core.replica)
@@ -92,7 +98,7 @@ def decide(call: Call, request: Request, source: str | None = None) -> Json:
 def decide_here(
     call: Call, request: Request, version: int, tried: list[Attempt], source: Name | None = None
 ) -> Json:
-    goal = Goal(request.fingerprints(), source)
+    goal = Goal.of(request, source)
     return step(call, request, version, lambda order, at: _attempt(call, order, goal, at, tried))
 
 
@@ -133,7 +139,7 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
                 if source:
                     moving = replace(replica.claims[source.id].activated(), move="source")
                     transaction.changes.amended.append(moving)
-                record = _placed(_record(call, order, goal, tried), aggregate, chosen)
+                record = _record(call, goal, tried, aggregate, chosen)
                 replica.decisions(transaction.session).add(record, chosen.choices)
     for claim, _ in chosen.new.values():
         verb = "moves" if source else "goes"
@@ -183,19 +189,18 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
     return chosen
 
 
-def _record(call: Call, order: Order, goal: Goal, tried: list[Attempt]) -> Decision:
-    request = order.request
-    begun = new_decision(call, goal.call_name, request.project_id, request.to_json())
-    return replace(begun, tried=tried)
-
-
-def _placed(record: Decision, aggregate: str, chosen: _Chosen) -> Decision:
+def _record(
+    call: Call, goal: Goal, tried: list[Attempt], aggregate: str, chosen: _Chosen
+) -> Decision:
     origins = [origin for _, origin in chosen.new.values()]
-    return replace(
-        record,
+    return new_decision(
+        call,
+        goal.call_name,
+        origins[0].instance.project_id,
+        goal.request,
+        tried=tried,
         aggregate=aggregate,
         stack=chosen.search.stack.name,
-        draw=chosen.search.draw,
         hints=worst([origin.hints for origin in origins]),
         warnings=origins[0].warnings,
     )

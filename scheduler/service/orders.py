@@ -86,9 +86,7 @@ def as_meant(call: Call, request: Request) -> Request:
     if not call.access.acts_for(project_id):
         raise Forbidden("request.project_id: the caller may act only for its own project")
     aggregate = request.aggregate or call.topic
-    return request.identified().model_copy(
-        update={"project_id": project_id, "aggregate": aggregate}
-    )
+    return request.identified(project_id=project_id, aggregate=aggregate)
 
 
 def check_ids(table: HostTable, instances: Sequence[Instance]) -> None:

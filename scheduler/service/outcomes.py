@@ -1,6 +1,7 @@
 """Turns what the engine found into claims, records and errors."""
 
 from dataclasses import replace
+from typing import Any
 
 from scheduler.engine.near_misses import nearest_miss
 from scheduler.engine.placement import Placement, Refusal
@@ -18,16 +19,15 @@ from scheduler.service.views import Json
 
 def pending_claim(replica: Replica, placement: Placement, aggregate: str, origin: Origin) -> Claim:
     now = replica.clock()
-    return replace(
-        enclosed(replica.book, placement.trial(), placement.instance),
+    claim = placement.claim(
         id=new_id(),
-        state="pending",
         starts_at=now,
         expires_at=now + replica.settings.claim_timeout,
         aggregate=aggregate,
         revision=replica.revision,
         origin=origin.encode(),
     )
+    return enclosed(replica.book, claim, placement.instance)
 
 
 def as_destination(claim: Claim) -> Claim:
@@ -56,8 +56,10 @@ def as_attempt(
     )
 
 
-def new_decision(call: Call, name: str, project_id: str | None, request: Json) -> Decision:
-    """The start of a decision's record."""
+def new_decision(
+    call: Call, name: str, project_id: str | None, request: Json, **outcome: Any
+) -> Decision:
+    """A decision's record, with as much of its outcome as is known."""
     replica = call.core.replica
     return Decision(
         request_id=call.context.request_id,
@@ -67,6 +69,7 @@ def new_decision(call: Call, name: str, project_id: str | None, request: Json) -
         policy_version=replica.policy.version,
         request=request,
         draw=call.core.draw,
+        **outcome,
     )
 
 
@@ -78,8 +81,8 @@ def recorded_refusal(
     refusal = order.route.refusal({one["aggregate"]: one["refusal"] for one in tried}) + remark
     with call.core.lock, call.transaction() as transaction:
         order.check_policy(replica.table)
-        begun = new_decision(call, name, request.project_id, request.to_json())
-        record = replace(begun, tried=tried, refusal=refusal)
+        asked = request.project_id, request.to_json()
+        record = new_decision(call, name, *asked, tried=tried, refusal=refusal)
         uuids = dict.fromkeys(instance.uuid for instance in order.instances)
         request_id = replica.decisions(transaction.session).add(record, uuids)
     return refusal_error(record, request_id)
