@@ -6,6 +6,7 @@ extends the driver's own class.
 
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
@@ -23,6 +24,8 @@ from scheduler.errors import InvalidConfig
 #: What kombu and py-amqp raise when the broker is out of reach, or turns us away.
 FAILURES = (OSError, amqp.AMQPError, kombu.exceptions.KombuError)
 
+_READ_AHEAD_BYTES = 8192
+_SHORTEST_POLL_S = 0.25
 _HEADER_FRAME = 2
 # A header is a class and a size, and then flags that say which properties follow.
 _FLAGS_AT, _NO_FLAGS = 12, bytes(2)
@@ -32,7 +35,7 @@ class Connections:
     def __init__(self, transport: Any) -> None:
         """From here on, `transport` makes its connections in the same way."""
         self._pool = transport._driver._connection_pool
-        self._pool.connection_cls = _DriverConnection
+        self._pool.connection_cls = DriverConnection
         #: `[oslo_messaging_rabbit]`, overridden by the URL's query.
         self.options = self._pool.conf.oslo_messaging_rabbit
 
@@ -56,6 +59,7 @@ class _Failover(kombu.Connection):  # type: ignore[misc]
 
     def _establish_connection(self) -> Any:
         connection = self._reach_any_host()
+        _read_ahead(connection.transport)
         connection.on_inbound_frame = functools.partial(_leniently, connection.on_inbound_frame)
         return connection
 
@@ -81,6 +85,15 @@ class _Failover(kombu.Connection):  # type: ignore[misc]
         super()._init_params(hostname=hostname, ssl=ssl, **others)
 
 
+def _read_ahead(transport: Any) -> None:
+    """py-amqp keeps what it reads in excess, but asks for so little that a message takes 9 reads.
+
+    Each is two system calls, and then a wait for the GIL.
+    """
+    receive = transport._quick_recv
+    transport._quick_recv = lambda size: receive(max(size, _READ_AHEAD_BYTES))
+
+
 def _leniently(take: Callable[[Any], object], frame: tuple[int, int, bytes]) -> object:
     """The broker passes on properties that py-amqp cannot decode. Such a message comes without."""
     kind, channel, content = frame
@@ -92,7 +105,7 @@ def _leniently(take: Callable[[Any], object], frame: tuple[int, int, bytes]) -> 
         return take((kind, channel, content[:_FLAGS_AT] + _NO_FLAGS))
 
 
-class _DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
+class DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
     connection: Any
 
     def __init__(self, conf: Any, url: Any, purpose: str, retry: int | None = None) -> None:
@@ -106,9 +119,22 @@ class _DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
             self.connection = _Failover(**self.connection.info())
         super().ensure_connection()
 
-    def ensure(self, method: Callable[[], object], **options: Any) -> Any:
+    def consume(self, timeout: float) -> None:
+        # After each message the driver would wake in 1, 2, 4... ms, for work that RPC never has.
+        super().consume(max(timeout, _SHORTEST_POLL_S))
+
+    def ensure(self, method: Callable[[], object], **options: Any) -> None:
+        """Getting ready to retry costs more than most methods do, so it waits for a failure."""
+        if self.channel is not None and self._initial_pid == os.getpid():
+            try:
+                method()
+                return
+            except common.Timeout:
+                raise
+            except Exception as problem:
+                method = _failing_once(problem, method)
         try:
-            return super().ensure(explaining_mismatch()(method), **options)
+            super().ensure(explaining_mismatch()(method), **options)
         except oslo_messaging.MessageDeliveryFailure as failure:
             # The driver has closed its channel. If that was kombu's default one, as it is after a
             # reconnection, kombu would hand it out again for ever.
@@ -126,6 +152,17 @@ class _DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
         return f"amqp://{user}:{password}@{address(host)}/{virtual_host}"
 
 
-class _Unopened(_DriverConnection):
+def _failing_once(problem: Exception, method: Callable[[], object]) -> Callable[[], object]:
+    problems = [problem]
+
+    def replay() -> object:
+        if problems:
+            raise problems.pop()
+        return method()
+
+    return replay
+
+
+class _Unopened(DriverConnection):
     def ensure_connection(self) -> None:
         pass

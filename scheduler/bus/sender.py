@@ -21,6 +21,7 @@ from scheduler.bus import topics
 from scheduler.bus.broker import Broker
 from scheduler.bus.connection import FAILURES
 from scheduler.bus.presence import Presence
+from scheduler.bus.threads import Threads
 from scheduler.errors import SchedulerError, Unavailable
 from scheduler.model.context import ABANDONED, TRIES
 
@@ -42,6 +43,7 @@ class Sender:
         self._timeout = timeout
         self._patience = patience
         self._presence = Presence(broker)
+        self._threads = Threads()
         self._lock = threading.Lock()
         self._abandoned: list[str] = []
         target = oslo_messaging.Target(exchange=topics.EXCHANGE, version=topics.VERSION)
@@ -83,6 +85,7 @@ class Sender:
             raise self._broker.unavailable("it does not answer") from None
 
     def close(self) -> None:
+        self._threads.close()
         self._presence.close()
 
     def _persist(self, deadline: float, attempt: Callable[[], Any]) -> Any:
@@ -162,7 +165,7 @@ class Sender:
             except Exception as problem:
                 outcome.set_exception(self._translate(problem))
 
-        threading.Thread(target=run, daemon=True).start()
+        self._threads.start(run)
         return outcome
 
     def _translate(self, problem: Exception) -> Exception:

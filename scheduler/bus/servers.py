@@ -1,8 +1,13 @@
-"""The RPC servers of one worker: one for each topic that it serves."""
+"""The RPC servers of one worker: one for each topic that it serves.
 
-import socket
+They share a connection and threads, but each topic has its own limit on the calls in hand. With one
+limit for all, a busy topic would starve the rest, and two workers whose calls were all waiting for
+each other's answers would be left with no thread to give them.
+"""
+
 import threading
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import oslo_messaging
@@ -11,6 +16,9 @@ from oslo_log import log
 
 from scheduler.bus import topics
 from scheduler.bus.broker import Broker
+from scheduler.bus.heartbeats import Heartbeats
+from scheduler.bus.inbox import Inbox, Incoming, Topic
+from scheduler.bus.threads import Lane, Threads
 from scheduler.errors import HintNotHonored, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -32,7 +40,7 @@ class _Endpoint:
 
 
 def _with_a_thread_to_spare(handle: Handler, check_health: Callable[[], None]) -> Handler:
-    """oslo.messaging queues calls without limit. While the rest are stuck, one turns those away."""
+    """Calls queue without limit. While the rest are stuck, one turns those away."""
     turns = threading.Semaphore(_THREADS)
 
     def take_a_turn(*call: Any) -> Any:
@@ -83,46 +91,47 @@ class Servers:
         broker.transport.conf.set_default(
             "rabbit_qos_prefetch_count", _THREADS, "oslo_messaging_rabbit"
         )
-        self._broker = broker
         self._check_health = check_health
         self._methods = methods
         self._handle = handle
-        self._running: dict[str | None, Any] = {}
-        self._stopping: list[threading.Thread] = []
+        self._threads = Threads()
+        self._heartbeats = Heartbeats(self._threads)
+        self._inbox = Inbox(broker)
+        self._lanes: dict[str | None, Lane] = {}
+        #: Of topics that are no longer served, but whose calls may still be in flight.
+        self._closing: list[Lane] = []
 
     def serve(self, aggregates: Collection[str | None]) -> bool:
         """Listen for exactly these aggregates, None being any. True if that is a change."""
-        wanted, running = set(aggregates), set(self._running)
-        for aggregate in wanted - running:
-            self._running[aggregate] = self._start(aggregate)
-        self._stopping = [thread for thread in self._stopping if thread.is_alive()]
-        for aggregate in running - wanted:
-            # An idle server takes up to 6 s to stop, so they all stop at once, and unwaited.
-            thread = threading.Thread(
-                target=_stop, args=[self._running.pop(aggregate)], daemon=True
-            )
-            thread.start()
-            self._stopping.append(thread)
-        return wanted != running
+        wanted, served = set(aggregates), set(self._lanes)
+        if wanted == served:
+            return False
+        lanes = {aggregate: Lane(self._threads, _THREADS + 1) for aggregate in wanted - served}
+        self._inbox.change(
+            added=[self._topic(aggregate, lane) for aggregate, lane in lanes.items()],
+            removed=[topics.topic_of(aggregate) for aggregate in served - wanted],
+        )
+        self._lanes |= lanes
+        self._closing = [lane for lane in self._closing if lane.is_busy]
+        self._closing += [self._lanes.pop(aggregate) for aggregate in served - wanted]
+        return True
 
     def drain(self) -> None:
         """Take no more calls, and answer those in flight."""
-        self.serve(())
-        for thread in self._stopping:
-            thread.join()
+        self._inbox.close()
+        for lane in [*self._lanes.values(), *self._closing]:
+            lane.join()
+        self._heartbeats.close()
+        self._threads.close()
 
-    def _start(self, aggregate: str | None) -> Any:
-        # The broker keeps a queue for each server name for good, so restarts reuse one.
-        target = oslo_messaging.Target(
-            exchange=topics.EXCHANGE, topic=topics.topic_of(aggregate), server=socket.gethostname()
-        )
+    def _topic(self, aggregate: str | None, lane: Lane) -> Topic:
         handle = _with_a_thread_to_spare(self._handle, self._check_health)
-        endpoint = _Endpoint(aggregate, self._methods, handle)
-        server = oslo_messaging.get_rpc_server(self._broker.transport, target, [endpoint])
-        server.start(override_pool_size=_THREADS + 1)
-        return server
+        return Topic(
+            topics.topic_of(aggregate),
+            _Endpoint(aggregate, self._methods, handle),
+            on_call=lambda call: lane.add(partial(self._answer, call)),
+        )
 
-
-def _stop(server: Any) -> None:
-    server.stop()
-    server.wait()
+    def _answer(self, call: Incoming) -> None:
+        with self._heartbeats.beating(call.heartbeat, call.heartbeat_interval):
+            call.answer()

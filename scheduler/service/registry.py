@@ -70,7 +70,7 @@ class Declaration:
             check_arguments(arguments)
         elif not call.context.forwarded:
             raise Forbidden(f"{name} is only for workers, to call each other")
-        return self.function(call, **dict(parse(self.arguments, arguments, InvalidRequest)))
+        return self.function(call, **vars(parse(self.arguments, arguments, InvalidRequest)))
 
 
 BETWEEN_WORKERS = None

@@ -1,0 +1,97 @@
+"""Threads that are used again, since starting one costs as much as the rest of sending a call."""
+
+import collections
+import queue
+import threading
+from collections.abc import Callable
+
+Job = Callable[[], object]
+
+_IDLE_S = 60
+
+
+class Threads:
+    """Starts each job at once, on the thread that was last busy if one is idle.
+
+    Unlike an executor's, these end when they have long been idle, and do not hold up the process's
+    exit while they wait for a broker that has gone.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: list[queue.SimpleQueue[Job | None]] = []
+        self._is_closed = False
+
+    def start(self, job: Job) -> None:
+        with self._lock:
+            if self._idle:
+                self._idle.pop().put(job)
+                return
+        jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        jobs.put(job)
+        threading.Thread(target=self._work, args=[jobs], daemon=True).start()
+
+    def close(self) -> None:
+        """Each thread ends as soon as it has no job."""
+        with self._lock:
+            self._is_closed = True
+            while self._idle:
+                self._idle.pop().put(None)
+
+    def _work(self, jobs: queue.SimpleQueue[Job | None]) -> None:
+        while job := self._next(jobs):
+            job()
+            del job  # and the message that it holds
+            with self._lock:
+                if self._is_closed:
+                    return
+                self._idle.append(jobs)
+
+    def _next(self, jobs: queue.SimpleQueue[Job | None]) -> Job | None:
+        try:
+            return jobs.get(timeout=_IDLE_S)
+        except queue.Empty:
+            with self._lock:
+                if jobs in self._idle:
+                    self._idle.remove(jobs)
+                    return None
+            return jobs.get()  # it came just too late
+
+
+class Lane:
+    """Runs jobs in order on shared threads, at most `width` at a time."""
+
+    def __init__(self, threads: Threads, width: int) -> None:
+        self._threads = threads
+        self._width = width
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting: collections.deque[Job] = collections.deque()
+        self._running = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._running > 0
+
+    def add(self, job: Job) -> None:
+        """`job` must not raise."""
+        with self._changed:
+            self._waiting.append(job)
+            if self._running < self._width:
+                self._threads.start(self._run)
+                self._running += 1
+
+    def join(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.is_busy)
+
+    def _run(self) -> None:
+        while job := self._next():
+            job()
+
+    def _next(self) -> Job | None:
+        with self._changed:
+            if self._waiting:
+                return self._waiting.popleft()
+            self._running -= 1
+            self._changed.notify_all()
+            return None
