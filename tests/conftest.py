@@ -11,6 +11,7 @@ from scheduler.ledger.database import Database
 from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins, servers
 from tests.support.furnished import FurnishedRabbitMQ
+from tests.support.world import World
 
 pytest_plugins = ["tests.support.hardware"]
 
@@ -53,6 +54,14 @@ def isolated(tmp_path, monkeypatch):
     # This file outranks /etc/scheduler/scheduler.conf.
     (tmp_path / ".scheduler").mkdir()
     (tmp_path / ".scheduler" / "scheduler.conf").touch()
+
+
+@pytest.fixture
+def world(sqlite_ledger):
+    world = World(sqlite_ledger)
+    yield world
+    for worker in world.started:
+        worker.close()
 
 
 @pytest.fixture(scope="session")

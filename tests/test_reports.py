@@ -1,14 +1,15 @@
-"""Ordering and silence. Listening workers are driven as the bus drives them, on a moved clock."""
+"""Ordering and silence."""
 
 import contextlib
 
 import pytest
 
-from scheduler import Simulation, config
+from scheduler import Simulation, errors
 from scheduler.engine import accounting
 from scheduler.ledger.ledger import Ledger
-from scheduler.service.service import Service
+from tests.support.ledgers import execute
 from tests.support.shapes import ask, free, host, start
+from tests.support.world import call, is_up
 
 
 def report(used, seq=None, boot_id="first", **rest):
@@ -67,45 +68,6 @@ def test_an_unknown_key_in_a_broadcast_is_a_warning_given_once(caplog):
     newer = report(1, children=[{"name": "nic", "speed": 100}])
     assert free_after(Simulation(), newer, newer) == 3
     assert caplog.text.count("unknown key children[0].speed") == 1
-
-
-class World:
-    def __init__(self, ledger):
-        self.ledger, self.now, self.listening, self.started = ledger, 1000.0, [], []
-
-    def start_worker(self):
-        worker = Service(self.ledger, config.settings(config.load(())), {}, clock=lambda: self.now)
-        self.started.append(worker)
-        self.listening.append(worker)
-        self.wait(0)
-        return worker
-
-    def wait(self, seconds):
-        for step in [0, *[1] * seconds]:
-            self.now += step
-            for worker in self.listening:
-                worker.hear([], self.now)
-                worker.tend()
-
-    def broadcast(self, *reports):
-        for worker in self.listening:
-            worker.hear(reports, self.now)
-
-
-@pytest.fixture
-def world(sqlite_ledger):
-    world = World(sqlite_ledger)
-    yield world
-    for worker in world.started:
-        worker.close()
-
-
-def call(worker, method, **arguments):
-    return worker.call({}, None, method, arguments)
-
-
-def is_up(worker, name="h"):
-    return call(worker, "get_host", name=name)["up"]
 
 
 def test_scenario_14_a_restarted_worker_answers_at_once_and_correctly(world):
@@ -229,3 +191,44 @@ def test_a_report_that_trips_over_a_defect_takes_no_other_with_it(world, monkeyp
     world.broadcast(host("a"), host("poison"), host("b"))
     assert [entry["name"] for entry in worker.call({}, None, "list_hosts", {})] == ["a", "b"]
     assert "Dropping a report of poison" in caplog.text
+
+
+def test_each_of_many_hosts_goes_down_at_its_own_time(world):
+    worker, names = world.start_worker(), [f"h{number}" for number in range(5)]
+    for name in names:
+        world.broadcast(host(name))
+        world.wait(20)
+    world.broadcast(host("h1"))  # at 100 s, so it has until 190 s
+    went_down = {}
+    for second in range(100, 200):
+        for name in names:
+            if not is_up(worker, name):
+                went_down.setdefault(name, second)
+        world.wait(1)
+    assert went_down == {"h0": 100, "h2": 130, "h3": 150, "h4": 170, "h1": 190}
+
+
+def test_a_host_that_could_not_be_marked_down_is_not_forgotten(world):
+    worker = world.start_worker()
+    world.broadcast(host("h"))
+    world.wait(89)
+    execute(world.ledger, "ALTER TABLE hosts RENAME TO away")
+    with pytest.raises(errors.Unavailable):
+        world.wait(1)
+    execute(world.ledger, "ALTER TABLE away RENAME TO hosts")
+    assert not is_up(worker)
+
+
+def test_only_one_worker_saves_a_contact_and_it_saves_them_all(world):
+    first, second = world.start_worker(), world.start_worker()
+    for seq in (1, 2):
+        fleet = [host(f"h{number}", boot_id="b", seq=seq) for number in range(250)]
+        world.now += 30
+        first.hear(fleet, world.now)
+        second.hear(fleet, world.now)
+    world.now += 15
+    first.tend()
+    refuse = "SELECT RAISE(ABORT, 'saved twice')"
+    execute(world.ledger, f"CREATE TRIGGER once BEFORE INSERT ON contacts BEGIN {refuse}; END")
+    second.tend()
+    assert {entry["report_age"] for entry in call(world.start_worker(), "list_hosts")} == {15}

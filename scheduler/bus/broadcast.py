@@ -6,6 +6,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Self
 
+import pydantic_core
+
 from scheduler.model.limits import MAX_REPORT_SIZE, json_size
 
 # oslo.messaging adds spaces and a context, and then wraps JSON in JSON, which may double it.
@@ -55,9 +57,17 @@ class Broadcast:
 
 
 def _report_in(body: bytes | str) -> object:
-    cast = json.loads(body)
+    cast = _decoded(body)
     if "oslo.message" in cast:
-        cast = json.loads(cast["oslo.message"])
+        cast = _decoded(cast["oslo.message"])
     if cast["method"] != "update_capabilities":
         raise ValueError(f"its method is {str(cast['method'])[:80]!r}")
     return cast["args"]["report"]
+
+
+def _decoded(text: bytes | str) -> Any:
+    try:
+        return pydantic_core.from_json(text)
+    except (ValueError, TypeError):
+        # This takes twice as long, but also reads UTF-16, lone surrogates and deep nesting.
+        return json.loads(text)

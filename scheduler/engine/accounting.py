@@ -7,7 +7,7 @@ later, confirming a claim would explain away use that the node saw before the in
 from collections.abc import Collection
 from dataclasses import replace
 
-from scheduler.engine.stock import charge, stocks_of
+from scheduler.engine.stock import charge, counts_of, stocks_of
 from scheduler.model.amounts import Allocations, Countable
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
@@ -40,15 +40,17 @@ def with_broadcast(
 
     # A count that one report leaves out is not forgotten.
     counted = record.counted | counted
-    heard = replace(record, report=report.content(), down=False, counted=counted, foreign={})
+    # Filled in below, since the stocks that it is worked out from are made from the record.
+    foreign: Allocations = {}
+    heard = replace(record, report=report.content(), down=False, counted=counted, foreign=foreign)
     heard = _dated(record, heard, countable, revision)
     stocks = stocks_of(heard, countable)
-    charge(stocks, included)
-    foreign: Allocations = {}
-    for (path, resource_class), stock in stocks.items():
-        if stock.reported > stock.claimed:
-            foreign.setdefault(path, {})[resource_class] = stock.reported - stock.claimed
-    return replace(heard, foreign=foreign)
+    if included:
+        charge(stocks, included)
+    for stock in stocks.values():
+        if (unexplained := stock.reported - stock.claimed) > 0:
+            foreign.setdefault(stock.path, {})[stock.resource_class] = unexplained
+    return heard
 
 
 def with_absences(
@@ -65,6 +67,8 @@ def with_absences(
             if (claim.state == "active" or claim.is_moving) and claim.instance_uuid not in present
         }
     orphans = frozenset(key for key, since in unlisted.items() if now - since >= grace)
+    if (unlisted, orphans) == (record.unlisted, record.orphans):
+        return record
     return replace(record, unlisted=unlisted, orphans=orphans)
 
 
@@ -81,9 +85,15 @@ def _capacity(listed: list[Claim], wanted: str, free: int) -> int:
     return free + sum(map(min, sizes.values()))
 
 
+def _has_same_stocks(one: Report, other: Report, countable: Countable) -> bool:
+    has_same_counts = counts_of(one, countable).keys() == counts_of(other, countable).keys()
+    return has_same_counts and one.has_the_shape_of(other)
+
+
 def _dated(old: HostRecord, new: HostRecord, countable: Countable, revision: int) -> HostRecord:
     """`new`, noting when each of its stocks appeared."""
-    if old.source is None or old.source == new.source:
+    before, after = old.source, new.source
+    if before is None or after is None or _has_same_stocks(before, after, countable):
         return new
     known = stocks_of(old, countable)
     appeared: dict[str, dict[str, int]] = {}

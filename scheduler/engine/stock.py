@@ -9,10 +9,10 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from scheduler.engine.larger import Larger
-from scheduler.model.amounts import ONE, Countable, thousandths
+from scheduler.model.amounts import ONE, Amounts, Countable, thousandths
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
-from scheduler.model.report import Inventory
+from scheduler.model.report import Inventory, Report
 
 #: A provider's path and a resource class.
 Place = tuple[str, str]
@@ -145,11 +145,7 @@ def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
         for name, inventory in provider.inventory.items():
             reported = thousandths(used[name]) if name in used else 0
             stocks[path, name] = Stock(path, name, inventory, fault, reported)
-    try:
-        counts = source.counts(countable)
-    except ValueError:
-        counts = {}  # stored before that key was made countable, and not a count
-    for name, count in counts.items():
+    for name, count in counts_of(source, countable).items():
         total = max(count, record.counted.get(name, 0))
         inventory = _counted(total // ONE)
         stocks[source.name, name] = Stock(source.name, name, inventory, source.fault, total - count)
@@ -163,6 +159,13 @@ def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
     for stock, revision in _by_stock(stocks, record.appeared):
         stock.appeared = revision
     return stocks
+
+
+def counts_of(source: Report, countable: Countable) -> Amounts:
+    try:
+        return source.counts(countable)
+    except ValueError:
+        return {}  # stored before that key was made countable, and not a count
 
 
 @functools.lru_cache(_INVENTORIES_KEPT)

@@ -1,10 +1,16 @@
 """When a host was last heard, and which of its reports are too old to believe."""
 
-from dataclasses import dataclass, replace
-
-from scheduler.model.report import Report
+from dataclasses import dataclass
+from typing import NamedTuple
 
 _BOOTS_REMEMBERED = 32
+
+
+class Stamp(NamedTuple):
+    """A report's place in its publisher's sequence."""
+
+    boot_id: str | None
+    seq: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,38 +23,38 @@ class Contact:
     #: Its publisher writes to the ledger itself, so no report is missed for want of a listener.
     direct: bool = False
 
-    def outdates(self, report: Report, now: float, host_timeout: float) -> bool:
+    def outdates(self, stamp: Stamp, now: float, host_timeout: float) -> bool:
         # What seemed old is believed again once what seemed newer has stopped.
         is_current = now - self.heard_at < host_timeout / 3
-        if report.boot_id != self.boot_id:
-            return is_current and report.boot_id in self.replaced_boots
-        is_lower = self.seq is not None and report.seq is not None and report.seq < self.seq
+        if stamp.boot_id != self.boot_id:
+            return is_current and stamp.boot_id in self.replaced_boots
+        is_lower = self.seq is not None and stamp.seq is not None and stamp.seq < self.seq
         # With no boot_id, that is the only sign of a publisher that restarted.
         return is_lower and (is_current or self.boot_id is not None)
 
-    def is_followed_by(self, report: Report) -> bool:
+    def is_followed_by(self, stamp: Stamp) -> bool:
         """Whether the report is this one again or the very next, so none between can be late."""
-        if report.boot_id != self.boot_id:
+        if stamp.boot_id != self.boot_id:
             return False
-        return report.seq is None or (self.seq is not None and 0 <= report.seq - self.seq <= 1)
+        return stamp.seq is None or (self.seq is not None and 0 <= stamp.seq - self.seq <= 1)
 
-    def repeats(self, report: Report) -> bool:
-        return report.seq is not None and (report.boot_id, report.seq) == (self.boot_id, self.seq)
+    def repeats(self, stamp: Stamp) -> bool:
+        return stamp.seq is not None and stamp == (self.boot_id, self.seq)
 
-    def after(self, report: Report, now: float, direct: bool) -> "Contact":
-        heard = replace(self, heard_at=now, direct=direct)
-        if report.boot_id == self.boot_id:
-            return heard if report.seq is None else replace(heard, seq=report.seq)
-        if report.boot_id is None:
-            return heard
-        boots = (*self.replaced_boots, self.boot_id)
-        replaced = tuple(boot for boot in boots if boot and boot != report.boot_id)
-        return replace(
-            heard,
-            boot_id=report.boot_id,
-            seq=report.seq,
-            replaced_boots=replaced[-_BOOTS_REMEMBERED:],
-        )
+    def after(self, stamp: Stamp, now: float, direct: bool) -> "Contact":
+        boot_id, seq, replaced = self.boot_id, self.seq, self.replaced_boots
+        if stamp.boot_id == boot_id:
+            seq = seq if stamp.seq is None else stamp.seq
+        elif stamp.boot_id is not None:
+            others = tuple(boot for boot in (*replaced, boot_id) if boot and boot != stamp.boot_id)
+            boot_id, seq, replaced = stamp.boot_id, stamp.seq, others[-_BOOTS_REMEMBERED:]
+        return Contact(self.host, now, boot_id, seq, replaced, direct)
+
+    def adds_to(self, stored: "Contact", slack: float) -> bool:
+        """Whether it says more than that the same report was heard up to `slack` seconds later."""
+        is_same_report = (self.boot_id, self.seq) == (stored.boot_id, stored.seq)
+        is_later = self.heard_at > stored.heard_at + slack
+        return is_later or not is_same_report or self.direct != stored.direct
 
     def merged(self, stored: "Contact") -> "Contact":
         """The later of this and the ledger's copy, which always has the newest boot."""
@@ -56,5 +62,6 @@ class Contact:
             return stored
         if self.boot_id is None:
             return max(stored, self, key=lambda contact: contact.heard_at)
-        seq = max((seq for seq in (self.seq, stored.seq) if seq is not None), default=None)
-        return replace(stored, seq=seq, heard_at=max(self.heard_at, stored.heard_at))
+        seq = stored.seq if self.seq is None else max(self.seq, stored.seq or 0)
+        heard_at = max(self.heard_at, stored.heard_at)
+        return Contact(self.host, heard_at, self.boot_id, seq, stored.replaced_boots, stored.direct)

@@ -32,6 +32,8 @@ MAX_LEVELS = 32
 MAX_SHARED_WITH = 1000
 
 _MAX_BITS = 1024
+_LONG_NUMBER = b"0" * (len(str(2**_MAX_BITS)) - 1)
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"000000000")
 _STEPS_SHOWN = 8
 #: What each of JSON's types stands for.
 _KINDS: dict[type, Any] = {
@@ -73,6 +75,15 @@ def json_size(value: object, limit: int, *field: object) -> int:
         steps = [*field, *reversed(excess.steps)][:_STEPS_SHOWN]
         raise ValueError(f"{path_of(steps)}: {excess.cause}" if steps else excess.cause) from None
     return size
+
+
+def is_plainly_small(text: bytes) -> bool:
+    """Whether this JSON is too short and flat to be past any limit, and so needs no measuring."""
+    return (
+        len(text) <= MAX_KEYS * len('"":0,')
+        and text.count(b"{") + text.count(b"[") <= MAX_NESTING
+        and _LONG_NUMBER not in text.translate(_DIGITS_AS_ZEROS)
+    )
 
 
 def too_large(limit: int) -> str:

@@ -33,6 +33,7 @@ from scheduler.model.parsing import (
 from scheduler.model.sharing import shared
 
 MAX_RATIO = 1000
+MAX_SEQ = 2**63 - 1
 
 _NO_FIELDS: set[str] = set()
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
@@ -104,6 +105,15 @@ class Provider(Value):
         # pydantic's own takes far longer, most of all to say no.
         return type(other) is type(self) and self.__dict__ == other.__dict__
 
+    def has_the_shape_of(self, other: "Provider") -> bool:
+        """Whether the two have the same classes on the same paths, listed in the same order."""
+        return other is self or (
+            self.name == other.name
+            and self.inventory.keys() == other.inventory.keys()
+            and len(self.children) == len(other.children)
+            and all(map(Provider.has_the_shape_of, self.children, other.children))
+        )
+
     def walk(self) -> Iterator[tuple[str, "Provider", str]]:
         """Each provider from here down, with its path and its own or inherited fault."""
         waiting = [("", self, "")]
@@ -118,7 +128,7 @@ class Provider(Value):
 
 class Report(Provider):
     boot_id: Name | None = None
-    seq: Annotated[int, Field(ge=0, lt=2**63), NotBoolean] | None = None
+    seq: Annotated[int, Field(ge=0, lt=MAX_SEQ + 1), NotBoolean] | None = None
     topology: Annotated[_Topology, shared(lambda: _Topology)] = Field(default_factory=dict)
     capabilities: dict[Name, Annotated[Plain, shared(lambda: Plain)]] = Field(default_factory=dict)
     instances: IdSet | None = None
@@ -135,7 +145,7 @@ class Report(Provider):
 
     def __eq__(self, other: object) -> bool:
         # To Python 1, 1.0 and true are equal. To a spec, which compares text, they are not.
-        return (
+        return other is self or (
             isinstance(other, Report)
             and super().__eq__(other)
             and all(
@@ -145,12 +155,13 @@ class Report(Provider):
 
     def check_extent(self) -> None:
         """Not a validator, because a ledger must read back whatever it holds."""
-        tree = list(itertools.islice(self.walk(), limits.MAX_PROVIDERS + 1))
-        inventories = sum(len(provider.inventory) for _, provider, _ in tree)
-        # Each path repeats the names above it.
-        path_size = sum(len(path) for path, _, _ in tree)
+        providers = inventories = path_size = 0
+        for path, provider, _ in itertools.islice(self.walk(), limits.MAX_PROVIDERS + 1):
+            providers += 1
+            inventories += len(provider.inventory)
+            path_size += len(path)  # each repeats the names above it
         for field, count, most, what in (
-            ("children", len(tree), limits.MAX_PROVIDERS, "providers"),
+            ("children", providers, limits.MAX_PROVIDERS, "providers"),
             ("children", inventories, limits.MAX_INVENTORIES, "inventories"),
             ("children", path_size, limits.MAX_REPORT_SIZE, "characters of paths"),
             ("topology", len(self.topology), limits.MAX_LEVELS, "levels"),
@@ -161,6 +172,8 @@ class Report(Provider):
 
     def content(self) -> Self:
         """The report without its place in a sequence, for telling whether anything changed."""
+        if self.boot_id is None and self.seq is None:
+            return self
         return self.model_copy(update={"boot_id": None, "seq": None})._slimmed()
 
     def written(self) -> dict[str, Any]:
@@ -181,11 +194,14 @@ class Report(Provider):
         return counts
 
 
-def parse_broadcast(raw: object, countable: Countable) -> tuple[Report, list[str]]:
+def parse_broadcast(
+    raw: object, countable: Countable, is_measured: bool = False
+) -> tuple[Report, list[str]]:
     """A node's report and its unknown keys, which are let through so nodes can upgrade first."""
     unknown: list[str] = []
     try:
-        limits.json_size(raw, limits.MAX_REPORT_SIZE)
+        if not is_measured:
+            limits.json_size(raw, limits.MAX_REPORT_SIZE)
         try:
             report = Report.model_validate(raw)
         except ValidationError as problem:

@@ -1,8 +1,10 @@
 """When each host was last heard, and which have been silent too long."""
 
+import heapq
 import itertools
 import math
-from collections.abc import Collection
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from oslo_log import log
@@ -15,7 +17,10 @@ from scheduler.service.replica import Replica
 LOG = log.getLogger(__name__)
 
 _SAVES_IN_A_TIMEOUT = 6
-_SAVED_AT_ONCE = 1000
+# Calls wait while these are saved.
+_SAVED_AT_ONCE = 100
+# Workers hear the same report at most this part of a timeout apart, or each saves its own time.
+_SLACK = 0.01
 _RECHECK_S = 0.25
 
 
@@ -24,10 +29,14 @@ class Contacts:
         self._replica = replica
         self.known: dict[str, Contact] = {}
         #: For each contact that the ledger lacks, since when; the oldest comes first.
-        self._unsaved: dict[str, float] = {}
+        self._unsaved: OrderedDict[str, float] = OrderedDict()
         #: The span in which this process missed no broadcast.
         self._listened: tuple[float, float] | None = None
-        self._next_check = -math.inf
+        #: A heap of the hosts that are up, each with the first time at which it could go down.
+        self._agenda: list[tuple[float, str]] = []
+        self._on_agenda: set[str] = set()
+        #: When to look for hosts that the agenda lacks.
+        self._next_survey = -math.inf
 
     def listened(self, until: float | None) -> None:
         """Every broadcast before `until` has been read. None says that some may have been lost."""
@@ -44,10 +53,15 @@ class Contacts:
         self.known[contact.host] = contact
         self._unsaved.setdefault(contact.host, contact.heard_at)
 
+    def note_saved(self, contacts: Mapping[str, Contact]) -> None:
+        self.known.update(contacts)
+        for host in contacts:
+            self._unsaved.pop(host, None)
+
     def load(self, session: Session, hosts: Collection[str]) -> None:
         """Take in what other processes have heard of these hosts."""
         for stored in session.contacts(hosts):
-            self.known[stored.host] = self.known.get(stored.host, stored).merged(stored)
+            self._merge(stored)
 
     def ages(self, hosts: Collection[Host]) -> dict[str, float]:
         """The seconds since each of these hosts was heard, for those that ever were."""
@@ -57,57 +71,101 @@ class Contacts:
         now = self._replica.clock()
         return {n: max(0, now - self.known[n].heard_at) for n in names if n in self.known}
 
-    def save(self, everything: bool = False) -> None:
+    def save_some(self) -> bool:
+        """Save a few contacts, if the oldest has waited long enough. Say whether it had."""
         wait = self._replica.settings.host_timeout / _SAVES_IN_A_TIMEOUT
         oldest = next(iter(self._unsaved.values()), None)
-        if oldest is None or not (everything or self._replica.clock() - oldest >= wait):
-            return
-        hosts = list(itertools.islice(self._unsaved, None if everything else _SAVED_AT_ONCE))
-        with self._replica.transaction() as transaction:
-            self.load(transaction.session, hosts)
-            transaction.contacts = {host: self.known[host] for host in hosts}
-        for host in hosts:
-            del self._unsaved[host]
+        if oldest is None or self._replica.clock() - oldest < wait:
+            return False
+        self._save(list(itertools.islice(self._unsaved, _SAVED_AT_ONCE)))
+        return True
+
+    def save_all(self) -> None:
+        if self._unsaved:
+            self._save(list(self._unsaved))
 
     def next_silence(self) -> float:
         """No host can go down before this time."""
-        return self._next_check if self._watched() else math.inf
+        if self._agenda:
+            return min(self._agenda[0][0], self._next_survey)
+        return self._next_survey if any(self._watched()) else math.inf
 
     def check_again(self) -> None:
-        self._next_check = -math.inf
+        self._agenda, self._on_agenda, self._next_survey = [], set(), -math.inf
 
     def mark_silent_hosts_down(self) -> None:
-        replica, now = self._replica, self._replica.clock()
-        if now < self._next_check:
-            return
-        if suspects := self._silent(now):
+        now, due = self._replica.clock(), []
+        if now >= self._next_survey:
+            # A host that is first heard from now on cannot fall silent within a timeout.
+            self._next_survey = now + self._replica.settings.host_timeout
+            due = [name for name in self._watched() if name not in self._on_agenda]
+        while self._agenda and self._agenda[0][0] <= now:
+            due.append(heapq.heappop(self._agenda)[1])
+        if due:
+            try:
+                self._mark_down(due, now)
+            finally:
+                self._put_on_agenda(due, now)
+
+    def _save(self, hosts: list[str]) -> None:
+        # Every worker hears every report, and only the first need take the ledger's lock for it.
+        slack, news = self._replica.settings.host_timeout * _SLACK, dict.fromkeys(hosts)
+        with self._replica.ledger.session() as session:
+            for stored in session.contacts(hosts):
+                if not self._merge(stored).adds_to(stored, slack):
+                    del news[stored.host]
+        if news:
+            with self._replica.transaction() as transaction:
+                self.load(transaction.session, news)
+                transaction.contacts = {host: self.known[host] for host in news}
+        for host in hosts:
+            del self._unsaved[host]
+
+    def _merge(self, stored: Contact) -> Contact:
+        own = self.known.get(stored.host)
+        merged = self.known[stored.host] = own.merged(stored) if own else stored
+        return merged
+
+    def _mark_down(self, names: list[str], now: float) -> None:
+        replica = self._replica
+        if suspects := self._silent(names, now):
             with replica.ledger.session() as session:
                 self.load(session, suspects)
-        if suspects and (suspects := self._silent(now)):
+        if suspects := self._silent(suspects, now):
             with replica.transaction() as transaction:
                 self.load(transaction.session, suspects)
-                silent = [name for name in self._silent(now) if name in suspects]
+                silent = self._silent(suspects, now)
                 transaction.changes.hosts = [
                     replace(replica.host(name).record, down=True) for name in silent
                 ]
             for name in silent:
                 LOG.warning("Host %s is down: silent for %g s", name, replica.settings.host_timeout)
 
-        # A host that is first heard from now on cannot fall silent within a timeout.
-        timeout = replica.settings.host_timeout
-        wait = timeout - max((self._silence(host, now) for host in self._watched()), default=0)
-        self._next_check = now + (max(wait, _RECHECK_S) if self._listened else wait)
-
-    def _watched(self) -> list[Host]:
-        return [h for h in self._replica.table.hosts if h.record.report and not h.record.down]
-
-    def _silent(self, now: float) -> set[str]:
+    def _put_on_agenda(self, names: list[str], now: float) -> None:
         timeout = self._replica.settings.host_timeout
-        return {host.name for host in self._watched() if self._silence(host, now) >= timeout}
+        self._on_agenda.difference_update(names)
+        for name in filter(self._is_watched, names):
+            wait = max(0, timeout - self._silence(name, now))
+            if wait and self._listened:
+                wait = max(wait, _RECHECK_S)
+            heapq.heappush(self._agenda, (now + wait, name))
+            self._on_agenda.add(name)
 
-    def _silence(self, host: Host, now: float) -> float:
+    def _watched(self) -> Iterator[str]:
+        records = (host.record for host in self._replica.table.hosts)
+        return (record.name for record in records if record.report and not record.down)
+
+    def _is_watched(self, name: str) -> bool:
+        host = self._replica.table.get(name)
+        return bool(host and host.record.report and not host.record.down)
+
+    def _silent(self, names: list[str], now: float) -> list[str]:
+        timeout = self._replica.settings.host_timeout
+        return [n for n in names if self._silence(n, now) >= timeout and self._is_watched(n)]
+
+    def _silence(self, name: str, now: float) -> float:
         """How long a host has been silent while somebody could have heard it."""
-        contact = self.known.get(host.name)
+        contact = self.known.get(name)
         if contact is None:
             return math.inf  # until the ledger has been asked
         if contact.direct:

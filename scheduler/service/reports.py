@@ -1,50 +1,76 @@
 """Takes in hosts' reports. One that is next in sequence and changes nothing costs no write."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from oslo_log import log
 
 from scheduler.engine.accounting import with_absences, with_broadcast
+from scheduler.engine.host import Host
 from scheduler.errors import Unavailable
+from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
 from scheduler.model.records import HostRecord
-from scheduler.model.report import Report, parse_broadcast
+from scheduler.model.report import Report
+from scheduler.model.settings import Settings
+from scheduler.service.arrivals import Arrival, Reader
 from scheduler.service.contacts import Contacts
 from scheduler.service.replica import Replica
 
 LOG = log.getLogger(__name__)
 
-_WARNINGS_REMEMBERED = 1000
+
+@dataclass(slots=True)
+class _Settled:
+    """A host's last broadcast, the record that came of it, and all else that went into that."""
+
+    arrival: Arrival
+    record: HostRecord
+    settings: Settings
+    #: None if the same report could give another record even with the same claims.
+    claims: tuple[Claim, ...] | None
+
+    def stands(self, arrival: Arrival, host: Host, settings: Settings) -> bool:
+        return (
+            arrival.report is self.arrival.report
+            and host.record is self.record
+            and settings is self.settings
+            and tuple(host.claims.values()) == self.claims
+        )
 
 
 class Intake:
     def __init__(self, replica: Replica, contacts: Contacts) -> None:
         self._replica = replica
         self._contacts = contacts
-        self._warned_of: set[str] = set()
+        self._reader = Reader()
+        self._settled: dict[str, _Settled] = {}
 
-    def parse(self, raw: object) -> Report:
-        countable = self._replica.settings.countable_capabilities
-        report, unknown = parse_broadcast(raw, countable)
-        for key in unknown:
-            # Once for each key: a whole fleet of newer nodes would drown the log.
-            if key not in self._warned_of and len(self._warned_of) < _WARNINGS_REMEMBERED:
-                self._warned_of.add(key)
-                LOG.warning("Ignoring the unknown key %s in reports, first of %s", key, report.name)
-        return report
+    def parse(self, raw: object) -> Arrival:
+        """Needs no lock."""
+        return self._reader.read(raw, self._replica.settings.countable_capabilities)
 
-    def receive(self, reports: Iterable[Report], direct: bool) -> None:
+    def parse_broadcast(self, raw: object) -> Arrival:
+        """As `parse`, for what was decoded from JSON."""
+        settings, name = self._replica.settings, raw.get("name") if isinstance(raw, dict) else None
+        settled = self._settled.get(name) if isinstance(name, str) else None
+        last = settled.arrival if settled and settled.settings is settings else None
+        return self._reader.read_json(raw, settings.countable_capabilities, last)
+
+    def receive(self, arrivals: Iterable[Arrival], direct: bool) -> None:
         """Take reports in order of arrival. `direct` ones did not come over the bus."""
-        now = self._replica.clock()
-        news: dict[str, list[Report]] = {}
-        for report in reports:
-            if direct or report.name in news or not self._pass_as_routine(report, now):
-                news.setdefault(report.name, []).append(report)
+        now, table = self._replica.clock(), self._replica.table
+        if len(self._settled) > 2 * len(table.hosts):
+            self._settled = {name: one for name, one in self._settled.items() if table.get(name)}
+        news: dict[str, list[Arrival]] = {}
+        for arrival in arrivals:
+            name = arrival.report.name
+            if direct or name in news or not self._pass_as_routine(name, arrival, now):
+                news.setdefault(name, []).append(arrival)
         if news:
             self._write(news, now, direct)
 
-    def receive_each(self, broadcasts: Sequence[Report]) -> None:
+    def receive_each(self, broadcasts: Sequence[Arrival]) -> None:
         """As `receive`, but one that trips over a defect here takes no other down with it."""
         try:
             self.receive(broadcasts, direct=False)
@@ -52,67 +78,84 @@ class Intake:
             raise
         except Exception:
             if len(broadcasts) == 1:
-                LOG.exception("Dropping a report of %s", broadcasts[0].name)
+                LOG.exception("Dropping a report of %s", broadcasts[0].report.name)
             else:
-                for report in broadcasts:
-                    self.receive_each([report])
+                for arrival in broadcasts:
+                    self.receive_each([arrival])
 
-    def _pass_as_routine(self, report: Report, now: float) -> bool:
+    def _pass_as_routine(self, name: str, arrival: Arrival, now: float) -> bool:
         """Note a report that only shows its host to be alive, and say whether it was one."""
-        host, contact = self._replica.table.get(report.name), self._contacts.known.get(report.name)
+        host, contact = self._replica.table.get(name), self._contacts.known.get(name)
         if not host or not contact or contact.direct:
             return False
         # After a gap the ledger must learn the new seq, or another worker would take a late report.
-        if not contact.is_followed_by(report):
+        if not contact.is_followed_by(arrival.stamp):
             return False
-        if self._listed_pending(report):
-            return False
-        if self._fold(host.record, contact, report, now) != host.record:
-            return False
-        self._contacts.note(contact.after(report, now, direct=False))
+        settled = self._settled.get(name)
+        if not (settled and settled.stands(arrival, host, self._replica.settings)):
+            if arrival.report != host.record.report or self._listed_pending(arrival.report):
+                return False
+            if self._fold(host.record, contact, arrival, now) is not host.record:
+                return False
+        self._contacts.note(contact.after(arrival.stamp, now, direct=False))
         return True
 
-    def _write(self, news: dict[str, list[Report]], now: float, direct: bool) -> None:
+    def _write(self, news: dict[str, list[Arrival]], now: float, direct: bool) -> None:
         replica = self._replica
         returned = []
         with replica.transaction() as transaction:
             self._contacts.load(transaction.session, news)
-            for name, reports in news.items():
+            for name, arrivals in news.items():
                 held = record = replica.record(name)
-                contact = self._contacts.known.get(name, Contact(name))
+                contact = self._contacts.known.get(name) or Contact(name)
                 confirmed: set[str] = set()
-                for report in reports:
-                    if contact.outdates(report, now, replica.settings.host_timeout):
+                for arrival in arrivals:
+                    if contact.outdates(arrival.stamp, now, replica.settings.host_timeout):
                         LOG.debug("Dropping an outdated report of %s", name)
                         continue
-                    record = self._fold(record, contact, report, now)
-                    contact = transaction.contacts[name] = contact.after(report, now, direct)
-                    confirmed.update(self._listed_pending(report))
+                    record = self._fold(record, contact, arrival, now)
+                    contact = transaction.contacts[name] = contact.after(arrival.stamp, now, direct)
+                    confirmed.update(self._listed_pending(arrival.report))
                 transaction.changes.activated += confirmed
-                if record != held:
+                if record is not held:
                     transaction.changes.hosts.append(record)
                     if held.down or not held.report:
                         returned.append(name)
-        self._contacts.known.update(transaction.contacts)
+        self._contacts.note_saved(transaction.contacts)
         for name in returned:
             LOG.info("Host %s is reporting", name)
 
-    def _fold(self, record: HostRecord, contact: Contact, report: Report, now: float) -> HostRecord:
-        replica = self._replica
+    def _fold(self, held: HostRecord, contact: Contact, arrival: Arrival, now: float) -> HostRecord:
+        """The record after a report. If that changes nothing, it is `held` itself."""
+        replica, (report, stamp, digest) = self._replica, arrival
         host = replica.table.get(report.name)
         claims = host.portions() if host else ()
-        if contact.repeats(report) and report.content() == record.report:
-            # Another worker got there first, and settled it against the claims of that moment.
-            record = replace(record, down=False)
+        # Another worker got there first, and settled it against the claims of that moment.
+        is_repeat = contact.repeats(stamp) and report == held.report
+        if is_repeat:
+            record = replace(held, down=False) if held.down else held
         else:
             countable = replica.table.countable
-            record = with_broadcast(record, report, claims, countable, replica.revision + 1)
-        return with_absences(record, claims, now, replica.settings.claim_timeout)
+            record = with_broadcast(held, report, claims, countable, replica.revision + 1)
+        record = with_absences(record, claims, now, replica.settings.claim_timeout)
+        record = held if record == held else record
+
+        if digest:
+            assert record.report
+            # Time alone makes an orphan of an unlisted claim, and a confirmation may not commit.
+            is_open = record.unlisted.keys() != record.orphans or self._listed_pending(report)
+            seen = None if is_repeat or is_open else tuple(host.claims.values() if host else ())
+            last = Arrival(record.report, stamp, digest)
+            self._settled[report.name] = _Settled(last, record, replica.settings, seen)
+        return record
 
     def _listed_pending(self, report: Report) -> list[str]:
         """The pending claims that a report confirms by listing their instances."""
+        host = self._replica.table.get(report.name)
+        claims = host.claims.values() if host and report.instances else ()
+        pending = {claim.instance_uuid for claim in claims if claim.state == "pending"}
         confirmed = []
-        for uuid in report.instances or ():
+        for uuid in pending.intersection(report.instances or ()) if pending else ():
             here = [claim for claim in self._replica.claims_of(uuid) if claim.host == report.name]
             # An instance that is resized in place is listed in its old size too.
             confirmed += [claim.id for claim in here[:1] if claim.state == "pending"]

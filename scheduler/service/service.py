@@ -1,5 +1,6 @@
 """The service as its hosts see it: calls in, reports in, and upkeep between them."""
 
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from scheduler.service.core import Core
 from scheduler.service.registry import CALLS, Call, Forward
 
 LOG = log.getLogger(__name__)
+
+_PAUSE_S = 0.002
 
 
 class Service:
@@ -62,11 +65,11 @@ class Service:
         return self._core.replica.clock()
 
     def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
-        """Take in broadcast reports. If no others were waiting, say as of when."""
+        """Take in reports as decoded from JSON. If no others were waiting, say as of when."""
         core, reports, problems = self._core, [], []
         for raw in broadcasts:
             try:
-                reports.append(core.intake.parse(raw))
+                reports.append(core.intake.parse_broadcast(raw))
             except InvalidRequest as problem:
                 problems.append(str(problem))
         for cause in problems:
@@ -88,8 +91,14 @@ class Service:
         core = self._core
         with core.lock:
             core.refresh()
-            core.contacts.save()
-            return {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
+            served = {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
+        while self._save_contacts():
+            time.sleep(_PAUSE_S)  # a lock is not fair, so those that wait need time to take it
+        return served
+
+    def _save_contacts(self) -> bool:
+        with self._core.lock:
+            return self._core.contacts.save_some()
 
     def keep_time(self) -> float:
         """Do what is due, and say when more will be for any lease."""
@@ -140,7 +149,7 @@ class Service:
     def close(self) -> None:
         with self._core.lock:
             try:
-                self._core.contacts.save(everything=True)
+                self._core.contacts.save_all()
                 if self._announced:
                     with self._core.replica.transaction() as transaction:
                         transaction.session.workers.remove(self._announced.name)
