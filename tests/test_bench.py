@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 
 import pytest
 
@@ -13,6 +14,7 @@ from tools.benchmarks.bench import CheckFailed
 from tools.benchmarks.fleet import Fleet
 from tools.benchmarks.local import check_ledger
 from tools.benchmarks.results import Figure
+from tools.benchmarks.sections.reports import check_heard
 
 
 @pytest.fixture
@@ -24,23 +26,29 @@ def bench(tmp_path, capsys):
     return run
 
 
-@pytest.mark.parametrize("section", ["sockets", "refusals", "leases"])
+@pytest.mark.parametrize(
+    "section", ["sockets", "refusals", "broadcasts", "growth", "ageing", "disk", "leases"]
+)
 def test_a_section_runs_on_a_small_fleet(bench, section):
     status, output = bench(section, "--scale=0.001")
     assert status == 0, output
+    if f"{section} is skipped" in output:
+        pytest.skip(output.splitlines()[-1])
     assert f"{section} took" in output
     assert "| met |" not in output
     assert "| short |" not in output
 
 
 def test_a_section_says_what_it_lacks(bench):
-    status, output = bench("choose")
+    status, output = bench("choose", "backfilling", "packing")
     assert status == 0
     assert "choose is skipped: Nova and Placement are not installed" in output
+    assert "backfilling is skipped: give a log of jobs with --jobs" in output
+    assert "packing is skipped: give Alibaba's GPU trace with --nodes and --pods" in output
 
 
 def test_a_profile_shows_the_product(bench):
-    assert "(select_destinations)" in bench("sockets", "--scale=0.001", "--profile")[1]
+    assert "(select_destinations)" in bench("leases", "--scale=0.001", "--profile")[1]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +107,15 @@ def test_a_lost_or_a_leaked_claim_is_noticed(sqlite_ledger):
     for answered in ([], [one["claim_id"], "lost"]):
         with pytest.raises(CheckFailed):
             check_ledger(sqlite_ledger, answered)
+
+
+@pytest.mark.parametrize("amiss", [{"up": False}, {"report_age": 3600}, {"free": {"DISK_GB": 10}}])
+def test_a_report_that_the_worker_missed_is_noticed(amiss):
+    report = {"name": "h", "inventory": {"DISK_GB": {"total": 10}}, "used": {"DISK_GB": 3}}
+    listed = {"name": "h", "up": True, "report_age": 0, "free": {"DISK_GB": 7}}
+    check_heard([listed], [report], since=time.monotonic())
+    with pytest.raises(CheckFailed):
+        check_heard([listed | amiss], [report], since=time.monotonic())
 
 
 @pytest.mark.parametrize(

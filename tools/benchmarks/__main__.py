@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import logging
 import os
 import signal
 import sys
@@ -15,8 +14,20 @@ import pytest
 
 from tools.benchmarks import results
 from tools.benchmarks.bench import Bench, CheckFailed, Skipped
-from tools.benchmarks.remote import ROOT
-from tools.benchmarks.sections import flat, leases, refusals, trees
+from tools.benchmarks.remote import ROOT, log_only_errors
+from tools.benchmarks.sections import (
+    ageing,
+    calls,
+    costs,
+    flat,
+    growth,
+    idle,
+    leases,
+    refusals,
+    reports,
+    traces,
+    trees,
+)
 
 SECTIONS = {
     section.__name__: section
@@ -28,7 +39,18 @@ SECTIONS = {
         trees.eight,
         trees.sockets,
         refusals.refusals,
+        calls.calls,
+        reports.broadcasts,
+        reports.storm,
+        calls.workers,
+        growth.growth,
+        ageing.ageing,
+        idle.idle,
+        costs.costs,
+        costs.disk,
         leases.leases,
+        traces.backfilling,
+        traces.packing,
     )
 }
 
@@ -57,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
-    listing = "".join(f"\n  {name:12}{section.__doc__}" for name, section in SECTIONS.items())
+    listing = "".join(f"\n  {name:13}{section.__doc__}" for name, section in SECTIONS.items())
     parser = argparse.ArgumentParser(
         prog="tools/bench",
         description=f"{__doc__}\nIt exits with 1 if a target is missed, or a check fails.",
@@ -70,7 +92,15 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--profile", action="store_true", help="show cProfile's view of our in-process calls")
     add("--folder", type=Path, default=ROOT / "build", help="for SQLite's files; not a tmpfs")
     add("--peers", type=Path, default=ROOT / ".peers", help=argparse.SUPPRESS)
-    options = parser.parse_args(arguments)
+    add = parser.add_argument_group("traces, without which their sections are skipped").add_argument
+    add("--jobs", type=Path, metavar="SWF", help="Haizea's blue-1000requests.swf")
+    add("--nodes", type=Path, metavar="CSV", help="Alibaba's openb_node_list_gpu_node.csv")
+    add("--pods", type=Path, metavar="CSV", help="Alibaba's openb_pod_list_default.csv")
+    add("--more-pods", type=Path, metavar="CSV", action="append", default=[], help="repeatable")
+    options = parser.parse_intermixed_args(arguments)
+    for path in filter(None, [options.jobs, options.nodes, options.pods, *options.more_pods]):
+        if not path.is_file():
+            parser.error(f"{path} is not a file")
     if unknown := [name for name in options.sections if name not in SECTIONS]:
         parser.error(f"no section is named {unknown[0]!r}: see --help")
     if not 0 < options.scale <= 1:
@@ -89,6 +119,6 @@ if __name__ == "__main__":
     # These outrank the files, and could lead the workers to somebody's real broker or ledger.
     for variable in [name for name in os.environ if name.startswith("OS_")]:
         del os.environ[variable]
-    logging.basicConfig(level=logging.ERROR)
+    log_only_errors()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     sys.exit(main())

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 import pkgutil
 import subprocess
@@ -31,11 +32,14 @@ class Remote:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.kill()
-        self._process.communicate()
+        self.close()
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return functools.partial(self._call, method)
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
 
     def begin(self, method: str, *arguments: Any) -> None:
         self._send([method, *arguments])
@@ -54,7 +58,14 @@ class Remote:
         print(json.dumps(message), file=self._process.stdin, flush=True)
 
 
+def log_only_errors() -> None:
+    logging.basicConfig(level=logging.ERROR)
+    # It complains of each broker that has been stopped. A call that fails says why by itself.
+    logging.getLogger("oslo.messaging").setLevel(logging.CRITICAL)
+
+
 def _serve(factory: str) -> None:
+    log_only_errors()
     answers, sys.stdout = sys.stdout, sys.stderr
     # Read first: a large message would block its sender for as long as the imports take.
     arguments = json.loads(sys.stdin.readline())

@@ -1,7 +1,6 @@
 """Placement's WSGI application on SQLite, called with no HTTP server and no Keystone."""
 
 import itertools
-import logging
 import time
 import uuid
 from collections import Counter, defaultdict
@@ -41,7 +40,6 @@ def _uuid(path: str) -> str:
 
 class Placement:
     def __init__(self, database: str, is_mitigated: bool) -> None:
-        logging.basicConfig(level=logging.ERROR)
         options = cfg.ConfigOpts()
         conf.register_opts(options)
         options.set_override("connection", database, "placement_database")

@@ -1,0 +1,107 @@
+"""A worker that hears 10,000 GPU servers, each of which runs three instances."""
+
+import statistics
+import time
+
+from tests.support.waiting import wait_until
+from tools.benchmarks import asks, shapes
+from tools.benchmarks.bench import Bench, check
+from tools.benchmarks.callers import Callers, Tally
+from tools.benchmarks.deployment import Deployment, Meter, idle_shares, on_the_wire
+from tools.benchmarks.results import Figure, median, percentile
+from tools.benchmarks.settled import SettledFleet
+from tools.benchmarks.shapes import Json
+
+_HOSTS, _INTERVAL_S = 10_000, 30
+_RATE = _HOSTS / _INTERVAL_S
+#: The default. When hosts were heard is saved a sixth of it later, which is part of the cost.
+_HOST_TIMEOUT_S = 90
+_SAVED_AFTER_S = _HOST_TIMEOUT_S / 6 + 3
+_ONE_CHANGED_IN = 10
+
+
+def _deployed(bench: Bench) -> tuple[SettledFleet, Deployment]:
+    hosts = bench.scaled(_HOSTS, least=100)
+    fleet = SettledFleet(bench, shapes.gpu_server, hosts, asks.on_one_socket(1), instances=3)
+    return fleet, Deployment(bench, fleet.ledger, host_timeout=_HOST_TIMEOUT_S)
+
+
+def broadcasts(bench: Bench) -> None:
+    """Reading broadcasts, beside a bare kombu consumer; and an idle worker with 10,000 hosts"""
+    fleet, ours = _deployed(bench)
+    bare = bench.helper("floors:BareConsumer", ours.broker.port)
+    pids = {"worker": ours.worker().pid, "bare": bare.pid, "broker": ours.broker.process.pid}
+    ours.wait_until_read()
+    idle = idle_shares(bench, **pids)
+
+    def cpu_for_each(reports: list[Json]) -> dict[str, Figure]:
+        """Both consumers get the same messages at the same time."""
+        bodies = list(map(on_the_wire, reports))
+        began, meter = time.monotonic(), Meter(**pids)
+        ours.publish(bodies, _RATE)
+        ours.wait_until_read()
+        spent = meter.beyond(idle)
+        check_heard(ours.client.list_hosts(), reports, began)
+        return {name: Figure(cpu / len(bodies), runs=len(bodies)) for name, cpu in spent.items()}
+
+    # The saves that this pass leaves fall in the next, as that one's fall after it.
+    first = cpu_for_each([fleet.report(name, False) for name in fleet.names])
+    bare.start()
+    unchanged = cpu_for_each([fleet.report(name, False) for name in fleet.names])
+    time.sleep(bench.scaled(_SAVED_AFTER_S))
+    changed = cpu_for_each(news := [fleet.report(name, True) for name in fleet.names[::2]])
+    wait_until(lambda: bare.parsed() >= len(fleet.names) + len(news))
+
+    floor = "A bare kombu consumer"
+    for which, cpu, most in (("an unchanged", unchanged, 1.5), ("a changed", changed, 3)):
+        what = f"Worker CPU for {which} report of an 8-GPU host"
+        bench.row(what, cpu["worker"], (floor, cpu["bare"]), at_most=most)
+    idler = f"An idle worker's share of a core, {len(fleet.names):,} hosts"
+    bench.row(idler, Figure(idle["worker"], "share"), under=0.02)
+    bench.row("Worker CPU for a host's first report after a restart", first["worker"])
+    bench.row("Broker CPU for a broadcast to one queue", first["broker"])
+    bench.row("Broker CPU for a broadcast to two queues", unchanged["broker"])
+    size = statistics.mean(len(on_the_wire(report)) for report in news)
+    bench.row("A report of an 8-GPU host, on the wire", Figure(size, "bytes", len(news)))
+
+
+def storm(bench: Bench) -> None:
+    """Calls while 10,000 hosts report every 30 s, beside calls in quiet"""
+    fleet, ours = _deployed(bench)
+    caller = Callers(bench, 1, "on_one_socket", gpus=1)
+    ours.worker()
+    ours.publish([on_the_wire(fleet.report(name, False)) for name in fleet.names])
+    ours.wait_until_read()
+    ours.serve(caller, Tally(), 1)
+    quiet, busy = Tally(), Tally()
+
+    def call_in_quiet() -> None:
+        time.sleep(bench.scaled(_SAVED_AFTER_S))
+        ours.serve(caller, quiet, bench.scaled(10))
+
+    call_in_quiet()
+    reports = [fleet.report(name, n % _ONE_CHANGED_IN == 0) for n, name in enumerate(fleet.names)]
+    began = time.monotonic()
+    ours.serve(caller, busy, len(reports) / _RATE, reports)
+    ours.wait_until_read()
+    check_heard(ours.client.list_hosts(), reports, began)
+    call_in_quiet()
+    ours.audit(fleet.claim_ids)
+    what = f"a claim over RabbitMQ while {len(fleet.names):,} hosts report, {_RATE:.0f} a second"
+    bench.row(
+        f"99th percentile of {what}",
+        percentile(busy.seconds, 99),
+        ("In quiet", percentile(quiet.seconds, 99)),
+        at_most=2,
+    )
+    bench.row(f"Median of {what}", median(busy.seconds), ("In quiet", median(quiet.seconds)))
+
+
+def check_heard(listed: list[Json], reports: list[Json], since: float) -> None:
+    """The worker has heard each of these since then, and took in its disk, which no claim uses."""
+    known, longest = {host["name"]: host for host in listed}, time.monotonic() - since
+    for report in reports:
+        host = known[report["name"]]
+        free = report["inventory"]["DISK_GB"]["total"] - report["used"].get("DISK_GB", 0)
+        check(host["up"] and host["report_age"] <= longest, f"{host['name']} was not heard")
+        check(host["free"]["DISK_GB"] == free, f"the report of {host['name']} was not taken in")
