@@ -56,11 +56,15 @@ class Layout:
         return Layout.of(self.providers, (slot._replace(rules=rules) for slot in self.slots))
 
     @cached_property
+    def ruled_classes(self) -> frozenset[str]:
+        """Those of which some provider refuses some whole amount that it has."""
+        return frozenset(slot.resource_class for slot in self.slots if slot.rules.has_rules)
+
+    @cached_property
     def simple_classes(self) -> frozenset[str]:
         """Those that just one provider has, and gives in any whole amount."""
         times = Counter(slot.resource_class for slot in self.slots)
-        unruled = (slot.resource_class for slot in self.slots if not slot.rules.has_rules)
-        return frozenset(name for name in unruled if times[name] == 1)
+        return frozenset(name for name in times if times[name] == 1) - self.ruled_classes
 
     def in_order(self, free: Sequence[int]) -> list[int]:
         """An amount for each slot, with identical devices swapped so that the largest lead."""

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from scheduler.model.amounts import Amounts
 from scheduler.model.query import ANY, Terms
 
+UNCONDITIONAL = ANY, ANY, None
+
 
 class Spread(enum.IntEnum):
     """How many providers may serve a need between them."""
@@ -40,8 +42,8 @@ class Need(NamedTuple):
     owner: int = 0
 
     @property
-    def has_conditions(self) -> bool:
-        return (self.traits, self.member_of, self.in_tree) != (ANY, ANY, None)
+    def conditions(self) -> tuple[Terms, Terms, str | None]:
+        return self.traits, self.member_of, self.in_tree
 
 
 class Cover(NamedTuple):
@@ -108,7 +110,7 @@ class Needs:
     @cached_property
     def is_plain(self) -> bool:
         """Whether it is just one amount of each class, with no condition on providers."""
-        has_conditions = any(need.has_conditions or need.apart for need in self.each)
+        has_conditions = any(need.conditions != UNCONDITIONAL or need.apart for need in self.each)
         sizes = [len(need.amounts) for need in self.each]
         is_tied = self.covers or self.subtrees or self.root_required
         return not (has_conditions or is_tied) and sizes == [1] * len(self.totals)

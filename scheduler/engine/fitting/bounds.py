@@ -41,6 +41,12 @@ def _uneven(name: str, wanted: int) -> Misfit:
 
 def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
     """What surely stands in the way. That nothing does is no proof of a fit."""
+    yield from lacks(puzzle)
+    yield from crowding(puzzle)
+
+
+def lacks(puzzle: Puzzle) -> Iterator[Misfit]:
+    """What is not there at all. A search takes it for granted that there are none."""
     needs, forest = puzzle.needs, puzzle.forest
     if not needs.root_required.hold_for(forest.traits[0]):
         yield Misfit(TRAITS, "without the traits that are asked of the host")
@@ -50,16 +56,23 @@ def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
             which = f"group {need.group}" if need.group else "the request"
             subject = TRAITS if need.traits else ARRANGEMENT
             yield Misfit(subject, f"with no provider of {classes} that {_suits(need)} {which}")
+    suiting: dict[str, Providers] = defaultdict(int)
+    for need, eligible in zip(needs.each, puzzle.eligible, strict=True):
+        for name, _ in need.amounts:
+            suiting[name] |= eligible
     for name, amount in needs.totals.items():
-        wanting = (at for at, need in enumerate(needs.each) if name in dict(need.amounts))
-        suiting = union(puzzle.eligible[at] for at in wanting)
-        if (free := forest.free(name, suiting)) < amount:
+        if (free := forest.free(name, suiting[name])) < amount:
             amounts = f"wanted {units(amount)}, {units(free)} free"
             why = f"short of {name} on the providers that suit ({amounts})"
-            yield Misfit(name, why, 1 - free / amount, suiting, ((name, amount),))
+            yield Misfit(name, why, 1 - free / amount, suiting[name], ((name, amount),))
     for served, having in puzzle.covers:
         if not any(puzzle.allowed[need] & having for need in served):
             yield Misfit(TRAITS, "with no room on a provider that has the required traits")
+
+
+def crowding(puzzle: Puzzle) -> Iterator[Misfit]:
+    """What is there, but not in the same place or not in enough places."""
+    needs = puzzle.needs
     if all(puzzle.allowed):
         yield from _too_few_providers(puzzle)
     yield from _crowded(puzzle, [puzzle.block_of_need(need) for need in range(len(needs.each))])

@@ -30,6 +30,11 @@ class Budget:
         if needs > FREE_NEEDS:
             self._draw(needs - FREE_NEEDS)
 
+    def begin_without_turning_back(self, providers: int, needs: int) -> None:
+        """For a first try, which gives up at any dead end."""
+        self.begin(providers, needs, is_optional=True)
+        self._free = 0
+
     def dead_end(self) -> None:
         if self._free:
             self._free -= 1

@@ -5,12 +5,21 @@ import itertools
 from collections.abc import Iterable
 
 from scheduler.engine.fitting.budget import OverBudget
-from scheduler.engine.fitting.forest import Providers, members, union
+from scheduler.engine.fitting.forest import Providers, members, set_of, union
 from scheduler.engine.fitting.puzzle import Puzzle
 from scheduler.engine.fitting.search import Preference, TreeSearch, Way
 
 # Each place that is tried costs a pass over the forest. A real host has all of its own tried.
 _MOST_VISITS = 10_000
+
+
+def straight_way(search: TreeSearch) -> Way | None:
+    """The way around the first place, if it takes no turning back. `best_way` will want it too."""
+    puzzle = search.puzzle
+    with contextlib.suppress(OverBudget):
+        search.budget.begin_without_turning_back(puzzle.forest.size, len(puzzle.needs.each))
+        return search.first(_around(puzzle, next(iter(_anchors(puzzle))), 0))
+    return None
 
 
 def best_way(search: TreeSearch, known: Way, favoured: Providers) -> Way:
@@ -19,6 +28,7 @@ def best_way(search: TreeSearch, known: Way, favoured: Providers) -> Way:
     ways = []
     for anchor in itertools.islice(_anchors(puzzle), 1 + _MOST_VISITS // puzzle.forest.size):
         with contextlib.suppress(OverBudget):
+            search.budget.begin(puzzle.forest.size, len(puzzle.needs.each), is_optional=True)
             ways.append(search.first(_around(puzzle, anchor, favoured)) or known)
     return (
         min(ways, key=lambda way: _cost(puzzle, way, favoured)) if ways[1:] else [*ways, known][0]
@@ -37,20 +47,19 @@ def _anchors(puzzle: Puzzle) -> Iterable[int]:
 
 
 def _around(puzzle: Puzzle, anchor: int, favoured: Providers) -> Preference:
-    forest = puzzle.forest
-    rings = [forest.under[at] for at in forest.lineage(anchor)]
-    wanted = _with_the_traits(puzzle)
+    """Favoured; then in the host's tree; then with the traits; then near the anchor."""
+    forest, wanted = puzzle.forest, _with_the_traits(puzzle)
+    lineage = list(forest.lineage(anchor))
+    distances = [len(lineage) + 1] * forest.size
+    for distance, above in reversed(list(enumerate(lineage, 1))):
+        for at in members(forest.under[above]):
+            distances[at] = distance
+    distances[anchor] = 0
     ranks = [
-        (
-            not favoured >> at & 1,
-            forest.tree_of[at],
-            not wanted >> at & 1,
-            sum(not ring >> at & 1 for ring in rings),
-            at != anchor,
-        )
-        for at in range(forest.size)
+        (not favoured >> at & 1, forest.tree_of[at], not wanted >> at & 1, distance)
+        for at, distance in enumerate(distances)
     ]
-    return Preference(ranks, favoured or wanted)
+    return Preference(tuple(ranks), favoured or wanted)
 
 
 def _with_the_traits(puzzle: Puzzle) -> Providers:
@@ -62,13 +71,14 @@ def _cost(puzzle: Puzzle, way: Way, favoured: Providers) -> tuple[int, int, int,
     """Favoured providers missed; providers used; the subtree that joins them; the room left."""
     forest, wanted = puzzle.forest, _with_the_traits(puzzle)
     used = {taking.provider for taking in way}
-    lineages = [set(forest.lineage(at)) for at in used]
-    joining = set.union(*lineages) - set.intersection(*lineages) if used else set()
+    taking_part = set_of(used)
+    # Those above some of them, and not above all.
+    joining = sum(under & taking_part not in (0, taking_part) for under in forest.under)
     stocks = {(taking.provider, taking.resource_class) for taking in way}
     return (
         sum(not favoured >> at & 1 for at in used) if favoured else 0,
         sum(not wanted >> at & 1 for at in used) if wanted else 0,
         len(used),
-        len(joining),
+        joining,
         sum(forest.offers[at][name].free / forest.free(name) for at, name in stocks),
     )

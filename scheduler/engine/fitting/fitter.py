@@ -9,7 +9,7 @@ from scheduler.engine.columns import Mask, Recent
 from scheduler.engine.fitting import bounds
 from scheduler.engine.fitting.bounds import Misfit
 from scheduler.engine.fitting.budget import Budget, OverBudget
-from scheduler.engine.fitting.choosing import best_way
+from scheduler.engine.fitting.choosing import best_way, straight_way
 from scheduler.engine.fitting.forest import Tree, layout_of, set_of
 from scheduler.engine.fitting.puzzle import Puzzle
 from scheduler.engine.fitting.search import TreeSearch, Way
@@ -55,6 +55,7 @@ class Fitter:
         # None is dropped: a way that was hard to find might not be found again within the budget.
         self._verdicts: dict[tuple[Needs, Trees], _Fit | Misfit] = {}
         self._last_fit: _Fit | None = None
+        self._has_refused = False
         self._searches: Recent[TreeSearch] = Recent(_ANSWERS_KEPT)
         self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
 
@@ -146,19 +147,25 @@ class Fitter:
             last = self._last_fit
             verdict = last if last and last.holds_for(needs, trees) else self._solve(needs, trees)
             self._verdicts[needs, trees] = verdict
+            self._has_refused |= isinstance(verdict, Misfit)
         return verdict
 
     def _solve(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
-        try:
-            self.budget.begin(sum(len(tree.layout.providers) for tree in trees), len(needs.each))
-            puzzle = Puzzle(needs, trees)
-            if misfit := next(bounds.misfits(puzzle), None):
-                return misfit
-            search = self._searches.fetch((needs, trees), lambda: TreeSearch(puzzle, self.budget))
-            if (way := search.first()) is None:
-                return bounds.without_a_way(puzzle)
-        except OverBudget:
-            return UNDECIDED
+        puzzle = Puzzle(needs, trees)
+        # While all have fitted, the next is likely to, and counting would be the longer road.
+        first_checks = bounds.misfits if self._has_refused else bounds.lacks
+        if misfit := next(first_checks(puzzle), None):
+            return misfit
+        search = self._searches.keep((needs, trees), TreeSearch(puzzle, self.budget))
+        if (way := straight_way(search)) is None:
+            try:
+                self.budget.begin(puzzle.forest.size, len(needs.each))
+                if misfit := next(bounds.crowding(puzzle), None):
+                    return misfit
+                if (way := search.first()) is None:
+                    return bounds.without_a_way(puzzle)
+            except OverBudget:
+                return UNDECIDED
         self._last_fit = _Fit(needs, trees, way, _taken(way, trees[0]))
         return self._last_fit
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from scheduler.engine.fitting.forest import Forest, Providers, Tree, members, set_of, union
 from scheduler.engine.stock import Offer
 from scheduler.model.amounts import ONE, Amounts
-from scheduler.model.needs import Cover, Need, Needs, Spread, Subtree
+from scheduler.model.needs import UNCONDITIONAL, Cover, Need, Needs, Spread, Subtree
 
 
 class Block(NamedTuple):
@@ -27,14 +27,7 @@ class Puzzle:
         self.allowed: list[Providers] = []
         known: dict[Hashable, tuple[Providers, Providers]] = {}
         for need in needs.each:
-            key = (
-                need.amounts,
-                need.spread,
-                need.traits,
-                need.member_of,
-                need.in_tree,
-                need.is_slice,
-            )
+            key = need.amounts, need.spread, *need.conditions, need.is_slice
             if key not in known:
                 eligible = self._eligible(need)
                 roomy = [at for at in members(eligible) if _has_room(need, forest.offers[at])]
@@ -85,20 +78,23 @@ class Puzzle:
 
     def demand(self, block: Block) -> Amounts:
         amounts: Amounts = {}
-        for name, amount in (pair for n in block.needs for pair in self.needs.each[n].amounts):
-            amounts[name] = amounts.get(name, 0) + amount
+        for need in block.needs:
+            for name, amount in self.needs.each[need].amounts:
+                amounts[name] = amounts.get(name, 0) + amount
         return amounts
 
     def copies(self, block: Block) -> dict[int, int]:
         """At most how many such blocks fit below each top that might hold one."""
         key = self.likeness(block)
         if key not in self._copies:
-            demand, plenty = self.demand(block), len(self.needs.each)
+            demand, allowed = self.demand(block), [self.allowed[need] for need in block.needs]
+            useful, plenty = union(allowed), len(self.needs.each)
             self._copies[key] = counts = {}
             for top, reach in block.reaches.items():
-                if all(self.allowed[need] & reach for need in block.needs):
-                    useful = reach & union(self.allowed[need] for need in block.needs)
-                    fits = (self.forest.free(name, useful) // n for name, n in demand.items())
+                if all(map(reach.__and__, allowed)):
+                    fits = [
+                        self.forest.free(name, reach & useful) // n for name, n in demand.items()
+                    ]
                     if count := min(fits, default=plenty):
                         counts[top] = count
         return self._copies[key]
@@ -119,7 +115,7 @@ class Puzzle:
         eligible = self.forest.sound
         for name, _ in need.amounts:
             eligible &= self.forest.offering[name]
-        if not need.has_conditions:
+        if need.conditions == UNCONDITIONAL:
             return eligible
         return set_of(at for at in members(eligible) if self._meets(need, at))
 

@@ -6,7 +6,7 @@ identical groups are ever tried in another order.
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from scheduler.engine.fitting import splitting
@@ -19,7 +19,7 @@ from scheduler.engine.fitting.state import Key, State, Taking
 from scheduler.engine.fitting.steps import Pin, contested, kept_notes, steps_of
 from scheduler.engine.fitting.symmetry import Shapes
 from scheduler.engine.fitting.walking import leaves
-from scheduler.model.needs import Spread
+from scheduler.model.needs import Need, Spread
 
 #: One way to serve all needs.
 Way = tuple[Taking, ...]
@@ -29,7 +29,7 @@ class Preference(NamedTuple):
     """What to try first. It never decides whether there is a way."""
 
     #: Lower is better, for each provider.
-    ranks: Sequence[tuple[int, ...]]
+    ranks: tuple[tuple[int, ...], ...]
     #: An amount is split over these alone if it can be, even in more pieces.
     favoured: Providers = 0
 
@@ -38,20 +38,26 @@ class TreeSearch:
     def __init__(self, puzzle: Puzzle, budget: Budget, lists_all: bool = False) -> None:
         self.puzzle = puzzle
         self._forest, self._needs = puzzle.forest, puzzle.needs.each
-        self._budget = budget
-        self._lists_all = lists_all
+        self.budget = budget
         self._steps = steps_of(puzzle)
         order = [step for step in self._steps if isinstance(step, int)]
         self._contested = set(order) if lists_all else contested(puzzle, order)
         self._last_reader = kept_notes(puzzle, order)
+        #: The notes that no longer matter once each need is served.
+        self._spent: dict[int, list[Key]] = defaultdict(list)
+        for key, index in self._last_reader.items():
+            if not (lists_all and key == notes.taken(key[2])):
+                self._spent[index].append(key)
         self._searched: dict[int, set[Hashable]] = defaultdict(set)
         self._is_hopeless = False
+        self._found: dict[Preference | None, Way | None] = {}
 
     def first(self, preference: Preference | None = None) -> Way | None:
         """Raises OverBudget. Dead ends are remembered from one call to the next."""
-        if preference:
-            self._budget.begin(self._forest.size, len(self._needs), is_optional=True)
-        return next((state.takings for state in self._ends(preference)), None)
+        if preference not in self._found:
+            end = next(self._ends(preference), None)
+            self._found[preference] = end and end.takings
+        return self._found[preference]
 
     def every(self) -> Iterator[Way]:
         """Each way that gives other amounts on some provider. Needs `lists_all`."""
@@ -62,7 +68,7 @@ class TreeSearch:
             self._searched[state.depth].add(self._shape(state))
 
     def _ends(self, preference: Preference | None) -> Iterator[State]:
-        preference = preference or Preference([()] * self._forest.size)
+        preference = preference or Preference(((),) * self._forest.size)
 
         def branches(state: State) -> Iterator[State]:
             step, searched = self._steps[state.depth], self._searched[state.depth + 1]
@@ -72,7 +78,7 @@ class TreeSearch:
                 options = self._take(step, state, preference)
             for option in options:
                 if searched and self._shape(option) in searched:
-                    self._budget.dead_end()
+                    self.budget.dead_end()
                 else:
                     yield option
                 if self._is_hopeless:
@@ -80,7 +86,7 @@ class TreeSearch:
             # With no notes left, nothing that was chosen before can have been the cause.
             self._is_hopeless = not (state.sets or state.sums)
             self._searched[state.depth].add(self._shape(state))
-            self._budget.dead_end()
+            self.budget.dead_end()
 
         end = len(self._steps)
         return leaves(State(0, {}, {}, ()), lambda at: branches(at) if at.depth < end else None)
@@ -88,12 +94,15 @@ class TreeSearch:
     def _pin(self, pin: Pin, state: State, preference: Preference) -> Iterator[State]:
         """Choose who has a required trait, or is a subtree's top, and which need it serves."""
         subtree = pin.subtree
-        left = {
-            at: [self._left(state, reach, name) - amount for name, amount in pin.demand]
-            for at, reach in pin.reaches.items()
-        }
-        roomy = (at for at, spare in left.items() if min(spare, default=0) >= 0)
-        choices = sorted(roomy, key=lambda at: self._turn(preference, at, left[at]))
+        left: dict[int, list[int]] = {at: [] for at in pin.reaches}
+        for name, amount in pin.demand:
+            taken = state.sums.get(notes.taken(name))
+            for at, reach in pin.reaches.items():
+                spare = -amount
+                for one in members(reach & self._forest.offering[name]):
+                    spare += self._forest.offers[one][name].free - (taken[one] if taken else 0)
+                left[at].append(spare)
+        choices = [at for at in self._in_turn(preference, left) if min(left[at], default=0) >= 0]
         for at in self._unlike(choices, state):
             sets = dict(state.sets)
             for need in subtree.inside if subtree else ():
@@ -103,7 +112,7 @@ class TreeSearch:
             for need in heads(subtree) if subtree else pin.needs:
                 if self._allowed(sets, need) >> at & 1:
                     must = {notes.must(need): sets.get(notes.must(need), 0) | 1 << at}
-                    yield state._replace(depth=state.depth + 1, sets=sets | must)
+                    yield State(state.depth + 1, sets | must, state.sums, state.takings)
 
     def _take(self, index: int, state: State, preference: Preference) -> Iterator[State]:
         need = self._needs[index]
@@ -113,19 +122,13 @@ class TreeSearch:
             allowed &= own | ~state.sets.get(notes.occupied(need.owner, need.apart), 0)
         if must & ~allowed:
             return
-        rooms = {
-            at: [self._room(state, need.owner, at, name) for name, _ in need.amounts]
-            for at in members(allowed)
-        }
-        order = sorted(rooms, key=lambda at: self._turn(preference, at, rooms[at]))
+        rooms = self._rooms(state, need, members(allowed))
+        order = self._in_turn(preference, rooms)
         ways: Iterable[dict[int, tuple[tuple[str, int], ...]]]
         if need.spread is Spread.ONE_PROVIDER:
-            amounts = [amount for _, amount in need.amounts]
-            able = [
-                at
-                for at in order
-                if must in (0, 1 << at) and all(map(int.__ge__, rooms[at], amounts))
-            ]
+            able = [at for at in order if must == 1 << at] if must else order
+            for position, (_, amount) in enumerate(need.amounts):
+                able = [at for at in able if rooms[at][position] >= amount]
             ways = ({at: need.amounts} for at in self._unlike(able, state))
         else:
             splits = self._splits(index, state, {at: rooms[at][0] for at in order}, preference)
@@ -135,7 +138,7 @@ class TreeSearch:
             if after := self._after(state, index, way):
                 yield after
             else:
-                self._budget.dead_end()
+                self.budget.dead_end()
 
     def _splits(
         self, index: int, state: State, rooms: dict[int, int], preference: Preference
@@ -159,12 +162,12 @@ class TreeSearch:
             if len(offered) > 1:
                 twins = list(zip(forest.parents, self._shapes_in(state), strict=True))
                 for split in splitting.every(
-                    amount, offered, twins.__getitem__, self._budget.dead_end
+                    amount, offered, twins.__getitem__, self.budget.dead_end
                 ):
                     if split != best and split.keys() >= set(must):
                         yield split
                     else:
-                        self._budget.dead_end()
+                        self.budget.dead_end()
 
     def _after(
         self, state: State, index: int, way: dict[int, tuple[tuple[str, int], ...]]
@@ -185,36 +188,34 @@ class TreeSearch:
                 totals = ((at, total) for at, total in enumerate(sums[key]) if total)
                 if not all(self._forest.offers[at][name].cuts(total) for at, total in totals):
                     return None
+        for key in self._spent[index]:
+            sets.pop(key, None)
+            sums.pop(key, None)
+        return State(state.depth + 1, sets, sums, (*state.takings, *takings))
 
-        def matters(key: Key) -> bool:
-            return last_reader[key] != index or (self._lists_all and key == notes.taken(key[2]))
-
-        return State(
-            state.depth + 1,
-            {key: value for key, value in sets.items() if matters(key)},
-            {key: value for key, value in sums.items() if matters(key)},
-            (*state.takings, *takings),
-        )
-
-    def _turn(self, preference: Preference, at: int, rooms: list[int]) -> tuple[int, ...]:
+    def _in_turn(self, preference: Preference, rooms: dict[int, list[int]]) -> list[int]:
         """The fullest first, which leaves the larger gaps for larger instances.
 
         Instances are fitted together only after that has failed, so then it is the emptiest.
         """
         is_joint = self._needs[-1].owner > 0
-        return *preference.ranks[at], *((-room for room in rooms) if is_joint else rooms)
+        by_room = sorted(rooms, key=rooms.__getitem__, reverse=is_joint)
+        return sorted(by_room, key=preference.ranks.__getitem__)
 
     def _allowed(self, sets: dict[Key, Providers], need: int) -> Providers:
         return sets.get(notes.allowed(need), self.puzzle.allowed[need])
 
-    def _room(self, state: State, owner: int, at: int, name: str) -> int:
-        offer = self._forest.offers[at][name]
-        taken, own = state.sums.get(notes.taken(name)), state.sums.get(notes.taken_by(owner, name))
-        return min(offer.free - (taken[at] if taken else 0), offer.most - (own[at] if own else 0))
-
-    def _left(self, state: State, providers: Providers, name: str) -> int:
-        taken = enumerate(state.sums.get(notes.taken(name), ()))
-        return self._forest.free(name, providers) - sum(n for at, n in taken if providers >> at & 1)
+    def _rooms(self, state: State, need: Need, providers: Iterable[int]) -> dict[int, list[int]]:
+        """What each provider can still give to a need's instance, of each of its classes."""
+        rooms: dict[int, list[int]] = {at: [] for at in providers}
+        offers, sums = self._forest.offers, state.sums
+        for name, _ in need.amounts:
+            taken, own = sums.get(notes.taken(name)), sums.get(notes.taken_by(need.owner, name))
+            for at, room in rooms.items():
+                free, _, _, most = offers[at][name]
+                free, most = free - taken[at] if taken else free, most - own[at] if own else most
+                room.append(free if free < most else most)
+        return rooms
 
     def _unlike(self, providers: list[int], state: State) -> Iterator[int]:
         """The providers, less those that could only repeat the fate of one before them."""

@@ -81,8 +81,7 @@ def contested(puzzle: Puzzle, order: Sequence[int]) -> set[int]:
 
 def kept_notes(puzzle: Puzzle, order: Sequence[int]) -> dict[Key, int]:
     """The notes that are worth keeping, each with the last need that it matters to."""
-    offers = [pair for some in puzzle.forest.offers for pair in some.items()]
-    ruled = {name for name, offer in offers if offer.has_rules}
+    ruled = frozenset[str]().union(*(tree.layout.ruled_classes for tree in puzzle.forest.trees))
     last: dict[Key, int] = {}
     for index in order:
         need = puzzle.needs.each[index]
