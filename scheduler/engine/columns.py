@@ -45,15 +45,21 @@ class Column:
         self._read = read
         self._values: NDArray[Any] = np.empty(0, dtype)
         self.stale: set[int] = set()
+        #: Rises when a value turns out to differ. Most reports leave most as they were.
+        self.changes = 0
 
     def refresh(self, hosts: Sequence[Host]) -> NDArray[Any]:
-        known = len(self._values)
-        if known < len(hosts):
+        if (known := len(self._values)) < len(hosts):
             added = np.fromiter(map(self._read, hosts[known:]), self._values.dtype)
             self._values = np.concatenate([self._values, added])
-        for row in self.stale:
-            self._values[row] = self._read(hosts[row])
-        self.stale.clear()
+            self.stale = {row for row in self.stale if row < known}
+            self.changes += 1
+        if self.stale:
+            for row in self.stale:
+                if (value := self._read(hosts[row])) != self._values.item(row):
+                    self._values[row] = value
+                    self.changes += 1
+            self.stale.clear()
         return self._values
 
 
@@ -75,15 +81,11 @@ class Coded(Generic[H]):
         return len(self._dictionary) > 2 * len(self.codes) + 64
 
     def refresh(self, hosts: Sequence[Host]) -> None:
-        is_growing = len(self.codes) != len(hosts)
-        if is_growing or self.column.stale:
-            rows = [] if is_growing else list(self.column.stale)
-            before = self.codes.take(rows).tolist()
-            self.codes = self.column.refresh(hosts)
-            # Most reports leave most facts as they were.
-            if is_growing or self.codes.take(rows).tolist() != before:
-                self._spread.clear()
-                self._distinct = None
+        changes = self.column.changes
+        self.codes = self.column.refresh(hosts)
+        if self.column.changes != changes:
+            self._spread.clear()
+            self._distinct = None
 
     def distinct(self, hosts: Mask | None = None) -> list[H]:
         """The values that any of these hosts has, or with None any host."""

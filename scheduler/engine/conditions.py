@@ -97,7 +97,7 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
 def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
     """Whether one provider has each largest piece. It spares fitting the hosts that have not."""
     for name, piece in needs.largest_pieces.items():
-        if not (table.is_divided(name) or table.pools_in(None)):
+        if table.is_simple(name):
             continue
         largest = table.numbers(("largest", name), partial(_largest, name))
         if table.pools_in(None):

@@ -37,6 +37,8 @@ class Host:
         for resource_class, ratio in ratios(metadata).items() if metadata else ():
             for stock in self.stocks_in(resource_class):
                 stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
+        #: Those that it has on several providers, or gives only in some whole amounts.
+        self.intricate_classes = _intricate(self.stocks.values())
         self.shares_with = record.shares_with
         self.topology: dict[str, str] = {}
         #: The capabilities that are not counts.
@@ -167,22 +169,24 @@ class Host:
     def _count(self, claim: Claim, sign: int) -> None:
         if self.is_private and claim.is_hold:
             return
-        claim = claim.portion(self.name)
         if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
             self.instances[claim.instance_uuid] = reasons
-        if claim.within or claim.whole or claim.is_moving or self.vanished(claim):
+        is_irregular = claim.within or claim.is_moving or (claim.whole and claim.host == self.name)
+        charges = []
+        for path, amounts in claim.allocations.items():
+            for resource_class, amount in amounts.items():
+                if stock := self.stocks.get((path, resource_class)):
+                    charges.append((stock, amount))
+                elif path.partition("/")[0] == self.name:
+                    is_irregular = True  # it has vanished
+        if is_irregular:
             self._irregular += sign
         else:
-            for path, resource_class, amount in claim.parts():
-                self.stocks[path, resource_class].claimed += sign * amount
+            for stock, amount in charges:
+                stock.claimed += sign * amount
 
     def stocks_in(self, resource_class: str) -> list[Stock]:
         return [stock for stock in self.stocks.values() if stock.resource_class == resource_class]
-
-    def divided_classes(self) -> set[str]:
-        """Those that it has on more than one provider."""
-        names = sorted([name for _, name in self.stocks])
-        return {name for name, following in itertools.pairwise(names) if name == following}
 
     def free(self, resource_class: str) -> int:
         free = 0
@@ -240,6 +244,14 @@ class Host:
             if all(stock.fault for stock in stocks):
                 return f"{stocks[0].path} has failed: {stocks[0].fault}"
         return None
+
+
+def _intricate(stocks: Iterable[Stock]) -> tuple[str, ...]:
+    is_intricate: dict[str, bool] = {}
+    for stock in stocks:
+        name = stock.resource_class
+        is_intricate[name] = name in is_intricate or stock.offer.has_rules
+    return tuple(itertools.compress(is_intricate, is_intricate.values()))
 
 
 def _free_amounts(stocks: Iterable[Stock]) -> Amounts:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from scheduler.engine.stock import Offer
+from scheduler.model.amounts import Amounts
 
 
 class Sketch(NamedTuple):
@@ -60,11 +61,12 @@ class Layout:
         """Those of which some provider refuses some whole amount that it has."""
         return frozenset(slot.resource_class for slot in self.slots if slot.rules.has_rules)
 
-    @cached_property
-    def simple_classes(self) -> frozenset[str]:
-        """Those that just one provider has, and gives in any whole amount."""
-        times = Counter(slot.resource_class for slot in self.slots)
-        return frozenset(name for name in times if times[name] == 1) - self.ruled_classes
+    def gives_plainly(self, amounts: Amounts) -> bool:
+        """Whether each class has one provider, whose rules allow that amount."""
+        slots = [slot for slot in self.slots if slot.resource_class in amounts]
+        return len(slots) == len({slot.resource_class for slot in slots}) == len(amounts) and all(
+            amounts[name] <= rules.most and rules.cuts(amounts[name]) for _, name, rules in slots
+        )
 
     def in_order(self, free: Sequence[int]) -> list[int]:
         """An amount for each slot, with identical devices swapped so that the largest lead."""

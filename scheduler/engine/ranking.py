@@ -67,6 +67,7 @@ class Ranking:
         # These are a part of fitting, so like it they change no score.
         if not stack.takes_whole_hosts:
             self._narrow(_by(CAPACITY, conditions.pieces(table, needs)))
+        self._all_fit = search.fitter.totals_suffice(needs)
         #: The candidates that have been turned down so far.
         self.vetoes: list[Veto] = []
         self._vetoed: set[int] = set()
@@ -85,7 +86,7 @@ class Ranking:
         for position in self._positions():
             if (row := self._rows.item(position)) not in self._vetoed:
                 host = hosts[row]
-                misfit = fitter.misfit(host, self.needs)
+                misfit = None if self._all_fit else fitter.misfit(host, self.needs)
                 # A sieve costs a pass over the candidates, which one misfit is no reason for.
                 if misfit and self.vetoes:
                     self._sift(row)
@@ -103,12 +104,8 @@ class Ranking:
         stack = self.search.stack
         if stack.host_filters or stack.driver.plugin.is_selective or self.instance.strict_hints:
             return list(self.best())[:limit]
-        is_open = self._sifting().open
-        for row in self.in_order() if is_open.any() else ():
-            if is_open[row]:
-                self._sift(row)
-                if not is_open.any():
-                    break
+        if not self._all_fit:
+            self._sift_all()
         return list(itertools.islice(self.best(), limit))
 
     def shares(self, candidate: Candidate) -> dict[str, float]:
@@ -151,6 +148,14 @@ class Ranking:
         for misfit, rows in self._sifting().judge(row):
             self.vetoes.append(Veto.of(self.search.table.hosts[rows[0]], misfit, rows[1:]))
             self._vetoed.update(rows.tolist())
+
+    def _sift_all(self) -> None:
+        is_open = self._sifting().open
+        for row in self.in_order() if is_open.any() else ():
+            if is_open[row]:
+                self._sift(row)
+                if not is_open.any():
+                    return
 
     def _positions(self) -> Iterator[int]:
         """Scores the passing rows, and gives positions among them."""

@@ -39,7 +39,7 @@ class HostTable:
         self._fact_keys: Counter[str] = Counter()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
         self._levels: Counter[str] = Counter()
-        self._divided: Counter[str] = Counter()
+        self._intricate: Counter[str] = Counter()
         #: By project and name.
         self._groups: dict[tuple[str | None, str], Roster] = defaultdict(Roster)
         #: The pools that serve each aggregate, and under None all of them.
@@ -81,7 +81,7 @@ class HostTable:
             self._unlist(old)
         _count_in(self._fact_keys, host.facts)
         _count_in(self._levels, host.topology)
-        _count_in(self._divided, host.divided_classes())
+        _count_in(self._intricate, host.intricate_classes)
         for aggregate in () if host.shares_with is None else (None, *host.shares_with):
             self._pools[aggregate][host.name] = host
         for facts in self._facts.values():
@@ -104,21 +104,21 @@ class HostTable:
         """Drops come first, so a claim may be dropped from one host and put on another."""
         changes: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
         for claim in drop:
-            for name in (claim.host, *self._pools_of(claim)):
+            for name in self._places_of(claim):
                 changes[name][1].append(claim)
             self._strike(claim)
         for claim in put:
-            places = claim.host, *self._pools_of(claim)
+            places = self._places_of(claim)
             for name in places:
                 changes[name][0].append(claim)
             if old := self.hosts[self._rows[claim.host]].alike(claim).get(claim.id):
-                for name in set(self._pools_of(old)).difference(places):
+                for name in set(self._places_of(old)).difference(places):
                     changes[name][1].append(old)
             self._enrol(claim)
         for name, (to_put, to_drop) in changes.items():
             host = self.hosts[self._rows[name]]
             host.change_claims(to_put, to_drop)
-            self._changed(host, [claim.instance_uuid for claim in (*to_put, *to_drop)])
+            self._changed(host, [claim.instance_uuid for claim in to_put + to_drop])
 
     def without(self, claims: Collection[Claim]) -> contextlib.AbstractContextManager[None]:
         """For a while, as if these claims' instances were not there, nor listed by their hosts."""
@@ -174,7 +174,8 @@ class HostTable:
         facts = self._facts.recall(key)
         if not facts or (facts.column.stale and facts.is_bloated):
             facts = self._facts.keep(key, Coded(read))
-        facts.refresh(self.hosts)
+        if facts.column.stale or len(facts.codes) != len(self.hosts):
+            facts.refresh(self.hosts)
         return facts
 
     def free(self, resource_class: str) -> Numbers:
@@ -263,9 +264,9 @@ class HostTable:
     def is_reported(self, capability: str) -> bool:
         return self._fact_keys[capability] > 0
 
-    def is_divided(self, resource_class: str) -> bool:
-        """Whether any host has it on more than one provider."""
-        return resource_class in self._divided
+    def is_simple(self, resource_class: str) -> bool:
+        """Whether any whole amount that a host has free is on one provider, which will give it."""
+        return not self._pools[None] and resource_class not in self._intricate
 
     def rows(self, mask: Mask) -> Rows:
         """The rows in `mask` by host name, an order that all workers agree on."""
@@ -280,9 +281,13 @@ class HostTable:
             return names
         return tuple(h.name for h in hosts if any(c.instance_uuid == instance for c in h.binding()))
 
-    def _pools_of(self, claim: Claim) -> list[str]:
-        # While the log is replayed over a snapshot, a claim may name a pool deleted since.
-        return [name for name in claim.pools if name in self._rows]
+    def _places_of(self, claim: Claim) -> list[str]:
+        places = [claim.host]
+        for path in claim.allocations:
+            # While the log is replayed over a snapshot, a claim may name a pool deleted since.
+            if (root := path.partition("/")[0]) not in places and root in self._rows:
+                places.append(root)
+        return places
 
     def _enrol(self, claim: Claim) -> None:
         if claim.group_name is not None:
@@ -300,7 +305,7 @@ class HostTable:
     def _unlist(self, host: Host) -> None:
         _count_out(self._fact_keys, host.facts)
         _count_out(self._levels, host.topology)
-        _count_out(self._divided, host.divided_classes())
+        _count_out(self._intricate, host.intricate_classes)
         for aggregate in () if host.shares_with is None else (None, *host.shares_with):
             del self._pools[aggregate][host.name]
             if not self._pools[aggregate]:
@@ -318,8 +323,12 @@ class HostTable:
             column.stale.add(row)
         located = self._hosts_of_instance
         for instance in instances:
-            elsewhere = [name for name in located.pop(instance, ()) if name != host.name]
-            if names := (*elsewhere, host.name) if instance in host.instances else tuple(elsewhere):
+            names = located.pop(instance, ())
+            if host.name in names:
+                names = tuple(name for name in names if name != host.name)
+            if instance in host.instances:
+                names += (host.name,)
+            if names:
                 located[instance] = names
 
 

@@ -70,13 +70,19 @@ class Fitter:
         verdict = self._verdict(needs, trees)
         return verdict if isinstance(verdict, Misfit) else verdict.taken
 
+    def totals_suffice(self, needs: Needs) -> bool:
+        """Whether every host that has the totals fits."""
+        if self.whole_hosts or not needs.is_plain:
+            return False
+        return all(self.table.is_simple(name) and not n % ONE for name, n in needs.totals.items())
+
     def plainly_fit(self, needs: Needs) -> Mask:
         """Hosts that need no search, as each amount has one provider there. Others may fit too."""
         table, totals = self.table, needs.totals
-        if self.whole_hosts or not needs.is_plain or any(n % ONE for n in totals.values()):
+        if self.whole_hosts or not needs.is_plain:
             return np.zeros(len(table.hosts), np.bool_)
-        names = frozenset(totals)
-        fit = table.facts("layout", layout_of).where(names, lambda one: names <= one.simple_classes)
+        layouts = table.facts("layout", layout_of)
+        fit = layouts.where(tuple(totals.items()), lambda layout: layout.gives_plainly(totals))
         for name, amount in totals.items():
             fit = fit & (table.free(name) >= amount)
         return fit
