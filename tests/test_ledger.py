@@ -10,9 +10,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from scheduler import errors
-from scheduler.ledger import schema, session
+from scheduler.ledger import log, schema
 from scheduler.ledger.database import Database
 from scheduler.ledger.formats import stored_format
+from scheduler.ledger.leases import Leases
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.upgrade import upgrade
 from tests.support import plugins
@@ -134,7 +135,7 @@ def test_one_request_sent_to_two_workers_at_once_makes_one_claim(rivals):
 def test_a_worker_that_is_further_behind_than_the_log_reads_everything(
     ledger, connect, monkeypatch
 ):
-    monkeypatch.setattr(session, "REVISIONS_KEPT", 10)
+    monkeypatch.setattr(log, "REVISIONS_KEPT", 10)
     busy, asleep = connect(ledger), connect(ledger)
     busy.apply({"hosts": [host("h", gpus=200, vcpus=200, ram=10**6)]})
     start(asleep, "gone", gpus=5)
@@ -158,21 +159,31 @@ def test_a_writer_keeps_every_other_out_but_no_reader(ledger, monkeypatch):
             pass
 
 
-def test_what_is_written_while_a_newcomer_reads_the_tables_is_not_lost(ledger, connect):
+@pytest.fixture
+def after_reading_claims(monkeypatch):
+    """What is put in this list happens, last first, between a newcomer's claims and its hosts."""
+    actions, live = [], Leases.live
+
+    def interrupted(leases):
+        while actions:
+            actions.pop()()
+        return live(leases)
+
+    monkeypatch.setattr(Leases, "live", interrupted)
+    return actions
+
+
+def test_what_is_written_while_a_newcomer_reads_the_tables_is_not_lost(
+    ledger, connect, after_reading_claims
+):
     writer, newcomer = connect(ledger), connect(ledger)
     writer.apply({"hosts": [host("h", gpus=2)]})
     start(writer, "leaves", gpus=1)
-    meanwhile = [lambda: writer.release("leaves"), lambda: start(writer, "comes", gpus=1)]
-
-    def before_reading_hosts(connection, cursor, statement, *_):
-        while "FROM hosts" in statement and meanwhile:
-            meanwhile.pop()()
-
-    sa.event.listen(sa.Engine, "before_cursor_execute", before_reading_hosts)
-    try:
-        assert [claim["instance_uuid"] for claim in newcomer.list_claims()] == ["comes"]
-    finally:
-        sa.event.remove(sa.Engine, "before_cursor_execute", before_reading_hosts)
+    after_reading_claims += [
+        lambda: writer.release("leaves"),
+        lambda: start(writer, "comes", gpus=1),
+    ]
+    assert [claim["instance_uuid"] for claim in newcomer.list_claims()] == ["comes"]
 
 
 def test_a_failed_write_is_an_outage_and_leaves_memory_as_the_ledger_is(ledger, connect):
@@ -211,24 +222,17 @@ def test_several_may_create_one_sqlite_file_at_once(sqlite_ledger, connect):
     assert len(connect(sqlite_ledger).list_hosts()) == 4
 
 
-def test_a_host_deleted_while_a_newcomer_reads_the_tables_takes_its_claims_along(ledger, connect):
+def test_a_host_deleted_while_a_newcomer_reads_the_tables_takes_its_claims_along(
+    ledger, connect, after_reading_claims
+):
     writer, newcomer = connect(ledger), connect(ledger)
     writer.apply({"hosts": [host("doomed"), host("h")]})
     start(writer, "early", force_hosts=["doomed"])
-    meanwhile = [
+    after_reading_claims += [
         lambda: writer.delete_host("doomed", release_claims=True),
         lambda: start(writer, "late", force_hosts=["doomed"]),
     ]
-
-    def before_reading_hosts(connection, cursor, statement, *_):
-        while "FROM hosts" in statement and meanwhile:
-            meanwhile.pop()()
-
-    sa.event.listen(sa.Engine, "before_cursor_execute", before_reading_hosts)
-    try:
-        assert (newcomer.list_claims(), meanwhile) == ([], [])
-    finally:
-        sa.event.remove(sa.Engine, "before_cursor_execute", before_reading_hosts)
+    assert (newcomer.list_claims(), after_reading_claims) == ([], [])
     assert passing(newcomer, ask()) == ["h"]
 
 

@@ -74,7 +74,7 @@ class Cluster(RuleBasedStateMachine):
         return Clocked(self.ledger, self.clock, claim_timeout=TIMEOUT, host_timeout=10**6)
 
     def rig(self, session, commit):
-        def interrupted(ledger, locked=False):
+        def interrupted(ledger, locked=False, **options):
             if locked:
                 meanwhile, self.meanwhile, mishap, self.mishap = (
                     self.meanwhile,
@@ -85,7 +85,7 @@ class Cluster(RuleBasedStateMachine):
                 for worker, (name, *arguments) in meanwhile:
                     getattr(self, name)(worker, *arguments)
                 self.mishap = mishap
-            return session(ledger, locked)
+            return session(ledger, locked, **options)
 
         def unlucky(*arguments):
             mishap, self.mishap = self.mishap, None

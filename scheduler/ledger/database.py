@@ -3,11 +3,13 @@
 import contextlib
 import sqlite3
 from collections.abc import Iterator
+from typing import Any
 
 import sqlalchemy as sa
 
 from scheduler.errors import Unavailable
 from scheduler.ledger import servers, sqlite
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.faults import Unusable
 from scheduler.ledger.url import bad_url, parse_url, refused, shown
 
@@ -37,10 +39,13 @@ class Database:
             raise bad_url(f"{problem}; install this package with its [{extra}] extra") from None
         except (sa.exc.ArgumentError, TypeError, ValueError) as problem:
             raise refused(parsed, problem) from None
+        #: What `kept` and its connection raise, for `unavailable`.
+        self.failures = (self._engine.dialect.loaded_dbapi.Error, Unusable)
+        self._kept: tuple[sa.PoolProxiedConnection, Connection] | None = None
 
     @contextlib.contextmanager
     def connect(self, writing: bool = False) -> Iterator[sa.Connection]:
-        """A connection that rolls back unless told to commit. Any failure is `Unavailable`."""
+        """SQLAlchemy's, for the schema. It rolls back unless told to commit."""
         try:
             with self._engine.connect() as connection:
                 if self._file:
@@ -49,20 +54,58 @@ class Database:
                         connection.exec_driver_sql("BEGIN IMMEDIATE")
                 yield connection
         except sa.exc.DBAPIError as problem:
-            if getattr(problem.orig, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
-                self._free_the_lock()
-            cause = str(problem.orig).strip().partition("\n")[0]
-            if isinstance(problem.orig, sqlite3.Error):
-                cause = sqlite.explained(problem.orig, cause)
-            raise self._unavailable(cause) from problem
+            raise self.unavailable(problem.orig or problem) from problem
         except Unusable as problem:
-            raise self._unavailable(str(problem)) from problem
+            raise self.unavailable(problem) from problem
+
+    def kept(self) -> Connection:
+        """The one connection that stays open. The service's lock guards it."""
+        if not self._kept:
+            handle = self._engine.raw_connection()
+            driver = handle.dbapi_connection
+            if self._file:
+                self._kept = handle, sqlite.SQLiteConnection(driver)
+            else:
+                self._kept = handle, servers.take_over(self.backend, driver)
+        if self._file:
+            self._file.check_files()
+        return self._kept[1]
+
+    def has_lost_its_connection(self, problem: Any) -> bool:
+        if self._file or not self._kept or isinstance(problem, Unusable):
+            return False
+        return self._engine.dialect.is_disconnect(problem, self._kept[0].dbapi_connection, None)
+
+    def roll_back(self) -> None:
+        if self._kept:
+            try:
+                self._kept[1].roll_back()
+            except self.failures:
+                self.hang_up()
+
+    def hang_up(self) -> None:
+        """On a server. A SQLite connection stays, for the ledger may be in its memory."""
+        if self._kept and not self._file:
+            (handle, _), self._kept = self._kept, None
+            handle.invalidate()
+
+    def unavailable(self, problem: BaseException) -> Unavailable:
+        # After a failover, for one, the same address may lead to a server that can write.
+        self.hang_up()
+        is_ours = isinstance(problem, Unusable)
+        cause = str(problem) if is_ours else str(problem).strip().partition("\n")[0]
+        if getattr(problem, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
+            self._free_the_lock()
+        if isinstance(problem, sqlite3.Error):
+            cause = sqlite.explained(problem, cause)
+        return Unavailable(f"the ledger at {self.name} cannot be used: {cause}")
 
     def close(self) -> None:
+        self.hang_up()
+        if self._kept:
+            self._kept[0].close()
+            self._kept = None
         self._engine.dispose()
-
-    def _unavailable(self, cause: str) -> Unavailable:
-        return Unavailable(f"the ledger at {self.name} cannot be used: {cause}")
 
     def _free_the_lock(self) -> None:
         from scheduler.ledger.postgresql import end_stalled_writers

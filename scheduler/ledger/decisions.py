@@ -1,19 +1,23 @@
 """The record of decisions, bounded by age and by number."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
+from scheduler.ledger.connection import Connection, Query
 from scheduler.ledger.schema import choices, decisions
+from scheduler.ledger.statements import among
 from scheduler.model.context import new_request_id
 from scheduler.model.decision import Choice, Choices, Decision, Replay
 from scheduler.model.settings import Settings
 
-_PRUNE_EVERY = 100
+# Little and often, so that no call pays for much, even when all have grown old at once.
+_PRUNE_EVERY = 10
+_PRUNED_AT_MOST = 3 * _PRUNE_EVERY
 # A refused instance has no choice to store, so a large refusal should not crowd out the rest.
 _REFUSED_TO_ONE = 20
 
@@ -25,28 +29,43 @@ _NEWEST_AND_TAKEN = sa.select(
     _NEWEST, sa.exists().where(decisions.c.request_id == sa.bindparam("request_id"))
 )
 _ADD_DECISION = decisions.insert()
-_ADD_CHOICE = choices.insert()
+_ADD_CHOICE = choices.insert().values(
+    {name: sa.bindparam(name) for name in ("number", "instance_uuid", "body")}
+)
 _NOTE_END = (
     choices.update()
-    .where(choices.c.instance_uuid == sa.bindparam("uuid"), choices.c.ended_after.is_(None))
+    .where(among(choices.c.instance_uuid), choices.c.ended_after.is_(None))
     .values(ended_after=_NEWEST)
 )
+_OLDEST = (
+    sa.select(decisions.c.number, decisions.c.decided_at)
+    .order_by(decisions.c.number)
+    .limit(_PRUNED_AT_MOST)
+)
+_PRUNE = [t.delete().where(t.c.number <= sa.bindparam("last")) for t in (decisions, choices)]
+
+
+def numbering(request_id: str) -> Query:
+    """What is read before a decision is added."""
+    return _NEWEST_AND_TAKEN, {"request_id": request_id}
 
 
 class Decisions:
-    def __init__(self, connection: sa.Connection, settings: Settings, now: float) -> None:
+    def __init__(self, connection: Connection, settings: Settings, now: float) -> None:
         self._connection = connection
         self._most = settings.max_decisions
         self._since = now - settings.decision_retention
 
     def add(self, decision: Decision, chosen: Choices) -> str:
         """Return its id, which is new if a caller has used the same request id twice."""
-        execute = self._connection.execute
-        newest, is_taken = execute(_NEWEST_AND_TAKEN, {"request_id": decision.request_id}).one()
+        connection = self._connection
+        ((newest, is_taken),) = connection.read(*numbering(decision.request_id))
         if is_taken:
             decision = replace(decision, request_id=new_request_id())
         number = newest + math.ceil(len(chosen) / (_REFUSED_TO_ONE if decision.refusal else 1))
-        execute(
+        if number // _PRUNE_EVERY > newest // _PRUNE_EVERY:
+            self._prune(up_to=number - self._most)
+        connection.write(
             _ADD_DECISION,
             {
                 "number": number,
@@ -57,21 +76,18 @@ class Decisions:
                 "body": _DECISION.encode(decision),
             },
         )
-        execute(
+        connection.write_each(
             _ADD_CHOICE,
             [
                 {"number": number, "instance_uuid": uuid, "body": choice and _CHOICE.encode(choice)}
                 for uuid, choice in chosen.items()
             ],
         )
-        if number // _PRUNE_EVERY > newest // _PRUNE_EVERY:
-            self._prune()
         return decision.request_id
 
     def note_ends(self, instances: Iterable[str]) -> None:
         """These have no claim any more."""
-        if rows := [{"uuid": uuid} for uuid in instances]:
-            self._connection.execute(_NOTE_END, rows)
+        self._connection.write_among(_NOTE_END, instances)
 
     def about(self, key: str, limit: int, project_id: str | None) -> list[Decision]:
         """Those for an instance or a request id, newest first. A project narrows them."""
@@ -90,7 +106,7 @@ class Decisions:
         replays = {number: Replay(number, found[number], {}) for number in sorted(found)}
         c = choices.c
         query = sa.select(c.number, c.instance_uuid, c.ended_after)
-        rows = self._connection.execute(query.where(c.number >= min(found))) if found else ()
+        rows = self._connection.read(query.where(c.number >= min(found))) if found else ()
         for number, uuid, ended_after in rows:
             if number in replays:
                 replays[number].ends[uuid] = number if found[number].refusal else ended_after
@@ -98,22 +114,21 @@ class Decisions:
 
     def choices_of(self, decision: Decision) -> Choices:
         number = sa.select(decisions.c.number).where(decisions.c.request_id == decision.request_id)
-        rows = self._connection.execute(sa.select(choices).where(choices.c.number.in_(number)))
-        return {row.instance_uuid: row.body and _CHOICE.decode(row.body) for row in rows}
+        c = choices.c
+        rows = self._connection.read(sa.select(c.instance_uuid, c.body).where(c.number.in_(number)))
+        return {uuid: body and _CHOICE.decode(body) for uuid, body in rows}
 
     def _newest(self, which: sa.ColumnElement[bool], limit: int) -> dict[int, Decision]:
-        query = self._kept().add_columns(decisions.c.body).where(which)
-        rows = self._connection.execute(query.order_by(decisions.c.number.desc()).limit(limit))
+        c = decisions.c
+        is_kept = (c.number > _NEWEST.correlate(None) - self._most) & (c.decided_at >= self._since)
+        query = sa.select(c.number, c.body).where(is_kept, which)
+        rows = self._connection.read(query.order_by(c.number.desc()).limit(limit))
         return {number: _DECISION.decode(body) for number, body in rows}
 
-    def _kept(self) -> sa.Select[Any]:
-        newest = _NEWEST.correlate(None)
-        return sa.select(decisions.c.number).where(
-            decisions.c.number > newest - self._most, decisions.c.decided_at >= self._since
+    def _prune(self, up_to: int) -> None:
+        oldest = self._connection.read(_OLDEST)
+        gone = list(
+            itertools.takewhile(lambda row: row[0] <= up_to or row[1] < self._since, oldest)
         )
-
-    def _prune(self) -> None:
-        first_kept = self._kept().order_by(decisions.c.number).limit(1)
-        if (number := self._connection.scalar(first_kept)) is not None:
-            for table in (decisions, choices):
-                self._connection.execute(table.delete().where(table.c.number < number))
+        for statement in _PRUNE if gone else ():
+            self._connection.write(statement, {"last": gone[-1][0]})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.faults import damaged
 from scheduler.ledger.schema import events, outbox
 from scheduler.model.lease import Event
@@ -18,10 +19,19 @@ _AFTER = (
     .limit(sa.bindparam("most"))
 )
 _ADD = events.insert()
+_OUTBOX = sa.select(outbox)
+_SET_OUTBOX = outbox.update()
+_FIRST_SINCE = (
+    sa.select(events.c.number)
+    .where(events.c.happened_at >= sa.bindparam("since"))
+    .order_by(events.c.number)
+    .limit(1)
+)
+_PRUNE = events.delete().where(events.c.number < sa.bindparam("first_kept"))
 
 
 class Events:
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def add(self, new: Sequence[Event]) -> None:
@@ -35,7 +45,7 @@ class Events:
             }
             for number, event in enumerate(new, self.newest() + 1)
         ]
-        self._connection.execute(_ADD, rows)
+        self._connection.write_each(_ADD, rows)
 
     def newest(self) -> int:
         return int(self._connection.scalar(_NEWEST) or 0)
@@ -47,19 +57,20 @@ class Events:
         for column, value in ((events.c.lease_id, lease_id), (events.c.project_id, project_id)):
             if value is not None:
                 query = query.where(column == value)
-        rows = self._connection.execute(query, {"cursor": cursor, "most": limit})
+        rows = self._connection.read(query, {"cursor": cursor, "most": limit})
         return {number: _EVENT.decode(body) for number, body in rows}
 
     def outbox(self) -> tuple[int, float]:
         """The last that was sent, and until when a worker is sending more."""
-        if not (row := self._connection.execute(sa.select(outbox)).first()):
+        if not (rows := self._connection.read(_OUTBOX)):
             raise damaged("the table outbox has no row")
-        return row.sent, row.busy_until
+        sent, busy_until = rows[0]
+        return sent, busy_until
 
     def set_outbox(self, sent: int, busy_until: float) -> None:
-        self._connection.execute(outbox.update().values(sent=sent, busy_until=busy_until))
+        self._connection.write(_SET_OUTBOX, {"sent": sent, "busy_until": busy_until})
 
     def prune(self, before: float) -> None:
         # The newest stays, so that no cursor is ever used twice.
-        is_old = (events.c.happened_at < before) & (events.c.number < self.newest())
-        self._connection.execute(events.delete().where(is_old))
+        first_kept = self._connection.scalar(_FIRST_SINCE, {"since": before}) or self.newest()
+        self._connection.write(_PRUNE, {"first_kept": first_kept})

@@ -2,7 +2,7 @@
 
 
 class Unusable(Exception):
-    """Says why and what to do. `Database.connect` makes it an `Unavailable` with the name."""
+    """Says why and what to do. `Database` makes it an `Unavailable` with the name."""
 
 
 def damaged(cause: str) -> Unusable:

@@ -1,5 +1,6 @@
 """Tells what a database holds: nothing, a ledger that this release can use, or something else."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -33,19 +34,19 @@ def stored_format(connection: sa.Connection) -> int:
     return int(versions[0])
 
 
-def usable_head(rows: Any) -> Any:
+def usable_head(rows: Sequence[Sequence[Any]]) -> Sequence[Any]:
     """The one row of the table `head`, if it lets this release in."""
     if len(rows) != 1:
         raise damaged(f"the table head has {len(rows)} rows, not 1")
-    (row,) = rows
-    if not (isinstance(row.revision, int) and isinstance(row.oldest_usable_format, int)):
+    _, revision, oldest_usable_format = rows[0][:3]
+    if not (isinstance(revision, int) and isinstance(oldest_usable_format, int)):
         raise damaged("the table head does not hold numbers")
-    if row.oldest_usable_format > FORMAT:
+    if oldest_usable_format > FORMAT:
         raise Unusable(
-            f"it needs a newer release: its format is {row.oldest_usable_format} or later, and "
+            f"it needs a newer release: its format is {oldest_usable_format} or later, and "
             f"this one's is {FORMAT}; upgrade this program, or restore an older backup"
         )
-    return row
+    return rows[0]
 
 
 def _is_half_created(connection: sa.Connection, tables: set[str]) -> bool:

@@ -1,27 +1,30 @@
 """Leases, the live ones and those that have finished lately."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.schema import claims, leases
+from scheduler.ledger.statements import among
 from scheduler.model.lease import Lease
 
 LEASE = Codec(Lease)
 
 _BODIES = sa.select(leases.c.body)
 _ONE = _BODIES.where(leases.c.id == sa.bindparam("key"))
-_REMOVE = leases.delete().where(leases.c.id == sa.bindparam("key"))
+_REMOVE = leases.delete().where(among(leases.c.id))
 _ADD = leases.insert()
 
 
 class Leases:
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def put(self, encoded: Iterable[tuple[Lease, str]], now: float) -> None:
-        rows = [
+        rows: list[dict[str, Any]] = [
             {
                 "id": lease.id,
                 "project_id": lease.project_id,
@@ -30,8 +33,8 @@ class Leases:
             }
             for lease, body in encoded
         ]
-        self._connection.execute(_REMOVE, [{"key": row["id"]} for row in rows])
-        self._connection.execute(_ADD, rows)
+        self._connection.write_among(_REMOVE, [row["id"] for row in rows])
+        self._connection.write_each(_ADD, rows)
 
     def get(self, key: str) -> Lease | None:
         body = self._connection.scalar(_ONE, {"key": key})
@@ -50,7 +53,7 @@ class Leases:
     def prune(self, before: float) -> None:
         overstayed = sa.select(claims.c.lease_id).where(claims.c.lease_id.is_not(None))
         is_old = (leases.c.finished_at < before) & leases.c.id.not_in(overstayed)
-        self._connection.execute(leases.delete().where(is_old))
+        self._connection.write(leases.delete().where(is_old))
 
     def _read(self, query: sa.Select[str]) -> list[Lease]:
-        return list(map(LEASE.decode, self._connection.scalars(query).all()))
+        return list(map(LEASE.decode, self._connection.column(query)))

@@ -2,19 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
-from typing import Any
-
-import sqlalchemy as sa
+from collections.abc import Iterator, Sequence
 
 from scheduler.errors import InvalidConfig
 from scheduler.ledger.clock import Clock, database_time
+from scheduler.ledger.connection import Connection, Query
 from scheduler.ledger.database import Database
 from scheduler.ledger.faults import Unusable
 from scheduler.ledger.formats import stored_format, usable_head
+from scheduler.ledger.log import READ_HEAD, Bookmark
 from scheduler.ledger.schema import FORMAT
-from scheduler.ledger.session import READ_HEAD, Bookmark, Session
+from scheduler.ledger.session import Session
 from scheduler.ledger.upgrade import upgrade
+
+# A slow failure is a server that does not answer, and would only be waited for twice.
+_RETRY_WITHIN_S = 5
 
 
 class Ledger:
@@ -31,13 +33,22 @@ class Ledger:
             raise
 
     @contextlib.contextmanager
-    def session(self, locked: bool = False) -> Iterator[Session]:
-        """A session. Only a locked one may write, and there is one of those at a time."""
-        with self._database.connect(writing=locked) as connection:
-            row = self._head(connection, locked)
-            if row.ledger_id != self.id:
-                raise Unusable("it was replaced by another ledger; restart to use that one")
-            yield Session(connection, Bookmark(row.revision, row.mark))
+    def session(self, locked: bool = False, expected: Sequence[Query] = ()) -> Iterator[Session]:
+        """A session. Only a locked one may write, and there is one of those at a time.
+
+        What it is `expected` to read may be fetched as it begins. Any failure is `Unavailable`.
+        """
+        database = self._database
+        try:
+            yield self._begin(locked, expected)
+        except database.failures as problem:
+            raise database.unavailable(problem) from problem
+        except (KeyboardInterrupt, SystemExit):
+            database.hang_up()  # an answer may be half read
+            raise
+        finally:
+            if locked:
+                database.roll_back()
 
     def close(self) -> None:
         self._database.close()
@@ -53,10 +64,33 @@ class Ledger:
                 )
             upgrade(self._database)
         with self._database.connect() as connection:
-            return str(self._head(connection, locked=False).ledger_id)
+            asked_at = time.monotonic()
+            ledger_id, *_, now = usable_head(connection.execute(self._read_head).all())
+        self.clock.agree_with(now, asked_at, time.monotonic())
+        return str(ledger_id)
 
-    def _head(self, connection: sa.Connection, locked: bool) -> Any:
+    def _begin(self, locked: bool, expected: Sequence[Query]) -> Session:
+        """Nothing has been done yet, so this is where a connection that went stale is replaced."""
+        database, began = self._database, time.monotonic()
+        try:
+            return self._session_on(database.kept(), locked, expected)
+        except database.failures as problem:
+            is_quick = time.monotonic() - began < _RETRY_WITHIN_S
+            if not (is_quick and database.has_lost_its_connection(problem)):
+                raise
+        database.hang_up()
+        return self._session_on(database.kept(), locked, expected)
+
+    def _session_on(
+        self, connection: Connection, locked: bool, expected: Sequence[Query]
+    ) -> Session:
+        if locked:
+            connection.begin()
+        connection.expect(expected)
         asked_at = time.monotonic()
-        row = usable_head(connection.execute(self._lock_head if locked else self._read_head).all())
-        self.clock.agree_with(row.now, asked_at, time.monotonic())
-        return row
+        rows = connection.read(self._lock_head if locked else self._read_head)
+        ledger_id, revision, _, mark, now = usable_head(rows)
+        self.clock.agree_with(now, asked_at, time.monotonic())
+        if ledger_id != self.id:
+            raise Unusable("it was replaced by another ledger; restart to use that one")
+        return Session(connection, Bookmark(revision, mark))

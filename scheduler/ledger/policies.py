@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.schema import policies
 from scheduler.model.history import Authorship, HostEdits, combined
 from scheduler.model.policy import Policy
@@ -10,10 +11,11 @@ from scheduler.model.records import Changes
 
 POLICY = Codec(Policy)
 _HOST_EDITS = Codec(HostEdits, "edit of hosts")
+_ADD = policies.insert()
 
 
 class Policies:
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def add(self, changes: Changes, body: str, now: float) -> None:
@@ -26,7 +28,7 @@ class Policies:
             "summary": changes.authorship.summary,
             "host_edits": _HOST_EDITS.encode(changes.host_edits),
         }
-        self._connection.execute(policies.insert(), row)
+        self._connection.write(_ADD, row)
 
     def host_edits(self, old: int, new: int) -> HostEdits:
         """How the entries under `hosts:` differ between two versions, either way round."""
@@ -34,7 +36,7 @@ class Policies:
             return {name: (b, a) for name, (a, b) in self.host_edits(new, old).items()}
         version = policies.c.version
         query = sa.select(policies.c.host_edits).where(version > old, version <= new)
-        bodies = self._connection.scalars(query.order_by(version))
+        bodies = self._connection.column(query.order_by(version))
         return combined(_HOST_EDITS.decode(body) for body in bodies if body)
 
     def as_of(self, version: int | None) -> Policy | None:
@@ -49,5 +51,5 @@ class Policies:
         """Each version's number, time and authorship, newest first."""
         c = policies.c
         query = sa.select(c.version, c.applied_at, c.author, c.summary).order_by(c.version.desc())
-        rows = self._connection.execute(query.limit(limit))
-        return [(row.version, row.applied_at, Authorship(row.author, row.summary)) for row in rows]
+        rows = self._connection.read(query.limit(limit))
+        return [(version, at, Authorship(author, summary)) for version, at, author, summary in rows]

@@ -5,12 +5,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.faults import Unusable
 from scheduler.ledger.url import refused
 
 _CONNECT_WAIT_S = 5
-# PostgreSQL's, and MariaDB's two.
-_READ_ONLY = ("25006", 1290, 1792)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +44,7 @@ def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
         connect_args={name: value for name, value in defaults.items() if name not in url.query},
         # After waiting for the lock, a writer must see what its last holder wrote.
         isolation_level="READ COMMITTED",
+        poolclass=sa.NullPool,
     )
 
     has_worked = False
@@ -58,13 +58,6 @@ def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
             # The URL is right, then, and a file that it names may only be away for a moment.
             raise (Unusable(str(refusal)) if has_worked else refusal) from None
 
-    @sa.event.listens_for(engine, "handle_error")
-    def leave_a_standby(context: Any) -> None:
-        """After a failover, the same address may lead to a server that can write."""
-        problem = context.original_exception
-        if (getattr(problem, "sqlstate", None) or next(iter(problem.args), None)) in _READ_ONLY:
-            context.is_disconnect = True
-
     @sa.event.listens_for(engine, "connect")
     def prepare(connection: Any, _: object) -> None:
         nonlocal has_worked
@@ -75,6 +68,17 @@ def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
         connection.commit()
 
     return engine
+
+
+def take_over(backend: str, driver: Any) -> Connection:
+    """Each driver is an extra, so it is imported only when needed."""
+    if backend == "postgresql":
+        from scheduler.ledger.pipeline import Pipeline
+
+        return Pipeline(driver)
+    from scheduler.ledger.mariadb import MariaDBConnection
+
+    return MariaDBConnection(driver)
 
 
 def _connect(dialect: Any, arguments: Any, options: dict[str, Any], waits: Waits) -> Any:

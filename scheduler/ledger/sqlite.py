@@ -1,5 +1,6 @@
 """A ledger in a SQLite file."""
 
+import json
 import os
 import re
 import sqlite3
@@ -7,6 +8,7 @@ import sqlite3
 import sqlalchemy as sa
 import tenacity
 
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.faults import Unusable, damaged
 
 _IS_OURS_OR_EMPTY = """
@@ -24,6 +26,18 @@ _ADVICE = {
     sqlite3.SQLITE_READONLY: "let this user write to it, its -wal and -shm files and its folder, "
     "and restart",
 }
+
+
+class SQLiteConnection(Connection):
+    backend = "sqlite"
+    _BEGIN = sa.text("BEGIN IMMEDIATE")
+
+    def roll_back(self) -> None:
+        # After some errors SQLite has done so itself, and would refuse the statement.
+        self._driver.rollback()
+
+    def _as_parameter(self, keys: list[str]) -> str:
+        return json.dumps(keys)
 
 
 class SQLite:

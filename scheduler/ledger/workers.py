@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 
 from scheduler.ledger.codec import Codec
+from scheduler.ledger.connection import Connection
 from scheduler.ledger.schema import workers
 from scheduler.model.workers import WorkerRecord
 
@@ -10,20 +11,25 @@ from scheduler.model.workers import WorkerRecord
 _KEPT_S = 3600
 _WORKER = Codec(WorkerRecord)
 
+_IS_NAMED = workers.c.name == sa.bindparam("name")
+_IS_OLD = workers.c.seen_at < sa.bindparam("since")
+_MAKE_ROOM = workers.delete().where(_IS_NAMED | _IS_OLD)
+_ADD = workers.insert()
+_REMOVE = workers.delete().where(_IS_NAMED)
+_ALL = sa.select(workers.c.body).where(~_IS_OLD).order_by(workers.c.name)
+
 
 class Workers:
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def put(self, worker: WorkerRecord) -> None:
-        is_old = workers.c.seen_at < worker.seen_at - _KEPT_S
-        self._connection.execute(workers.delete().where(is_old | (workers.c.name == worker.name)))
+        self._connection.write(_MAKE_ROOM, {"name": worker.name, "since": worker.seen_at - _KEPT_S})
         row = {"name": worker.name, "seen_at": worker.seen_at, "body": _WORKER.encode(worker)}
-        self._connection.execute(workers.insert(), row)
+        self._connection.write(_ADD, row)
 
     def remove(self, name: str) -> None:
-        self._connection.execute(workers.delete().where(workers.c.name == name))
+        self._connection.write(_REMOVE, {"name": name})
 
     def all(self, now: float) -> list[WorkerRecord]:
-        query = sa.select(workers.c.body).where(workers.c.seen_at >= now - _KEPT_S)
-        return list(map(_WORKER.decode, self._connection.scalars(query.order_by(workers.c.name))))
+        return list(map(_WORKER.decode, self._connection.column(_ALL, {"since": now - _KEPT_S})))

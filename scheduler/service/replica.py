@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-import tenacity
 from oslo_log import log
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
 from scheduler.errors import Unavailable
 from scheduler.leases.book import Book
+from scheduler.ledger.connection import Query
 from scheduler.ledger.decisions import Decisions
 from scheduler.ledger.ledger import Ledger
-from scheduler.ledger.session import Bookmark, Session
+from scheduler.ledger.log import Bookmark, tail_after
+from scheduler.ledger.session import Session
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
 from scheduler.model.lease import Lease
@@ -35,10 +36,6 @@ class Transaction:
     #: To be written when the transaction ends.
     changes: Changes
     contacts: dict[str, Contact] = field(default_factory=dict)
-
-
-def _lost_its_connection(problem: BaseException) -> bool:
-    return bool(getattr(problem.__cause__, "connection_invalidated", False))
 
 
 class Replica:
@@ -104,15 +101,10 @@ class Replica:
         due = {key for expires_at, key in expiries if expires_at <= now and self._is_pending(key)}
         return [self.claims[key] for key in due]
 
-    # Every call begins here, so this is where a connection that went stale is replaced.
-    # A slow failure is a server that does not answer, and would only be waited for twice.
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_lost_its_connection),
-        stop=tenacity.stop_after_attempt(2) | tenacity.stop_after_delay(5),
-        reraise=True,
-    )
     def catch_up(self) -> None:
-        with self.ledger.session() as session:
+        with self.ledger.session(expected=self._tail()) as session:
+            if session.head == self._seen:
+                return
             missed = self._missed(session)
         self._apply(missed, session.head)
 
@@ -130,7 +122,7 @@ class Replica:
         Memory changes only after the commit. If the commit's outcome is lost, the next catch-up
         finds it in the log.
         """
-        with self.ledger.session(locked=True) as session:
+        with self.ledger.session(locked=True, expected=self._tail()) as session:
             seen, missed = self._seen, self._missed(session)
             touched = self._apply(missed, session.head)
             if seen and missed and missed[0].is_snapshot:
@@ -145,6 +137,9 @@ class Replica:
             session.commit(transaction.changes, transaction.contacts.values(), self.clock())
         if transaction.changes:
             self._apply([transaction.changes], session.head)
+
+    def _tail(self) -> list[Query]:
+        return [tail_after(self._seen)] if self._seen else []
 
     def _missed(self, session: Session) -> list[Changes]:
         missed = session.since(self._seen)

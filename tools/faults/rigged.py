@@ -21,17 +21,20 @@ def rig_the_clock(knobs: Knobs) -> None:
 
 
 def rig_commits(knobs: Knobs) -> None:
-    import sqlalchemy as sa
+    from scheduler.ledger.connection import Connection
 
-    @sa.event.listens_for(sa.Engine, "commit")
-    def before(connection: sa.Connection) -> None:
+    commit = Connection.commit
+
+    def commit_with_mishaps(connection: Connection) -> None:
         if knobs.freezes_before_commit:
             knobs.freezes_before_commit = False
             os.kill(os.getpid(), signal.SIGSTOP)
+        commit(connection)
         if knobs.dies_after_commit:
             knobs.dies_after_commit = False
-            connection.connection.commit()
             os.kill(os.getpid(), signal.SIGKILL)
+
+    Connection.commit = commit_with_mishaps
 
 
 def rig_broadcasts(knobs: Knobs, seed: str) -> None:

@@ -1,0 +1,53 @@
+"""The claims of instances."""
+
+import operator
+
+import sqlalchemy as sa
+
+from scheduler.ledger.codec import Codec
+from scheduler.ledger.connection import Connection, Row
+from scheduler.ledger.schema import claims
+from scheduler.ledger.statements import Values, among
+from scheduler.model.amounts import Allocations
+from scheduler.model.claim import Claim
+from scheduler.model.records import Changes
+
+CLAIM = Codec(Claim)
+_ALLOCATIONS: Codec[Allocations] = Codec(Allocations, "allocation")
+
+_COLUMNS = claims.columns.keys()
+_FIELDS_OF = operator.attrgetter(*_COLUMNS)
+_ALL = sa.select(claims)
+_ADD = claims.insert()
+_REMOVE = claims.delete().where(among(claims.c.id))
+_ACTIVATE = claims.update().where(among(claims.c.id)).values(state="active", expires_at=sa.null())
+
+
+class Claims:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def change(self, changes: Changes) -> None:
+        if gone := [*changes.ended, *(claim.id for claim in changes.amended)]:
+            self._connection.write_among(_REMOVE, gone)
+        if new := [*changes.claimed, *changes.amended]:
+            self._connection.write_each(_ADD, map(_row_of, new))
+        if changes.activated:
+            self._connection.write_among(_ACTIVATE, changes.activated)
+
+    def all(self) -> list[Claim]:
+        """Oldest first."""
+        # The database would sort whole rows, on disk.
+        return sorted(self._connection.stream(_ALL, _claim_of), key=operator.attrgetter("revision"))
+
+
+def _claim_of(row: Row) -> Claim:
+    fields = dict(zip(_COLUMNS, row, strict=True))
+    fields["allocations"] = _ALLOCATIONS.decode(fields["allocations"])
+    return CLAIM.from_columns(fields)
+
+
+def _row_of(claim: Claim) -> Values:
+    row = dict(zip(_COLUMNS, _FIELDS_OF(claim), strict=True))
+    row["allocations"] = _ALLOCATIONS.encode(claim.allocations)
+    return row
