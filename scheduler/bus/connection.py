@@ -107,6 +107,7 @@ def _leniently(take: Callable[[Any], object], frame: tuple[int, int, bytes]) -> 
 
 class DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
     connection: Any
+    _timeout_set: tuple[object, float | None] | None = None
 
     def __init__(self, conf: Any, url: Any, purpose: str, retry: int | None = None) -> None:
         # The driver shuffles the hosts in place, while other threads read them.
@@ -118,6 +119,12 @@ class DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
         if not isinstance(self.connection, _Failover):
             self.connection = _Failover(**self.connection.info())
         super().ensure_connection()
+
+    def set_transport_socket_timeout(self, timeout: float | None = None) -> None:
+        # The driver sets it before and after each reply, to what it is already.
+        if self._timeout_set != (self.channel, timeout):
+            super().set_transport_socket_timeout(timeout)
+            self._timeout_set = self.channel, timeout
 
     def consume(self, timeout: float) -> None:
         # After each message the driver would wake in 1, 2, 4... ms, for work that RPC never has.

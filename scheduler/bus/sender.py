@@ -146,7 +146,7 @@ class Sender:
     def _before(self, deadline: float, action: Callable[[], Any]) -> Any:
         """Run `action`, but wait neither past the deadline nor for a broker that has gone."""
         outcome = self._start(action)
-        while not wait([outcome], min(_WATCH_S, deadline - time.monotonic())).done:
+        while not _ends_within(outcome, min(_WATCH_S, deadline - time.monotonic())):
             broker = self._start(partial(self._presence.is_served, topics.ANY))
             wait([outcome, broker], deadline - time.monotonic(), FIRST_COMPLETED)
             if not outcome.done():
@@ -182,3 +182,10 @@ class Sender:
         ):
             return self._broker.unavailable(problem)
         return problem
+
+
+def _ends_within(outcome: Future[Any], seconds: float) -> bool:
+    """As `wait` would say, without the waiter and the event that it builds."""
+    with contextlib.suppress(TimeoutError):
+        outcome.exception(seconds)
+    return outcome.done()
