@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 _SHUTDOWN_LIMIT_S = 45
+# Python's own is 10. Each stands for about 8,000 more objects made than freed.
+_YOUNG_COLLECTIONS_PER_FULL = 200
 
 
 class _Daemon(Command):
@@ -62,6 +65,7 @@ class Worker(_Daemon):
         signals = _Signals()
         from scheduler import worker
 
+        _collect_garbage_seldom()
         serving = worker.Worker(self.configure(parsed_args), parsed_args.aggregate)
         signals.supervise(serving.run, lambda: serving.reconfigure(self.configure(parsed_args)))
 
@@ -190,6 +194,17 @@ class _Signals:
             self._events.put(problem)
         else:
             self._events.put(None)
+
+
+def _collect_garbage_seldom() -> None:
+    """A full collection stops every call while it walks the fleet, and finds next to nothing.
+
+    Only the modules are frozen: cycles among anything else could become garbage, and never go.
+    """
+    gc.collect()
+    gc.freeze()
+    youngest, middle, _ = gc.get_threshold()
+    gc.set_threshold(youngest, middle, _YOUNG_COLLECTIONS_PER_FULL)
 
 
 def _exit_after(seconds: float) -> None:
