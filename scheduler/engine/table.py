@@ -20,6 +20,7 @@ from scheduler.model.policy import Policy
 from scheduler.model.records import HostRecord
 
 _COLUMNS_KEPT = 128
+_COLUMNS_KEPT_FRESH = 16
 _NEW_HOST = "new, and not enabled yet"
 
 
@@ -172,11 +173,20 @@ class HostTable:
     def facts(self, key: Hashable, read: Callable[[Host], H]) -> Coded[H]:
         """A value for each host that no claim can alter, read again when its description does."""
         facts = self._facts.recall(key)
-        if not facts or (facts.column.stale and facts.is_bloated):
+        if not facts or facts.is_bloated:
             facts = self._facts.keep(key, Coded(read))
         if facts.column.stale or len(facts.codes) != len(self.hosts):
             facts.refresh(self.hosts)
         return facts
+
+    def refresh(self) -> None:
+        """Bring the columns that were last used up to date, so that the next call need not."""
+        for column in list(self._numbers.values())[-_COLUMNS_KEPT_FRESH:]:
+            column.refresh(self.hosts)
+        for key, facts in list(self._facts.items())[-_COLUMNS_KEPT_FRESH:]:
+            facts.refresh(self.hosts)
+            if facts.is_bloated:
+                del self._facts[key]
 
     def free(self, resource_class: str) -> Numbers:
         return self.numbers(("free", resource_class), lambda host: host.free(resource_class))
