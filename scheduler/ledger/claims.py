@@ -1,6 +1,8 @@
 """The claims of instances."""
 
+import functools
 import operator
+import sys
 
 import sqlalchemy as sa
 
@@ -8,7 +10,7 @@ from scheduler.ledger.codec import Codec
 from scheduler.ledger.connection import Connection, Row
 from scheduler.ledger.schema import claims
 from scheduler.ledger.statements import Values, among
-from scheduler.model.amounts import Allocations
+from scheduler.model.amounts import Allocations, Amounts
 from scheduler.model.claim import Claim
 from scheduler.model.records import Changes
 
@@ -17,6 +19,7 @@ _ALLOCATIONS: Codec[Allocations] = Codec(Allocations, "allocation")
 
 _COLUMNS = claims.columns.keys()
 _FIELDS_OF = operator.attrgetter(*_COLUMNS)
+_OFTEN_ALIKE = ("host", "aggregate", "project_id")
 _ALL = sa.select(claims)
 _ADD = claims.insert()
 _REMOVE = claims.delete().where(among(claims.c.id))
@@ -37,14 +40,22 @@ class Claims:
 
     def all(self) -> list[Claim]:
         """Oldest first."""
+        found = self._connection.stream(_ALL, functools.partial(_claim_of, {}))
         # The database would sort whole rows, on disk.
-        return sorted(self._connection.stream(_ALL, _claim_of), key=operator.attrgetter("revision"))
+        return sorted(found, key=operator.attrgetter("revision"))
 
 
-def _claim_of(row: Row) -> Claim:
+def _claim_of(known: dict[object, Amounts], row: Row) -> Claim:
+    """Claims share the names and the amounts that they have in common."""
     fields = dict(zip(_COLUMNS, row, strict=True))
     fields["allocations"] = _ALLOCATIONS.decode(fields["allocations"])
-    return CLAIM.from_columns(fields)
+    for name in _OFTEN_ALIKE:
+        if isinstance(fields[name], str):
+            fields[name] = sys.intern(fields[name])
+    claim = CLAIM.from_columns(fields)
+    for path, amounts in claim.allocations.items():
+        claim.allocations[path] = known.setdefault(tuple(amounts.items()), amounts)
+    return claim
 
 
 def _row_of(claim: Claim) -> Values:

@@ -1,19 +1,17 @@
 """The connection that a ledger keeps open. It runs statements on the driver itself."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from scheduler.ledger.statements import Statement, Values, compiled
+from scheduler.ledger.statements import Statement, Values, batches, compiled
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
 Query = tuple[Statement, Values]
 
-_KEYS_IN_A_STATEMENT = 500
 NO_VALUES: Values = {}
 _COMMIT, _ROLLBACK = sa.text("COMMIT"), sa.text("ROLLBACK")
 
@@ -61,14 +59,8 @@ class Connection:
         sql, arrange = compiled(statement, self.backend)
         self._cursor.executemany(sql, list(map(arrange, rows)))
 
-    def batches(self, keys: Iterable[str]) -> Iterator[Values]:
-        """The values for a statement that has `among`, which is to run once for each."""
-        remaining = iter(keys)
-        while batch := list(itertools.islice(remaining, _KEYS_IN_A_STATEMENT)):
-            yield {"keys": self._as_parameter(batch)}
-
     def write_among(self, statement: Statement, keys: Iterable[str]) -> None:
-        for batch in self.batches(keys):
+        for batch in batches(keys):
             self.write(statement, batch)
 
     def begin(self) -> None:
@@ -92,6 +84,3 @@ class Connection:
 
     def _unbuffered_cursor(self) -> Any:
         return self._driver.cursor()
-
-    def _as_parameter(self, keys: list[str]) -> object:
-        return keys

@@ -6,14 +6,14 @@ import sqlalchemy as sa
 
 from scheduler.ledger.claims import Claims
 from scheduler.ledger.codec import Codec
-from scheduler.ledger.connection import Connection
+from scheduler.ledger.connection import Connection, Query
 from scheduler.ledger.decisions import Decisions
 from scheduler.ledger.events import Events
 from scheduler.ledger.leases import Leases
 from scheduler.ledger.log import HOST, Bookmark, Log, entries_of
 from scheduler.ledger.policies import Policies
 from scheduler.ledger.schema import abandoned, contacts, hosts
-from scheduler.ledger.statements import among
+from scheduler.ledger.statements import among, batches
 from scheduler.ledger.workers import Workers
 from scheduler.model.contact import Contact
 from scheduler.model.records import Changes
@@ -29,6 +29,11 @@ _ADD = {table: table.insert() for table in (hosts, contacts, abandoned)}
 _REMOVE = {table: table.delete().where(among(table.c.name)) for table in (hosts, contacts)}
 _ABANDONED = sa.select(abandoned.c.id).where(among(abandoned.c.id))
 _PRUNE_ABANDONED = abandoned.delete().where(abandoned.c.noted_at < sa.bindparam("since"))
+
+
+def abandonment(tries: Collection[str]) -> list[Query]:
+    """What `abandoned_among` reads."""
+    return [(_ABANDONED, keys) for keys in batches(tries)] if tries else []
 
 
 class Session:
@@ -72,12 +77,11 @@ class Session:
         return [self._snapshot(), *self._tail(self.head)]
 
     def contacts(self, hosts: Collection[str]) -> Iterator[Contact]:
-        for names in self._connection.batches(hosts):
+        for names in batches(hosts):
             yield from map(_CONTACT.decode, self._connection.column(_CONTACTS, names))
 
     def abandoned_among(self, tries: Collection[str]) -> set[str]:
-        batches = self._connection.batches(tries) if tries else ()
-        return {key for keys in batches for key in self._connection.column(_ABANDONED, keys)}
+        return {key for query in abandonment(tries) for key in self._connection.column(*query)}
 
     def abandon(self, tries: Collection[str], now: float) -> None:
         if new := set(tries) - self.abandoned_among(tries):

@@ -1,6 +1,5 @@
 """A ledger in a SQLite file."""
 
-import json
 import os
 import re
 import sqlite3
@@ -35,9 +34,6 @@ class SQLiteConnection(Connection):
     def roll_back(self) -> None:
         # After some errors SQLite has done so itself, and would refuse the statement.
         self._driver.rollback()
-
-    def _as_parameter(self, keys: list[str]) -> str:
-        return json.dumps(keys)
 
 
 class SQLite:

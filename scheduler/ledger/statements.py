@@ -4,8 +4,10 @@ SQLAlchemy's own way from a statement to its rows costs several times what SQLit
 """
 
 import functools
+import itertools
+import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -17,6 +19,7 @@ Statement = sa.ClauseElement
 #: For a statement's parameters, by name.
 Values = Mapping[str, Any]
 
+_KEYS_IN_A_STATEMENT = 500
 #: For each database: its placeholders, and how it tests for a value in a list.
 _DIALECTS = {
     "sqlite": ("qmark", "{} IN (SELECT value FROM json_each({}))"),
@@ -40,6 +43,10 @@ def compiled(statement: Statement, backend: str) -> Compiled:
     names = compiler.positiontup or []
     pick = operator.itemgetter(*names) if names[1:] else lambda given: [given[n] for n in names]
     fixed = {name: compiler.params[name] for name in names if not compiler.binds[name].required}
+    if backend == "sqlite" and "keys" in names:
+        return Compiled(
+            compiler.string, lambda given: pick({**fixed, "keys": json.dumps(given["keys"])})
+        )
     return Compiled(compiler.string, (lambda given: pick({**fixed, **given})) if fixed else pick)
 
 
@@ -48,8 +55,14 @@ class _Among(FunctionElement[bool]):
 
 
 def among(column: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-    """As `in_`, for the parameter `keys`, but with the same SQL however many those are."""
+    """As `in_`, with the same SQL for any number of keys. It takes its values from `batches`."""
     return _Among(column, sa.bindparam("keys"))
+
+
+def batches(keys: Iterable[str]) -> Iterator[Values]:
+    remaining = iter(keys)
+    while batch := list(itertools.islice(remaining, _KEYS_IN_A_STATEMENT)):
+        yield {"keys": batch}
 
 
 @compiles(_Among)

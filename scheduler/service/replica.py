@@ -1,6 +1,7 @@
 """This process's copy of the ledger. It changes only by applying the ledger's revisions."""
 
 import contextlib
+import gc
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,12 +14,13 @@ from scheduler.engine.table import HostTable
 from scheduler.errors import Unavailable
 from scheduler.leases.book import Book
 from scheduler.ledger.connection import Query
-from scheduler.ledger.decisions import Decisions
+from scheduler.ledger.decisions import Decisions, numbering
 from scheduler.ledger.ledger import Ledger
 from scheduler.ledger.log import Bookmark, tail_after
-from scheduler.ledger.session import Session
+from scheduler.ledger.session import Session, abandonment
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
+from scheduler.model.context import Context
 from scheduler.model.lease import Lease
 from scheduler.model.policy import Policy
 from scheduler.model.records import Changes, HostRecord
@@ -26,6 +28,8 @@ from scheduler.model.settings import Settings
 from scheduler.model.workers import WorkerRecord
 
 LOG = log.getLogger(__name__)
+
+_OBJECTS_WORTH_A_COLLECTION = 200_000
 
 
 @dataclass(slots=True)
@@ -36,6 +40,28 @@ class Transaction:
     #: To be written when the transaction ends.
     changes: Changes
     contacts: dict[str, Contact] = field(default_factory=dict)
+
+
+def _touched_by(revisions: list[Changes], claims: list[Claim]) -> set[str]:
+    touched = {place for claim in claims for place in claim.places}
+    for changes in revisions:
+        touched.update((record.name for record in changes.hosts), changes.removed)
+    return touched
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """While a whole ledger is read, it would scan what has been read again and again."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+        if gc.get_count()[0] > _OBJECTS_WORTH_A_COLLECTION:
+            gc.collect()  # once and now, or calls would wait for it in each generation
+    finally:
+        gc.enable()
 
 
 class Replica:
@@ -96,17 +122,20 @@ class Replica:
         now, expiries = self.clock(), self._expiries
         while expiries and not self._is_pending(expiries[0][1]):
             heapq.heappop(expiries)
-        if not expiries or expiries[0][0] > now:
-            return []
-        due = {key for expires_at, key in expiries if expires_at <= now and self._is_pending(key)}
-        return [self.claims[key] for key in due]
+        # They stay on the heap until their end is committed, so it is walked from its root down.
+        due, places = set(), [0]
+        for at in places:
+            if at < len(expiries) and expiries[at][0] <= now:
+                due.add(expiries[at][1])
+                places += [2 * at + 1, 2 * at + 2]
+        return [self.claims[key] for key in due if self._is_pending(key)]
 
     def catch_up(self) -> None:
-        with self.ledger.session(expected=self._tail()) as session:
-            if session.head == self._seen:
-                return
-            missed = self._missed(session)
-        self._apply(missed, session.head)
+        if self._seen:
+            self._follow()
+        else:
+            with _collector_paused():
+                self._follow()
 
     def workers(self) -> list[WorkerRecord]:
         with self.ledger.session() as session:
@@ -116,20 +145,25 @@ class Replica:
         return session.decisions(self.settings, self.clock())
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[Transaction]:
-        """Lock out other writers, catch up, and on leaving commit whatever the caller put in.
+    def transaction(self, caller: Context | None = None) -> Iterator[Transaction]:
+        """Lock out other writers, catch up, and on leaving commit whatever was put in.
 
         Memory changes only after the commit. If the commit's outcome is lost, the next catch-up
-        finds it in the log.
+        finds it in the log. It is refused if its `caller` has given up on the call and moved on.
         """
-        with self.ledger.session(locked=True, expected=self._tail()) as session:
+        expected = self._tail()
+        if caller:
+            expected += [*abandonment(caller.tries), numbering(caller.request_id)]
+        with self.ledger.session(locked=True, expected=expected) as session:
             seen, missed = self._seen, self._missed(session)
-            touched = self._apply(missed, session.head)
+            touched = _touched_by(missed, self._apply(missed, session.head)) if missed else set()
             if seen and missed and missed[0].is_snapshot:
                 # What the caller has worked out may rest on hosts or claims that never were.
                 raise Unavailable(
                     f"the ledger at {self.ledger.name} had to be read afresh during the call"
                 )
+            if caller and session.abandoned_among(caller.tries):
+                raise Unavailable("the caller has abandoned this call")
             transaction = Transaction(session, touched, Changes(session.revision + 1))
             yield transaction
             if transaction.changes.ended:
@@ -137,6 +171,13 @@ class Replica:
             session.commit(transaction.changes, transaction.contacts.values(), self.clock())
         if transaction.changes:
             self._apply([transaction.changes], session.head)
+
+    def _follow(self) -> None:
+        with self.ledger.session(expected=self._tail()) as session:
+            if session.head == self._seen:
+                return
+            missed = self._missed(session)
+        self._apply(missed, session.head)
 
     def _tail(self) -> list[Query]:
         return [tail_after(self._seen)] if self._seen else []
@@ -169,8 +210,9 @@ class Replica:
         self._expiries: list[tuple[float, str]] = []
         self.readings += 1
 
-    def _apply(self, revisions: list[Changes], reached: Bookmark) -> set[str]:
-        touched: set[str] = set()
+    def _apply(self, revisions: list[Changes], reached: Bookmark) -> list[Claim]:
+        """Return the claims and the holds that came, changed or went."""
+        affected: list[Claim] = []
         # Should this be interrupted, half a revision is worse than none: start afresh.
         self._seen = None
         for changes in revisions:
@@ -180,20 +222,20 @@ class Replica:
                 self.book.set_policy(changes.policy)
             for record in changes.hosts:
                 self.book.describe(record)
-                touched.add(record.name)
-            holds = [hold for lease in changes.leases for hold in self.book.put(lease)]
-            for claim in (*holds, *self._apply_claims(changes)):
-                touched.update(claim.places)
+            for lease in changes.leases:
+                affected += self.book.put(lease)
+            if changes.ended:
+                affected += self._end(changes.ended)
+            if changes.claimed or changes.amended or changes.activated:
+                affected += self._hold(changes)
             if changes.leases or changes.is_snapshot:
                 self.leases_changed_at = changes.revision
             for name in changes.removed:
                 self._remove(name)
-                touched.add(name)
         self._seen = reached
-        return touched
+        return affected
 
-    def _apply_claims(self, changes: Changes) -> list[Claim]:
-        ended = self._end(changes.ended)
+    def _hold(self, changes: Changes) -> list[Claim]:
         # While the log is replayed over a snapshot, a claim may name a host deleted since.
         new = [claim for claim in changes.claimed if self.table.get(claim.host)]
         amended = [claim for claim in changes.amended if claim.id in self.claims]
@@ -207,7 +249,7 @@ class Replica:
             if claim.expires_at is not None:
                 heapq.heappush(self._expiries, (claim.expires_at, claim.id))
         self.book.change_claims(put=held)
-        return [*held, *ended]
+        return held
 
     def _end(self, ids: Iterable[str]) -> list[Claim]:
         ended = [self.claims.pop(key) for key in ids if key in self.claims]
