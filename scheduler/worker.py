@@ -152,7 +152,7 @@ class Worker:
         is_connected = self._listener.connected.is_set()
         has_changed = is_connected and self._servers.serve([*aggregates, None])
         try:
-            self._service.announce(self._name, aggregates if is_connected else ())
+            self._service.announce(self._name, self._servers.served if is_connected else ())
         finally:
             if has_changed:
                 LOG.info("Serving %s", ", ".join(sorted(aggregates)))

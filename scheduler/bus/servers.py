@@ -29,6 +29,8 @@ Handler = Callable[[Mapping[str, Any], str | None, str, Mapping[str, Any]], Any]
 # Decisions take turns anyway. More threads only help to send replies and to wait on other workers.
 _THREADS = 16
 _CHECK_EVERY_S = 0.5
+# A broker may take minutes to create hundreds of quorum queues, and a worker has its upkeep to do.
+_ADDED_AT_ONCE = 20
 
 
 class _Endpoint:
@@ -101,12 +103,17 @@ class Servers:
         #: Of topics that are no longer served, but whose calls may still be in flight.
         self._closing: list[Lane] = []
 
+    @property
+    def served(self) -> list[str]:
+        return [aggregate for aggregate in self._lanes if aggregate is not None]
+
     def serve(self, aggregates: Collection[str | None]) -> bool:
-        """Listen for exactly these aggregates, None being any. True if that is a change."""
+        """Go some way to listening for exactly these, None being any. True on getting there."""
         wanted, served = set(aggregates), set(self._lanes)
         if wanted == served:
             return False
-        lanes = {aggregate: Lane(self._threads, _THREADS + 1) for aggregate in wanted - served}
+        added = sorted(wanted - served, key=lambda name: name or "")[:_ADDED_AT_ONCE]
+        lanes = {aggregate: Lane(self._threads, _THREADS + 1) for aggregate in added}
         self._inbox.change(
             added=[self._topic(aggregate, lane) for aggregate, lane in lanes.items()],
             removed=[topics.topic_of(aggregate) for aggregate in served - wanted],
@@ -114,7 +121,7 @@ class Servers:
         self._lanes |= lanes
         self._closing = [lane for lane in self._closing if lane.is_busy]
         self._closing += [self._lanes.pop(aggregate) for aggregate in served - wanted]
-        return True
+        return wanted == self._lanes.keys()
 
     def drain(self) -> None:
         """Take no more calls, and answer those in flight."""

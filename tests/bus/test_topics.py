@@ -31,13 +31,15 @@ def fleet_of(names):
     return {"hosts": list(map(host, names)), "aggregates": {name: governed(name) for name in names}}
 
 
+@pytest.mark.timeout(400)  # for the broker to create 600 quorum queues
 def test_one_worker_serves_200_aggregates_with_a_few_threads_and_connections(
     cloud_on, sqlite_ledger, rabbitmq
 ):
     cloud = cloud_on(sqlite_ledger, rabbitmq.url_of(virtual_host="many", login=GUEST))
     names = [f"a{number}" for number in range(201)]
     cloud.seed(fleet_of(names[:200]))
-    worker, to = cloud.worker(), plain_caller(cloud)
+    worker, to = cloud.spawn("worker"), plain_caller(cloud)
+    wait_until(lambda: "Serving" in worker.log or worker.poll(), seconds=300)
     assert [place(to(name)) for name in names[:200]] == [[name] for name in names[:200]]
     process = psutil.Process(worker.pid)
     assert process.num_threads() < 40 + psutil.cpu_count()  # NumPy may have one for each core
