@@ -23,7 +23,9 @@ LOG = log.getLogger(__name__)
 # Calls wait while a batch is taken in, so it is kept small.
 _BATCH = 100
 _BATCH_BYTES = 2_000_000
-_GATHER_S = 0.02
+# Reports wait this long for others, with which they share a look at the ledger and a commit.
+_GATHER_S = 0.05
+_GAP_S = 0.001
 _IDLE_S = 0.25
 _HEARTBEAT_S = 20
 
@@ -82,9 +84,10 @@ class Listener:
             queue = self._subscribe(channel, messages.append)
             LOG.info("Reading broadcasts from %s", self._broker.name)
             self.connected.set()
-            next_ask, last_tag = 0.0, None
+            next_ask, last_tag, is_behind = 0.0, None, False
             while not stop.is_set():
-                _gather(connection, messages)
+                _gather(connection, messages, is_behind)
+                is_behind = len(messages) >= _BATCH
                 last_tag = messages[-1].delivery_tag if messages else last_tag
                 if not self._reports:
                     self._take(messages)
@@ -139,17 +142,24 @@ class Listener:
         return True
 
 
-def _gather(connection: Any, messages: list[Any]) -> None:
-    patience, deadline = 0.001 if messages else _IDLE_S, None
+def _gather(connection: Any, messages: list[Any], is_behind: bool) -> None:
     with contextlib.suppress(TimeoutError):
+        deadline = 0.0
+        if not messages:
+            _receive(connection, _IDLE_S)
+            deadline = time.monotonic() + _GATHER_S
+            if not is_behind:
+                time.sleep(_GATHER_S)  # waking for each message would cost more than reading it
         while len(messages) < _BATCH:
-            try:
-                connection.drain_events(timeout=patience)
-            except UnicodeError as problem:
-                # The frame cannot be skipped, but it goes with this connection's queue.
-                raise ConnectionError(f"a routing key is not text: {problem}") from None
-            deadline = deadline or time.monotonic() + _GATHER_S
-            patience = max(deadline - time.monotonic(), 0.001)
+            _receive(connection, max(deadline - time.monotonic(), _GAP_S))
+
+
+def _receive(connection: Any, patience: float) -> None:
+    try:
+        connection.drain_events(timeout=patience)
+    except UnicodeError as problem:
+        # The frame cannot be skipped, but it goes with this connection's queue.
+        raise ConnectionError(f"a routing key is not text: {problem}") from None
 
 
 def _opened(messages: list[Any]) -> Iterator[Broadcast]:
