@@ -44,6 +44,6 @@ def test_what_befalls_one_host_leaves_its_twin_alone():
 def test_a_flaw_deep_in_a_tree_is_found_without_trying_each_level_twice():
     tree = {"name": "n", "inventory": {"PGPU": -1}}
     for _ in range(31):
-        tree = {"name": "n", "children": [tree]}
+        tree = {"name": "n", "children": (tree,)}
     with pytest.raises(errors.InvalidRequest, match="must be greater than or equal to 0"):
         Simulation().update_capabilities(tree)

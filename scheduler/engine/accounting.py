@@ -7,8 +7,8 @@ later, confirming a claim would explain away use that the node saw before the in
 from collections.abc import Collection
 from dataclasses import replace
 
-from scheduler.engine.stock import charge, counts_of, stocks_of
-from scheduler.model.amounts import Allocations, Countable
+from scheduler.engine.stock import Place, charge, counts_of, stocks_of
+from scheduler.model.amounts import Allocations, Countable, thousandths
 from scheduler.model.claim import Claim
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report
@@ -40,16 +40,17 @@ def with_broadcast(
 
     # A count that one report leaves out is not forgotten.
     counted = record.counted | counted
-    # Filled in below, since the stocks that it is worked out from are made from the record.
+    # Filled in below, since it is worked out from the rest of the record.
     foreign: Allocations = {}
     heard = replace(record, report=report.content(), down=False, counted=counted, foreign=foreign)
     heard = _dated(record, heard, countable, revision)
-    stocks = stocks_of(heard, countable)
-    if included:
-        charge(stocks, included)
-    for stock in stocks.values():
-        if (unexplained := stock.reported - stock.claimed) > 0:
-            foreign.setdefault(stock.path, {})[stock.resource_class] = unexplained
+    if counts or heard.appeared or any(c.within or c.whole or c.is_moving for c in included):
+        unexplained = _left_by_charging(heard, included, countable)
+    else:
+        unexplained = _left_by_subtracting(report, included)
+    for (path, resource_class), amount in unexplained.items():
+        if amount > 0:
+            foreign.setdefault(path, {})[resource_class] = amount
     return heard
 
 
@@ -70,6 +71,27 @@ def with_absences(
     if (unlisted, orphans) == (record.unlisted, record.orphans):
         return record
     return replace(record, unlisted=unlisted, orphans=orphans)
+
+
+def _left_by_charging(
+    record: HostRecord, claims: list[Claim], countable: Countable
+) -> dict[Place, int]:
+    stocks = stocks_of(record, countable)
+    charge(stocks, claims)
+    return {place: stock.reported - stock.claimed for place, stock in stocks.items()}
+
+
+def _left_by_subtracting(report: Report, claims: list[Claim]) -> dict[Place, int]:
+    """The same at a third of the cost, where all use is under `used` and claims simply add up."""
+    left = {}
+    for path, provider, _ in report.walk():
+        for resource_class, amount in provider.used.items():
+            left[path, resource_class] = thousandths(amount)
+    for claim in claims:
+        for path, resource_class, amount in claim.parts():
+            if (place := (path, resource_class)) in left:
+                left[place] -= amount
+    return left
 
 
 def _capacity(listed: list[Claim], wanted: str, free: int) -> int:

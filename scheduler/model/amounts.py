@@ -1,5 +1,6 @@
 """Amounts of resources. Inside the scheduler they are whole thousandths, so shares add exactly."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ MEMORY_MB = "MEMORY_MB"
 DISK_GB = "DISK_GB"
 PGPU = "PGPU"
 CPU_UNITS = "CUSTOM_CPU_UNITS"
-_CLASS_NAME = re.compile("[A-Z0-9_]+")
+_CLASSES_KEPT = 256
 _ORDINARY = (VCPU, MEMORY_MB, DISK_GB)
 #: The length of what `size_of` returns.
 SIZE_PARTS = 1 + len(_ORDINARY)
@@ -67,8 +68,9 @@ def whole_or_share(amount: float) -> float:
     return amount
 
 
+@functools.lru_cache(_CLASSES_KEPT)
 def class_name(name: str) -> str:
-    if not _CLASS_NAME.fullmatch(name):
+    if not re.fullmatch("[A-Z0-9_]+", name):
         raise ValueError(f"a resource class is written in A-Z, 0-9 and _, unlike {name!r}")
     return name
 

@@ -60,6 +60,19 @@ class Inventory(Value):
         return self
 
 
+def _is_branch(raw: object) -> bool:
+    """Devices recur from host to host. What holds them seldom does, as it has memory in use."""
+    return isinstance(raw, dict) and "children" in raw
+
+
+def _are_branches(raw: object) -> bool:
+    return isinstance(raw, list) and any(map(_is_branch, raw))
+
+
+_SHARED_IF_LEAF = shared(lambda: Provider, unless=_is_branch)
+_SHARED_IF_LEAVES = shared(
+    lambda: tuple[Annotated[Provider, _SHARED_IF_LEAF], ...], unless=_are_branches
+)
 _Inventories = dict[ClassName, Inventory]
 _Topology = dict[Name, Name]
 
@@ -70,7 +83,7 @@ class Provider(Value):
     used: dict[ClassName, Quantity] = Field(default_factory=dict)
     traits: Annotated[NameSet, shared(lambda: NameSet)] = ()
     fault: Text = ""
-    children: tuple[Annotated["Provider", shared(lambda: Provider)], ...] = ()
+    children: Annotated[tuple[Annotated["Provider", _SHARED_IF_LEAF], ...], _SHARED_IF_LEAVES] = ()
 
     @field_validator("name")
     @classmethod
@@ -107,23 +120,26 @@ class Provider(Value):
 
     def has_the_shape_of(self, other: "Provider") -> bool:
         """Whether the two have the same classes on the same paths, listed in the same order."""
-        return other is self or (
-            self.name == other.name
-            and self.inventory.keys() == other.inventory.keys()
-            and len(self.children) == len(other.children)
-            and all(map(Provider.has_the_shape_of, self.children, other.children))
+        if self.name != other.name or self.inventory.keys() != other.inventory.keys():
+            return False
+        if (ours := self.children) is (theirs := other.children):
+            return True
+        return len(ours) == len(theirs) and all(
+            one is two or one.has_the_shape_of(two) for one, two in zip(ours, theirs, strict=True)
         )
 
     def walk(self) -> Iterator[tuple[str, "Provider", str]]:
         """Each provider from here down, with its path and its own or inherited fault."""
-        waiting = [("", self, "")]
-        while waiting:
-            above, provider, fault = waiting.pop()
-            path, fault = above + provider.name, provider.fault or fault
-            yield path, provider, fault
-            if children := provider.children:
-                above = f"{path}/"
-                waiting += [(above, child, fault) for child in reversed(children)]
+        yield self.name, self, self.fault
+        levels = [(f"{self.name}/", self.fault, iter(self.children))]
+        while levels:
+            above, inherited, siblings = levels.pop()
+            for provider in siblings:
+                path, fault = above + provider.name, provider.fault or inherited
+                yield path, provider, fault
+                if children := provider.children:
+                    levels += (above, inherited, siblings), (f"{path}/", fault, iter(children))
+                    break
 
 
 class Report(Provider):

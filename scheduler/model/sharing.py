@@ -17,35 +17,34 @@ _MARSHAL_FORMAT = 2
 _UNSEEN = object()
 
 
-def spelling(raw: Any) -> bytes | None:
-    """Equal only for input that is the same throughout, so not for 1, 1.0 and true.
+def shared(kind: Callable[[], Any], unless: Callable[[Any], bool] | None = None) -> WrapValidator:
+    """Annotates a type that nobody changes, and whose input has been measured.
 
-    None for input that is not of Python's own plain types. Its size must have been checked.
+    `kind` returns that type, so it may be defined later. `unless` knows input that seldom recurs.
     """
-    try:
-        return marshal.dumps(raw, _MARSHAL_FORMAT)
-    except ValueError:
-        return None
-
-
-def shared(kind: Callable[[], Any]) -> WrapValidator:
-    """Annotates a type that nobody changes. `kind` returns it, so it may be defined later."""
-    return WrapValidator(_Shelf(kind).take)
+    return WrapValidator(_Shelf(kind, unless).take)
 
 
 class _Shelf:
-    def __init__(self, kind: Callable[[], Any]) -> None:
+    def __init__(self, kind: Callable[[], Any], unless: Callable[[Any], bool] | None) -> None:
         self._kind = kind
+        self._is_rare = unless
         self._adapter: TypeAdapter[Any] | None = None
-        #: By spelling. None stands for input that is not flawless.
+        #: By their input. None stands for input that is not flawless.
         self._kept: dict[bytes, Any] = {}
 
-    def take(self, raw: object, check: ValidatorFunctionWrapHandler) -> Any:
-        key = spelling(raw)
-        if key is None or len(key) > _LARGEST_BYTES:
+    def take(self, raw: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        if self._is_rare and self._is_rare(raw):
             return check(raw)
+        try:
+            # Unlike Python's equality, this tells 1 from 1.0 and true.
+            key = marshal.dumps(raw, _MARSHAL_FORMAT)
+        except ValueError:  # not of Python's own plain types
+            key = b""
         value = self._kept.get(key, _UNSEEN)
         if value is _UNSEEN:
+            if not 0 < len(key) <= _LARGEST_BYTES:
+                return check(raw)
             if len(self._kept) >= _KEPT:
                 self._kept.clear()
             value = self._kept[key] = self._flawless(raw)
