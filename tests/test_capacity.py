@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from scheduler import Simulation, errors
-from tests.support.shapes import ask, free, host, select, start
+from tests.support.shapes import ask, free, host, select, stacked, start
 from tests.support.trees import fleet_of, node, taken
 
 
@@ -183,3 +183,19 @@ def test_a_socket_that_becomes_two_nodes_has_no_more_to_give():
     assert free(simulation, "h", "VCPU") == 4
     simulation.release("u")
     assert free(simulation, "h", "VCPU") == 16
+
+
+def test_a_resize_in_place_explains_the_larger_size_and_not_the_sum():
+    simulation = Simulation({"hosts": [host("h", vcpus=8)]})
+    start(simulation, "u1", vcpus=2)
+    simulation.begin_move("u1", {"resize": {"vcpus": 4}})
+    simulation.update_capabilities(host("h", vcpus=8, used={"VCPU": 5}, instances=["u1"]))
+    assert free(simulation, "h", "VCPU") == 3
+
+
+def test_a_claim_on_the_whole_host_explains_the_use_of_what_it_has_gained():
+    simulation = stacked([host("h", gpus=1)], driver="baremetal")
+    start(simulation, "u1")
+    simulation.update_capabilities(host("h", gpus=2, used={"PGPU": 2}, instances=["u1"]))
+    simulation.release("u1")
+    assert free(simulation, "h") == 2
