@@ -1,6 +1,6 @@
 """A worker that hears 10,000 GPU servers, each of which runs three instances."""
 
-import statistics
+import math
 import time
 
 from tests.support.waiting import wait_until
@@ -34,35 +34,47 @@ def broadcasts(bench: Bench) -> None:
     ours.wait_until_read()
     idle = idle_shares(bench, **pids)
 
-    def cpu_for_each(reports: list[Json]) -> dict[str, Figure]:
+    def cpu_for_each(
+        names: list[str], has_changed: bool, rate: float = _RATE, linger: float = 0
+    ) -> dict[str, Figure]:
         """Both consumers get the same messages at the same time."""
+        reports = [fleet.report(name, has_changed) for name in names]
         bodies = list(map(on_the_wire, reports))
         began, meter = time.monotonic(), Meter(**pids)
-        ours.publish(bodies, _RATE)
+        ours.publish(bodies, rate)
         ours.wait_until_read()
+        time.sleep(linger)
         spent = meter.beyond(idle)
         check_heard(ours.client.list_hosts(), reports, began)
         return {name: Figure(cpu / len(bodies), runs=len(bodies)) for name, cpu in spent.items()}
 
     # The saves that this pass leaves fall in the next, as that one's fall after it.
-    first = cpu_for_each([fleet.report(name, False) for name in fleet.names])
+    first = cpu_for_each(fleet.names, False)
     bare.start()
-    unchanged = cpu_for_each([fleet.report(name, False) for name in fleet.names])
-    time.sleep(bench.scaled(_SAVED_AFTER_S))
-    changed = cpu_for_each(news := [fleet.report(name, True) for name in fleet.names[::2]])
-    wait_until(lambda: bare.parsed() >= len(fleet.names) + len(news))
+    unchanged = cpu_for_each(fleet.names, False)
+    time.sleep(until_saved := bench.scaled(_SAVED_AFTER_S))
+    flood = cpu_for_each(fleet.names, False, math.inf, linger=until_saved)
+    changed = cpu_for_each(fleet.names[::2], True)
+    changed_flood = cpu_for_each(fleet.names[1::2], True, math.inf)
+    wait_until(lambda: bare.parsed() >= 3 * len(fleet.names))
 
     floor = "A bare kombu consumer"
-    for which, cpu, most in (("an unchanged", unchanged, 1.5), ("a changed", changed, 3)):
+    for which, paced, flooded, most in (
+        ("an unchanged", unchanged, flood, 1.5),
+        ("a changed", changed, changed_flood, 3),
+    ):
         what = f"Worker CPU for {which} report of an 8-GPU host"
-        bench.row(what, cpu["worker"], (floor, cpu["bare"]), at_most=most)
+        beside = floor, paced["bare"]
+        bench.row(f"{what}, {_RATE:.0f} a second", paced["worker"], beside, at_most=most)
+        bench.row(f"{what}, in a flood", flooded["worker"], (floor, flooded["bare"]))
     idler = f"An idle worker's share of a core, {len(fleet.names):,} hosts"
     bench.row(idler, Figure(idle["worker"], "share"), under=0.02)
     bench.row("Worker CPU for a host's first report after a restart", first["worker"])
     bench.row("Broker CPU for a broadcast to one queue", first["broker"])
     bench.row("Broker CPU for a broadcast to two queues", unchanged["broker"])
-    size = statistics.mean(len(on_the_wire(report)) for report in news)
-    bench.row("A report of an 8-GPU host, on the wire", Figure(size, "bytes", len(news)))
+    bench.row("Broker CPU for a broadcast to two queues, in a flood", flood["broker"])
+    size = len(on_the_wire(fleet.report(fleet.names[-1], False)))
+    bench.row("A report of an 8-GPU host, on the wire", Figure(size, "bytes"))
 
 
 def storm(bench: Bench) -> None:
