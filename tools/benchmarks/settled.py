@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 
-from scheduler import Client, config
+from scheduler import Client
 from scheduler.engine.accounting import with_broadcast
 from scheduler.ledger.ledger import Ledger
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
 from scheduler.model.records import Changes, HostRecord
-from scheduler.model.report import parse_broadcast
+from scheduler.model.report import Report
 from tools.benchmarks.bench import Bench
 from tools.benchmarks.fleet import Fleet, charged
 from tools.benchmarks.local import NOVA_STACK, declare
@@ -66,13 +66,12 @@ class SettledFleet(Fleet):
                 self._write_hosts(ledger, self.names[start : start + _HOSTS_IN_A_REVISION])
 
     def _write_hosts(self, ledger: Ledger, names: list[str]) -> None:
-        countable = config.settings(config.load(())).countable_capabilities
         with ledger.session(locked=True) as session:
             changes, contacts, now = Changes(session.revision + 1), [], ledger.clock()
             for name in names:
-                report, _ = parse_broadcast(self.report(name, False), countable)
+                report = Report.model_validate(self.report(name, False))
                 claims = self._claims(name)
-                record = with_broadcast(HostRecord(name), report, claims, countable, 0)
+                record = with_broadcast(HostRecord(name), report, claims, countable={}, revision=0)
                 changes.hosts.append(record)
                 changes.claimed += claims
                 contacts.append(Contact(name).after(report, now, direct=False))
