@@ -62,6 +62,7 @@ class Meter:
 
 
 def idle_shares(bench: Bench, **pids: int) -> dict[str, float]:
+    time.sleep(1)  # in which they finish what they were doing
     meter = Meter(**pids)
     time.sleep(bench.scaled(8))
     return meter.shares()
