@@ -55,15 +55,12 @@ class Host:
         self.holds: dict[str, Claim] = {}
         self._confined_to: tuple[str, Collection[Claim]] | None = None
         self._countable = countable
-        #: Rises whenever its claims change, so that what was worked out from them can be kept.
-        self.claims_version = 0
         #: How many claims there are whose amounts do not simply add up. New paths count as one.
         self._irregular = int(bool(record.appeared))
         self.change_claims(put=claims)
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         was_irregular = self._irregular
-        self.claims_version += 1
         for claim in drop:
             # A pool that was deleted and has come back does not hold the claims of its past.
             if held := self.alike(claim).pop(claim.id, None):

@@ -15,6 +15,7 @@ from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Choices, Decision
 from scheduler.model.parsing import Name
 from scheduler.model.request import Request, fingerprints
+from scheduler.model.translation import needs_of
 from scheduler.service.moving import given_up, leaving
 from scheduler.service.orders import Order, check_ids, step, walk, without_effect
 from scheduler.service.outcomes import (
@@ -123,14 +124,20 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
     """Choose from memory, then lock the ledger and choose again only if the choice went stale."""
     replica = call.core.replica
     with call.core.lock:
-        chosen = _choose(call, order, goal, aggregate)
-        if not isinstance(chosen, _Chosen):
-            return {"refused": chosen}
+        chosen = None
+        # Workers want the same best host, so in a contest a choice before the lock is wasted.
+        if goal.source or aggregate not in replica.contested or not _is_quick(order, replica):
+            chosen = _choose(call, order, goal, aggregate)
+            if not isinstance(chosen, _Chosen):
+                return {"refused": chosen}
         source = replica.claims[goal.source] if goal.source else None
         with call.transaction() as transaction:
             order.check_policy(replica.table)
-            is_stale = _is_stale(chosen, source, order, replica, transaction.touched)
-            if is_stale or (not source and any(map(replica.claims_of, chosen.new))):
+            if (
+                not isinstance(chosen, _Chosen)
+                or _is_stale(chosen, source, order, replica, transaction.touched)
+                or (not source and any(map(replica.claims_of, chosen.new)))
+            ):
                 chosen = _choose(call, order, goal, aggregate)
                 if not isinstance(chosen, _Chosen):
                     return {"refused": chosen}
@@ -145,6 +152,12 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
         verb = "moves" if source else "goes"
         LOG.info("Instance %s %s to %s in %s", claim.instance_uuid, verb, claim.host, aggregate)
     return {"answer": _answer(chosen.held | chosen.new, goal.fingerprints)}
+
+
+def _is_quick(order: Order, replica: Replica) -> bool:
+    """Whether a request has no long search or plan, which other workers would have to wait for."""
+    first, *others = order.instances
+    return not others and needs_of(first.flavor, first.query, replica.table.countable).is_plain
 
 
 def _is_stale(

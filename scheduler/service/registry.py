@@ -2,11 +2,11 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from scheduler.errors import Forbidden, InvalidRequest, Unavailable
+from scheduler.errors import Forbidden, InvalidRequest
 from scheduler.leases.planner import Planner
 from scheduler.model.context import FORWARDED, Context
 from scheduler.model.limits import check_arguments
@@ -35,13 +35,9 @@ class Call:
     #: How to reach other workers, if this process is on a bus.
     bus: Forward | None
 
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[Transaction]:
+    def transaction(self) -> contextlib.AbstractContextManager[Transaction]:
         """A transaction, unless the caller has given up on this call and moved on."""
-        with self.core.replica.transaction() as transaction:
-            if transaction.session.abandoned_among(self.context.tries):
-                raise Unavailable("the caller has abandoned this call")
-            yield transaction
+        return self.core.replica.transaction(self.context)
 
     def change_leases(self, work: Callable[[Planner], T]) -> T:
         return self.core.leasing.change(work, self.transaction, self.context.author)

@@ -73,6 +73,8 @@ class Replica:
         self._seen: Bookmark | None = None
         #: How often it has been. From one time to the next, revisions cannot be compared.
         self.readings = 0
+        #: The aggregates in which others had just claimed when this process last got the lock.
+        self.contested: set[str] = set()
         self._forget()
 
     @property
@@ -157,6 +159,7 @@ class Replica:
         with self.ledger.session(locked=True, expected=expected) as session:
             seen, missed = self._seen, self._missed(session)
             touched = _touched_by(missed, self._apply(missed, session.head)) if missed else set()
+            self.contested = {claim.aggregate for changes in missed for claim in changes.claimed}
             if seen and missed and missed[0].is_snapshot:
                 # What the caller has worked out may rest on hosts or claims that never were.
                 raise Unavailable(

@@ -91,6 +91,7 @@ class Service:
         core = self._core
         with core.lock:
             core.refresh()
+            core.replica.table.refresh()
             served = {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
         while self._save_contacts():
             time.sleep(_PAUSE_S)  # a lock is not fair, so those that wait need time to take it
