@@ -151,3 +151,21 @@ def test_a_flat_host_with_a_unit_rule_is_not_taken_to_fit():
     )
     for request, left in ((ask(vcpus=3, ram=0), 1), ({"query": "resources=VCPU:0.5"}, 0)):
         assert simulation.explain(request, limit=1)["funnel"][-1]["left"] == left
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"traits": []},
+        {"fault": "fell off the bus"},
+        {"inventory": {"PGPU": {"total": 2, "max_unit": 1}}},
+    ],
+)
+def test_a_host_that_is_described_anew_is_judged_as_it_now_is(change):
+    card = node("card", PGPU=2) | {"traits": ["CUSTOM_FAST"]}
+    other = node("other", PGPU=2) | {"traits": ["CUSTOM_FAST"], "used": {"PGPU": 2}}
+    request = {"query": "resources_g=PGPU:2&required_g=CUSTOM_FAST"}
+    simulation = fleet_of(node("h", card, other, node("slow", PGPU=2)))
+    assert simulation.explain(request)["ranked"]
+    simulation.apply({"hosts": [node("h", card | change, other, node("slow", PGPU=2))]})
+    assert not simulation.explain(request)["ranked"]

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-from oslo_context.context import RequestContext, generate_request_id
+from oslo_context.context import RequestContext
 
 from scheduler import config
 from scheduler.bus.broker import Broker
@@ -14,7 +14,7 @@ from scheduler.client.backends import Backend, InProcess, OverTheBus
 from scheduler.client.calls import HostCalls, Json, PlacingCalls, PolicyCalls
 from scheduler.client.leases import LeaseCalls, PrivateCalls
 from scheduler.errors import InvalidConfig
-from scheduler.model.context import LOGIN
+from scheduler.model.context import LOGIN, new_request_id
 
 __all__ = ["Client", "Json"]
 
@@ -71,7 +71,7 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
         return self._backend.destination
 
     def _call(self, method: str, /, **arguments: Any) -> Any:
-        context = {"request_id": generate_request_id(), **self._context}
+        context = {"request_id": new_request_id(), **self._context}
         return self._backend.call(context, method, arguments)
 
 

@@ -39,6 +39,8 @@ def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Che
 
 def traits(table: HostTable, needs: Needs) -> Iterator[Check]:
     """Whether each host has the traits at all. Whether they are where needed is asked later."""
+    if needs.is_plain:
+        return
     if needs.root_required:
         own = table.facts("own traits", lambda host: host.layout.providers[0].traits)
         for terms, words in _one_by_one(needs.root_required):
@@ -96,9 +98,9 @@ def enough(table: HostTable, resource_class: str, amount: int, column: Numbers, 
 
 def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
     """Whether one provider has each largest piece. It spares fitting the hosts that have not."""
+    if all(map(table.is_simple, needs.totals)):
+        return
     for name, piece in needs.largest_pieces.items():
-        if table.is_simple(name):
-            continue
         largest = table.numbers(("largest", name), partial(_largest, name))
         if table.pools_in(None):
             largest = np.maximum(largest, pooled(table, largest, max))

@@ -25,7 +25,7 @@ def stages(ranking: Ranking) -> list[Stage]:
     """How many hosts each constraint dropped, of those that were left when its turn came."""
     left = int(np.count_nonzero(ranking.search.scope))
     funnel: list[Stage] = [{"stage": "aggregate", "dropped": 0, "left": left}]
-    for constraint, _, after in ranking.checks:
+    for constraint, _, _, after in ranking.checks:
         funnel.append({"stage": str(constraint), "dropped": left - after, "left": after})
         left = after
     for veto, dropped in _by_constraint(ranking.vetoes):
@@ -39,8 +39,8 @@ def rejections(ranking: Ranking) -> Iterator[Rejection]:
     for veto in ranking.vetoes:
         for host, constraint, why, *_ in _one_by_one(ranking, veto) if len(veto.others) else [veto]:
             yield Rejection(host.name, constraint, why)
-    for constraint, check, failing in reversed(_failures(ranking)):
-        for row in ranking.search.table.rows(failing):
+    for constraint, check, failing in _failures(ranking):
+        for row in ranking.search.table.each_row(failing):
             yield _rejection(ranking, constraint, check, row)
 
 
@@ -48,7 +48,7 @@ def causes(ranking: Ranking) -> str:
     """The rejections counted by cause, with no host named."""
     filters = {part.name for part in ranking.search.stack.filters}
     counts: Counter[str] = Counter()
-    for (by, _), check, failing in _failures(ranking):
+    for (by, _), check, failing in reversed(list(_failures(ranking))):
         rows = failing.nonzero()[0]
         counts[check.cause_for(rows) + (f" ({by})" if by in filters else "")] += len(rows)
     for closest, count in _by_constraint(ranking.vetoes):
@@ -70,9 +70,9 @@ def near_misses(ranking: Ranking) -> list[Rejection]:
         misses.append((shortfall, -count, Rejection(host.name, constraint, why)))
     # The hosts that fail no check, and those that fail at most one.
     flawless = nearly = ranking.search.scope
-    for _, check, _ in ranking.checks:
+    for _, check, _, _ in ranking.checks:
         flawless, nearly = flawless & check.passes, flawless | (nearly & check.passes)
-    for constraint, check, _ in ranking.checks:
+    for constraint, check, _, _ in ranking.checks:
         if np.count_nonzero(stopped := nearly & ~check.passes):
             rows = ranking.search.table.rows(stopped)
             shortfalls = check.shortfall(rows) if check.shortfall else np.ones(1)
@@ -109,11 +109,10 @@ def _rejection(ranking: Ranking, constraint: Constraint, check: Check, row: int)
     return Rejection(host.name, constraint, why)
 
 
-def _failures(ranking: Ranking) -> list[tuple[Constraint, Check, Mask]]:
-    left = ranking.search.scope
-    count, failures = int(np.count_nonzero(left)), []
-    for constraint, check, after in ranking.checks:
-        if after < count:
-            before, left, count = left, left & check.passes, after
-            failures.append((constraint, check, before ^ left))
-    return failures
+def _failures(ranking: Ranking) -> Iterator[tuple[Constraint, Check, Mask]]:
+    """The hosts that each check was the first to stop, from the last check back."""
+    checks = ranking.checks
+    for at, (constraint, check, after, count) in reversed(list(enumerate(checks))):
+        before = checks[at - 1][2] if at else ranking.search.scope
+        if count < (checks[at - 1][3] if at else np.count_nonzero(before)):
+            yield constraint, check, before ^ after

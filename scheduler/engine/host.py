@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 from scheduler.engine.larger import Larger
@@ -25,9 +24,10 @@ class Host:
         record: HostRecord,
         countable: Countable,
         metadata: Metadata,
-        claims: Iterable[Claim],
         is_private: bool = False,
+        former: "Host | None" = None,
     ) -> None:
+        """It takes over the claims of its `former` self."""
         self.name = record.name
         self.record = record
         self.metadata = metadata
@@ -38,7 +38,12 @@ class Host:
             for stock in self.stocks_in(resource_class):
                 stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
         #: Those that it has on several providers, or gives only in some whole amounts.
-        self.intricate_classes = _intricate(self.stocks.values())
+        self.intricate_classes: tuple[str, ...]
+        self._layout: Layout | None
+        if former and self._is_built_like(former):
+            self.intricate_classes, self._layout = former.intricate_classes, former._layout
+        else:
+            self.intricate_classes, self._layout = _intricate(self.stocks.values()), None
         self.shares_with = record.shares_with
         self.topology: dict[str, str] = {}
         #: The capabilities that are not counts.
@@ -57,7 +62,7 @@ class Host:
         self._countable = countable
         #: How many claims there are whose amounts do not simply add up. New paths count as one.
         self._irregular = int(bool(record.appeared))
-        self.change_claims(put=claims)
+        self.change_claims(put=(*former.claims.values(), *former.holds.values()) if former else ())
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         was_irregular = self._irregular
@@ -125,8 +130,17 @@ class Host:
         """Those of its providers, parents first."""
         return [path for path, _, _ in self._walk()]
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
+        self._layout = self._layout or self._lay_out()
+        return self._layout
+
+    def _is_built_like(self, other: "Host") -> bool:
+        own, theirs = self.record.source, other.record.source
+        has_same_tree = own is not None and theirs is not None and own.is_built_like(theirs)
+        return has_same_tree and list(self.stocks) == list(other.stocks)
+
+    def _lay_out(self) -> Layout:
         providers: list[Sketch] = []
         positions: dict[str, int] = {}
         for path, provider, fault in self._walk():

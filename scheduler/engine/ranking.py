@@ -4,6 +4,7 @@ Columns decide who is a candidate, and the scores. Fitting a tree and per-host p
 more, so they are tried from the best candidate down, only until enough hosts have passed.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.engine import conditions
-from scheduler.engine.columns import Numbers, Rows
+from scheduler.engine.columns import Mask, Numbers, Rows
 from scheduler.engine.fitting.bounds import TRAITS, Misfit
 from scheduler.engine.fitting.sieve import Sieve
 from scheduler.engine.groups import Standing
@@ -21,6 +22,8 @@ from scheduler.engine.plugins import Check
 from scheduler.engine.search import CAPACITY, GROUP, STRICT_HINTS, Constraint, Search
 from scheduler.engine.ties import Lots
 from scheduler.model.request import Instance
+
+_constraint = functools.lru_cache(maxsize=256)(Constraint)
 
 
 class Candidate(NamedTuple):
@@ -53,8 +56,8 @@ class Ranking:
         self.search, self.instance = search, instance
         self.needs = needs = search.needs_of(instance)
         self.standing = Standing(table, instance, instance.group) if instance.group else None
-        #: Each with how many hosts are left after it.
-        self.checks: list[tuple[Constraint, Check, int]] = []
+        #: Each with the hosts that are left after it, and their number.
+        self.checks: list[tuple[Constraint, Check, Mask, int]] = []
         #: The candidates, once all checks are in.
         self._left, self._count = search.scope, 0
         self._narrow(conditions.eligibility(table, instance))
@@ -125,10 +128,10 @@ class Ranking:
 
     def _narrow(self, checks: Iterable[tuple[str, Check]]) -> None:
         for by, check in checks:
-            if (constraint := Constraint(by, check.subject)) != self.search.waived:
+            if (constraint := _constraint(by, check.subject)) != self.search.waived:
                 self._left = self._left & check.passes
                 self._count = int(np.count_nonzero(self._left))
-                self.checks.append((constraint, check, self._count))
+                self.checks.append((constraint, check, self._left, self._count))
 
     def _note(self, veto: Veto, row: int) -> None:
         if row not in self._vetoed:

@@ -21,6 +21,7 @@ from scheduler.model.records import HostRecord
 
 _COLUMNS_KEPT = 128
 _COLUMNS_KEPT_FRESH = 16
+_ROWS_AT_ONCE = 500
 _NEW_HOST = "new, and not enabled yet"
 
 
@@ -73,18 +74,11 @@ class HostTable:
     def describe(self, record: HostRecord) -> None:
         """Add a host, or replace its description. Its claims stay."""
         old = self.get(record.name)
-        claims = (*old.claims.values(), *old.holds.values()) if old else ()
         is_private = record.name in self.membership.private
-        host = Host(record, self.countable, self._metadata_of(record), claims, is_private)
+        host = Host(record, self.countable, self._metadata_of(record), is_private, old)
         row = self._rows.setdefault(record.name, len(self.hosts))
         self.hosts[row : row + 1] = [host]
-        if old:
-            self._unlist(old)
-        _count_in(self._fact_keys, host.facts)
-        _count_in(self._levels, host.topology)
-        _count_in(self._intricate, host.intricate_classes)
-        for aggregate in () if host.shares_with is None else (None, *host.shares_with):
-            self._pools[aggregate][host.name] = host
+        self._recount(old, host)
         for facts in self._facts.values():
             facts.column.stale.add(row)
         self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
@@ -94,7 +88,7 @@ class HostTable:
         host = self.hosts[self._rows[name]]
         listed, host.instances = host.instances, {}
         self._changed(host, listed)
-        self._unlist(host)
+        self._recount(host, None)
         self.hosts.remove(host)
         self._rows = {other.name: row for row, other in enumerate(self.hosts)}
         self._by_name = np.empty(0, np.intp)
@@ -182,11 +176,13 @@ class HostTable:
     def refresh(self) -> None:
         """Bring the columns that were last used up to date, so that the next call need not."""
         for column in list(self._numbers.values())[-_COLUMNS_KEPT_FRESH:]:
-            column.refresh(self.hosts)
+            if column.stale:
+                column.refresh(self.hosts)
         for key, facts in list(self._facts.items())[-_COLUMNS_KEPT_FRESH:]:
-            facts.refresh(self.hosts)
             if facts.is_bloated:
                 del self._facts[key]
+            elif facts.column.stale:
+                facts.refresh(self.hosts)
 
     def free(self, resource_class: str) -> Numbers:
         return self.numbers(("free", resource_class), lambda host: host.free(resource_class))
@@ -280,9 +276,20 @@ class HostTable:
 
     def rows(self, mask: Mask) -> Rows:
         """The rows in `mask` by host name, an order that all workers agree on."""
+        by_name = self._in_order()
+        return by_name.compress(mask.take(by_name))
+
+    def each_row(self, mask: Mask) -> Iterator[int]:
+        """As `rows`, for one who may want only the first few."""
+        by_name = self._in_order()
+        for start in range(0, len(by_name), _ROWS_AT_ONCE):
+            some = by_name[start : start + _ROWS_AT_ONCE]
+            yield from some[mask[some]].tolist()
+
+    def _in_order(self) -> Rows:
         if len(self._by_name) != len(self.hosts):
             self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
-        return self._by_name.compress(mask.take(self._by_name))
+        return self._by_name
 
     def _believed(self, instance: str, names: tuple[str, ...]) -> tuple[str, ...]:
         """A host that only lists it has a leftover, unless the claim's own host denies it."""
@@ -312,14 +319,25 @@ class HostTable:
             if not self._groups[key].claims:
                 del self._groups[key]
 
-    def _unlist(self, host: Host) -> None:
-        _count_out(self._fact_keys, host.facts)
-        _count_out(self._levels, host.topology)
-        _count_out(self._intricate, host.intricate_classes)
-        for aggregate in () if host.shares_with is None else (None, *host.shares_with):
-            del self._pools[aggregate][host.name]
-            if not self._pools[aggregate]:
-                del self._pools[aggregate]
+    def _recount(self, old: Host | None, new: Host | None) -> None:
+        """Keep the fleet's tallies and its list of pools, as one host takes another's place."""
+        _recount(self._fact_keys, old.facts.keys() if old else (), new.facts.keys() if new else ())
+        _recount(
+            self._levels, old.topology.keys() if old else (), new.topology.keys() if new else ()
+        )
+        _recount(
+            self._intricate,
+            old.intricate_classes if old else (),
+            new.intricate_classes if new else (),
+        )
+        if old and old.shares_with is not None:
+            for aggregate in (None, *old.shares_with):
+                del self._pools[aggregate][old.name]
+                if not self._pools[aggregate]:
+                    del self._pools[aggregate]
+        if new and new.shares_with is not None:
+            for aggregate in (None, *new.shares_with):
+                self._pools[aggregate][new.name] = new
 
     def _metadata_of(self, record: HostRecord) -> Metadata:
         # One aggregate's ratio must not overcommit a pool that others share.
@@ -342,14 +360,12 @@ class HostTable:
                 located[instance] = names
 
 
-def _count_in(counts: Counter[str], keys: Iterable[str]) -> None:
-    for key in keys:
-        counts[key] += 1
-
-
-def _count_out(counts: Counter[str], keys: Iterable[str]) -> None:
+def _recount(counts: Counter[str], before: Iterable[str], after: Iterable[str]) -> None:
     """`Counter.subtract` would keep every key that was ever reported."""
-    for key in keys:
-        counts[key] -= 1
-        if not counts[key]:
-            del counts[key]
+    if before != after:
+        for key in after:
+            counts[key] += 1
+        for key in before:
+            counts[key] -= 1
+            if not counts[key]:
+                del counts[key]

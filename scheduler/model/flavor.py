@@ -8,7 +8,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -27,7 +27,7 @@ from scheduler.model.amounts import (
     whole_or_share,
 )
 from scheduler.model.parsing import Name, Text, Value, at_field
-from scheduler.model.query import Query, Terms
+from scheduler.model.query import ANY, Query, Terms
 from scheduler.model.query_syntax import OF_THE_WHOLE, SUFFIX, amount_of, query_of
 from scheduler.model.specs import capability_path, metadata_key, parse_requirement, to_number
 
@@ -52,18 +52,16 @@ class Flavor(Value):
     @model_validator(mode="after")
     def _specs_parse(self) -> Self:
         for key, text in self.extra_specs.items():
-            if capability_path(key) or metadata_key(key):
-                with at_field(f"extra_specs.{key}"):
-                    parse_requirement(text)
+            _check_spec(key, text)
         return self
 
     def claims_by(self, key: str, countable: Countable) -> bool:
         """Whether an extra spec says what to claim. Every stack reads those, and no filter does."""
-        return key not in self._unscoped_specs or bool(counted_class(key, countable))
+        return key in self._query_specs or bool(counted_class(key, countable))
 
     def compared_specs(self, countable: Countable) -> dict[str, str]:
         """Those that are left for filters."""
-        return {k: v for k, v in self._unscoped_specs.items() if not counted_class(k, countable)}
+        return {k: text for k, text in self.extra_specs.items() if not self.claims_by(k, countable)}
 
     def query(self, countable: Countable) -> Query:
         """Its amounts and its groups, without its unsuffixed traits."""
@@ -78,13 +76,15 @@ class Flavor(Value):
             if any(some.values())
         }
         pairs = [(f"required{suffix}", term) for suffix, term in self._trait_terms() if suffix]
-        for key in filter(self._is_parameter, self.extra_specs):
+        for key in filter(self._is_parameter, self._query_specs):
             # A key cannot be repeated, as a query's parameter can.
             pairs += [(key, text) for text in self.extra_specs[key].split(";")]
         with at_field("extra_specs"):
             return query_of(pairs, resources)
 
     def traits(self) -> Terms:
+        if not self._query_specs:
+            return ANY
         terms = [term for suffix, term in self._trait_terms() if not suffix]
         wanted = tuple(frozenset([term]) for term in terms if not term.startswith("!"))
         return Terms(wanted, frozenset(term[1:] for term in terms if term.startswith("!")))
@@ -134,7 +134,7 @@ class Flavor(Value):
 
     def _scoped(self, pattern: re.Pattern[str]) -> Iterator[tuple[str, str, str, str]]:
         """Each spec like `resources_x:NAME`, as its key, suffix, name and value."""
-        for key, text in self.extra_specs.items():
+        for key, text in self._query_specs.items():
             if found := pattern.match(key):
                 yield key, found[1], found[2], text.strip()
 
@@ -146,12 +146,12 @@ class Flavor(Value):
         return not found[1] or not self._scopes.isdisjoint(scopes)
 
     @cached_property
-    def _unscoped_specs(self) -> dict[str, str]:
-        """Those that are no part of its query by their key alone."""
+    def _query_specs(self) -> dict[str, str]:
+        """Those that are a part of its query by their key alone."""
         return {
             key: text
             for key, text in self.extra_specs.items()
-            if not (_SAYS_WHAT_TO_CLAIM.match(key) or self._is_parameter(key))
+            if _SAYS_WHAT_TO_CLAIM.match(key) or self._is_parameter(key)
         }
 
     @cached_property
@@ -159,11 +159,19 @@ class Flavor(Value):
         return {key.partition(":")[0] for key in self.extra_specs if ":" in key}
 
 
+@lru_cache(maxsize=256)
+def _check_spec(key: str, text: str) -> None:
+    if capability_path(key) or metadata_key(key):
+        with at_field(f"extra_specs.{key}"):
+            parse_requirement(text)
+
+
 def counted_class(key: str, countable: Countable) -> str | None:
     """The resource class that an extra spec asks for, if its key is countable."""
     return countable.get(key.removeprefix("capabilities:"))
 
 
+@lru_cache(maxsize=256)
 def _count(text: str) -> int:
     requirement = parse_requirement(text)
     amount = to_number(requirement.operands[0])

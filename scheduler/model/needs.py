@@ -5,7 +5,7 @@ Queries, flavors, proportional splits and NUMA cells all come down to these.
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -74,14 +74,19 @@ class Needs:
     covers: tuple[Cover, ...] = ()
     subtrees: tuple[Subtree, ...] = ()
     root_required: Terms = ANY
+    totals: Amounts = field(init=False)
+    #: Whether it is just one amount of each class, with no condition on providers.
+    is_plain: bool = field(init=False)
 
-    @cached_property
-    def totals(self) -> Amounts:
+    def __post_init__(self) -> None:
         totals: Amounts = {}
+        is_plain = not (self.covers or self.subtrees or self.root_required)
         for need in self.each:
             for name, amount in need.amounts:
                 totals[name] = totals.get(name, 0) + amount
-        return totals
+            if len(need.amounts) != 1 or need.apart or need.conditions != UNCONDITIONAL:
+                is_plain = False
+        vars(self).update(totals=totals, is_plain=is_plain and len(totals) == len(self.each))
 
     @cached_property
     def largest_pieces(self) -> Amounts:
@@ -106,14 +111,6 @@ class Needs:
     def named_aggregates(self) -> set[str]:
         terms = [need.member_of for need in self.each]
         return {name for one in terms for name in one.forbidden.union(*one.wanted)}
-
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether it is just one amount of each class, with no condition on providers."""
-        has_conditions = any(need.conditions != UNCONDITIONAL or need.apart for need in self.each)
-        sizes = [len(need.amounts) for need in self.each]
-        is_tied = self.covers or self.subtrees or self.root_required
-        return not (has_conditions or is_tied) and sizes == [1] * len(self.totals)
 
     def without_class(self, name: str) -> "Needs":
         return _without_class(self, name)

@@ -128,6 +128,14 @@ class Provider(Value):
             one is two or one.has_the_shape_of(two) for one, two in zip(ours, theirs, strict=True)
         )
 
+    def is_built_like(self, other: "Provider") -> bool:
+        """Whether the two trees differ at most in what is used."""
+        return other is self or (
+            (self.name, self.inventory, self.traits, self.fault, len(self.children))
+            == (other.name, other.inventory, other.traits, other.fault, len(other.children))
+            and all(map(Provider.is_built_like, self.children, other.children))
+        )
+
     def walk(self) -> Iterator[tuple[str, "Provider", str]]:
         """Each provider from here down, with its path and its own or inherited fault."""
         yield self.name, self, self.fault

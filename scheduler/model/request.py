@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-import uuid
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -80,9 +80,16 @@ class Instance:
 class Member(Value):
     """An entry of a request's `instances`."""
 
-    uuid: Name = Field(default_factory=lambda: new_id())
+    uuid: Name
     properties: Properties = Field(default_factory=dict)
     flavor: FlavorOrName | None = None
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        # As a default, an id would also be made up whenever one is written out, to compare.
+        if isinstance(raw, Mapping) and raw.get("uuid") is None:
+            return {**raw, "uuid": new_id()}
+        return raw
 
 
 class Image(Value):
@@ -141,7 +148,7 @@ class Request(Value):
 
     def identified(self, **changes: object) -> Self:
         """The request with every instance listed under an id, which makes it safe to repeat."""
-        members = self.instances or tuple(Member() for _ in range(self.count or 1))
+        members = self.instances or tuple(Member(uuid=new_id()) for _ in range(self.count or 1))
         return self.model_copy(update={"instances": members, "count": None, **changes})
 
     def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
@@ -158,10 +165,12 @@ class Request(Value):
 
     def flavors_used(self, known: Mapping[str, Flavor]) -> list[tuple[Flavor, int]]:
         """Each flavor, if it is known, and how many of the instances have it."""
-        given = (member.flavor or self.flavor for member in self.instances or ())
-        found = list(filter(None, (known.get(f) if isinstance(f, str) else f for f in given)))
-        times = Counter(map(id, found))
-        return list({id(flavor): (flavor, times[id(flavor)]) for flavor in found}.values())
+        used: dict[int, tuple[Flavor, int]] = {}
+        for member in self.instances or ():
+            given = member.flavor or self.flavor
+            if flavor := known.get(given) if isinstance(given, str) else given:
+                used[id(flavor)] = flavor, used.get(id(flavor), (flavor, 0))[1] + 1
+        return list(used.values())
 
     def copied_size(self, flavors_used: list[tuple[Flavor, int]]) -> int:
         """About how much its claims would store, each of which has all that is not another's."""
@@ -229,6 +238,8 @@ def with_ids(request: Any) -> Any:
     """An unparsed request with an id for each instance. What is malformed is left to the worker."""
     if not isinstance(request, Mapping):
         return request
+    if request.keys().isdisjoint(("count", "instances", "lease")):
+        return {**request, "instances": [{"uuid": new_id()}]}
     try:
         counted = _Counted.model_validate(dict(request), extra="ignore")
     except ValidationError:
@@ -258,7 +269,9 @@ def are_alike(instances: Sequence[Instance]) -> bool:
 
 
 def new_id() -> str:
-    return str(uuid.uuid4())
+    """A random UUID, at half the cost of the `uuid` module's."""
+    x = secrets.token_hex(16)
+    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[int(x[16], 16) % 4]}{x[17:20]}-{x[20:]}"
 
 
 def _looked_up(flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor]) -> Flavor:

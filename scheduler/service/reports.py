@@ -122,6 +122,7 @@ class Intake:
                     if held.down or not held.report:
                         returned.append(name)
         self._contacts.note_saved(transaction.contacts)
+        replica.table.refresh()
         for name in returned:
             LOG.info("Host %s is reporting", name)
 

@@ -58,7 +58,7 @@ class Local:
             self._changed.add(report["name"])
 
     def select(self, watch: Stopwatch, request: Json) -> list[Json]:
-        """Reports come first, outside the time, so the call pays for refreshing its columns."""
+        """Reports come first, outside the time, as they do for the peers."""
         self.hear_reports()
         selections = watch(self.client.select_destinations, request)["selections"]
         for one in selections:

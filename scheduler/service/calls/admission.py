@@ -38,7 +38,8 @@ def check_needs(needs: Needs, field: str) -> None:
     if len(needs.totals) > MAX_COLUMNS:
         raise InvalidRequest(f"{field}: asks for more than {MAX_COLUMNS} resource classes")
     root = needs.root_required
-    if len(needs.wanted_traits) + len(root.wanted) + len(root.forbidden) > MAX_TRAITS:
+    wanted = () if needs.is_plain else needs.wanted_traits
+    if len(wanted) + len(root.wanted) + len(root.forbidden) > MAX_TRAITS:
         raise InvalidRequest(f"{field}: asks for more than {MAX_TRAITS} traits")
 
 
