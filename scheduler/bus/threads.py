@@ -1,6 +1,7 @@
 """Threads that are used again, since starting one costs as much as the rest of sending a call."""
 
 import collections
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -18,11 +19,12 @@ class Threads:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._idle: list[queue.SimpleQueue[Job | None]] = []
         self._is_closed = False
+        self._start_afresh()
 
     def start(self, job: Job) -> None:
+        if self._pid != os.getpid():
+            self._start_afresh()
         with self._lock:
             if self._idle:
                 self._idle.pop().put(job)
@@ -37,6 +39,12 @@ class Threads:
             self._is_closed = True
             while self._idle:
                 self._idle.pop().put(None)
+
+    def _start_afresh(self) -> None:
+        """A forked child has none of the parent's threads, one of which may have held the lock."""
+        self._lock = threading.Lock()
+        self._idle: list[queue.SimpleQueue[Job | None]] = []
+        self._pid = os.getpid()
 
     def _work(self, jobs: queue.SimpleQueue[Job | None]) -> None:
         while job := self._next(jobs):
