@@ -130,6 +130,7 @@ class Worker:
         except Unavailable as problem:
             self._outage = str(problem)
             complaints = {self._outage: log.ERROR}
+        complaints = {**complaints, **self._servers.complaints()}
         for complaint in complaints.keys() - self._complaints:
             LOG.log(complaints[complaint], "%s", complaint)
         self._complaints = set(complaints)
@@ -155,7 +156,7 @@ class Worker:
             self._service.announce(self._name, self._servers.served if is_connected else ())
         finally:
             if has_changed:
-                LOG.info("Serving %s", ", ".join(sorted(aggregates)))
+                LOG.info("Serving %s", ", ".join(sorted(self._servers.served)))
                 systemd.notify_once()
 
     def _forward(

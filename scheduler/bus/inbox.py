@@ -23,11 +23,13 @@ from oslo_messaging._drivers import amqpdriver, common
 from scheduler.bus import topics
 from scheduler.bus.broker import Broker
 from scheduler.bus.connection import FAILURES, DriverConnection
+from scheduler.bus.refusals import RefusableConsumer
 
 LOG = log.getLogger(__name__)
 
 _CHANGES_WAIT_S = 0.25
 _RETRY_S = 1
+_RETRY_REFUSED_S = 3
 
 
 class Incoming:
@@ -72,6 +74,12 @@ class Inbox:
         self._chores = queue.SimpleQueue()
         threading.Thread(target=self._run, name="inbox", daemon=True).start()
 
+    @property
+    def refused(self) -> dict[str, Exception]:
+        """The topics with a queue that the broker refuses, and why. They are retried."""
+        refusals = self._connection.refusals.copy() if self._connection else {}
+        return {consumer.callback.topic: cause for consumer, cause in refusals.items()}
+
     def change(self, added: Collection[Topic], removed: Collection[str]) -> None:
         """Returns when the broker has done it, however long the broker is away."""
         self._do(partial(self._change, added, removed))
@@ -99,6 +107,7 @@ class Inbox:
 
     def _receive(self, connection: "_SharedConnection") -> None:
         try:
+            connection.retry_refused()
             connection.consume(_CHANGES_WAIT_S)
         except common.Timeout:
             pass
@@ -129,6 +138,7 @@ class _Receiver(amqpdriver.RpcAMQPListener):  # type: ignore[misc]
         target = oslo_messaging.Target(topics.EXCHANGE, topic.name)
         self._server = oslo_messaging.get_rpc_server(transport, target, [topic.endpoint])
         self._on_call = topic.on_call
+        self.topic = topic.name
 
     def __call__(self, message: Any) -> None:
         super().__call__(message)
@@ -138,6 +148,23 @@ class _Receiver(amqpdriver.RpcAMQPListener):  # type: ignore[misc]
 
 class _SharedConnection(DriverConnection):
     """The driver's own expects all its consumers to be declared before any of them starts."""
+
+    def __init__(self, conf: Any, url: Any, purpose: str) -> None:
+        self.refusals: dict[RefusableConsumer, Exception] = {}
+        self._retry_at = 0.0
+        super().__init__(conf, url, purpose)
+
+    def declare_consumer(self, consumer: Any) -> None:
+        super().declare_consumer(RefusableConsumer(consumer, self.refusals))
+
+    def retry_refused(self) -> None:
+        """Does nothing until it is due."""
+        if self.refusals and time.monotonic() >= self._retry_at:
+            try:
+                for consumer in list(self.refusals):
+                    self.ensure(partial(self._retry, consumer))
+            finally:
+                self._retry_at = time.monotonic() + _RETRY_REFUSED_S
 
     def subscribe(self, topic: str, receiver: _Receiver) -> None:
         # The broker keeps a queue for each server name for good, so restarts reuse one.
@@ -178,7 +205,15 @@ class _SharedConnection(DriverConnection):
                     consumer.consume(self, tag)
                     self._new_tags.remove(tag)
 
+    def _retry(self, consumer: RefusableConsumer) -> None:
+        consumer.retry(self)
+        if consumer not in self.refusals:
+            self._new_tags.add(self._consumers[consumer])
+            LOG.info("The broker accepts the queue %s again", consumer.queue_name)
+
     def _cancel(self, consumer: Any, tag: int) -> None:
+        if self.refusals.pop(consumer, None):
+            return
         self.channel.basic_cancel(str(tag))
         # As the driver does on closing: only a queue with a random name is never used again.
         if consumer.type == "fanout" and not (self.rabbit_stream_fanout or self.use_queue_manager):

@@ -5,6 +5,7 @@ limit for all, a busy topic would starve the rest, and two workers whose calls w
 each other's answers would be left with no thread to give them.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -18,8 +19,9 @@ from scheduler.bus import topics
 from scheduler.bus.broker import Broker
 from scheduler.bus.heartbeats import Heartbeats
 from scheduler.bus.inbox import Inbox, Incoming, Topic
+from scheduler.bus.queue_kinds import explaining_mismatch
 from scheduler.bus.threads import Lane, Threads
-from scheduler.errors import HintNotHonored, NoValidHost, SchedulerError
+from scheduler.errors import HintNotHonored, InvalidConfig, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)
 
@@ -102,16 +104,52 @@ class Servers:
         self._lanes: dict[str | None, Lane] = {}
         #: Of topics that are no longer served, but whose calls may still be in flight.
         self._closing: list[Lane] = []
+        self._is_starting = True
+        self._is_changing = False
 
     @property
     def served(self) -> list[str]:
-        return [aggregate for aggregate in self._lanes if aggregate is not None]
+        refused = self._inbox.refused
+        aggregates = [aggregate for aggregate in self._lanes if aggregate is not None]
+        return [aggregate for aggregate in aggregates if topics.topic_of(aggregate) not in refused]
+
+    def complaints(self) -> dict[str, int]:
+        """Each with its log level."""
+        return {
+            f"The topic {topic} is set aside until the broker accepts it: {cause}": log.ERROR
+            for topic, cause in self._inbox.refused.items()
+        }
 
     def serve(self, aggregates: Collection[str | None]) -> bool:
         """Go some way to listening for exactly these, None being any. True on getting there."""
-        wanted, served = set(aggregates), set(self._lanes)
-        if wanted == served:
+        wanted = set(aggregates)
+        if wanted != self._lanes.keys():
+            self._is_changing = True
+            self._move_towards(wanted)
+        if self._is_starting:
+            self._check_accepted()
+        if not self._is_changing or wanted != self._lanes.keys():
             return False
+        self._is_starting = self._is_changing = False
+        return True
+
+    def drain(self) -> None:
+        """Take no more calls, and answer those in flight."""
+        self._inbox.close()
+        for lane in [*self._lanes.values(), *self._closing]:
+            lane.join()
+        self._heartbeats.close()
+        self._threads.close()
+
+    def _check_accepted(self) -> None:
+        """At the start, a refusal most likely means that this worker's options are wrong."""
+        for topic, cause in self._inbox.refused.items():
+            with contextlib.suppress(type(cause)), explaining_mismatch():
+                raise cause
+            raise InvalidConfig(f"the broker refuses the topic {topic}: {cause}")
+
+    def _move_towards(self, wanted: set[str | None]) -> None:
+        served = set(self._lanes)
         added = sorted(wanted - served, key=lambda name: name or "")[:_ADDED_AT_ONCE]
         lanes = {aggregate: Lane(self._threads, _THREADS + 1) for aggregate in added}
         self._inbox.change(
@@ -121,15 +159,6 @@ class Servers:
         self._lanes |= lanes
         self._closing = [lane for lane in self._closing if lane.is_busy]
         self._closing += [self._lanes.pop(aggregate) for aggregate in served - wanted]
-        return wanted == self._lanes.keys()
-
-    def drain(self) -> None:
-        """Take no more calls, and answer those in flight."""
-        self._inbox.close()
-        for lane in [*self._lanes.values(), *self._closing]:
-            lane.join()
-        self._heartbeats.close()
-        self._threads.close()
 
     def _topic(self, aggregate: str | None, lane: Lane) -> Topic:
         handle = _with_a_thread_to_spare(self._handle, self._check_health)

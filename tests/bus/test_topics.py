@@ -1,6 +1,8 @@
 """A worker's topics share one connection and its threads, and must not get in each other's way."""
 
 import contextlib
+import multiprocessing
+import threading
 
 import amqp
 import oslo_messaging
@@ -8,6 +10,9 @@ import psutil
 import pytest
 from oslo_config import cfg
 
+from scheduler.bus.broker import Broker
+from scheduler.bus.servers import Servers
+from scheduler.bus.threads import Threads
 from tests.support.plugins import MODULE, Gate
 from tests.support.shapes import ask, governed, host, hosts_of, select
 from tests.support.waiting import wait_until
@@ -88,6 +93,78 @@ def test_a_topic_whose_queue_is_deleted_is_served_again_and_so_are_the_rest(clou
     wait_until(is_served)
     to = plain_caller(cloud)
     assert [place(to(name)) for name in "ab"] == [["a"], ["b"]]
+
+
+def served_by(cloud):
+    (worker,) = cloud.client.status()["workers"]
+    return set(worker["aggregates"])
+
+
+@pytest.mark.parametrize(
+    ("unlike", "cause"),
+    [
+        ({"durable": True, "arguments": {"x-max-length": 10}}, "PRECONDITION_FAILED"),
+        ({"exclusive": True}, "RESOURCE_LOCKED"),
+    ],
+)
+def test_a_topic_whose_queue_is_refused_is_set_aside_alone_until_it_is_put_right(
+    cloud, unlike, cause
+):
+    cloud.seed(fleet_of(["bad", "good"]))
+    worker, to = cloud.worker(), plain_caller(cloud)
+    with cloud.broker.connect() as connection, contextlib.ExitStack() as spoiled:
+        channel = connection.channel()
+
+        def spoil(queue):
+            channel.queue_delete(queue)
+            channel.queue_declare(queue, auto_delete=False, **unlike)
+            spoiled.callback(channel.queue_delete, queue)
+
+        psutil.Process(worker.pid).suspend()  # or it might declare the queue first
+        spoil("scheduler.bad")
+        psutil.Process(worker.pid).resume()
+        worker.wait_for("scheduler.bad is set aside")
+        wait_until(lambda: served_by(cloud) == {"default", "good"})
+        spoil("scheduler.late")
+        cloud.client.apply(fleet_of(["late", "new"]))
+        worker.wait_for("Serving default, good, new")
+        assert [place(to(name)) for name in ("good", "new")] == [["good"], ["new"]]
+    wait_until(lambda: served_by(cloud) == {"bad", "default", "good", "late", "new"})
+    wait_until(lambda: cloud.consumers("scheduler.bad") and cloud.consumers("scheduler.late"))
+    assert [place(to(name)) for name in ("bad", "late")] == [["bad"], ["late"]]
+    (said,) = [line for line in worker.log.splitlines() if "scheduler.bad is set aside" in line]
+    assert " ERROR " in said
+    assert cause in said
+    worker.terminate()
+    assert worker.wait(60) == 0
+
+
+def test_a_change_is_finished_when_what_remained_of_it_is_no_longer_wanted(cloud):
+    broker = Broker(cfg.ConfigOpts(), cloud.url)
+    cloud.callback(broker.transport.cleanup)
+    servers = Servers(broker, [], handle=None, check_health=None)
+    cloud.callback(servers.drain)
+    assert not servers.serve([f"part{number}" for number in range(21)])
+    assert servers.serve(servers.served)
+    assert not servers.serve(servers.served)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gives_no_job_to_a_thread_of_its_parent():
+    threads = Threads()
+
+    def run_a_job():
+        done = threading.Event()
+        threads.start(done.set)
+        assert done.wait(10)
+
+    run_a_job()
+    wait_until(lambda: threads._idle)
+    child = multiprocessing.get_context("fork").Process(target=run_a_job)
+    child.start()
+    child.join()
+    threads.close()
+    assert child.exitcode == 0
 
 
 def test_a_declaration_that_is_refused_at_first_costs_the_other_topics_nothing(
