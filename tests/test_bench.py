@@ -41,7 +41,8 @@ def test_a_section_runs_on_a_small_fleet(bench, section):
 
 def test_a_section_says_what_it_lacks(bench):
     status, output = bench("choose", "backfilling", "packing")
-    assert status == 0
+    assert status == 1
+    assert bench("backfilling", "packing")[0] == 0
     assert "choose is skipped: Nova and Placement are not installed" in output
     assert "backfilling is skipped: give a log of jobs with --jobs" in output
     assert "packing is skipped: give Alibaba's GPU trace with --nodes and --pods" in output

@@ -6,7 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from scheduler import Simulation, config, errors
+from scheduler import Client, Simulation, config, errors
+from scheduler.ledger.ledger import Ledger
 from scheduler.model.context import ABANDONED, TRIES
 from scheduler.service.service import Service
 from tests.support.leases import Clocked
@@ -118,3 +119,33 @@ def test_the_answer_to_an_interrupted_call_reaches_no_other(ledger, connect, mon
             client.list_claims()
     select(connect(ledger), gpus=1)
     assert free(client, "h") == 0
+
+
+def test_large_requests_push_out_small_ones_as_fast_as_they_come(ledger, connect):
+    client = connect(ledger, max_decisions=120)
+    client.apply({"hosts": [ROOMY]})
+    for _ in range(120):
+        select(client)
+    for _ in range(2):
+        client.select_destinations(ask(count=60))
+        assert count(ledger, "choices") == 120
+
+
+@pytest.mark.parametrize("ledger", ["postgresql"], indirect=True)
+def test_a_server_that_ends_a_transaction_is_quoted(ledger, connect):
+    connect(ledger)
+    others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    with (
+        contextlib.closing(Ledger(ledger)) as opened,
+        pytest.raises(errors.Unavailable, match="administrator command"),
+        opened.session(locked=True) as session,
+    ):
+        execute(ledger, f"SELECT pg_terminate_backend(pid, 5000) {others}")
+        session.events.newest()
+
+
+@pytest.mark.parametrize("scheme", ["postgresql+psycopg2", "mysql+mysqldb", "sqlite+aiosqlite"])
+def test_another_driver_is_refused_by_name(scheme):
+    place = "/x.db" if "sqlite" in scheme else "127.0.0.1:1/x"
+    with pytest.raises(errors.InvalidConfig, match="only the driver"):
+        Client(connection=f"{scheme}://{place}")

@@ -169,3 +169,21 @@ def test_a_host_that_is_described_anew_is_judged_as_it_now_is(change):
     assert simulation.explain(request)["ranked"]
     simulation.apply({"hosts": [node("h", card | change, other, node("slow", PGPU=2))]})
     assert not simulation.explain(request)["ranked"]
+
+
+@pytest.mark.parametrize("alike", [5, 20])
+def test_a_near_miss_is_not_lost_among_hosts_that_miss_in_another_way(alike):
+    def two_sockets(name, *free):
+        sockets = (
+            node(f"n{n}", VCPU=16, MEMORY_MB=16, PGPU=1)
+            | {"used": {"VCPU": 16 - vcpus, "MEMORY_MB": 16 - ram, "PGPU": 1 - gpus}}
+            for n, (vcpus, ram, gpus) in enumerate(free)
+        )
+        return node(name, *sockets)
+
+    hosts = [two_sockets(f"a{n}", (6, 7, 1), (16, 1, 0)) for n in range(alike)]
+    stacks = {"default": {"weighers": ["CPUWeigher"]}}
+    simulation = fleet_of(*hosts, two_sockets("b", (0, 7, 1), (16, 4, 1)), stacks=stacks)
+    request = ask(vcpus=8, ram=8, gpus=1, specs={"hw:numa_nodes": 1})
+    miss = simulation.explain(request)["nearest_miss"]
+    assert (miss["relax"], miss["host"]) == ("capacity: MEMORY_MB", "b")

@@ -52,7 +52,7 @@ class Column:
         if (known := len(self._values)) < len(hosts):
             added = np.fromiter(map(self._read, hosts[known:]), self._values.dtype)
             self._values = np.concatenate([self._values, added])
-            self.stale = {row for row in self.stale if row < known}
+            self.stale -= {row for row in self.stale if row >= known}
             self.changes += 1
         if self.stale:
             for row in self.stale:
@@ -73,7 +73,8 @@ class Coded(Generic[H]):
         self._spread: Recent[NDArray[Any]] = Recent(16)
         self._distinct: list[H] | None = None
         self.codes: Rows = np.empty(0, np.intp)
-        self.column = Column(lambda host: self._encode(read(host)), np.intp)
+        self._column = Column(lambda host: self._encode(read(host)), np.intp)
+        self.stale = self._column.stale
 
     @property
     def is_bloated(self) -> bool:
@@ -81,9 +82,9 @@ class Coded(Generic[H]):
         return len(self._dictionary) > 2 * len(self.codes) + 64
 
     def refresh(self, hosts: Sequence[Host]) -> None:
-        changes = self.column.changes
-        self.codes = self.column.refresh(hosts)
-        if self.column.changes != changes:
+        changes = self._column.changes
+        self.codes = self._column.refresh(hosts)
+        if self._column.changes != changes:
             self._spread.clear()
             self._distinct = None
 

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.engine.columns import Mask
+from scheduler.engine.fitting.bounds import ARRANGEMENT, TRAITS
 from scheduler.engine.fitting.fitter import UNDECIDED
 from scheduler.engine.plugins import Check
 from scheduler.engine.ranking import Ranking, Veto
-from scheduler.engine.search import Constraint
+from scheduler.engine.search import CAPACITY, Constraint
 from scheduler.model.decision import Stage
 
 
@@ -49,7 +50,7 @@ def causes(ranking: Ranking) -> str:
     filters = {part.name for part in ranking.search.stack.filters}
     counts: Counter[str] = Counter()
     for (by, _), check, failing in reversed(list(_failures(ranking))):
-        rows = failing.nonzero()[0]
+        rows = ranking.search.table.rows(failing)
         counts[check.cause_for(rows) + (f" ({by})" if by in filters else "")] += len(rows)
     for closest, count in _by_constraint(ranking.vetoes):
         counts[closest.why] += count
@@ -78,7 +79,18 @@ def near_misses(ranking: Ranking) -> list[Rejection]:
             shortfalls = check.shortfall(rows) if check.shortfall else np.ones(1)
             closest = _rejection(ranking, constraint, check, rows[shortfalls.argmin()])
             misses.append((float(shortfalls.min()), -len(rows), closest))
-    return [miss for *_, miss in sorted(misses)]
+    found = [miss for *_, miss in sorted(misses)]
+    listed = {miss.constraint for miss in found}
+    return found + [guess for guess in _guesses(ranking) if guess.constraint not in listed]
+
+
+def _guesses(ranking: Ranking) -> list[Rejection]:
+    """Among hosts that were refused together, one may have been stopped by any part of the fit."""
+    veto = next((veto for veto in ranking.vetoes if len(veto.others)), None)
+    if not veto:
+        return []
+    parts = [Constraint(CAPACITY, subject) for subject in (*ranking.needs.totals, ARRANGEMENT)]
+    return [Rejection(veto.host.name, part, veto.why) for part in (*parts, Constraint(TRAITS))]
 
 
 def _by_constraint(vetoes: list[Veto]) -> list[tuple[Veto, int]]:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from scheduler.engine.columns import Numbers, Rows
-from scheduler.engine.driver import ColumnDriver
+from scheduler.engine.driver import ColumnDriver, Driver
 from scheduler.engine.hints import HONORED, IGNORED, MISSED, OVERRIDES, Hint
 from scheduler.engine.host import Host
 from scheduler.engine.plugins import (
@@ -18,6 +18,7 @@ from scheduler.engine.plugins import (
     ColumnWeigher,
     HostFilter,
     HostView,
+    HostWeigher,
     Plugin,
 )
 from scheduler.engine.table import HostTable
@@ -63,6 +64,11 @@ class Stack:
     @cached_property
     def host_filters(self) -> list[Part[HostFilter]]:
         return self._filters_of(HostFilter)
+
+    @cached_property
+    def asks_host_by_host(self) -> bool:
+        """Whether it has plugins whose time grows with the fleet, and may be any length."""
+        return any(isinstance(p.plugin, HostFilter | HostWeigher | Driver) for p in self.parts)
 
     @property
     def takes_whole_hosts(self) -> bool:

@@ -80,7 +80,7 @@ class HostTable:
         self.hosts[row : row + 1] = [host]
         self._recount(old, host)
         for facts in self._facts.values():
-            facts.column.stale.add(row)
+            facts.stale.add(row)
         self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
 
     def remove(self, name: str) -> None:
@@ -169,20 +169,26 @@ class HostTable:
         facts = self._facts.recall(key)
         if not facts or facts.is_bloated:
             facts = self._facts.keep(key, Coded(read))
-        if facts.column.stale or len(facts.codes) != len(self.hosts):
+        if facts.stale or len(facts.codes) != len(self.hosts):
             facts.refresh(self.hosts)
         return facts
 
     def refresh(self) -> None:
         """Bring the columns that were last used up to date, so that the next call need not."""
-        for column in list(self._numbers.values())[-_COLUMNS_KEPT_FRESH:]:
-            if column.stale:
+        caches: tuple[Recent[Any], ...] = self._numbers, self._facts
+        columns = [
+            (cache, key, column)
+            for cache in caches
+            for key, column in list(cache.items())[-_COLUMNS_KEPT_FRESH:]
+            if column.stale
+        ]
+        for cache, key, column in columns:
+            try:
                 column.refresh(self.hosts)
-        for key, facts in list(self._facts.items())[-_COLUMNS_KEPT_FRESH:]:
-            if facts.is_bloated:
-                del self._facts[key]
-            elif facts.column.stale:
-                facts.refresh(self.hosts)
+                if isinstance(column, Coded) and column.is_bloated:
+                    del cache[key]
+            except Exception:
+                del cache[key]  # the next call that reads it will fail, and name the plugin
 
     def free(self, resource_class: str) -> Numbers:
         return self.numbers(("free", resource_class), lambda host: host.free(resource_class))

@@ -17,7 +17,7 @@ from scheduler.model.settings import Settings
 
 # Little and often, so that no call pays for much, even when all have grown old at once.
 _PRUNE_EVERY = 10
-_PRUNED_AT_MOST = 3 * _PRUNE_EVERY
+_PRUNED_FOR_EACH_ADDED = 3
 # A refused instance has no choice to store, so a large refusal should not crowd out the rest.
 _REFUSED_TO_ONE = 20
 
@@ -25,6 +25,7 @@ _DECISION = Codec(Decision)
 _CHOICE = Codec(Choice)
 
 _NEWEST = sa.select(sa.func.coalesce(sa.func.max(decisions.c.number), 0)).scalar_subquery()
+_FIRST = sa.select(sa.func.min(decisions.c.number)).scalar_subquery()
 _NEWEST_AND_TAKEN = sa.select(
     _NEWEST, sa.exists().where(decisions.c.request_id == sa.bindparam("request_id"))
 )
@@ -39,8 +40,8 @@ _NOTE_END = (
 )
 _OLDEST = (
     sa.select(decisions.c.number, decisions.c.decided_at)
+    .where(decisions.c.number < _FIRST.correlate(None) + sa.bindparam("span", type_=sa.BigInteger))
     .order_by(decisions.c.number)
-    .limit(_PRUNED_AT_MOST)
 )
 _PRUNE = [t.delete().where(t.c.number <= sa.bindparam("last")) for t in (decisions, choices)]
 
@@ -64,7 +65,8 @@ class Decisions:
             decision = replace(decision, request_id=new_request_id())
         number = newest + math.ceil(len(chosen) / (_REFUSED_TO_ONE if decision.refusal else 1))
         if number // _PRUNE_EVERY > newest // _PRUNE_EVERY:
-            self._prune(up_to=number - self._most)
+            added = max(_PRUNE_EVERY, number - newest)
+            self._prune(up_to=number - self._most, most=_PRUNED_FOR_EACH_ADDED * added)
         connection.write(
             _ADD_DECISION,
             {
@@ -125,8 +127,9 @@ class Decisions:
         rows = self._connection.read(query.order_by(c.number.desc()).limit(limit))
         return {number: _DECISION.decode(body) for number, body in rows}
 
-    def _prune(self, up_to: int) -> None:
-        oldest = self._connection.read(_OLDEST)
+    def _prune(self, up_to: int, most: int) -> None:
+        """Decisions of about `most` instances, if there are any up to that number or too old."""
+        oldest = self._connection.read(_OLDEST, {"span": most})
         gone = list(
             itertools.takewhile(lambda row: row[0] <= up_to or row[1] < self._since, oldest)
         )

@@ -5,7 +5,7 @@ psycopg's own pipeline sends each statement as it comes, and so wakes the server
 
 import contextlib
 import select
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -31,6 +31,7 @@ class Pipeline(Connection):
         super().__init__(driver)
         self._libpq = driver.pgconn
         self._adapter = Transformer(driver)
+        self._encoding = driver.info.encoding
         #: The names under which the server has prepared statements, by their SQL.
         self._prepared: dict[str, bytes] = {}
         self._unsent: list[tuple[str, Sequence[Any]]] = []
@@ -84,18 +85,19 @@ class Pipeline(Connection):
     def _exchange(self) -> list[PGresult]:
         """Run what is unsent, in one round trip, and return a result for each."""
         unsent, self._unsent = self._unsent, []
+        results: list[PGresult] = []
         try:
             self._libpq.enter_pipeline_mode()
             places = self._send(unsent)
-            results = self._receive()
+            results.extend(self._receive())
             self._libpq.exit_pipeline_mode()
-        except BaseException:
+        except BaseException as problem:
             # Half an exchange cannot be taken up again.
             self._driver.close()
+            if isinstance(problem, psycopg.Error):
+                _check(results, self._encoding)  # a server that hangs up may have said why
             raise
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                raise psycopg.errors.error_from_result(result, self._driver.info.encoding)
+        _check(results, self._encoding)
         return [results[place] for place in places]
 
     def _send(self, statements: list[tuple[str, Sequence[Any]]]) -> list[int]:
@@ -112,15 +114,14 @@ class Pipeline(Connection):
             self._wait(select.POLLIN | select.POLLOUT)
         return places
 
-    def _receive(self) -> list[PGresult]:
-        results: list[PGresult] = []
+    def _receive(self) -> Iterator[PGresult]:
         while True:
             while self._libpq.is_busy():
                 self._wait(select.POLLIN)
             if result := self._libpq.get_result():
                 if result.status == ExecStatus.PIPELINE_SYNC:
-                    return results
-                results.append(result)
+                    return
+                yield result
             elif self._driver.closed:
                 raise psycopg.OperationalError("the connection is lost")
 
@@ -130,3 +131,9 @@ class Pipeline(Connection):
         if not poll.poll(patience_s and patience_s * 1000):
             raise psycopg.OperationalError(f"no answer in {patience_s} s")
         self._libpq.consume_input()
+
+
+def _check(results: list[PGresult], encoding: str) -> None:
+    for result in results:
+        if result.status == ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(result, encoding)

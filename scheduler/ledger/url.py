@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from scheduler.errors import InvalidConfig
 
-_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
+_DRIVERS = {"sqlite": "pysqlite", "postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
 
 # An @ in a password, before the host or in the query. Its rest would be taken for the host.
 _STRAY_AT = re.compile(r"://[^:]*:[^@]*@.*@|pass(word|wd)=.*@", re.DOTALL | re.IGNORECASE)
@@ -26,8 +26,10 @@ def parse_url(text: str) -> sa.URL:
         raise bad_url(f"must begin with sqlite, postgresql or mariadb, not {backend!r}")
     elif _STRAY_AT.search(str(text)) or _shows_too_much(url):
         raise bad_url(f"must be like {backend}://USER:PASSWORD@HOST/DB; {_ESCAPES}")
-    driver = _DRIVERS.get(url.drivername)
-    return url.set(drivername=f"{backend}+{driver}") if driver else url
+    driver = _DRIVERS[backend]
+    if url.drivername not in (backend, f"{backend}+{driver}"):
+        raise bad_url(f"must begin with {backend}://, as only the driver {driver} is supported")
+    return url.set(drivername=f"{backend}+{driver}") if backend != "sqlite" else url
 
 
 def shown(url: sa.URL) -> str:

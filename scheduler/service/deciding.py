@@ -126,7 +126,11 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
     with call.core.lock:
         chosen = None
         # Workers want the same best host, so in a contest a choice before the lock is wasted.
-        if goal.source or aggregate not in replica.contested or not _is_quick(order, replica):
+        if (
+            goal.source
+            or aggregate not in replica.contested
+            or not _is_quick(call, order, aggregate)
+        ):
             chosen = _choose(call, order, goal, aggregate)
             if not isinstance(chosen, _Chosen):
                 return {"refused": chosen}
@@ -154,10 +158,13 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
     return {"answer": _answer(chosen.held | chosen.new, goal.fingerprints)}
 
 
-def _is_quick(order: Order, replica: Replica) -> bool:
+def _is_quick(call: Call, order: Order, aggregate: str) -> bool:
     """Whether a request has no long search or plan, which other workers would have to wait for."""
-    first, *others = order.instances
-    return not others and needs_of(first.flavor, first.query, replica.table.countable).is_plain
+    table, (first, *others) = call.core.replica.table, order.instances
+    order.check_policy(table)
+    if others or first.lease or not needs_of(first.flavor, first.query, table.countable).is_plain:
+        return False
+    return not call.core.stacks.serving(table.policy, aggregate, first.hints).asks_host_by_host
 
 
 def _is_stale(
@@ -214,6 +221,7 @@ def _record(
         tried=tried,
         aggregate=aggregate,
         stack=chosen.search.stack.name,
+        draw=chosen.search.draw,
         hints=worst([origin.hints for origin in origins]),
         warnings=origins[0].warnings,
     )

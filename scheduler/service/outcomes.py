@@ -60,6 +60,7 @@ def new_decision(
     call: Call, name: str, project_id: str | None, request: Json, **outcome: Any
 ) -> Decision:
     """A decision's record, with as much of its outcome as is known."""
+    outcome.setdefault("draw", call.core.draw)
     replica = call.core.replica
     return Decision(
         request_id=call.context.request_id,
@@ -68,7 +69,6 @@ def new_decision(
         project_id=project_id,
         policy_version=replica.policy.version,
         request=request,
-        draw=call.core.draw,
         **outcome,
     )
 

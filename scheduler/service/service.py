@@ -20,6 +20,8 @@ from scheduler.service.registry import CALLS, Call, Forward
 LOG = log.getLogger(__name__)
 
 _PAUSE_S = 0.002
+# Batches of contacts in one round of upkeep. On a slow ledger more would fall due without end.
+_MOST_SAVES = 50
 
 
 class Service:
@@ -93,7 +95,9 @@ class Service:
             core.refresh()
             core.replica.table.refresh()
             served = {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
-        while self._save_contacts():
+        for _ in range(_MOST_SAVES):
+            if not self._save_contacts():
+                break
             time.sleep(_PAUSE_S)  # a lock is not fair, so those that wait need time to take it
         return served
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from scheduler.drivers import Driver
+from scheduler.engine.plugins import ColumnWeigher
 from scheduler.filters import HostFilter
 from scheduler.weighers import HostWeigher
 from tests.support.waiting import wait_until
@@ -51,6 +52,11 @@ class RoleFilter(HostFilter):
 
     def host_passes(self, host, instance):
         return host.capabilities.get(self.key) == instance.properties.get("role")
+
+
+class PriceWeigher(ColumnWeigher):
+    def weights(self, table, rows, instance):
+        return table.numbers("price", lambda host: float(host.facts["price"])).take(rows)
 
 
 class Vandal(HostFilter):

@@ -53,6 +53,8 @@ SECTIONS = {
         traces.packing,
     )
 }
+#: They run only on traces that are given, so to skip them is no failure.
+_NEED_DATA = ("backfilling", "packing")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -67,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 SECTIONS[name](bench)
         except (Skipped, pytest.skip.Exception) as lack:
             remark = f"{name} is skipped: {lack}"
+            has_failed |= options.is_judged and name not in _NEED_DATA
         except (Exception, pytest.fail.Exception) as problem:
             if not isinstance(problem, CheckFailed):
                 traceback.print_exc()
@@ -82,7 +85,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     listing = "".join(f"\n  {name:13}{section.__doc__}" for name, section in SECTIONS.items())
     parser = argparse.ArgumentParser(
         prog="tools/bench",
-        description=f"{__doc__}\nIt exits with 1 if a target is missed, or a check fails.",
+        description=f"{__doc__}\nIt exits with 1 unless every target is shown to hold.",
         epilog=f"sections:{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

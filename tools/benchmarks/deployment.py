@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import re
 import time
 import uuid
 from collections.abc import Sequence
@@ -136,4 +137,8 @@ class Deployment(Cloud):
         self._claim_ids += callers.finish(tally)
 
     def audit(self, earlier: Sequence[str] = ()) -> None:
+        # A client tries again after some failures, so that only the worker's log shows them.
+        for log in self.folder.glob("*.log"):
+            failure = re.search(".*( ERROR |Unavailable).*", log.read_text())
+            check(not failure, f"a worker logged a failure: {failure and failure[0]}")
         check_ledger(self.ledger, [*earlier, *self._claim_ids])

@@ -28,7 +28,7 @@ _CREDIT = 8
 
 
 class Refused(NamedTuple):
-    """Its words are true of the first host. The others fail in the same way, or have less."""
+    """The misfit is the first host's or their envelope's, so none of them comes any closer."""
 
     misfit: Misfit
     rows: Rows

@@ -84,4 +84,4 @@ def growth(bench: Bench) -> None:
         ("The first claim after a restart", large.starts, small.starts),
     ):
         bench.row(f"{what}, {large.name}", median(ours), (small.name, median(beside)), at_most=12)
-    bench.row(f"Peak memory, {large.name}", peaks[1], (small.name, peaks[0]), under=2e9)
+    bench.row(f"Peak memory in process, {large.name}", peaks[1], (small.name, peaks[0]), under=2e9)

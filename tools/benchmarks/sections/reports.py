@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from tests.support.waiting import wait_until
 from tools.benchmarks import asks, shapes
@@ -35,11 +36,17 @@ def broadcasts(bench: Bench) -> None:
     idle = idle_shares(bench, **pids)
 
     def cpu_for_each(
-        names: list[str], has_changed: bool, rate: float = _RATE, linger: float = 0
+        names: list[str],
+        has_changed: bool,
+        rate: float = _RATE,
+        linger: float = 0,
+        after: Sequence[str] = (),
     ) -> dict[str, Figure]:
         """Both consumers get the same messages at the same time."""
+        before = [on_the_wire(fleet.report(name, False)) for name in after]
         reports = [fleet.report(name, has_changed) for name in names]
         bodies = list(map(on_the_wire, reports))
+        ours.publish(before, rate)
         began, meter = time.monotonic(), Meter(**pids)
         ours.publish(bodies, rate)
         ours.wait_until_read()
@@ -48,10 +55,10 @@ def broadcasts(bench: Bench) -> None:
         check_heard(ours.client.list_hosts(), reports, began)
         return {name: Figure(cpu / len(bodies), runs=len(bodies)) for name, cpu in spent.items()}
 
-    # The saves that this pass leaves fall in the next, as that one's fall after it.
     first = cpu_for_each(fleet.names, False)
     bare.start()
-    unchanged = cpu_for_each(fleet.names, False)
+    # The saves that the pass before it leaves fall in this one, as its own fall after it.
+    unchanged = cpu_for_each(fleet.names[::2], False, after=fleet.names[1::2])
     time.sleep(until_saved := bench.scaled(_SAVED_AFTER_S))
     flood = cpu_for_each(fleet.names, False, math.inf, linger=until_saved)
     changed = cpu_for_each(fleet.names[::2], True)
@@ -92,7 +99,11 @@ def storm(bench: Bench) -> None:
         ours.serve(caller, quiet, bench.scaled(10))
 
     call_in_quiet()
+    # So that contacts are being saved from the first timed call on.
+    later_half = fleet.names[len(fleet.names) // 2 :]
+    lead_in = [on_the_wire(fleet.report(name, False)) for name in later_half]
     reports = [fleet.report(name, n % _ONE_CHANGED_IN == 0) for n, name in enumerate(fleet.names)]
+    ours.publish(lead_in, _RATE)
     began = time.monotonic()
     ours.serve(caller, busy, len(reports) / _RATE, reports)
     ours.wait_until_read()
