@@ -150,3 +150,16 @@ def test_an_empty_fleet_says_so():
     with pytest.raises(errors.NoValidHost, match="no host is known"):
         select(Simulation())
     assert Simulation().explain(ask())["refusal"] == "no host is known yet"
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        ask(*"abcd", specs={"capabilities:num_instances": "< 1"}),
+        ask(*"abcd") | {"hints": {"different_host": list("abcd")}},
+    ],
+)
+def test_a_filter_on_claims_sees_every_instance_placed_before(asked):
+    hosts = [host(f"h{n}", ram=4096 * 2**n) for n in range(4)]
+    selections = Simulation({"hosts": hosts}).select_destinations(asked)["selections"]
+    assert [one["host"] for one in selections] == ["h3", "h2", "h1", "h0"]

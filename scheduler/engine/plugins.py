@@ -98,6 +98,17 @@ class ColumnFilter(Plugin, abc.ABC):
     @abc.abstractmethod
     def checks(self, table: HostTable, instance: Instance) -> Iterable[Check]: ...
 
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        """Whether its checks hold for the request's others of that flavor, whatever is claimed."""
+        return False
+
+
+class SteadyFilter(ColumnFilter):
+    """Reads no claims, and of an instance only its flavor and what the whole request shares."""
+
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        return True
+
 
 class ColumnWeigher(Plugin, abc.ABC):
     #: The aggregate metadata that overrides the stack's multiplier for that aggregate's hosts.

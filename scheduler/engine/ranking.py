@@ -51,7 +51,8 @@ class Veto(NamedTuple):
 class Ranking:
     """Valid until the table changes."""
 
-    def __init__(self, search: Search, instance: Instance) -> None:
+    def __init__(self, search: Search, instance: Instance, before: "Ranking | None" = None) -> None:
+        """That of the instance `before` it in the request lends what claims cannot have changed."""
         table, stack = search.table, search.stack
         self.search, self.instance = search, instance
         self.needs = needs = search.needs_of(instance)
@@ -62,7 +63,12 @@ class Ranking:
         self._left, self._count = search.scope, 0
         self._narrow(conditions.eligibility(table, instance))
         self._narrow(_by(GROUP, self.standing.checks() if self.standing else ()))
-        self._narrow(stack.checks(table, instance))
+        self._steady: list[tuple[str, Check]] | None = None
+        if before and before.instance.flavor is instance.flavor:
+            self._steady = before._steady
+            if self._steady is None and stack.is_steady(table, instance):
+                self._steady = stack.checks(table, instance)
+        self._narrow(stack.checks(table, instance) if self._steady is None else self._steady)
         self._narrow(_by(TRAITS, conditions.traits(table, needs)))
         self._narrow(_by(CAPACITY, stack.room(table, needs.totals)))
         #: The hosts that pass the column filters and have the totals.
@@ -73,7 +79,7 @@ class Ranking:
         self._all_fit = search.fitter.totals_suffice(needs)
         #: The candidates that have been turned down so far.
         self.vetoes: list[Veto] = []
-        self._vetoed: set[int] = set()
+        self._is_vetoed, self._vetoed = np.zeros(len(table.hosts), np.bool_), 0
         self._sieve: Sieve | None = None
         self._rows: Rows = self.passing.nonzero()[0]
         self._shares: dict[str, Numbers] = {}
@@ -87,7 +93,7 @@ class Ranking:
         """The hosts that pass everything, in the driver's order."""
         hosts, fitter, passed = self.search.table.hosts, self.search.fitter, 0
         for position in self._positions():
-            if (row := self._rows.item(position)) not in self._vetoed:
+            if not self._is_vetoed[row := self._rows.item(position)]:
                 host = hosts[row]
                 misfit = None if self._all_fit else fitter.misfit(host, self.needs)
                 # A sieve costs a pass over the candidates, which one misfit is no reason for.
@@ -99,7 +105,7 @@ class Ranking:
                     passed += 1
                     # Adding 0 turns -0.0 into 0.0.
                     yield Candidate(host, self._scores.item(position) + 0, position)
-            if self._sieve and len(self._vetoed) + passed == self._count:
+            if self._sieve and self._vetoed + passed == self._count:
                 return  # the rest were sifted out, and need not be put in order
 
     def survey(self, limit: int | None) -> list[Candidate]:
@@ -134,23 +140,21 @@ class Ranking:
                 self.checks.append((constraint, check, self._left, self._count))
 
     def _note(self, veto: Veto, row: int) -> None:
-        if row not in self._vetoed:
+        if not self._is_vetoed[row]:
             self.vetoes.append(veto)
-            self._vetoed.add(row)
+            self._is_vetoed[row], self._vetoed = True, self._vetoed + 1
             if self._sieve:
                 self._sieve.open[row] = False
 
     def _sifting(self) -> Sieve:
         if not self._sieve:
-            self._sieve = Sieve(self.search.fitter, self.needs, self._left)
-            for row in self._vetoed:
-                self._sieve.open[row] = False
+            self._sieve = Sieve(self.search.fitter, self.needs, self._left & ~self._is_vetoed)
         return self._sieve
 
     def _sift(self, row: int) -> None:
         for misfit, rows in self._sifting().judge(row):
             self.vetoes.append(Veto.of(self.search.table.hosts[rows[0]], misfit, rows[1:]))
-            self._vetoed.update(rows.tolist())
+            self._is_vetoed[rows], self._vetoed = True, self._vetoed + len(rows)
 
     def _sift_all(self) -> None:
         is_open = self._sifting().open

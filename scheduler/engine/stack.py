@@ -106,6 +106,9 @@ class Stack:
                     checks.append((part.name, check))
         return checks
 
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        return all(part.plugin.is_steady(table, instance) for part in self.column_filters)
+
     def vetoes(self, host: Host, instance: Instance) -> Iterator[str]:
         """The per-host filters that turn the host down, each asked only when it is reached."""
         for part in self.host_filters:

@@ -45,6 +45,7 @@ class _Turns:
         self._held = held
         #: How many of the placements hold their room in the table. The last need not.
         self._entered = 0
+        self._last: Ranking | None = None
 
     def place_all(self, instances: Sequence[Instance]) -> Plan:
         try:
@@ -90,7 +91,7 @@ class _Turns:
                 self.placements[at] = replace(placement, alternates=tuple(others))
 
     def _rank(self, instance: Instance) -> tuple[Ranking, list[Candidate]]:
-        ranking = Ranking(self.search, instance)
+        ranking = self._last = Ranking(self.search, instance, self._last)
         return ranking, list(itertools.islice(ranking.best(), 1 + self._alternates))
 
     def _crowded_hosts(self, ranking: Ranking) -> list[Host]:

@@ -19,6 +19,9 @@ class SameHostFilter(ColumnFilter):
         description = "Share a host with this instance, or with any of these."
         return [{"name": "same_host", "description": description, "schema": _INSTANCES}]
 
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        return "same_host" not in instance.hints
+
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         if others := _instances_in(instance, "same_host"):
             cause = "with no instance of the same_host hint"
@@ -29,6 +32,9 @@ class DifferentHostFilter(ColumnFilter):
     def describe_hints(self) -> list[dict[str, Any]]:
         description = "Keep off the host of this instance, or of all of these."
         return [{"name": "different_host", "description": description, "schema": _INSTANCES}]
+
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        return "different_host" not in instance.hints
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         if others := _instances_in(instance, "different_host"):

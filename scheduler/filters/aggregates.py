@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from scheduler.engine.host import Host
 from scheduler.engine.metadata import Metadata, tenants
-from scheduler.engine.plugins import Check, ColumnFilter
+from scheduler.engine.plugins import Check, SteadyFilter
 from scheduler.engine.table import HostTable
 from scheduler.model.parsing import Text
 from scheduler.model.request import Instance
 from scheduler.model.specs import metadata_key, parse_requirement
 
 
-class AggregateInstanceExtraSpecsFilter(ColumnFilter):
+class AggregateInstanceExtraSpecsFilter(SteadyFilter):
     """Every unscoped or `aggregate_instance_extra_specs:` key needs a matching metadata value."""
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
@@ -23,7 +23,7 @@ class AggregateInstanceExtraSpecsFilter(ColumnFilter):
                 yield _matching(table, metadata_key(key) or "", spec)
 
 
-class AggregateMultiTenancyIsolation(ColumnFilter):
+class AggregateMultiTenancyIsolation(SteadyFilter):
     """Keeps a host for the projects in its `filter_tenant_id` keys, if it has any."""
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
@@ -39,14 +39,14 @@ class AggregateMultiTenancyIsolation(ColumnFilter):
         )
 
 
-class AggregateTypeAffinityFilter(ColumnFilter):
+class AggregateTypeAffinityFilter(SteadyFilter):
     """Keeps a host for the flavors in its `instance_type`, if it has one."""
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         yield _unless_kept(table, "instance_type", instance.flavor.name, "kept for other flavors")
 
 
-class AggregateImagePropertiesIsolation(ColumnFilter):
+class AggregateImagePropertiesIsolation(SteadyFilter):
     """An image property that is also a metadata key must be among that key's values."""
 
     def __init__(

@@ -22,6 +22,10 @@ class ComputeCapabilitiesFilter(ColumnFilter):
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
         return key.startswith("capabilities:") or (":" not in key and Reading(table, key).is_known)
 
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        keys = instance.flavor.compared_specs(table.countable)
+        return not any(Reading(table, key.removeprefix("capabilities:")).is_live for key in keys)
+
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         specs = instance.flavor.compared_specs(table.countable)
         keys = [key for key in specs if self.reads_extra_spec(key, table)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from scheduler.engine.host import Host
-from scheduler.engine.plugins import Check, ColumnFilter
+from scheduler.engine.plugins import Check, SteadyFilter
 from scheduler.engine.table import HostTable
 from scheduler.model.parsing import CommaList, Name
 from scheduler.model.request import Instance
@@ -16,7 +16,7 @@ _OLDER_KEYS = {
 _SYNONYMS = {"amd64": "x86_64", "i386": "i686", "hv": "hvm"}
 
 
-class ImagePropertiesFilter(ColumnFilter):
+class ImagePropertiesFilter(SteadyFilter):
     """Passes hosts with a `supported_instances` triple that holds all that the image asks for."""
 
     def __init__(self, image_properties_default_architecture: Name | None = None) -> None:
@@ -43,7 +43,7 @@ class ImagePropertiesFilter(ColumnFilter):
         yield Check(passes, f"unable to run {shown}", why)
 
 
-class IsolatedHostsFilter(ColumnFilter):
+class IsolatedHostsFilter(SteadyFilter):
     """Keeps the isolated images on the isolated hosts, and by default all others off them."""
 
     def __init__(

@@ -75,7 +75,16 @@ def crowding(puzzle: Puzzle) -> Iterator[Misfit]:
     needs = puzzle.needs
     if all(puzzle.allowed):
         yield from _too_few_providers(puzzle)
-    yield from _crowded(puzzle, [puzzle.block_of_need(need) for need in range(len(needs.each))])
+    amounts = Counter(need.amounts for need in needs.each)
+    # One that has a provider with room, and no rival for it, is never crowded out.
+    doubtful = [
+        at
+        for at, need in enumerate(needs.each)
+        if amounts[need.amounts] > 1
+        or need.spread is not Spread.ONE_PROVIDER
+        or not puzzle.allowed[at]
+    ]
+    yield from _crowded(puzzle, list(map(puzzle.block_of_need, doubtful)))
     yield from _crowded(puzzle, [puzzle.block_of_subtree(subtree) for subtree in needs.subtrees])
 
 
@@ -121,6 +130,8 @@ def _crowded(puzzle: Puzzle, blocks: list[Block]) -> Iterator[Misfit]:
 
 def _most_in_one_place(puzzle: Puzzle, blocks: list[Block]) -> int:
     """Of the needs that a rule keeps apart, one provider serves only one group's."""
+    if len(blocks) == 1:
+        return 1
     needs = [puzzle.needs.each[need] for block in blocks for need in block.needs]
     is_one_provider = all(reach.bit_count() == 1 for reach in blocks[0].reaches.values())
     if len(needs) > len(blocks) or not is_one_provider:

@@ -42,7 +42,8 @@ class _Batch(NamedTuple):
     free: NDArray[np.int64]
 
     def part(self, which: Mask) -> "_Batch":
-        return _Batch(self.rows.compress(which), self.free.compress(which, axis=1))
+        at = which.nonzero()[0]
+        return _Batch(self.rows.take(at), self.free.take(at, axis=1))
 
 
 class Sieve:
