@@ -93,11 +93,14 @@ class Ranking:
         """The hosts that pass everything, in the driver's order."""
         hosts, fitter, passed = self.search.table.hosts, self.search.fitter, 0
         for position in self._positions():
-            if not self._is_vetoed[row := self._rows.item(position)]:
+            row = self._rows.item(position)
+            if self._sieve and self._sieve.open[row]:
+                self._sift(row)
+            if not self._is_vetoed[row]:
                 host = hosts[row]
                 misfit = None if self._all_fit else fitter.misfit(host, self.needs)
                 # A sieve costs a pass over the candidates, which one misfit is no reason for.
-                if misfit and self.vetoes:
+                if misfit and self.vetoes and not self._sieve:
                     self._sift(row)
                 if veto := Veto.of(host, misfit) if misfit else next(self.objections(host), None):
                     self._note(veto, row)

@@ -17,8 +17,8 @@ from scheduler.service.replica import Replica
 LOG = log.getLogger(__name__)
 
 _SAVES_IN_A_TIMEOUT = 6
-# Calls wait while these are saved.
-_SAVED_AT_ONCE = 100
+# Calls wait while a batch is saved, so it is small; but a larger fleet's must keep up with it.
+_BATCHES, _SMALLEST_BATCH = 150, 30
 # Workers hear the same report at most this part of a timeout apart, or each saves its own time.
 _SLACK = 0.01
 _RECHECK_S = 0.25
@@ -77,7 +77,8 @@ class Contacts:
         oldest = next(iter(self._unsaved.values()), None)
         if oldest is None or self._replica.clock() - oldest < wait:
             return False
-        self._save(list(itertools.islice(self._unsaved, _SAVED_AT_ONCE)))
+        size = max(_SMALLEST_BATCH, len(self._unsaved) // _BATCHES)
+        self._save(list(itertools.islice(self._unsaved, size)))
         return True
 
     def save_all(self) -> None:

@@ -19,9 +19,9 @@ from scheduler.service.registry import CALLS, Call, Forward
 
 LOG = log.getLogger(__name__)
 
-_PAUSE_S = 0.002
+_PAUSE_S = 0.02
 # Batches of contacts in one round of upkeep. On a slow ledger more would fall due without end.
-_MOST_SAVES = 50
+_MOST_SAVES = 20
 
 
 class Service:
@@ -98,7 +98,7 @@ class Service:
         for _ in range(_MOST_SAVES):
             if not self._save_contacts():
                 break
-            time.sleep(_PAUSE_S)  # a lock is not fair, so those that wait need time to take it
+            time.sleep(_PAUSE_S)  # for a whole call, so that none waits for several batches
         return served
 
     def _save_contacts(self) -> bool:

@@ -60,7 +60,7 @@ def broadcasts(bench: Bench) -> None:
     # The saves that the pass before it leaves fall in this one, as its own fall after it.
     unchanged = cpu_for_each(fleet.names[::2], False, after=fleet.names[1::2])
     time.sleep(until_saved := bench.scaled(_SAVED_AFTER_S))
-    flood = cpu_for_each(fleet.names, False, math.inf, linger=until_saved)
+    flood = cpu_for_each(fleet.names, False, math.inf, linger=2 * until_saved)
     changed = cpu_for_each(fleet.names[::2], True)
     changed_flood = cpu_for_each(fleet.names[1::2], True, math.inf)
     wait_until(lambda: bare.parsed() >= 3 * len(fleet.names))
