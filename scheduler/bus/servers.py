@@ -30,6 +30,9 @@ Handler = Callable[[Mapping[str, Any], str | None, str, Mapping[str, Any]], Any]
 
 # Decisions take turns anyway. More threads only help to send replies and to wait on other workers.
 _THREADS = 16
+# A worker that freezes takes no more calls than this. Each costs its caller seconds, and a call that
+# starts over with every change of policy may lose them all.
+_SENT_AHEAD = 3
 _CHECK_EVERY_S = 0.5
 # A broker may take minutes to create hundreds of quorum queues, and a worker has its upkeep to do.
 _ADDED_AT_ONCE = 20
@@ -91,9 +94,8 @@ class Servers:
         check_health: Callable[[], None],
     ) -> None:
         """While `check_health` raises, that is every new call's answer."""
-        # A worker that freezes takes no more calls than this, and the rest go to the others.
         broker.transport.conf.set_default(
-            "rabbit_qos_prefetch_count", _THREADS, "oslo_messaging_rabbit"
+            "rabbit_qos_prefetch_count", _SENT_AHEAD, "oslo_messaging_rabbit"
         )
         self._check_health = check_health
         self._methods = methods

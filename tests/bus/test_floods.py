@@ -65,7 +65,7 @@ def test_scenario_16_a_frozen_worker_takes_only_a_few_calls_from_the_others(clou
     with cloud.broker.connect() as connection:
         for body in casts:
             connection.Producer().publish(body, exchange="scheduler", routing_key="scheduler-any")
-    wait_until(lambda: len(cloud.client.list_hosts()) >= 100 - 16)
+    wait_until(lambda: len(cloud.client.list_hosts()) >= 100 - 3)
     frozen.kill()
     wait_until(lambda: len(cloud.client.list_hosts()) == 100)
 
