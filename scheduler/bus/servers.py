@@ -30,8 +30,8 @@ Handler = Callable[[Mapping[str, Any], str | None, str, Mapping[str, Any]], Any]
 
 # Decisions take turns anyway. More threads only help to send replies and to wait on other workers.
 _THREADS = 16
-# A worker that freezes takes no more calls than this. Each costs its caller seconds, and a call that
-# starts over with every change of policy may lose them all.
+# A worker that freezes takes no more calls than this. Each costs its caller seconds, and one call
+# that starts over with every change of policy may be all of them.
 _SENT_AHEAD = 3
 _CHECK_EVERY_S = 0.5
 # A broker may take minutes to create hundreds of quorum queues, and a worker has its upkeep to do.
