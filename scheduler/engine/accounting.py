@@ -44,7 +44,7 @@ def with_broadcast(
     foreign: Allocations = {}
     heard = replace(record, report=report.content(), down=False, counted=counted, foreign=foreign)
     heard = _dated(record, heard, countable, revision)
-    if counts or heard.appeared or any(c.within or c.whole or c.is_moving for c in included):
+    if counts or heard.appeared or not all(c.adds_up_on(record.name) for c in included):
         unexplained = _left_by_charging(heard, included, countable)
     else:
         unexplained = _left_by_subtracting(report, included)

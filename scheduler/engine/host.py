@@ -182,7 +182,7 @@ class Host:
             return
         if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
             self.instances[claim.instance_uuid] = reasons
-        is_irregular = claim.within or claim.is_moving or (claim.whole and claim.host == self.name)
+        is_irregular = not claim.adds_up_on(self.name)
         charges = []
         for path, amounts in claim.allocations.items():
             for resource_class, amount in amounts.items():

@@ -1,60 +1,39 @@
 """Every host of the fleet, as rows that filters and weighers read by the column."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from scheduler.engine.columns import Coded, Column, H, Mask, Numbers, Recent, Rows
+from scheduler.engine.columns import Coded, Mask, Numbers
+from scheduler.engine.grid import Grid
 from scheduler.engine.host import Host
 from scheduler.engine.membership import Membership
 from scheduler.engine.metadata import Metadata, ratios, smallest
 from scheduler.engine.mix import Mix
 from scheduler.engine.roster import Roster
+from scheduler.engine.tallies import Tallies
 from scheduler.model.amounts import Countable
 from scheduler.model.claim import Claim
 from scheduler.model.policy import Policy
 from scheduler.model.records import HostRecord
 
-_COLUMNS_KEPT = 128
-_COLUMNS_KEPT_FRESH = 16
-_ROWS_AT_ONCE = 500
 _NEW_HOST = "new, and not enabled yet"
 
 
-class HostTable:
+class HostTable(Grid):
     def __init__(self, countable: Countable, hierarchy: Sequence[str]) -> None:
+        super().__init__()
         self.countable = countable
         #: The topology levels that lie one inside another, from the top down.
         self.hierarchy = tuple(hierarchy)
         self.mixes: dict[str, Mix] = defaultdict(Mix)
         self.policy = Policy()
         self.membership = Membership(self.policy)
-        self.hosts: list[Host] = []
-        self._rows: dict[str, int] = {}
-        self._by_name: Rows = np.empty(0, np.intp)
-        self._numbers: Recent[Column] = Recent(_COLUMNS_KEPT)
-        self._facts: Recent[Coded[Any]] = Recent(_COLUMNS_KEPT)
-        self._fact_keys: Counter[str] = Counter()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
-        self._levels: Counter[str] = Counter()
-        self._intricate: Counter[str] = Counter()
         #: By project and name.
         self._groups: dict[tuple[str | None, str], Roster] = defaultdict(Roster)
-        #: The pools that serve each aggregate, and under None all of them.
-        self._pools: dict[str | None, dict[str, Host]] = defaultdict(dict)
-
-    def get(self, name: str) -> Host | None:
-        return self.hosts[self._rows[name]] if name in self._rows else None
-
-    def row(self, host: Host) -> int:
-        return self._rows[host.name]
-
-    def row_named(self, name: str) -> int:
-        return self._rows[name]
+        self._tallies = Tallies()
+        self._pools = self._tallies.pools
 
     def set_policy(self, policy: Policy) -> None:
         before, self.policy = self.policy, policy
@@ -76,24 +55,17 @@ class HostTable:
         old = self.get(record.name)
         is_private = record.name in self.membership.private
         host = Host(record, self.countable, self._metadata_of(record), is_private, old)
-        row = self._rows.setdefault(record.name, len(self.hosts))
-        self.hosts[row : row + 1] = [host]
-        self._recount(old, host)
-        for facts in self._facts.values():
-            facts.stale.add(row)
+        self._put_row(host)
+        self._tallies.replace(old, host)
         self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
 
     def remove(self, name: str) -> None:
-        """Take out a host that has no claims. The rows after it move up, so columns start anew."""
+        """Take out a host that has no claims."""
         host = self.hosts[self._rows[name]]
         listed, host.instances = host.instances, {}
         self._changed(host, listed)
-        self._recount(host, None)
-        self.hosts.remove(host)
-        self._rows = {other.name: row for row, other in enumerate(self.hosts)}
-        self._by_name = np.empty(0, np.intp)
-        self._numbers.clear()
-        self._facts.clear()
+        self._tallies.replace(host, None)
+        self._drop_row(host)
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         """Drops come first, so a claim may be dropped from one host and put on another."""
@@ -154,42 +126,6 @@ class HostTable:
                 host.confine(None)
                 self._changed(host, ())
 
-    def numbers(self, key: Hashable, read: Callable[[Host], float]) -> Numbers:
-        """A number for each host, read again when the host or its claims change."""
-        column = self._numbers.recall(key) or self._numbers.keep(key, Column(read, np.float64))
-        return column.refresh(self.hosts)
-
-    def objects(self, key: Hashable, read: Callable[[Host], object]) -> NDArray[np.object_]:
-        """As `numbers`, for any kind of value."""
-        column = self._numbers.recall(key) or self._numbers.keep(key, Column(read, np.object_))
-        return column.refresh(self.hosts)
-
-    def facts(self, key: Hashable, read: Callable[[Host], H]) -> Coded[H]:
-        """A value for each host that no claim can alter, read again when its description does."""
-        facts = self._facts.recall(key)
-        if not facts or facts.is_bloated:
-            facts = self._facts.keep(key, Coded(read))
-        if facts.stale or len(facts.codes) != len(self.hosts):
-            facts.refresh(self.hosts)
-        return facts
-
-    def refresh(self) -> None:
-        """Bring the columns that were last used up to date, so that the next call need not."""
-        caches: tuple[Recent[Any], ...] = self._numbers, self._facts
-        columns = [
-            (cache, key, column)
-            for cache in caches
-            for key, column in list(cache.items())[-_COLUMNS_KEPT_FRESH:]
-            if column.stale
-        ]
-        for cache, key, column in columns:
-            try:
-                column.refresh(self.hosts)
-                if isinstance(column, Coded) and column.is_bloated:
-                    del cache[key]
-            except Exception:
-                del cache[key]  # the next call that reads it will fail, and name the plugin
-
     def free(self, resource_class: str) -> Numbers:
         return self.numbers(("free", resource_class), lambda host: host.free(resource_class))
 
@@ -247,11 +183,6 @@ class HostTable:
             lambda of: smallest(self.membership.metadata(of), key, default),
         )
 
-    def named(self, names: Iterable[str]) -> Mask:
-        mask = np.zeros(len(self.hosts), np.bool_)
-        mask[[self._rows[name] for name in names if name in self._rows]] = True
-        return mask
-
     def located(self, level: str, name: str) -> Mask:
         names = self.facts(("topology", level), lambda host: host.topology.get(level))
         return names.where(name, lambda own: own == name)
@@ -271,31 +202,14 @@ class HostTable:
     @property
     def levels(self) -> Collection[str]:
         """The topology levels that any host has."""
-        return self._levels.keys()
+        return self._tallies.levels.keys()
 
     def is_reported(self, capability: str) -> bool:
-        return self._fact_keys[capability] > 0
+        return self._tallies.fact_keys[capability] > 0
 
     def is_simple(self, resource_class: str) -> bool:
         """Whether any whole amount that a host has free is on one provider, which will give it."""
-        return not self._pools[None] and resource_class not in self._intricate
-
-    def rows(self, mask: Mask) -> Rows:
-        """The rows in `mask` by host name, an order that all workers agree on."""
-        by_name = self._in_order()
-        return by_name.compress(mask.take(by_name))
-
-    def each_row(self, mask: Mask) -> Iterator[int]:
-        """As `rows`, for one who may want only the first few."""
-        by_name = self._in_order()
-        for start in range(0, len(by_name), _ROWS_AT_ONCE):
-            some = by_name[start : start + _ROWS_AT_ONCE]
-            yield from some[mask[some]].tolist()
-
-    def _in_order(self) -> Rows:
-        if len(self._by_name) != len(self.hosts):
-            self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
-        return self._by_name
+        return not self._pools[None] and resource_class not in self._tallies.intricate_classes
 
     def _believed(self, instance: str, names: tuple[str, ...]) -> tuple[str, ...]:
         """A host that only lists it has a leftover, unless the claim's own host denies it."""
@@ -305,12 +219,8 @@ class HostTable:
         return tuple(h.name for h in hosts if any(c.instance_uuid == instance for c in h.binding()))
 
     def _places_of(self, claim: Claim) -> list[str]:
-        places = [claim.host]
-        for path in claim.allocations:
-            # While the log is replayed over a snapshot, a claim may name a pool deleted since.
-            if (root := path.partition("/")[0]) not in places and root in self._rows:
-                places.append(root)
-        return places
+        # While the log is replayed over a snapshot, a claim may name a pool deleted since.
+        return [name for name in claim.places if name in self._rows]
 
     def _enrol(self, claim: Claim) -> None:
         if claim.group_name is not None:
@@ -324,26 +234,6 @@ class HostTable:
             self._groups[key].drop(claim.id)
             if not self._groups[key].claims:
                 del self._groups[key]
-
-    def _recount(self, old: Host | None, new: Host | None) -> None:
-        """Keep the fleet's tallies and its list of pools, as one host takes another's place."""
-        _recount(self._fact_keys, old.facts.keys() if old else (), new.facts.keys() if new else ())
-        _recount(
-            self._levels, old.topology.keys() if old else (), new.topology.keys() if new else ()
-        )
-        _recount(
-            self._intricate,
-            old.intricate_classes if old else (),
-            new.intricate_classes if new else (),
-        )
-        if old and old.shares_with is not None:
-            for aggregate in (None, *old.shares_with):
-                del self._pools[aggregate][old.name]
-                if not self._pools[aggregate]:
-                    del self._pools[aggregate]
-        if new and new.shares_with is not None:
-            for aggregate in (None, *new.shares_with):
-                self._pools[aggregate][new.name] = new
 
     def _metadata_of(self, record: HostRecord) -> Metadata:
         # One aggregate's ratio must not overcommit a pool that others share.
@@ -364,14 +254,3 @@ class HostTable:
                 names += (host.name,)
             if names:
                 located[instance] = names
-
-
-def _recount(counts: Counter[str], before: Iterable[str], after: Iterable[str]) -> None:
-    """`Counter.subtract` would keep every key that was ever reported."""
-    if before != after:
-        for key in after:
-            counts[key] += 1
-        for key in before:
-            counts[key] -= 1
-            if not counts[key]:
-                del counts[key]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from scheduler.engine.table import HostTable
+from scheduler.leases.alarms import ringing
 from scheduler.leases.calendar import Calendar
 from scheduler.leases.soundness import HANDOVER_S, trouble
 from scheduler.model.claim import Claim
@@ -111,13 +112,7 @@ class Book:
 
     def due(self, now: float) -> set[str]:
         """The leases that may have something to do by now."""
-        # They stay on the heap until `settle`, so it is walked from its root down.
-        alarms, due, places = self._alarms, set(), [0]
-        for at in places:
-            if at < len(alarms) and alarms[at][0] <= now:
-                due.add(alarms[at][1])
-                places += [2 * at + 1, 2 * at + 2]
-        return due
+        return ringing(self._alarms, now)
 
     def next_due(self, now: float) -> float:
         someone_waits = self.is_stirred and (self.queued or self.at_risk)

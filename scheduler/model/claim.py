@@ -81,12 +81,20 @@ class Claim:
     @property
     def pools(self) -> list[str]:
         """The shared pools that it draws on."""
-        roots = dict.fromkeys(path.partition("/")[0] for path in self.allocations)
-        return [root for root in roots if root != self.host]
+        return self.places[1:]
 
     @property
     def places(self) -> list[str]:
-        return [self.host, *self.pools]
+        """Its host, and then its pools."""
+        places = [self.host]
+        for path in self.allocations:
+            if (root := path.partition("/")[0]) not in places:
+                places.append(root)
+        return places
+
+    def adds_up_on(self, place: str) -> bool:
+        """Whether its amounts there count as they stand, whatever is claimed beside it."""
+        return not (self.within or self.is_moving or (self.whole and self.host == place))
 
     def portion(self, root: str) -> "Claim":
         """As much of it as is on its host, or on one of its pools."""

@@ -12,6 +12,7 @@ from oslo_log import log
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
 from scheduler.errors import Unavailable
+from scheduler.leases.alarms import ringing
 from scheduler.leases.book import Book
 from scheduler.ledger.connection import Query
 from scheduler.ledger.decisions import Decisions, numbering
@@ -124,13 +125,7 @@ class Replica:
         now, expiries = self.clock(), self._expiries
         while expiries and not self._is_pending(expiries[0][1]):
             heapq.heappop(expiries)
-        # They stay on the heap until their end is committed, so it is walked from its root down.
-        due, places = set(), [0]
-        for at in places:
-            if at < len(expiries) and expiries[at][0] <= now:
-                due.add(expiries[at][1])
-                places += [2 * at + 1, 2 * at + 2]
-        return [self.claims[key] for key in due if self._is_pending(key)]
+        return [self.claims[key] for key in ringing(expiries, now) if self._is_pending(key)]
 
     def catch_up(self) -> None:
         if self._seen:

@@ -166,7 +166,7 @@ class Fitter:
         if (way := straight_way(search)) is None:
             try:
                 self.budget.begin(puzzle.forest.size, len(needs.each))
-                if misfit := next(bounds.crowding(puzzle), None):
+                if not self._has_refused and (misfit := next(bounds.crowding(puzzle), None)):
                     return misfit
                 if (way := search.first()) is None:
                     return bounds.without_a_way(puzzle)
