@@ -1,5 +1,6 @@
 """A connection to the service, with the calls as its methods."""
 
+import copy
 import getpass
 import os
 import socket
@@ -13,13 +14,14 @@ from scheduler.bus.broker import Broker
 from scheduler.client.backends import Backend, InProcess, OverTheBus
 from scheduler.client.calls import HostCalls, Json, PlacingCalls, PolicyCalls
 from scheduler.client.leases import LeaseCalls, PrivateCalls
+from scheduler.client.mirrors import MirrorCalls
 from scheduler.errors import InvalidConfig
 from scheduler.model.context import LOGIN, new_request_id
 
 __all__ = ["Client", "Json"]
 
 
-class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
+class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls, MirrorCalls):
     """Calls the workers on `transport_url`, or runs the same service here on `connection`.
 
     With neither, `config_file` decides as it does for the commands. Other keyword arguments set
@@ -48,15 +50,19 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
             raise InvalidConfig(f"timeout: must be seconds, up to a day, not {timeout!r}")
         conf = config.load(config_file)
         config.override(conf, "scheduler", options)
-        if isinstance(context, RequestContext):
-            context = context.to_dict() | {"user_name": context.user_name}
-        self._context = {LOGIN: _login(), **(context or {})}
+        self._context = {LOGIN: _login(), **_as_mapping(context or {})}
         self._backend: Backend
         if url := transport_url or (not connection and conf.transport_url):
             self._backend = OverTheBus(Broker(conf, url), config.settings(conf), timeout)
         else:
             ledger = connection or config.ledger_url(conf)
             self._backend = InProcess(conf, ledger, self._now, self._seed)
+
+    def acting_as(self, context: RequestContext | Mapping[str, Any]) -> Self:
+        """A client with another context, on this one's connection. Close only this one."""
+        other = copy.copy(self)
+        other._context = {LOGIN: self._context[LOGIN], **_as_mapping(context)}
+        return other
 
     def close(self) -> None:
         self._backend.close()
@@ -73,6 +79,12 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls):
     def _call(self, method: str, /, **arguments: Any) -> Any:
         context = {"request_id": new_request_id(), **self._context}
         return self._backend.call(context, method, arguments)
+
+
+def _as_mapping(context: RequestContext | Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(context, RequestContext):
+        return context.to_dict() | {"user_name": context.user_name}
+    return context
 
 
 def _login() -> str | None:

@@ -4,12 +4,13 @@ Foreign use is settled here, once, against the claims of the moment. Were it wor
 later, confirming a claim would explain away use that the node saw before the instance existed.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from scheduler.engine.stock import Place, charge, counts_of, stocks_of
 from scheduler.model.amounts import Allocations, Countable, thousandths
 from scheduler.model.claim import Claim
+from scheduler.model.mirror import Mirror
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report
 
@@ -29,6 +30,8 @@ def with_broadcast(
     revision: int,
 ) -> HostRecord:
     """The record after the host, which has `claims`, broadcast `report`."""
+    if record.mirror:
+        return replace(record, report=report.content(), down=False)  # the mirror does the counting
     counts = report.counts(countable)
     if report.instances is None:
         included = [claim for claim in claims if claim.state == "active"]
@@ -54,11 +57,26 @@ def with_broadcast(
     return heard
 
 
+def with_mirror(
+    record: HostRecord,
+    mirror: Mirror,
+    unclaimed: Mapping[Place, int],
+    countable: Countable,
+    revision: int,
+) -> HostRecord:
+    """The record after a gateway described the host."""
+    foreign: Allocations = {}
+    for (path, resource_class), amount in unclaimed.items():
+        foreign.setdefault(path, {})[resource_class] = amount
+    described = replace(record, mirror=mirror, foreign=foreign, unlisted={}, orphans=frozenset())
+    return _dated(record, described, countable, revision)
+
+
 def with_absences(
     record: HostRecord, claims: Collection[Claim], now: float, grace: float
 ) -> HostRecord:
     """The record noting the lasting claims that its report, which came `now`, leaves out."""
-    listed = record.report and record.report.instances
+    listed = None if record.mirror else record.listed
     unlisted = {}
     if listed is not None:
         present = set(listed)

@@ -20,6 +20,8 @@ _BESIDE_LEASES = " beside leases"
 
 
 def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Check]]:
+    if instance.mirrored:
+        yield "mirrored", Check(table.mirrored(), "not mirrored")
     if instance.force_hosts:
         yield "force_hosts", Check(table.named(instance.force_hosts), "not in force_hosts")
     if instance.ignore_hosts:

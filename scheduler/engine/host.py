@@ -34,7 +34,10 @@ class Host:
         #: Only its owner can reach it, so holds need not keep anybody out, and count for nothing.
         self.is_private = is_private
         self.stocks = stocks_of(record, countable)
-        for resource_class, ratio in ratios(metadata).items() if metadata else ():
+        # The owner of a mirrored host would refuse what another ratio made room for.
+        for resource_class, ratio in (
+            ratios(metadata).items() if metadata and not record.mirror else ()
+        ):
             for stock in self.stocks_in(resource_class):
                 stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
         #: Those that it has on several providers, or gives only in some whole amounts.
@@ -53,6 +56,11 @@ class Host:
             self.topology |= source.topology
             self.facts |= {k: v for k, v in source.capabilities.items() if k not in countable}
             listed = source.instances or ()
+        if record.mirror:
+            # Its owner knows best where it is, and the node itself what it can do.
+            self.topology |= record.mirror.report.topology
+            self.facts = record.mirror.report.capabilities | self.facts
+            listed = record.listed or ()
         #: Those that it lists or has claims for, each with its number of such reasons.
         self.instances = dict.fromkeys(listed, 1)
         #: Those of instances, and those of leases. Each also has its amounts on other hosts.
@@ -98,7 +106,7 @@ class Host:
 
     def vouches_for(self, instance: str) -> bool:
         """Whether it has the instance's claim, and no list of instances that leaves it out."""
-        listed = self.record.report and self.record.report.instances
+        listed = self.record.listed
         has_claim = any(claim.instance_uuid == instance for claim in self.claims.values())
         return has_claim and (listed is None or instance in listed)
 

@@ -95,6 +95,9 @@ class Check(NamedTuple):
 class ColumnFilter(Plugin, abc.ABC):
     """Judges the whole table."""
 
+    #: Whether it reads only the image, and so also has a say in a rebuild.
+    judges_image: ClassVar[bool] = False
+
     @abc.abstractmethod
     def checks(self, table: HostTable, instance: Instance) -> Iterable[Check]: ...
 

@@ -15,7 +15,7 @@ def pools_of(table: HostTable, host: Host) -> list[Host]:
 
 
 def outage(table: HostTable, pool: Host) -> str | None:
-    return "down" if pool.record.down else "disabled" if table.why_disabled(pool) else None
+    return "down" if pool.record.is_down else "disabled" if table.why_disabled(pool) else None
 
 
 def pooled(

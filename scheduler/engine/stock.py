@@ -150,7 +150,7 @@ def stocks_of(record: HostRecord, countable: Countable) -> dict[Place, Stock]:
         inventory = _counted(total // ONE)
         stocks[source.name, name] = Stock(source.name, name, inventory, source.fault, total - count)
 
-    if record.report:
+    if record.report or record.mirror:
         for stock, amount in _by_stock(stocks, record.foreign):
             stock.foreign = amount
     else:

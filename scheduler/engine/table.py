@@ -130,7 +130,7 @@ class HostTable(Grid):
         return self.numbers(("free", resource_class), lambda host: host.free(resource_class))
 
     def up(self) -> Mask:
-        return self.facts("up", lambda host: not host.record.down).where(True, bool)
+        return self.facts("up", lambda host: not host.record.is_down).where(True, bool)
 
     def enabled(self) -> Mask:
         return self.facts("enabled", lambda host: not self.why_disabled(host)).where(True, bool)
@@ -138,9 +138,13 @@ class HostTable(Grid):
     def public(self) -> Mask:
         return self.facts("public", lambda host: not host.is_private).where(True, bool)
 
+    def mirrored(self) -> Mask:
+        return self.facts("mirrored", lambda host: bool(host.record.mirror)).where(True, bool)
+
     def why_disabled(self, host: Host) -> str | None:
         unadmitted = _NEW_HOST if host.record.awaits_enabling else None
-        return self.policy.disabled.get(host.name, unadmitted)
+        by_its_owner = host.record.mirror and host.record.mirror.disabled
+        return self.policy.disabled.get(host.name, by_its_owner or unadmitted)
 
     def aggregates(self) -> Coded[frozenset[str]]:
         return self.facts("aggregates", self.aggregates_of)

@@ -49,6 +49,8 @@ class AggregateTypeAffinityFilter(SteadyFilter):
 class AggregateImagePropertiesIsolation(SteadyFilter):
     """An image property that is also a metadata key must be among that key's values."""
 
+    judges_image = True
+
     def __init__(
         self,
         aggregate_image_properties_isolation_namespace: Text = "",

@@ -19,6 +19,8 @@ _SYNONYMS = {"amd64": "x86_64", "i386": "i686", "hv": "hvm"}
 class ImagePropertiesFilter(SteadyFilter):
     """Passes hosts with a `supported_instances` triple that holds all that the image asks for."""
 
+    judges_image = True
+
     def __init__(self, image_properties_default_architecture: Name | None = None) -> None:
         self._defaults = {"hw_architecture": image_properties_default_architecture}
 
@@ -45,6 +47,8 @@ class ImagePropertiesFilter(SteadyFilter):
 
 class IsolatedHostsFilter(SteadyFilter):
     """Keeps the isolated images on the isolated hosts, and by default all others off them."""
+
+    judges_image = True
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import numpy as np
 
 from scheduler.engine.columns import Mask
 from scheduler.engine.table import HostTable
-from scheduler.leases import mirror
+from scheduler.leases import twin
 from scheduler.leases.timeline import Timeline
 from scheduler.model.claim import Claim
 
@@ -23,7 +23,7 @@ class Calendar:
     def __init__(self, present: HostTable) -> None:
         self.present = present
         self.timeline = Timeline()
-        self._window, self._best = mirror.over_time(present), mirror.at_best(present)
+        self._window, self._best = twin.over_time(present), twin.at_best(present)
         self._claims: dict[str, Claim] = {}
         #: What the window's table has, which slots that was for, and which claims have changed.
         self._shown: dict[str, Claim] = {}

@@ -19,7 +19,7 @@ def trouble(table: HostTable, hold: Claim) -> str | None:
         host, kind = table.get(name), "host" if name == hold.host else "pool"
         if not host:
             return f"a {kind} has been deleted"
-        if host.record.down:
+        if host.record.is_down:
             return f"a {kind} is down"
         if table.why_disabled(host):
             return f"a {kind} is disabled"

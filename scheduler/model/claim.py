@@ -124,6 +124,16 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
+class Offer:
+    """One way to serve an instance, in full."""
+
+    host: str
+    allocations: Allocations
+    #: The paths that serve each group of its query, by suffix.
+    mappings: dict[str, list[str]]
+
+
+@dataclass(frozen=True, slots=True)
 class Origin:
     """How a claim came about: enough to repeat its answer, or to recheck it on another host."""
 
@@ -133,6 +143,8 @@ class Origin:
     hints: dict[str, str]
     warnings: tuple[str, ...]
     replaces: str | None = None
+    #: For a mirrored instance: the claim's own, and then its alternates'.
+    offers: tuple[Offer, ...] = ()
 
     def encode(self) -> str:
         return _ORIGIN.dump_json(self, exclude_defaults=True).decode()

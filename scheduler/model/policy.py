@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from scheduler.errors import InvalidPolicy
 from scheduler.model.amounts import MAX_AMOUNT
 from scheduler.model.flavor import Flavor
+from scheduler.model.mirror import MirroredAggregate
 from scheduler.model.parsing import (
     CommaList,
     Name,
@@ -158,6 +159,8 @@ class Policy(Value):
     flavors: dict[str, Flavor] = Field(default_factory=dict)
     disabled: dict[str, str] = Field(default_factory=dict)
     private: dict[str, PrivateAggregate] = Field(default_factory=dict)
+    #: The aggregates that another system owns, each with the stack that it names there.
+    mirrored: dict[str, str | None] = Field(default_factory=dict)
 
     @property
     def aggregate_names(self) -> set[str]:
@@ -198,6 +201,24 @@ class Policy(Value):
         entries = {(section, name) for section in SECTIONS for name in getattr(self, section)}
         return entries - {("stacks", private.stack) for private in self.private.values()}
 
+    def is_reserved(self, name: str) -> bool:
+        """Whether no aggregate of this name can be mirrored."""
+        return name == DEFAULT or name in self.private
+
+    def mirroring(self, theirs: Mapping[str, MirroredAggregate]) -> "Policy":
+        """This policy with just these as its mirrored aggregates. `updated` sets their stacks."""
+        aggregates = dict(self.aggregates)
+        mirrored = {name: one.stack for name, one in theirs.items() if not self.is_reserved(name)}
+        for name in self.mirrored | mirrored:
+            entry, new = self.aggregate(name), theirs.get(name) or MirroredAggregate()
+            changes: dict[str, Any] = {"hosts": new.hosts, "metadata": new.metadata}
+            if self.mirrored.get(name) and not new.stack:
+                changes["stack"] = None
+            aggregates[name] = entry.model_copy(update=changes)
+            if name not in mirrored and aggregates[name] == _BLANK:
+                del aggregates[name]
+        return self.model_copy(update={"aggregates": aggregates, "mirrored": mirrored})
+
     def updated(self, fleet: Fleet, dropped: Collection[tuple[str, str]]) -> "Policy":
         """This policy without some entries and with a fleet file's, under the same version."""
         kept: dict[str, Any] = {
@@ -212,13 +233,22 @@ class Policy(Value):
             name: one.edited(name, fleet.aggregates[name]) if name in fleet.aggregates else one
             for name, one in self.private.items()
         }
+        aggregates = kept["aggregates"] | public
+        for name, stack in self.mirrored.items():
+            entry, owned = aggregates.get(name, _BLANK), self.aggregates[name]
+            changes = {"hosts": owned.hosts, "metadata": owned.metadata}
+            # Were an edit to empty it, its hosts would for a while be open to everyone.
+            aggregates[name] = entry.model_copy(update=changes)
+            if stack in (*self.stack_names, *fleet.stacks):
+                aggregates[name] = aggregates[name].model_copy(update={"stack": stack})
         policy = Policy(
             version=self.version,
             stacks=kept["stacks"] | fleet.stacks,
-            aggregates=kept["aggregates"] | public,
+            aggregates=aggregates,
             flavors=kept["flavors"] | flavors,
             disabled=without_nulls(self.disabled | fleet.disabled),
             private=private,
+            mirrored=self.mirrored,
         )
         for name in (*policy.aggregates, *private):
             aggregate = policy.aggregate(name)

@@ -6,6 +6,7 @@ from scheduler.model.amounts import Allocations, Amounts
 from scheduler.model.claim import Claim
 from scheduler.model.history import Authorship, HostEdits
 from scheduler.model.lease import Event, Lease
+from scheduler.model.mirror import Mirror
 from scheduler.model.policy import Policy
 from scheduler.model.report import Report
 
@@ -17,6 +18,7 @@ class HostRecord:
     declared: Report | None = None
     #: Its last broadcast.
     report: Report | None = None
+    #: Its broadcasts have stopped.
     down: bool = False
     #: The capacity inferred for the classes that it broadcasts only as a free count.
     counted: Amounts = field(default_factory=dict)
@@ -30,16 +32,29 @@ class HostRecord:
     unlisted: dict[str, float] = field(default_factory=dict)
     #: Those of them that it has kept leaving out.
     orphans: frozenset[str] = frozenset()
+    #: What a gateway says of it, if another system owns it.
+    mirror: Mirror | None = None
 
     @property
     def source(self) -> Report | None:
-        """What its providers come from. A broadcast overrides the fleet file whole."""
-        return self.report or self.declared
+        """What its providers come from. A broadcast overrides the fleet file, and a mirror both."""
+        own = self.report or self.declared
+        return self.mirror.with_health(own) if self.mirror else own
+
+    @property
+    def listed(self) -> tuple[str, ...] | None:
+        """The instances that it is known to have, if that is known."""
+        source = self.mirror.report if self.mirror else self.report
+        return source.instances if source else None
+
+    @property
+    def is_down(self) -> bool:
+        return self.down or bool(self.mirror and self.mirror.down)
 
     @property
     def shares_with(self) -> frozenset[str] | None:
-        """The aggregates that it serves, if either description makes it a shared pool."""
-        for source in (self.report, self.declared):
+        """The aggregates that it serves, if a description makes it a shared pool."""
+        for source in [self.mirror.report] if self.mirror else (self.report, self.declared):
             if source and source.shares_with is not None:
                 return frozenset(source.shares_with)
         return None

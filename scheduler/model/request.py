@@ -75,6 +75,8 @@ class Instance:
     governed_by: str = ""
     #: The lease that it is to start in.
     lease: str | None = None
+    #: Its claim is to be booked in the system that owns its host, too.
+    mirrored: bool = False
 
 
 class Member(Value):
@@ -121,6 +123,7 @@ class Request(Value):
     ignore_hosts: NameSet = ()
     force_hosts: NameSet = ()
     lease: Name | None = None
+    mirrored: bool = False
 
     @field_validator("hints")
     @classmethod
@@ -138,6 +141,8 @@ class Request(Value):
             if len({member.uuid for member in self.instances}) < listed:
                 name, times = Counter(member.uuid for member in self.instances).most_common(1)[0]
                 raise ValueError(f"instances: {name!r} is listed {times} times")
+        if self.mirrored and self.lease:
+            raise ValueError("mirrored: cannot be asked for inside a lease")
         each_has_one = self.instances and all(member.flavor for member in self.instances)
         if not (self.flavor or each_has_one) and self.query is None and not self.lease:
             raise ValueError("flavor: is required, unless there is a query")
@@ -220,6 +225,7 @@ class Request(Value):
                     strict_hints=self.strict_hints,
                     query=self.query,
                     lease=self.lease,
+                    mirrored=self.mirrored,
                 )
             )
         return instances

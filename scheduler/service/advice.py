@@ -38,16 +38,28 @@ def advise(
     """`known` are the hosts that there were before the file."""
     names = {record.name for record in known}
     hosts = names | {entry.name for entry in fleet.hosts}
-    reports = [*fleet.hosts, *(one for r in known for one in (r.declared, r.report) if one)]
+    reports = [
+        *fleet.hosts,
+        *(one for r in known for one in (r.declared, r.report, r.source) if one),
+    ]
     return [
         *_unknown_hosts(fleet, before, hosts),
         *_unknown_aggregates(fleet, after),
+        *_overruled(fleet, after),
         *_odd_metadata(fleet, after),
         *_labels_with_queues(fleet, after),
         *_odd_stacks(fleet, reports, countable),
         *_cut_off_from_pools(before, after, known),
         *_consequences(before, after, names, hosts),
     ]
+
+
+def _overruled(fleet: Fleet, after: Policy) -> Iterator[str]:
+    for name in sorted(fleet.aggregates.keys() & after.mirrored.keys()):
+        given, kept = fleet.aggregates[name], after.aggregates[name]
+        for key in ("hosts", "metadata", "stack"):
+            if getattr(given, key) and getattr(given, key) != getattr(kept, key):
+                yield f"aggregates.{name}.{key}: has no effect, since it is mirrored"
 
 
 def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[str]:

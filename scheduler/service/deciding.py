@@ -7,6 +7,7 @@ from oslo_log import log
 
 from scheduler.engine.groups import hosts_of_members
 from scheduler.engine.hints import worst
+from scheduler.engine.offers import offers
 from scheduler.engine.placing import plan
 from scheduler.engine.search import Search
 from scheduler.errors import Conflict
@@ -199,10 +200,14 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
     if own:
         warnings += tuple(given_up(instances[0], own[0]))
     chosen = _Chosen(search, held, {}, {})
-    for placement in planned.placements:
+    offered = offers(search, planned.placements) if instances[0].mirrored else None
+    for at, placement in enumerate(planned.placements):
         instance = placement.instance
         fingerprint = goal.fingerprints[instance.uuid]
         origin = Origin(instance, fingerprint, placement.alternates, placement.hints, warnings)
+        if offered:
+            alternates = tuple(offer.host for offer in offered[at][1:])
+            origin = replace(origin, alternates=alternates, offers=offered[at])
         claim = pending_claim(replica, placement, aggregate, origin)
         chosen.new[instance.uuid] = as_destination(claim) if own else claim, origin
         chosen.choices[instance.uuid] = placement.choice

@@ -4,7 +4,7 @@ An edit is a function of the policy, worked out again under the ledger's lock. S
 edit at once each build on the other.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from scheduler.errors import Conflict, InvalidPolicy
 from scheduler.leases.whole_hosts import with_private_aggregates
 from scheduler.model.amounts import Countable
 from scheduler.model.history import Authorship, HostEdits
+from scheduler.model.mirror import MirroredAggregate
 from scheduler.model.parsing import parse
 from scheduler.model.policy import SECTIONS, Fleet, Policy
 from scheduler.model.records import Changes, HostRecord
@@ -37,6 +38,13 @@ class Edit:
     #: A host to forget, with its claims.
     deleted_host: str | None = None
     warnings: Collection[str] = ()
+    #: All the mirrored aggregates, if those change.
+    mirrored: Mapping[str, MirroredAggregate] | None = None
+
+    def applied_to(self, policy: Policy) -> Policy:
+        if self.mirrored is not None:
+            policy = policy.mirroring(self.mirrored)
+        return policy.updated(self.fleet, self.dropped)
 
 
 def read_fleet(call: Call, raw: Any) -> Fleet:
@@ -58,7 +66,7 @@ def edit(
         with call.transaction() as transaction:
             changes, before = transaction.changes, replica.policy
             proposal = propose(before)
-            policy = before.updated(proposal.fleet, proposal.dropped)
+            policy = proposal.applied_to(before)
             _check_leases(replica, before, policy)
             if proposal.deleted_host:
                 _delete(replica, changes, proposal.deleted_host)
@@ -88,7 +96,7 @@ def check(call: Call, propose: Callable[[Policy], Edit]) -> None:
     with call.core.lock:
         before = call.core.replica.policy
         proposal = propose(before)
-        after = before.updated(proposal.fleet, proposal.dropped)
+        after = proposal.applied_to(before)
         _check_leases(call.core.replica, before, after)
     check_stacks(call, before, after, proposal.fleet.stacks)
 

@@ -54,6 +54,7 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
         "group": was.group,
         "hints": hints | changes.hints,
         "strict_hints": was.strict_hints,
+        "mirrored": was.mirrored,
         "instances": [{"uuid": was.uuid, "properties": was.properties} | member],
     }
     # Another flavor, or a chosen host, may well belong in another aggregate.
@@ -67,6 +68,8 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
     request = parse(_Arguments, {"request": kept | rest}, InvalidRequest).request
     if request.instances and request.instances[0].uuid != was.uuid:
         raise InvalidRequest(f"request.instances[0].uuid: is not {was.uuid!r}, which is to move")
+    if request.mirrored != was.mirrored:
+        raise InvalidRequest("request.mirrored: a move cannot change it")
     if was.project_id and request.project_id != was.project_id:
         raise InvalidRequest("request.project_id: a move cannot change it")
     return request

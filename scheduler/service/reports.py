@@ -153,7 +153,9 @@ class Intake:
     def _listed_pending(self, report: Report) -> list[str]:
         """The pending claims that a report confirms by listing their instances."""
         host = self._replica.table.get(report.name)
-        claims = host.claims.values() if host and report.instances else ()
+        claims = (
+            host.claims.values() if host and report.instances and not host.record.mirror else ()
+        )
         pending = {claim.instance_uuid for claim in claims if claim.state == "pending"}
         confirmed = []
         for uuid in pending.intersection(report.instances or ()) if pending else ():

@@ -14,7 +14,13 @@ Json = dict[str, Any]
 
 
 def selection(claim: Claim, origin: Origin) -> Json:
-    return room_view(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
+    view = room_view(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
+    if origin.offers:
+        view["offers"] = [
+            {"host": o.host, "allocations": allocations_view(o.allocations), "mappings": o.mappings}
+            for o in origin.offers
+        ]
+    return view
 
 
 def claim_view(replica: Replica, claim: Claim) -> Json:
@@ -52,7 +58,7 @@ def difference_views(differences: list[Difference]) -> list[Json]:
 def host_summary(table: HostTable, host: Host, report_age: float | None) -> Json:
     return {
         "name": host.name,
-        "up": not host.record.down,
+        "up": not host.record.is_down,
         "disabled": table.why_disabled(host),
         "report_age": None if report_age is None else int(report_age),
         "aggregates": sorted(table.aggregates_of(host)),
@@ -80,6 +86,7 @@ def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
         "providers": providers,
         "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},
         "affected": sorted({c.instance_uuid for c in host.claims.values() if host.failure(c)}),
+        "mirrored": bool(host.record.mirror),
         "is_pool": host.shares_with is not None,
         "pools": sorted(p.name for p in table.pools_in(table.aggregates_of(host)) if p is not host),
     }

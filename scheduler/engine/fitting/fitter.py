@@ -1,5 +1,6 @@
 """Fits needs into the table's hosts, for one request and within one budget."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from scheduler.engine.columns import Mask, Recent
 from scheduler.engine.fitting import bounds
 from scheduler.engine.fitting.bounds import Misfit
-from scheduler.engine.fitting.budget import Budget, OverBudget
+from scheduler.engine.fitting.budget import TOO_HARD, Budget, OverBudget
 from scheduler.engine.fitting.choosing import best_way, straight_way
 from scheduler.engine.fitting.forest import Tree, layout_of, set_of
 from scheduler.engine.fitting.puzzle import Puzzle
@@ -16,7 +17,9 @@ from scheduler.engine.fitting.search import TreeSearch, Way
 from scheduler.engine.host import Host
 from scheduler.engine.pools import pools_of
 from scheduler.engine.table import HostTable
+from scheduler.errors import InvalidRequest
 from scheduler.model.amounts import ONE, Allocations
+from scheduler.model.claim import Offer
 from scheduler.model.needs import Needs, joined
 
 #: The search was cut short, so that the host may or may not fit.
@@ -112,6 +115,21 @@ class Fitter:
         for taking in best_way(self._search(needs, trees), fit.way, 0):
             ways[needs.each[taking.need].owner] += (taking,)
         return [_allocations(way, _paths(hosts)) for way in ways]
+
+    def itemize(self, host: Host, needs: Needs, allocations: Allocations) -> Offer:
+        """Who serves which group, found by fitting the needs into just these allocations."""
+        hosts = self._with_pools(host, needs)
+        trees = tuple(
+            tree._replace(free=tuple(allocations.get(p, {}).get(name, 0) for p, name in one.stocks))
+            for one, tree in zip(hosts, self._trees(hosts, needs), strict=True)
+        )
+        if isinstance(fit := self._verdict(needs, trees), Misfit):
+            raise InvalidRequest(f"request: its groups cannot be told apart; {TOO_HARD}")
+        paths, served = _paths(hosts), defaultdict(set)
+        for taking in fit.way:
+            served[needs.each[taking.need].group].add(paths[taking.provider])
+        mappings = {group: sorted(some) for group, some in served.items()}
+        return Offer(host.name, _allocations(fit.way, paths), mappings)
 
     def candidates(self, anchor: Host, needs: Needs) -> Iterator[Allocations]:
         """Every distinct way around a host or a pool. Raises OverBudget."""

@@ -3,7 +3,7 @@
 from oslo_log import log
 
 from scheduler.errors import Conflict, Forbidden, NotFound
-from scheduler.model.claim import Claim
+from scheduler.model.claim import Claim, Origin
 from scheduler.model.parsing import Name
 from scheduler.service.access import ANYONE
 from scheduler.service.calls.hosts import named_host
@@ -67,10 +67,13 @@ def own_claims(call: Call, instance_uuid: str) -> list[Claim]:
 
 
 def required_claims(call: Call, instance_uuid: str, claim_id: str | None = None) -> list[Claim]:
-    """As `own_claims`, for a call that needs one. `claim_id` is only for the error."""
-    if claims := own_claims(call, instance_uuid):
-        return claims
-    raise no_claim(instance_uuid, claim_id)
+    """As `own_claims`, for a call that moves one. `claim_id` is only for the error."""
+    claims = own_claims(call, instance_uuid)
+    if not claims:
+        raise no_claim(instance_uuid, claim_id)
+    if Origin.of(claims[0]).instance.mirrored:
+        raise Conflict(f"instance {instance_uuid!r} is mirrored: move it where it is owned")
+    return claims
 
 
 def check_devices(call: Call, claim: Claim) -> None:

@@ -190,6 +190,8 @@ def _delete(call: Call, section: str, name: str) -> Json:
         _check_exists(policy, section, name)
         if section == "aggregates" and name in policy.private:
             raise InvalidPolicy(f"aggregate {name!r} is private: release its hosts instead")
+        if section == "aggregates" and name in policy.mirrored:
+            raise InvalidPolicy(f"aggregate {name!r} is mirrored: delete it where it is owned")
         if name not in getattr(policy, section):
             raise InvalidPolicy(f"the {kind} {name!r} is built in, and cannot be deleted")
         return Edit(dropped={(section, name)})

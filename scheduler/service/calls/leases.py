@@ -53,6 +53,8 @@ def create_lease(
 ) -> Json:
     if request.lease:
         raise InvalidRequest("request.lease: a lease cannot be inside another")
+    if request.mirrored:
+        raise InvalidRequest("request.mirrored: a lease is booked here alone")
     if priority > 0:
         call.access.require(LEASE_PRIORITY, "a priority above 0")
     terms = Terms(

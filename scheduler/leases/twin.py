@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from scheduler.engine.host import Host
 from scheduler.engine.table import HostTable
+from scheduler.model.mirror import Mirror
 from scheduler.model.policy import Policy
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Provider
@@ -13,7 +14,7 @@ from scheduler.model.report import Provider
 P = TypeVar("P", bound=Provider)
 
 
-class Mirror:
+class Twin:
     def __init__(
         self, source: HostTable, record_of: Callable[[Host], HostRecord], without: set[str]
     ) -> None:
@@ -36,14 +37,14 @@ class Mirror:
         return table
 
 
-def over_time(source: HostTable) -> Mirror:
+def over_time(source: HostTable) -> Twin:
     """For any window. Holds keep others off private hosts there, for as long as they last."""
-    return Mirror(source, _without_leased_instances, {"private"})
+    return Twin(source, _without_leased_instances, {"private"})
 
 
-def at_best(source: HostTable) -> Mirror:
+def at_best(source: HostTable) -> Twin:
     """Every host empty, sound and in service."""
-    return Mirror(source, _pristine, {"private", "disabled"})
+    return Twin(source, _pristine, {"private", "disabled"})
 
 
 def _without_leased_instances(host: Host) -> HostRecord:
@@ -57,11 +58,12 @@ def _without_leased_instances(host: Host) -> HostRecord:
 
 def _pristine(host: Host) -> HostRecord:
     record = host.record
-    declared, report = (
+    declared, report, mirrored = (
         one and _unused(one).model_copy(update={"instances": None})
-        for one in (record.declared, record.report)
+        for one in (record.declared, record.report, record.mirror.report if record.mirror else None)
     )
-    return HostRecord(record.name, declared, report, counted=record.counted)
+    copied = Mirror(mirrored) if mirrored else None
+    return HostRecord(record.name, declared, report, counted=record.counted, mirror=copied)
 
 
 def _unused(provider: P) -> P:
