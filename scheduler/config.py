@@ -134,7 +134,10 @@ def _warn_of_slips(file: str) -> None:
             seen.add((section, name))
             continue
         hint = f"; it belongs in [{homes[name]}]" if name in homes else suggest(name, homes)
-        if section in {ours for ours, _ in own}:
+        if section == "nova":
+            # Most of its options are keystoneauth's, and some of those resemble another section's.
+            is_slip = name in homes or bool(suggest(name, [o.dest for o in options.NOVA], 0.8))
+        elif section in {ours for ours, _ in own}:
             # The other sections also hold the options of oslo's libraries.
             is_slip = bool(hint) or section in ("scheduler", "agent")
         else:

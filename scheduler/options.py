@@ -215,6 +215,44 @@ AGENT = [
     ),
 ]
 
+NOVA = [
+    cfg.ListOpt(
+        "config_files",
+        default=[],
+        help="nova.conf, and any other files or directories that nova-scheduler is started with. "
+        "The gateway takes Nova's broker, request filters and Placement credentials from them. "
+        "Without any, it looks for those options in this file.",
+    ),
+    cfg.FloatOpt(
+        "poll_interval",
+        default=5,
+        min=0.05,
+        max=86_400,
+        help="Seconds between two looks at the lists of providers, services and aggregates.",
+    ),
+    cfg.FloatOpt(
+        "sweep_interval",
+        default=300,
+        min=0.05,
+        max=86_400,
+        help="Seconds over which the allocations of every host in use are read again. Placement "
+        "gives no sign when one is deleted, and Nova does not always say so.",
+    ),
+    cfg.FloatOpt(
+        "outage_patience",
+        default=30,
+        min=0,
+        help="Seconds for which a step of a request is tried again, while the workers or "
+        "Placement are out.",
+    ),
+    cfg.ListOpt(
+        "waive",
+        default=[],
+        help="What to place without checking, rather than refuse: any of numa_topology, "
+        "pci_requests, routed_networks, img_hv_requested_version, and hint:NAME.",
+    ),
+]
+
 
 def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
     """Every option by section, also for oslo-config-generator."""
@@ -224,4 +262,5 @@ def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
         ("database", DATABASE),
         ("oslo_policy", OSLO_POLICY),
         ("agent", AGENT),
+        ("nova", NOVA),
     ]

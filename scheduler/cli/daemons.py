@@ -26,7 +26,7 @@ _SHUTDOWN_LIMIT_S = 45
 _YOUNG_COLLECTIONS_PER_FULL = 200
 
 
-class _Daemon(Command):
+class Daemon(Command):
     def configure(self, args: argparse.Namespace) -> "cfg.ConfigOpts":
         """Read the configuration, and log as it says."""
         from oslo_config import cfg
@@ -49,7 +49,7 @@ class _Daemon(Command):
         return conf
 
 
-class Worker(_Daemon):
+class Worker(Daemon):
     """Answer calls and read broadcasts, on the bus."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ class Worker(_Daemon):
         )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
-        signals = _Signals()
+        signals = Signals()
         from scheduler import worker
 
         _collect_garbage_seldom()
@@ -70,7 +70,7 @@ class Worker(_Daemon):
         signals.supervise(serving.run, lambda: serving.reconfigure(self.configure(parsed_args)))
 
 
-class Agent(_Daemon):
+class Agent(Daemon):
     """Report this machine's resources and capabilities."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -123,7 +123,7 @@ class Agent(_Daemon):
         from scheduler.agent import Publisher
 
         with self.client(args) as client:
-            signals = _Signals()
+            signals = Signals()
             self.configure(args)
             publisher = Publisher(client, config_file=args.config_file)
 
@@ -154,7 +154,7 @@ class Agent(_Daemon):
             logger.removeHandler(handler)
 
 
-class _Signals:
+class Signals:
     """Queues signals from the moment that it is created, for the main thread to act on."""
 
     def __init__(self) -> None:

@@ -1,0 +1,1 @@
+"""Front doors for other systems. They reach the workers through `Client`."""

@@ -1,0 +1,1 @@
+"""A gateway that answers nova-conductor in place of nova-scheduler."""

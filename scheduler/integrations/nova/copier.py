@@ -1,0 +1,135 @@
+"""Copies what a survey finds into the ledger."""
+
+import contextlib
+import time
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from oslo_log import log
+
+from scheduler.client import Client
+from scheduler.errors import InvalidRequest, NotFound, SchedulerError, Unavailable
+from scheduler.integrations.nova.api import Json
+from scheduler.integrations.nova.survey import Lists, Survey
+
+LOG = log.getLogger(__name__)
+
+# Calls wait while a worker takes in a batch.
+_BATCH = 50
+
+
+class Poll(NamedTuple):
+    lists: Lists
+    #: For a sweep: the ids of the active claims on each mirrored host.
+    claims: dict[str, list[str]] | None
+
+
+class Copier:
+    """For one thread. What an outage interrupts is still in `survey.changed`."""
+
+    def __init__(self, survey: Survey, client: Client) -> None:
+        self.survey, self._client = survey, client
+        #: How long the last poll took.
+        self.poll_seconds = 0.0
+        self._names: set[str] = set()
+        self._aggregates: Json | None = None
+        self._complaints: set[str] = set()
+
+    def load(self) -> None:
+        self.take_in(self.poll(is_sweep=True))
+        self.copy(self.survey.changed)
+
+    def poll(self, is_sweep: bool) -> Poll:
+        """It changes nothing in the survey or the ledger, so another thread may call it."""
+        # First, or a host that another gateway adds meanwhile would seem to have gone.
+        claims = self._client.mirror_state()["claims"] if is_sweep else None
+        began = time.monotonic()
+        lists = self.survey.fetch_lists()
+        self.poll_seconds = time.monotonic() - began
+        return Poll(lists, claims)
+
+    def take_in(self, poll: Poll) -> set[str]:
+        """A sweep doubts the ledger too, and returns the trees that may change without a sign."""
+        survey, (lists, claims) = self.survey, poll
+        if claims is not None:
+            self._names.update(claims)
+            self._aggregates = None
+        survey.take_in(lists)
+        for name in self._names - survey.roots.keys():
+            with contextlib.suppress(NotFound):
+                self._client.delete_host(name, release_claims=True)
+                LOG.info("Host %s has gone from Placement, and is deleted", name)
+        self._names = set(survey.roots)
+        self._copy_aggregates()
+        if claims is None:
+            return set()
+        survey.changed.update(root for name, root in survey.roots.items() if name not in claims)
+        return {
+            root
+            for name, root in survey.roots.items()
+            if claims.get(name) or survey.consumers_on(root) or survey.trees[root].is_pool
+        }
+
+    def refresh_aggregates(self) -> None:
+        self.survey.read_aggregates()
+        self._copy_aggregates()
+
+    def copy(self, roots: Iterable[str]) -> None:
+        survey, wanted = self.survey, set(roots)
+        if self._aggregates is None:
+            self._copy_aggregates()  # or a new host could be outside its policy
+        mirrored = wanted.intersection(survey.roots.values())
+        survey.changed -= wanted - mirrored
+        survey.changed |= mirrored
+        # What a pool has in use is told from the claims of its hosts, so it comes after them.
+        pools = {root: tree for root, tree in survey.trees.items() if tree.is_pool}
+        shared = frozenset[str]().union(*(survey.trees[root].aggregates for root in mirrored))
+        touched = [r for r, pool in pools.items() if r in mirrored or pool.aggregates & shared]
+        queue = [*(mirrored - pools.keys()), *touched]
+        for start in range(0, len(queue), _BATCH):
+            self._copy_batch(queue[start : start + _BATCH])
+
+    def _copy_batch(self, roots: Collection[str]) -> None:
+        survey = self.survey
+        state = self._client.mirror_state([survey.trees[root].name for root in roots])
+        survey.changed.difference_update(roots)
+        try:
+            hosts = [
+                host | {"known_claims": state["claims"].get(host["report"]["name"], [])}
+                for host in survey.read(roots)
+            ]
+            stale = self._submit(hosts, state["revision"])
+        except BaseException:
+            survey.changed.update(roots)
+            raise
+        survey.changed.update(map(survey.roots.__getitem__, stale))
+
+    def _submit(self, hosts: list[Json], as_of: int) -> list[str]:
+        try:
+            return list(self._client.mirror_hosts(hosts, as_of)["stale"])
+        except InvalidRequest as problem:
+            if len(hosts) > 1:  # one bad host must not keep the others out
+                return [name for host in hosts for name in self._submit([host], as_of)]
+            self._complain(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
+            return []
+
+    def _copy_aggregates(self) -> None:
+        aggregates = self.survey.directory.mirrored_aggregates(self.survey.trees)
+        if aggregates == self._aggregates:
+            return
+        self._aggregates = None
+        try:
+            warnings = self._client.mirror_aggregates(aggregates)["warnings"]
+        except Unavailable:
+            raise
+        except SchedulerError as problem:
+            # To go on would be to place by a policy that the cloud no longer has.
+            raise Unavailable(f"Nova's aggregates cannot be mirrored: {problem}") from None
+        self._aggregates = aggregates
+        for warning in warnings:
+            self._complain(f"Mirroring aggregates: {warning}")
+
+    def _complain(self, complaint: str) -> None:
+        if complaint not in self._complaints:
+            self._complaints.add(complaint)
+            LOG.warning("%s", complaint)

@@ -1,0 +1,251 @@
+import threading
+
+import pytest
+
+from scheduler import errors
+from scheduler.integrations.nova import mirror
+from tests.support.nova.imitation import Failure, uuid_of
+from tests.support.waiting import wait_until
+
+SMALL = {"VCPU": 1, "MEMORY_MB": 512, "DISK_GB": 1}
+GPU = {"resources:PGPU": "1"}
+
+
+def test_the_first_load_brings_trees_use_state_and_aggregates(nodes, gateway):
+    nodes.change(
+        "cmp1",
+        inventories={
+            "VCPU": {
+                "total": 10,
+                "reserved": 2,
+                "allocation_ratio": 4.0,
+                "min_unit": 1,
+                "max_unit": 10,
+                "step_size": 1,
+            }
+        },
+    )
+    nodes.allocate("old", {"cmp3": SMALL, "cmp3_gpu1": {"PGPU": 1}})
+    nodes.services["cmp2"] = {"state": "down", "status": "disabled", "disabled_reason": "fan"}
+    nodes.add_aggregate("rack", ["cmp3", "gone"], {"availability_zone": "az1", "ssd": "true"})
+    nodes.add_provider("not-novas", VCPU=100)
+    desk = gateway()
+    one, two, three = map(desk.client.get_host, [host["name"] for host in desk.client.list_hosts()])
+    assert (one["free"], one["topology"], one["mirrored"]) == ({"VCPU": 32}, {"zone": "nova"}, True)
+    assert (two["up"], two["disabled"]) == (False, "by Nova: fan")
+    assert (three["free"]["PGPU"], three["aggregates"]) == (1, ["default", "rack"])
+    assert (three["topology"], three["metadata"]["ssd"]) == ({"zone": "az1"}, ["true"])
+    assert "CUSTOM_A100" in three["traits"]
+    assert desk.claims() == nodes.allocations
+
+
+def test_many_nodes_are_read_page_by_page(openstack, gateway):
+    openstack.page_size = 20
+    for number in range(60):
+        openstack.add_node(f"cmp{number}")
+    assert len(gateway().client.list_hosts()) == 60
+    assert sum("os-hypervisors" in call for call in openstack.calls) == 4
+
+
+def test_only_what_has_changed_is_read_again(nodes, gateway):
+    desk = gateway()
+    nodes.allocate("other", {"cmp3_gpu1": {"PGPU": 1}})
+    nodes.calls.clear()
+    desk.catch_up()
+    assert desk.claims() == nodes.allocations
+    read = {name for name in nodes.providers for call in nodes.calls if f"{uuid_of(name)}/" in call}
+    assert read == {"cmp3_gpu1"}
+
+
+def test_a_boot_reads_one_providers_traits_and_writes_once(nodes, gateway):
+    desk = gateway()
+    nodes.calls.clear()
+    desk.boot()
+    traits = f"GET /placement/resource_providers/{uuid_of('cmp1')}/traits"
+    assert nodes.calls[:2] == [traits, "POST /placement/allocations"]
+
+
+def test_polls_and_sweeps_need_no_prompt(nodes, gateway):
+    nodes.allocate("old", {"cmp1": SMALL})
+    desk = gateway(poll_interval=0.05, sweep_interval=0.2)
+    nodes.add_node("cmp4")
+    nodes.delete("old")
+    wait_until(lambda: len(desk.client.list_hosts()) == 4 and not desk.claims())
+
+
+def test_a_sweep_mends_what_was_lost_from_the_ledger(nodes, gateway):
+    nodes.allocate("old", {"cmp1": SMALL})
+    desk = gateway(poll_interval=0.05, sweep_interval=0.2)
+    desk.client.release("old")
+    desk.client.delete_host("cmp2")
+    wait_until(lambda: len(desk.client.list_hosts()) == 3 and desk.claims() == nodes.allocations)
+
+
+def test_room_that_came_free_unannounced_is_found_before_a_refusal(nodes, gateway):
+    desk = gateway()
+    for uuid in "ab":
+        desk.boot(uuid, specs=GPU)
+    nodes.delete("a")
+    assert desk.boot("c", specs=GPU) == "cmp3"
+    assert desk.claims() == nodes.allocations
+
+
+def test_a_node_is_used_once_it_is_discovered_and_forgotten_once_it_has_gone(nodes, gateway):
+    nodes.add_provider("cmp4", VCPU=4, MEMORY_MB=1024, DISK_GB=10)
+    desk = gateway()
+    assert "is not known" in desk.refusal(force_hosts=["cmp4"])
+    nodes.nodes["cmp4"], nodes.services["cmp4"] = "cmp4", nodes.services["cmp1"]
+    assert desk.boot(force_hosts=["cmp4"]) == "cmp4"
+    with nodes.lock:
+        del nodes.allocations["vm"], nodes.providers["cmp4"], nodes.nodes["cmp4"]
+    desk.catch_up()
+    assert (len(desk.client.list_hosts()), desk.claims()) == (3, {})
+
+
+def test_a_node_that_went_while_no_gateway_ran_is_forgotten(nodes, gateway):
+    gateway()
+    del nodes.providers["cmp1"], nodes.nodes["cmp1"]
+    assert [host["name"] for host in gateway().client.list_hosts()] == ["cmp2", "cmp3"]
+
+
+def test_a_node_follows_the_service_that_takes_it_over(openstack, gateway):
+    openstack.add_node("node", host="one")
+    desk = gateway()
+    openstack.services |= {
+        "two": openstack.services["one"],
+        "one": {"state": "down", "status": "enabled"},
+    }
+    openstack.nodes["node"] = "two"
+    assert desk.boot(force_hosts=["two"]) == "node"
+
+
+@pytest.mark.parametrize("source", ["cmp1", "cmp2"])
+def test_a_reverted_resize_is_reconciled_though_only_its_source_shows_it(nodes, gateway, source):
+    destination = {"cmp1": "cmp2", "cmp2": "cmp1"}[source]
+    nodes.allocate("migration", {source: SMALL})
+    nodes.allocate("vm", {destination: SMALL | {"VCPU": 2}})
+    desk = gateway()
+    nodes.allocate("migration", {})
+    nodes.allocate("vm", {source: SMALL})
+    desk.catch_up()
+    wait_until(lambda: desk.claims() == {"vm": {source: SMALL}})
+    assert desk.client.get_host(destination)["free"]["VCPU"] == 16
+
+
+def test_a_sharing_provider_is_a_pool_that_nothing_is_charged_to_twice(openstack, gateway):
+    openstack.add_node("cmp1", DISK_GB=0)
+    openstack.add_node("cmp2", DISK_GB=0)
+    openstack.change("cmp2", aggregates=["storage"])
+    openstack.add_provider("ceph", None, ["MISC_SHARES_VIA_AGGREGATE"], ["storage"], DISK_GB=10)
+    openstack.allocate("old", {"cmp2": {"VCPU": 1}, "ceph": {"DISK_GB": 3}})
+    desk = gateway()
+    assert desk.hosts(instances=["vm"]) == ["cmp2"]
+    assert openstack.allocations["vm"]["ceph"] == {"DISK_GB": 1}
+    desk.catch_up()
+    assert desk.client.get_host("ceph")["free"] == {"DISK_GB": 6}
+    openstack.delete("old")
+    openstack.delete("vm")
+    desk.catch_up()
+    assert desk.client.get_host("ceph")["free"] == {"DISK_GB": 10}
+
+
+@pytest.mark.parametrize(
+    ("odd", "free"),
+    [
+        ({"allocation_ratio": 9999.0}, 100_000),
+        ({"allocation_ratio": 0.0}, 0),
+        ({"reserved": 100}, 0),
+        ({"min_unit": 5, "max_unit": 2}, 0),
+    ],
+)
+def test_any_inventory_that_placement_takes_is_mirrored(openstack, gateway, odd, free):
+    openstack.add_node("cmp1", DISK_GB={"total": 100, **odd})
+    assert gateway().client.get_host("cmp1")["free"]["DISK_GB"] == free
+
+
+def test_a_host_that_cannot_be_mirrored_keeps_no_other_out(nodes, gateway, caplog):
+    nodes.change("cmp1", traits=["\n"])
+    assert gateway().hosts() == ["cmp2", "cmp3"]
+    assert "Host cmp1 cannot be mirrored" in caplog.text
+
+
+def test_a_stack_is_assigned_by_metadata_or_by_a_fleet_file(nodes, gateway, caplog):
+    nodes.add_aggregate(
+        "tight", ["cmp1", "cmp2"], {"availability_zone": "az1", "scheduler:stack": "pack"}
+    )
+    desk = gateway()
+    assert "keeps its stack until one is named 'pack'" in caplog.text
+    desk.client.apply({"stacks": {"pack": {"weighers": {"RAMWeigher": -1}}}})
+    assert desk.boot("a", availability_zone="az1") == "cmp2"
+    with pytest.raises(errors.InvalidPolicy, match="still in use, by tight"):
+        desk.client.apply({}, prune=True)
+    del nodes.aggregates["tight"]["metadata"]["scheduler:stack"]
+    desk.catch_up()
+    assert desk.boot("b", availability_zone="az1") == "cmp1"
+    desk.client.apply({"aggregates": {"tight": {"stack": "pack"}}})
+    assert desk.boot("c", availability_zone="az1") == "cmp2"
+
+
+@pytest.mark.parametrize("card", ["gpu0", "cmp3_gpu0", "gpu-0000:ca:00.0"])
+@pytest.mark.parametrize("agent_comes_first", [True, False])
+def test_an_agent_adds_health_capabilities_and_topology(
+    nodes, gateway, connect, sqlite_ledger, card, agent_comes_first
+):
+    if ":" in card:
+        nodes.providers["cmp3_pci_0000_CA_00_0"] = nodes.providers.pop("cmp3_gpu0")
+    faulty = {"name": card, "inventory": {"PGPU": 1}, "fault": "ECC errors"}
+    report = {
+        "name": "cmp3",
+        "topology": {"zone": "elsewhere", "rack": "r7"},
+        "capabilities": {"gpu_arch": "hopper"},
+        "instances": [],
+        "children": [
+            {"name": "numa0", "inventory": {"VCPU": 1}, "used": {"VCPU": 1}, "children": [faulty]}
+        ],
+    }
+    desk = None if agent_comes_first else gateway()
+    connect(sqlite_ledger).update_capabilities(report)
+    desk = desk or gateway()
+    desk.boot(specs=GPU | {"gpu_arch": "hopper"})
+    assert set(nodes.allocations["vm"]) == {"cmp3", "cmp3_gpu1"}
+    assert "short of PGPU" in desk.refusal(specs=GPU)
+    host = desk.client.get_host("cmp3")
+    assert (host["topology"], host["free"]["VCPU"]) == ({"zone": "nova", "rack": "r7"}, 15)
+
+
+def test_novas_servers_go_only_to_novas_hosts(nodes, gateway):
+    desk = gateway()
+    desk.client.apply({"hosts": [{"name": "ours", "inventory": SMALL | {"MEMORY_MB": 10**6}}]})
+    assert desk.hosts() == ["cmp1", "cmp2", "cmp3"]
+
+
+def test_the_mirror_outlives_an_outage(nodes, gateway, caplog):
+    def fail(*_):
+        raise Failure(503)
+
+    desk = gateway(poll_interval=0.05)
+    nodes.before = fail
+    wait_until(lambda: "The mirror is falling behind" in caplog.text)
+    nodes.add_node("cmp4")
+    nodes.before = lambda *_: None
+    wait_until(lambda: len(desk.client.list_hosts()) == 4)
+
+
+def test_no_request_waits_for_lists_that_are_slow(nodes, gateway, monkeypatch):
+    asked, answer = threading.Event(), threading.Event()
+
+    def hold_the_list(_, path):
+        if path.endswith("os-services"):
+            asked.set()
+            assert answer.wait(60)
+
+    monkeypatch.setattr(mirror, "_QUICK_POLL_S", 0)
+    monkeypatch.setattr(mirror, "_LONGEST_WAIT_S", 3600)
+    desk = gateway(poll_interval=0.05)
+    nodes.before = hold_the_list
+    assert asked.wait(60)
+    nodes.add_aggregate("rack", ["cmp3"], {"availability_zone": "az1"})
+    desk.endpoint.update_aggregates({})
+    assert desk.boot(availability_zone="az1") == "cmp3"
+    assert "short of VCPU" in desk.refusal("no_valid_host_nova")
+    answer.set()

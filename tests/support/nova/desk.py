@@ -1,0 +1,76 @@
+"""A gateway without its bus, called as the conductor would."""
+
+import contextlib
+import json
+
+from oslo_messaging import ExpectedException
+
+from scheduler import config
+from scheduler.integrations.nova.cloud import Cloud
+from scheduler.integrations.nova.copier import Copier
+from scheduler.integrations.nova.endpoint import PATIENCE
+from scheduler.integrations.nova.gateway import answering
+from scheduler.integrations.nova.objects import NoValidHost
+from tests.support.cloud import write_config
+from tests.support.nova.imitation import uuid_of
+from tests.support.nova.messages import DATA, call_of
+
+_SELDOM = {"poll_interval": 86_400, "sweep_interval": 86_400, "outage_patience": 0}
+
+
+def configure(openstack, folder, nova_conf=None, options=None, **sections):
+    nova = write_config(folder / "nova.conf", placement=openstack.credentials(), **nova_conf or {})
+    own = {"config_files": nova} | _SELDOM | (options or {})
+    return write_config(folder / "gateway.conf", nova=own, **sections)
+
+
+class Desk:
+    def __init__(self, openstack, client, folder, nova_conf, options):
+        self.openstack, self.client = openstack, client
+        self._cloud = Cloud(config.load(configure(openstack, folder, nova_conf, options)))
+
+    @contextlib.contextmanager
+    def open(self, clock):
+        copier = Copier(self._cloud.survey, self.client)
+        copier.load()
+        with answering(self._cloud, self.client, copier, clock) as self.endpoint:
+            yield self
+
+    def call(self, name="plain_boot", *arguments, patience=None, **changes):
+        context, given = call_of(name, *arguments, **changes)
+        try:
+            return self.endpoint.select_destinations(context | {PATIENCE: patience}, **given)
+        except ExpectedException as wrapper:
+            raise wrapper.exc_info[1] from None
+
+    def hosts(self, *arguments, **changes):
+        """For the first instance: its own, and then its alternates."""
+        return [one[DATA]["nodename"] for one in self.call(*arguments, **changes)[0]]
+
+    def boot(self, uuid="vm", **changes):
+        return self.hosts("plain_boot", [uuid], **changes)[0]
+
+    def refusal(self, *arguments, **changes):
+        try:
+            answer = self.call(*arguments, **changes)
+        except NoValidHost as refusal:
+            return str(refusal)
+        raise AssertionError(f"it was not refused: {answer}")
+
+    def catch_up(self):
+        """A refusal makes it look."""
+        self.refusal("plain_boot", ["nobody"], specs={"resources:CUSTOM_NOTHING": "1"})
+
+    def mappings(self, selection):
+        names = {uuid_of(name): name for name in self.openstack.providers}
+        mappings = json.loads(selection[DATA]["allocation_request"])["mappings"]
+        return {group: [names[uuid] for uuid in uuids] for group, uuids in mappings.items()}
+
+    def claims(self):
+        """In the form of the imitation's allocations."""
+        return {
+            claim["instance_uuid"]: {
+                path.rpartition("/")[2]: amounts for path, amounts in claim["allocations"].items()
+            }
+            for claim in self.client.list_claims()
+        }
