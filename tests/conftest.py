@@ -30,6 +30,12 @@ def pytest_addoption(parser):
         help="a conda environment with the RabbitMQ to test on, in place of the system's",
     )
     parser.addoption(
+        "--nova",
+        metavar="DIR",
+        type=lambda path: Path(path).absolute(),
+        help="a virtual environment with Nova, Placement and PyMySQL, for tests/real_nova",
+    )
+    parser.addoption(
         "--quorum-queues",
         action="store_true",
         help="use quorum queues, and have the broker deny transient ones; needs RabbitMQ 4",

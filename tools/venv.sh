@@ -31,3 +31,8 @@ ensure_venv() {
     fi
     touch "$stamp"
 }
+
+# Nova and Placement have an environment of their own, for the benchmarks and tools/test-nova.
+ensure_peers() {
+    ensure_venv "$root/.peers" nova==34.0.0 openstack-placement==16.0.0 PyMySQL
+}

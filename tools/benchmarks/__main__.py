@@ -20,6 +20,7 @@ from tools.benchmarks.sections import (
     calls,
     costs,
     flat,
+    gateway,
     growth,
     idle,
     leases,
@@ -49,6 +50,7 @@ SECTIONS = {
         costs.costs,
         costs.disk,
         leases.leases,
+        gateway.gateway,
         traces.backfilling,
         traces.packing,
     )
