@@ -94,6 +94,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help="default: all")
     add("--scale", type=float, default=1, help="of fleets and runs; targets are judged only at 1")
+    add("--fake-hosts", type=int, default=1000, metavar="N", help="in Nova, for `gateway`")
     add("--profile", action="store_true", help="show cProfile's view of our in-process calls")
     add("--folder", type=Path, default=ROOT / "build", help="for SQLite's files; not a tmpfs")
     add("--peers", type=Path, default=ROOT / ".peers", help=argparse.SUPPRESS)

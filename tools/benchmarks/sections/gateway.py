@@ -24,7 +24,7 @@ def gateway(bench: Bench) -> None:
     """From the conductor's call to its reply, beside nova-scheduler"""
     if not (bench.options.peers / "bin" / "nova-scheduler").exists():
         raise Skipped(f"Nova and Placement are not installed in {bench.options.peers}")
-    count = bench.scaled(10_000, least=10)
+    count = bench.scaled(bench.options.fake_hosts, least=10)
     rabbitmq, mariadb = map(bench.enter_context, (servers.RabbitMQ(), servers.MariaDB()))
     nova = Nova(
         bench.options.peers, bench.new_folder(), rabbitmq, mariadb, service_down_time=86_400
