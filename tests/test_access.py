@@ -64,7 +64,7 @@ def test_a_tenant_is_refused_every_call_but_these(connect, sqlite_ledger):
 
 
 def test_client_has_every_call_but_those_between_workers():
-    methods = {name for name in dir(Client) if not name.startswith("_")} - {"close"}
+    methods = {name for name in dir(Client) if not name.startswith("_")} - {"acting_as", "close"}
     assert methods == {name for name, call in CALLS.items() if call.rule}
 
 
