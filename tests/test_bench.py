@@ -31,9 +31,9 @@ def bench(tmp_path, capsys):
 )
 def test_a_section_runs_on_a_small_fleet(bench, section):
     status, output = bench(section, "--scale=0.001")
-    assert status == 0, output
     if f"{section} is skipped" in output:
         pytest.skip(output.splitlines()[-1])
+    assert status == 0, output
     assert f"{section} took" in output
     assert "| met |" not in output
     assert "| short |" not in output
@@ -42,10 +42,22 @@ def test_a_section_runs_on_a_small_fleet(bench, section):
 def test_a_section_says_what_it_lacks(bench):
     status, output = bench("choose", "backfilling", "packing")
     assert status == 1
-    assert bench("backfilling", "packing")[0] == 0
+    assert bench("backfilling", "packing", "--scale=0.5")[0] == 1
     assert "choose is skipped: Nova and Placement are not installed" in output
     assert "backfilling is skipped: give a log of jobs with --jobs" in output
     assert "packing is skipped: give Alibaba's GPU trace with --nodes and --pods" in output
+
+
+def test_an_interrupted_run_shows_what_it_has(bench, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(command.SECTIONS, "made-up", interrupted)
+    status, output = bench("disk", "made-up", "leases", "--scale=0.01")
+    assert status == 1
+    assert "| This disk" in output
+    assert "made-up was interrupted" in output
+    assert "leases" not in output
 
 
 def test_a_profile_shows_the_product(bench):

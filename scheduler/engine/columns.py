@@ -75,6 +75,7 @@ class Coded(Generic[H]):
         self.codes: Rows = np.empty(0, np.intp)
         self._column = Column(lambda host: self._encode(read(host)), np.intp)
         self.stale = self._column.stale
+        self._changes_seen = 0
 
     @property
     def is_bloated(self) -> bool:
@@ -82,9 +83,10 @@ class Coded(Generic[H]):
         return len(self._dictionary) > 2 * len(self.codes) + 64
 
     def refresh(self, hosts: Sequence[Host]) -> None:
-        changes = self._column.changes
         self.codes = self._column.refresh(hosts)
-        if self._column.changes != changes:
+        # Kept between calls, since a plugin's reader may raise with some rows already changed.
+        if self._column.changes != self._changes_seen:
+            self._changes_seen = self._column.changes
             self._spread.clear()
             self._distinct = None
 

@@ -55,7 +55,7 @@ SECTIONS = {
         traces.packing,
     )
 }
-#: They run only on traces that are given, so to skip them is no failure.
+#: They run only on traces that are given, so to skip them is no failure unless they are named.
 _NEED_DATA = ("backfilling", "packing")
 
 
@@ -71,7 +71,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 SECTIONS[name](bench)
         except (Skipped, pytest.skip.Exception) as lack:
             remark = f"{name} is skipped: {lack}"
-            has_failed |= options.is_judged and name not in _NEED_DATA
+            has_failed |= name not in options.dispensable
+        except KeyboardInterrupt:
+            remarks, has_failed = [*remarks, f"{name} was interrupted"], True
+            break
         except (Exception, pytest.fail.Exception) as problem:
             if not isinstance(problem, CheckFailed):
                 traceback.print_exc()
@@ -87,7 +90,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     listing = "".join(f"\n  {name:13}{section.__doc__}" for name, section in SECTIONS.items())
     parser = argparse.ArgumentParser(
         prog="tools/bench",
-        description=f"{__doc__}\nIt exits with 1 unless every target is shown to hold.",
+        description=f"{__doc__}\nIt exits with 1 if a section cannot run, or misses a target.",
         epilog=f"sections:{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -111,11 +114,14 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"no section is named {unknown[0]!r}: see --help")
     if not 0 < options.scale <= 1:
         parser.error("--scale: must be above 0, and at most 1")
+    if options.fake_hosts < 10:
+        parser.error("--fake-hosts: must be at least 10")
     try:
         options.folder.mkdir(exist_ok=True)
     except OSError as problem:
         parser.error(f"--folder: {options.folder}: {problem.strerror}")
     options.folder = options.folder.resolve()
+    options.dispensable = () if options.sections else _NEED_DATA
     options.sections = options.sections or list(SECTIONS)
     options.is_judged = options.scale == 1 and not options.profile
     return options

@@ -47,6 +47,10 @@ class Stopwatch:
     def median(self) -> Figure:
         return median(self.seconds)
 
+    @property
+    def mean(self) -> Figure:
+        return Figure(sum(self.seconds) / len(self.seconds), runs=len(self.seconds))
+
 
 class Bench(ExitStack):
     """Whatever a section enters here is closed when the section ends."""

@@ -59,7 +59,8 @@ class Meter:
     def beyond(self, idle: dict[str, float]) -> dict[str, float]:
         """The seconds that they would not have used anyway."""
         elapsed = time.monotonic() - self._began
-        return {name: cpu - idle[name] * elapsed for name, cpu in self.read().items()}
+        # CPU is counted in ticks of 10 ms, so next to none can come out as less than none.
+        return {name: max(0, cpu - idle[name] * elapsed) for name, cpu in self.read().items()}
 
 
 def idle_shares(bench: Bench, **pids: int) -> dict[str, float]:

@@ -144,7 +144,7 @@ class Fitter:
             for way in TreeSearch(puzzle, self.budget, lists_all=True).every():
                 found.append(way)
                 yield _allocations(way, paths)
-        self._lists.fetch((needs, trees), lambda: found)
+        self._lists.keep((needs, trees), found)
 
     def _only_way(self, host: Host, needs: Needs) -> Allocations | None:
         """The commonest case needs no search: each class has one provider, and that will do."""

@@ -35,15 +35,16 @@ def ageing(bench: Bench) -> None:
         check(rows[1] < 1.1 * rows[0], f"the ledger grew from {rows[0]:,} to {rows[1]:,} rows")
 
     watches = {young: bench.stopwatch("a young ledger"), old: bench.stopwatch("an old ledger")}
-    claims = bench.scaled(500, least=10)
+    claims = bench.scaled(1000, least=10)
     for local, watch in list(watches.items()) * claims:
         local.select(watch, next(requests))
     for local in watches:
         local.audit()
+    # Means, because only one call in ten prunes.
     bench.row(
-        f"Choose and claim after {2 * half:,} claims came and went, {hosts:,} hosts",
-        watches[old].median,
-        ("A young ledger", watches[young].median),
+        f"Mean of choose and claim after {2 * half:,} claims came and went, {hosts:,} hosts",
+        watches[old].mean,
+        ("A young ledger", watches[young].mean),
         at_most=_TOLERANCE,
     )
     _show_bytes(bench, Local(bench, Fleet(shapes.flat, hosts), NOVA_STACK), claims)

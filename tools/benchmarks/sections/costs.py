@@ -66,6 +66,18 @@ def costs(bench: Bench) -> None:
         check(sampler.seen["locked"], "no sample found the ledger locked")
     ours.audit()
 
+    ending = ours.client.list_claims()[: bench.scaled(500, least=10)]
+    meter = Meter(**pids)
+    for claim in ending:
+        ours.client.confirm(claim["instance_uuid"])
+        ours.client.release(claim["instance_uuid"])
+    spent = meter.beyond(idle)
+    # Either worker may take these calls.
+    spent["workers"] = spent.pop("worker") + spent.pop("follower")
+    for name, cpu in spent.items():
+        figure = Figure(cpu / len(ending), runs=len(ending))
+        bench.row(f"CPU of the {name} to confirm and release a claim, one client", figure)
+
 
 def disk(bench: Bench) -> None:
     """What the disk takes for a commit, at the least"""

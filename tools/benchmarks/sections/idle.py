@@ -12,14 +12,15 @@ _HOSTS_IN_EACH = 5
 
 
 def idle(bench: Bench) -> None:
-    """An idle worker, with one aggregate and with 200"""
-    _serve(bench, 1)
-    _serve(bench, bench.scaled(200, least=2))
+    """An idle worker, with 1,000 hosts in one aggregate and in 200"""
+    many = bench.scaled(200, least=2)
+    _serve(bench, 1, many * _HOSTS_IN_EACH)
+    _serve(bench, many, _HOSTS_IN_EACH)
 
 
-def _serve(bench: Bench, count: int) -> None:
+def _serve(bench: Bench, count: int, hosts_in_each: int) -> None:
     ours = Deployment(bench, bench.new_ledger())
-    members = {f"a{n}": [f"a{n}-{m}" for m in range(_HOSTS_IN_EACH)] for n in range(count)}
+    members = {f"a{n}": [f"a{n}-{m}" for m in range(hosts_in_each)] for n in range(count)}
     ours.seed(
         {
             "aggregates": {name: {"hosts": [f"{name}-*"], "stack": "default"} for name in members},
