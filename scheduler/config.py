@@ -25,6 +25,8 @@ PROJECT = "scheduler"
 
 # What follows the $ is most likely part of a password.
 _BARE_DOLLAR = "a $ in a value names no option; write it as $$"
+# They also hold the options of oslo's libraries, or of keystoneauth.
+_SHARED_SECTIONS = ("DEFAULT", "database", "oslo_policy", "nova")
 
 _Path = str | os.PathLike[str]
 #: One file, several, or None for the usual places.
@@ -125,25 +127,28 @@ def _refuse_misreadings(file: str) -> None:
 def _warn_of_slips(file: str) -> None:
     """Only a warning, because the file may be shared with other programs, or a later release."""
     own, seen = _own_options(), set()
-    homes = {name: section for section, name in own}
     repeatable = {o.dest for _, opts in options.list_opts() for o in opts if o.multi}
     for place, section, name, _ in _assignments(file):
         if (section, name) in own:
             if (section, name) in seen and name not in repeatable:
                 _warn_once(f"{place}: [{section}] {name} is repeated, and the last one counts")
             seen.add((section, name))
-            continue
-        hint = f"; it belongs in [{homes[name]}]" if name in homes else suggest(name, homes)
-        if section == "nova":
-            # Most of its options are keystoneauth's, and some of those resemble another section's.
-            is_slip = name in homes or bool(suggest(name, [o.dest for o in options.NOVA], 0.8))
-        elif section in {ours for ours, _ in own}:
-            # The other sections also hold the options of oslo's libraries.
-            is_slip = bool(hint) or section in ("scheduler", "agent")
-        else:
-            is_slip = name in homes and bool(suggest(section, [homes[name]], 0.85))
-        if is_slip:
+        elif (hint := _slip(section, name)) is not None:
             _warn_once(f"{place}: ignoring [{section}] {name}{hint}")
+
+
+def _slip(section: str, name: str) -> str | None:
+    """What was meant, which may be unknown; or None if it is likely another library's option."""
+    own = _own_options()
+    homes = [home for home, option in own if option == name]
+    neighbours = [option for home, option in own if home == section]
+    misplaced = "; it belongs in " + " or ".join(f"[{home}]" for home in homes) if homes else ""
+    if not neighbours:
+        return misplaced if suggest(section, homes, 0.85) else None
+    if section not in _SHARED_SECTIONS:
+        return misplaced or suggest(name, neighbours)
+    # keystoneauth's plugins may have an option of any name.
+    return (section != "nova" and misplaced) or suggest(name, neighbours, 0.8) or None
 
 
 def _assignments(file: str) -> list[_Assignment]:

@@ -6,6 +6,9 @@ import warnings
 from pathlib import Path
 
 import pytest
+from keystoneauth1 import loading
+from oslo_log import _options as log_options
+from oslo_messaging import opts as messaging_options
 
 from scheduler import Client, Simulation, errors
 from scheduler.model import documents
@@ -197,3 +200,21 @@ def test_a_decimal_comma_in_a_ratio_is_warned_of():
     fleet = {"aggregates": {"a": {"metadata": {"cpu_allocation_ratio": "1,5"}}}}
     (warning,) = Simulation().apply(fleet)["warnings"]
     assert "'1,5' is a list, whose smallest counts" in warning
+
+
+def test_no_option_of_a_library_is_taken_for_a_slip(tmp_path):
+    listed = [*log_options.list_opts(), *messaging_options.list_opts()]
+    plugins = loading.get_available_plugin_loaders()
+    keystone = [o for name in plugins for o in loading.get_auth_plugin_conf_options(name)]
+    keystone += [*loading.get_session_conf_options(), *loading.get_adapter_conf_options()]
+    names = {
+        (getattr(group, "name", group) or "DEFAULT", option.dest)
+        for group, options in [*listed, ("nova", keystone)]
+        for option in options
+    } - {("DEFAULT", "transport_url")}
+    file = tmp_path / "libraries.conf"
+    file.write_text("".join(f"[{section}]\n{name} = 1\n" for section, name in names))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        Client(connection="sqlite://", config_file=file).close()
+    assert [str(one.message) for one in caught if "ignoring" in str(one.message)] == []

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from scheduler.engine.columns import Coded
 from scheduler.engine.fitting import fitter, sieve
 from tests.support.shapes import ask, governed, hosts_of, refusal
 from tests.support.trees import fleet_of, node
@@ -187,3 +188,14 @@ def test_a_near_miss_is_not_lost_among_hosts_that_miss_in_another_way(alike):
     request = ask(vcpus=8, ram=8, gpus=1, specs={"hw:numa_nodes": 1})
     miss = simulation.explain(request)["nearest_miss"]
     assert (miss["relax"], miss["host"]) == ("capacity: MEMORY_MB", "b")
+
+
+def test_a_column_whose_reader_fails_midway_keeps_no_old_answer():
+    column, hosts = Coded(lambda divisor: 6 // divisor), [1, 1]
+    column.refresh(hosts)
+    assert column.map("itself", float).tolist() == [6, 6]
+    column.stale |= {0, 1}
+    with pytest.raises(ZeroDivisionError):
+        column.refresh([2, 0])
+    column.refresh([2, 1])
+    assert column.map("itself", float).tolist() == [3, 6]
