@@ -249,7 +249,8 @@ NOVA = [
         "waive",
         default=[],
         help="What to place without checking, rather than refuse: any of numa_topology, "
-        "pci_requests, routed_networks, img_hv_requested_version, and hint:NAME.",
+        "pci_requests, routed_networks, img_hv_requested_version, hint:NAME, and hint:* for "
+        "every hint that nothing reads.",
     ),
 ]
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scheduler.integrations.nova.objects import NovaException, NoValidHost
+from scheduler.integrations.nova.objects import NoValidHost
 from tests.support.nova.imitation import Failure, uuid_of
 from tests.support.waiting import wait_until
 
@@ -87,13 +87,14 @@ def test_a_write_whose_answer_is_lost_is_not_made_twice(nodes, gateway):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("held", [{}, {"vm": {"cmp1": SMALL}}], ids=["boot", "evacuation"])
-def test_an_outage_is_no_refusal_and_leaves_things_as_they_were(nodes, gateway, when, held):
+def test_an_outage_is_named_and_leaves_things_as_they_were(nodes, gateway, when, held):
     nodes.allocations |= held
     desk = gateway()
     setattr(nodes, when, on_writes(Failure(503, "at 10.0.0.7")))
-    with pytest.raises(NovaException, match=r"^The scheduler is unavailable\. [^0-9]*$") as raised:
+    with pytest.raises(
+        NoValidHost, match=r"^No valid host was found. The scheduler is unavailable\. [^0-9]*$"
+    ):
         desk.call("evacuate", ["vm"])
-    assert raised.type is not NoValidHost
     assert nodes.allocations == held
     desk.catch_up()
     assert desk.claims() == held
@@ -105,7 +106,7 @@ def test_a_cloud_that_cannot_be_read_is_not_called_full(nodes, gateway):
 
     desk = gateway()
     nodes.before = fail
-    with pytest.raises(NovaException, match="unavailable"):
+    with pytest.raises(NoValidHost, match="unavailable"):
         desk.call("no_valid_host_nova")
 
 
@@ -201,7 +202,7 @@ def test_an_old_request_is_served_only_if_it_cannot_have_waited(
     if is_served:
         desk.call(patience=10)
     else:
-        with pytest.raises(NovaException, match="claimed nothing"):
+        with pytest.raises(NoValidHost, match="claimed nothing"):
             desk.call(patience=10)
     assert len(desk.claims()) == len(nodes.allocations) == is_served
 
@@ -209,6 +210,6 @@ def test_an_old_request_is_served_only_if_it_cannot_have_waited(
 def test_a_gateway_that_freezes_after_the_write_takes_it_back(nodes, gateway):
     desk = gateway(clock=(clock := Clock()))
     nodes.after = on_writes(lambda: clock.run(desk, 20, None))
-    with pytest.raises(NovaException, match="claimed nothing"):
+    with pytest.raises(NoValidHost, match="claimed nothing"):
         desk.call(patience=10)
     assert desk.claims() == nodes.allocations == {}

@@ -92,6 +92,21 @@ def test_what_nova_conf_asks_for_in_vain_is_named(check, nova_conf, words):
     assert [line for line in remarks.splitlines() if line.startswith("obstacle") and words in line]
 
 
+def test_a_filter_whose_work_is_waived_is_no_obstacle(check):
+    options = {"filter_scheduler": {"enabled_filters": "NUMATopologyFilter,PciPassthroughFilter"}}
+    assert check(options, waive="numa_topology,pci_requests")[0] == 0
+
+
+def test_isolation_is_kept_or_its_loss_is_an_obstacle(nodes, check):
+    nodes.add_node("c1.example.com", host="c1")
+    nodes.add_aggregate("acme", ["c1"], {"scheduler:stack": "gpu-packing", "scheduler:cell": "one"})
+    options = {"enabled_filters": "IsolatedHostsFilter", "isolated_hosts": "c1,later"}
+    _, fleet, remarks = check({"filter_scheduler": options})
+    assert fleet["stacks"]["default"]["filters"][0]["isolated_hosts"] == ["c1.example.com", "later"]
+    assert "obstacle: aggregate 'acme' is no longer isolated by IsolatedHostsFilter" in remarks
+    assert "obstacle: aggregate 'acme': scheduler:cell must be a UUID" in remarks
+
+
 def test_credentials_of_its_own_outrank_novas(nodes, run, tmp_path):
     wrong = write_config(tmp_path / "nova.conf", placement=nodes.credentials() | {"password": "x"})
     own = {

@@ -56,7 +56,7 @@ class Site:
         )
         assert ours.run(*SCHEDULER, "db", "upgrade", f"--config-file={ours.config}").wait() == 0
         self._furnish()
-        ours.worker()
+        self.worker = ours.worker()
         self.client.apply(FLEET)
         self.start_gateways()
 

@@ -78,3 +78,15 @@ def test_an_evacuation_keeps_its_source_as_foreign_use(site):
     assert [claim["host"] for claim in site.client.list_claims()] == ["cmp1"]
     wait_until(lambda: site.client.get_host("cmp5")["providers"]["cmp5"]["VCPU"]["foreign"] == 1)
     site.delete(server.id)
+
+
+def test_a_live_migration_in_an_outage_leaves_the_server_running(site):
+    server = site.boot()
+    site.worker.terminate()
+    try:
+        assert site.worker.wait() == 0
+        after = site.act(server, "os-migrateLive", {"host": None, "block_migration": "auto"})
+    finally:
+        site.worker = site.ours.worker()
+    assert after.outcome == server.outcome
+    assert any(f"Failing ['{server.id}']" in gateway.log for gateway in site.gateways)

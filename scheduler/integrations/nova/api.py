@@ -24,6 +24,10 @@ _INTERFACES = ["internal", "public"]
 class Rejected(Exception):
     """An answer with one of the statuses that the caller expects."""
 
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
 
 class Api:
     service_type: ClassVar[str]
@@ -82,7 +86,7 @@ class Api:
         except (exceptions.ClientException, ValueError) as problem:
             raise Unavailable(f"{self.title} cannot be used: {problem}") from None
         if answer.status_code in expected:
-            raise Rejected(answer.text)
+            raise Rejected(answer.status_code, answer.text)
         cause = f"{answer.status_code} {' '.join(answer.text.split())[:_LONGEST_CAUSE]}"
         raise Unavailable(f"{self.title} answers {method} {path} with {cause}")
 

@@ -9,10 +9,12 @@ from scheduler.errors import InvalidPolicy, SchedulerError
 from scheduler.integrations.nova.api import Json
 from scheduler.integrations.nova.cloud import Cloud
 from scheduler.integrations.nova.copier import Copier
+from scheduler.integrations.nova.directory import CELL_KEY, ZONE_KEY
 from scheduler.integrations.nova.objects import RequestSpec
-from scheduler.integrations.nova.settings import ROUTED_NETWORKS, TENANT_AGGREGATES
-from scheduler.integrations.nova.stacking import Stacking
-from scheduler.integrations.nova.translation import request_of
+from scheduler.integrations.nova.settings import ANY_UNREAD_HINT, ROUTED_NETWORKS, TENANT_AGGREGATES
+from scheduler.integrations.nova.stacking import WAIVERS, Stacking
+from scheduler.integrations.nova.translation import check_honoured, request_of
+from scheduler.model.mirror import UNISOLATED
 from scheduler.model.parsing import without_nulls
 from scheduler.simulation import Simulation
 
@@ -51,6 +53,7 @@ class _Check:
         self._simulation.apply({"stacks": stacks})
         self._review_options()
         Copier(self._cloud.survey, self._simulation).load()
+        self._name_isolated_nodes()
         flavors = filter(None, map(self._flavor, self._cloud.compute.flavors()))
         self._found.fleet = {
             "stacks": stacks,
@@ -72,6 +75,18 @@ class _Check:
             found.obstacles.append("[nova] config_files is not set, so Nova's defaults are assumed")
         found.obstacles += [f"left out: {cause}" for cause in stacking.lost_filters]
         found.notes += [f"left out: {cause}" for cause in stacking.lost_weighers]
+        for name, waiver in WAIVERS.items():
+            if name in stacking.options["enabled_filters"] and waiver not in settings.waived:
+                found.obstacles.append(
+                    f"{name}: a server that needs it is refused, until [nova] waive has {waiver}"
+                )
+        if stacking.options["host_subset_size"] > 1:
+            found.notes.append("left out: host_subset_size, since no two claims here can race")
+        if ANY_UNREAD_HINT not in settings.waived:
+            found.notes.append(
+                "a server with a hint that nothing reads cannot move, nor be evacuated, until "
+                f"[nova] waive has {ANY_UNREAD_HINT}"
+            )
         for name in set(stacking.options["enabled_filters"]).intersection(_COUNTS_IO):
             found.obstacles.append(f"{name}: no API gives num_io_ops, so agents must report it")
         if ROUTED_NETWORKS in settings.prefilters and "routed_networks" not in settings.waived:
@@ -80,11 +95,26 @@ class _Check:
                 "is on"
             )
 
+    def _name_isolated_nodes(self) -> None:
+        """Nova lists the hosts of services, whose nodes may have other names."""
+        directory = self._cloud.survey.directory
+        for entry in self._stacking.stack["filters"]:
+            if isinstance(entry, dict) and (hosts := entry.get("isolated_hosts")):
+                each = ([node.name for node in directory.nodes_on([h])] or [h] for h in hosts)
+                entry["isolated_hosts"] = [name for names in each for name in names]
+
     def _aggregates(self) -> Json:
         survey = self._cloud.survey
         aggregates = survey.directory.mirrored_aggregates(survey.trees)
         known = {stack["name"] for stack in self._simulation.list_stacks()}
+        warnings = self._simulation.mirror_aggregates(aggregates)["warnings"]
+        self._found.obstacles += [warning for warning in warnings if UNISOLATED in warning]
         for name, entry in aggregates.items():
+            entry["metadata"].pop(ZONE_KEY, None)  # the mirror makes the zones
+            if (cell := entry["metadata"].get(CELL_KEY)) and not re.fullmatch(
+                "[0-9a-f-]{36}", cell
+            ):
+                self._found.obstacles.append(f"aggregate {name!r}: {CELL_KEY} must be a UUID")
             if entry["stack"] and entry["stack"] not in known:
                 self._found.notes.append(
                     f"aggregate {name!r} names the stack {entry['stack']!r}: add it to the file"
@@ -109,11 +139,14 @@ class _Check:
             cloud.settings, prefilters=cloud.settings.prefilters - {TENANT_AGGREGATES}
         )
         try:
-            request = request_of(self._spec(flavor), ["check"], cloud.survey, settings)
+            check_honoured(spec := self._spec(flavor), settings)
+            request = request_of(spec, ["check"], cloud.survey, settings)
             explained = self._simulation.explain(request, limit=1)
         except SchedulerError as problem:
             self._found.obstacles.append(f"{title} would be refused: {problem}")
             return None
+        for key in flavor["extra_specs"].keys() & settings.countable.keys():
+            self._found.notes.append(f"{title}: its spec {key} claims {settings.countable[key]}")
         if explained["refusal"]:
             self._found.notes.append(f"{title} fits no host now: {explained['refusal']}")
         try:

@@ -1,11 +1,13 @@
 """Nova's compute API, for what Placement does not know."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from scheduler.errors import InvalidConfig
 from scheduler.integrations.nova.api import Api, Json, Rejected
 
-_NOT_FOUND = 404
+# The second is for a node whose cell is out, which must not hide the other cells.
+_NOT_FOUND, _FAILED = 404, 500
 _WITH_EXTRA_SPECS = "2.61"
 
 
@@ -36,20 +38,26 @@ class Compute(Api):
     microversion = "2.53"
     title = "the compute API"
 
-    def nodes(self) -> list[Node]:
-        return list(map(_node, self._pages("/os-hypervisors/detail", "hypervisors")))
+    def nodes(self) -> list[Node] | None:
+        """None if they can only be asked for one by one."""
+        try:
+            return list(map(_node, self._pages("/os-hypervisors/detail", "hypervisors", [_FAILED])))
+        except Rejected:
+            return None
 
     def node(self, uuid: str) -> Node | None:
-        """None for a provider that is not Nova's, or whose host is in no cell yet."""
+        """None for a provider that is not Nova's, or whose host is in no cell that answers."""
         try:
             return _node(
-                self._request("GET", f"/os-hypervisors/{uuid}", [_NOT_FOUND])["hypervisor"]
+                self._request("GET", f"/os-hypervisors/{uuid}", [_NOT_FOUND, _FAILED])["hypervisor"]
             )
         except Rejected:
             return None
 
     def services(self) -> dict[str, Service]:
         found = self._request("GET", "/os-services", params={"binary": "nova-compute"})
+        if "services" not in found:
+            raise InvalidConfig("[nova] endpoint_override: must end in the API's version, /v2.1")
         return {one["host"]: _service(one) for one in found["services"]}
 
     def aggregates(self) -> list[Aggregate]:
@@ -59,14 +67,21 @@ class Compute(Api):
         ]
 
     def flavors(self) -> list[Json]:
-        return list(self._pages("/flavors/detail", "flavors", _WITH_EXTRA_SPECS, is_public="none"))
+        return list(
+            self._pages("/flavors/detail", "flavors", (), _WITH_EXTRA_SPECS, is_public="none")
+        )
 
     def _pages(
-        self, path: str, key: str, version: str | None = None, **query: str
+        self,
+        path: str,
+        key: str,
+        expected: Collection[int],
+        version: str | None = None,
+        **query: str,
     ) -> Iterator[Json]:
         # The link itself may name a host that only the API's proxy can reach.
         while True:
-            page = self._request("GET", path, microversion=version, params=query)
+            page = self._request("GET", path, expected, version, params=query)
             yield from page[key]
             if not (page[key] and page.get(f"{key}_links")):
                 return

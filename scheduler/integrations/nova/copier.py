@@ -55,11 +55,13 @@ class Copier:
             self._names.update(claims)
             self._aggregates = None
         survey.take_in(lists)
-        for name in self._names - survey.roots.keys():
+        listed = {one.name for one in lists.providers} | {t.name for t in survey.trees.values()}
+        for name in self._names - listed:
             with contextlib.suppress(NotFound):
                 self._client.delete_host(name, release_claims=True)
                 LOG.info("Host %s has gone from Placement, and is deleted", name)
-        self._names = set(survey.roots)
+        self._names = self._names & listed | survey.roots.keys()
+        survey.unconfirmed = frozenset(self._names - survey.roots.keys())
         self._copy_aggregates()
         if claims is None:
             return set()

@@ -71,7 +71,7 @@ class Directory:
         }
 
     def mirrored_aggregates(self, trees: Mapping[str, Tree]) -> Json:
-        members: dict[str, set[str]] = {one.uuid: set() for one in self.aggregates}
+        members: dict[str, set[str]] = {}
         for aggregate in self.aggregates:
             nodes = self.nodes_on(aggregate.hosts)
             members[aggregate.uuid] = {trees[n.uuid].name for n in nodes if n.uuid in trees}

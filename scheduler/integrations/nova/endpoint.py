@@ -12,7 +12,7 @@ from oslo_log import log
 from scheduler import errors
 from scheduler.integrations.nova.api import Json
 from scheduler.integrations.nova.mirror import Mirror
-from scheduler.integrations.nova.objects import NovaException, NoValidHost, RequestSpec
+from scheduler.integrations.nova.objects import NoValidHost, RequestSpec
 from scheduler.integrations.nova.selector import Ask, Selector
 from scheduler.integrations.nova.vigil import GivenUp, Vigil
 
@@ -38,7 +38,7 @@ class Endpoint:
     def __init__(self, selector: Selector, mirror: Mirror, vigil: Vigil) -> None:
         self._selector, self._mirror, self._vigil = selector, mirror, vigil
 
-    @oslo_messaging.expected_exceptions(NovaException)  # type: ignore[untyped-decorator]
+    @oslo_messaging.expected_exceptions(NoValidHost)  # type: ignore[untyped-decorator]
     def select_destinations(
         self,
         context: _Context,
@@ -105,14 +105,15 @@ def _time_of(context: _Context) -> float | None:
     return None
 
 
-def _for_the_conductor(failure: Exception, instances: object) -> NovaException:
+def _for_the_conductor(failure: Exception, instances: object) -> NoValidHost:
+    """As from nova-scheduler. Any other error would put a server that was to move in ERROR."""
     if isinstance(failure, _REFUSALS):
         LOG.info("Refusing %s: %s", instances, failure)
         return NoValidHost(str(failure))
     if isinstance(failure, GivenUp):
         LOG.warning("Claiming nothing for %s: %s", instances, failure)
-        return NovaException(f"The scheduler claimed nothing: {failure}.")
+        return NoValidHost(f"The scheduler claimed nothing: {failure}.")
     is_foreseen = isinstance(failure, errors.SchedulerError)
     LOG.error("Failing %s: %s", instances, failure, exc_info=None if is_foreseen else failure)
     # Its cause names hosts and addresses, which are not for users.
-    return NovaException("The scheduler is unavailable. Try again, or see its log.")
+    return NoValidHost("The scheduler is unavailable. Try again, or see its log.")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import amqp.exceptions
 import oslo_messaging
 import tenacity
 from oslo_config import cfg
@@ -81,7 +82,10 @@ class Gateway:
         server = oslo_messaging.rpc.server.RPCServer(
             transport, target, _Dispatcher([endpoint], None)
         )
-        server.start()
+        try:
+            server.start()
+        except amqp.exceptions.AMQPError as problem:
+            raise InvalidConfig(f"Nova's broker at {self._broker.name}: {problem}") from None
         threading.Thread(target=self._send_marks, args=[target, drained], daemon=True).start()
         LOG.info("Serving Nova at %s, with %d hosts", self._broker.name, len(cloud.survey.roots))
         systemd.notify_once()

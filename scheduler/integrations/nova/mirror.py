@@ -84,8 +84,11 @@ class Mirror:
         """A boot that follows a change to an aggregate must see it."""
         if self._policy_round and self._policy_round.done() and self._policy_round.exception():
             self.note_new_aggregates()
-        if self._policy_round:
-            _wait_for(self._policy_round)
+        try:
+            if self._policy_round:
+                self._policy_round.result(_LONGEST_WAIT_S)
+        except TimeoutError:
+            raise Unavailable("Nova's aggregates have changed, and are still being read") from None
 
     def reread(self, roots: Collection[str]) -> None:
         if roots:

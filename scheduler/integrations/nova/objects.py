@@ -19,13 +19,9 @@ CHECK_TYPE = "_nova_check_type"
 _SELECTION_VERSION = "1.1"
 
 
-class NovaException(Exception):
+class NoValidHost(Exception):
     """The conductor rebuilds an error from its module, its name and its one argument."""
 
-    __module__ = "nova.exception"
-
-
-class NoValidHost(NovaException):
     __module__ = "nova.exception"
 
     def __init__(self, reason: str) -> None:
@@ -90,7 +86,7 @@ class _Rules(_Part):
     max_server_per_host: int | None = None
 
 
-class _ServerGroup(_Part):
+class ServerGroup(_Part):
     uuid: Name
     policy: Name
     members: Names = ()
@@ -138,7 +134,7 @@ class RequestSpec(_Part):
     force_hosts: Names = ()
     force_nodes: Names = ()
     ignore_hosts: Annotated[tuple[Text | None, ...], Field(fail_fast=True)] = ()
-    instance_group: _ServerGroup | None = None
+    instance_group: ServerGroup | None = None
     numa_topology: _NumaTopology | None = None
     pci_requests: _PciRequests = _PciRequests()
     scheduler_hints: dict[str, Annotated[list[Any], BeforeValidator(as_list)]] = Field(

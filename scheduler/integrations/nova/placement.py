@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from scheduler.errors import SchedulerError
 from scheduler.integrations.nova.api import Api, Json, Rejected
 
 #: Amounts by resource class, for each provider's UUID or each consumer's.
@@ -95,6 +96,8 @@ class Placement(Api):
                 raise ConsumerChanged from None
             if "placement.concurrent_update" in str(answer):
                 raise Contended from None
+            if answer.status == _BAD_REQUEST and "resource provider" not in str(answer):
+                raise SchedulerError(f"Placement rejects the allocations: {answer}") from None
             raise NoRoom(str(answer)) from None
 
     def _part(self, provider: str, part: str) -> Json:

@@ -26,7 +26,7 @@ from scheduler.integrations.nova.mirror import Mirror
 from scheduler.integrations.nova.objects import RequestSpec
 from scheduler.integrations.nova.offering import Offer, selection_of
 from scheduler.integrations.nova.placement import NoRoom, Placement
-from scheduler.integrations.nova.settings import Settings
+from scheduler.integrations.nova.settings import ANY_UNREAD_HINT, Settings
 from scheduler.integrations.nova.tree import DISABLED
 
 LOG = log.getLogger(__name__)
@@ -99,11 +99,7 @@ class Selector:
         survey, group = self._survey, ask.spec.instance_group
         # Before a move, the conductor has handed the source's allocation to the migration.
         roots = survey.holding(ask.instances) if ask.spec.cell else set()
-        for host in group.hosts if group else ():
-            nodes = [node.uuid for node in survey.directory.nodes_on([host])]
-            if group and all(survey.consumers_on(n).isdisjoint(group.members) for n in nodes):
-                roots.update(nodes)
-        return roots
+        return roots.union(node.uuid for node in (survey.hiding(group) if group else ()))
 
     def _place(self, ask: Ask) -> list[list[Json]]:
         strikes = Counter[str]()
@@ -122,7 +118,7 @@ class Selector:
                 if outdated.suspects:
                     self._persist(self._mirror.reread, roots)
                 else:
-                    self._mirror.watch(roots)
+                    self._mirror.watch(roots)  # which has the catching up read them
                     self._persist(partial(self._mirror.catch_up, at_any_cost=True))
             finally:
                 self._mirror.watch(roots)
@@ -134,6 +130,10 @@ class Selector:
         client = self._client.acting_as(user | {"request_id": ask.request_id})
         if request["hints"]:
             known = self._persist(client.describe_hints)
+            if ANY_UNREAD_HINT in self._settings.waived:
+                on_route = self._persist(client.describe_hints, None, request | {"hints": {}})
+                read = request["hints"].keys() & {hint["name"] for hint in on_route}
+                request = request | {"hints": {name: request["hints"][name] for name in read}}
             soft = {hint["name"] for hint in known if hint["kind"] == "soft"}
             request = request | {"strict_hints": soft.isdisjoint(request["hints"])}
         try:

@@ -26,6 +26,9 @@ _PREFILTERS = (
     ROUTED_NETWORKS,
 )
 
+ANY_UNREAD_HINT = "hint:*"
+_WAIVABLE = ("numa_topology", "pci_requests", "routed_networks", "img_hv_requested_version")
+
 # With Nova's defaults.
 _OF_NOVA: dict[str | None, list[cfg.Opt]] = {
     None: [
@@ -33,7 +36,7 @@ _OF_NOVA: dict[str | None, list[cfg.Opt]] = {
         cfg.IntOpt("long_rpc_timeout", default=1800),
     ],
     "scheduler": [
-        cfg.IntOpt("max_attempts", default=3),
+        cfg.IntOpt("max_attempts", default=3, min=1),
         *(cfg.BoolOpt(name, default=False) for name in _PREFILTERS),
     ],
 }
@@ -53,6 +56,11 @@ class Settings:
 
     @classmethod
     def of(cls, own: cfg.ConfigOpts, nova: cfg.ConfigOpts) -> "Settings":
+        for name in own.nova.waive:
+            if not (name in _WAIVABLE or name.startswith("hint:")):
+                raise InvalidConfig(
+                    f"[nova] waive: {name!r} is none of {', '.join(_WAIVABLE)} and hint:NAME"
+                )
         with naming_bad_values():
             return cls(
                 poll_interval=own.nova.poll_interval,

@@ -49,11 +49,14 @@ _STAND_INS = {
         "capability": "hypervisor_version",
     }
 }
+#: What these would check is refused by that name instead, unless it is waived.
+WAIVERS = {"NUMATopologyFilter": "numa_topology", "PciPassthroughFilter": "pci_requests"}
 _USUAL_FILTERS = ["ComputeCapabilitiesFilter", "ImagePropertiesFilter"]
 _OPTIONS = [
     cfg.ListOpt("enabled_filters", default=_USUAL_FILTERS),
     cfg.ListOpt("weight_classes", default=[_ALL_WEIGHERS]),
     cfg.BoolOpt("pci_in_placement", default=False),
+    cfg.IntOpt("host_subset_size", default=1),
     *(option for some in _FILTER_OPTIONS.values() for option in some),
     *(cfg.FloatOpt(f"{key}_weight_multiplier", default=n) for key, n in _MULTIPLIERS.values()),
 ]
@@ -72,6 +75,8 @@ class Stacking:
 
     def _filters(self) -> Iterator[Json | str]:
         for name in self.options["enabled_filters"]:
+            if name in WAIVERS:
+                continue
             values = {o.dest: self.options[o.dest] for o in _FILTER_OPTIONS.get(name, ())}
             given = {key: value for key, value in values.items() if value is not None}
             entry = {"name": name, **given} if given else name

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from scheduler.integrations.nova.api import Json, Rejected
 from scheduler.integrations.nova.compute import Compute, Node, Service
 from scheduler.integrations.nova.directory import Directory
+from scheduler.integrations.nova.objects import ServerGroup
 from scheduler.integrations.nova.placement import Holdings, Listed, Placement
 from scheduler.integrations.nova.tree import Tree
 
@@ -36,6 +37,8 @@ class Survey:
         self.trees: dict[str, Tree] = {}
         #: The UUIDs of the nodes and the pools, by their names here.
         self.roots: dict[str, str] = {}
+        #: Mirrored hosts that Placement has, but the compute API has not shown to this gateway.
+        self.unconfirmed: frozenset[str] = frozenset()
         #: The trees to be mirrored again. Whoever does so takes them out.
         self.changed: set[str] = set()
         #: The consumers of each provider as it was listed then, by root.
@@ -53,6 +56,16 @@ class Survey:
     def holding(self, consumers: Iterable[str]) -> set[str]:
         """The trees in which these were last seen."""
         return {root for uuid in consumers for root in self._homes.get(uuid, ())}
+
+    def hiding(self, group: ServerGroup) -> list[Node]:
+        """Where Nova says that a group has members, and no allocation is seen to be one's."""
+        by_host = (self.directory.nodes_on([host]) for host in group.hosts)
+        return [
+            node
+            for nodes in by_host
+            if all(self.consumers_on(node.uuid).isdisjoint(group.members) for node in nodes)
+            for node in nodes
+        ]
 
     def fetch_lists(self) -> Lists:
         """It changes nothing, so any thread may call it. In a large cloud it takes seconds."""
@@ -165,8 +178,8 @@ class Survey:
             *returned,
             *(strangers - self.trees.keys()),
         }
-        is_many = len(asked) > _ASKED_ONE_BY_ONE
-        found = self._compute.nodes() if is_many else _each(self._compute.node, asked)
+        listed = self._compute.nodes() if len(asked) > _ASKED_ONE_BY_ONE else None
+        found = _each(self._compute.node, asked) if listed is None else listed
         return nodes | {node.uuid: node for node in found if node and node.uuid in trees}
 
 

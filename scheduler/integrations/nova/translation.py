@@ -20,10 +20,9 @@ _NO_NETWORK = "none"
 def request_of(
     spec: RequestSpec, instances: Sequence[str], survey: Survey, settings: Settings
 ) -> Json:
-    check_honoured(spec, settings)
     directory, flavor = survey.directory, spec.flavor
-    zones = {aggregate.metadata.get(ZONE_KEY) for aggregate in directory.aggregates}
-    requested = requested_nodes(spec, directory)
+    zones = {aggregate.metadata.get(ZONE_KEY) for aggregate in directory.aggregates} - {""}
+    requested, ignored = _narrowed_by_group(spec, survey)
     return {
         "mirrored": True,
         "instances": [{"uuid": uuid} for uuid in instances],
@@ -36,7 +35,7 @@ def request_of(
         "group": _group(spec),
         "hints": _hints(spec, settings),
         "force_hosts": _names(requested or (), survey),
-        "ignore_hosts": _names(directory.nodes_on(filter(None, spec.ignore_hosts)), survey),
+        "ignore_hosts": [*_names(ignored, survey), *survey.unconfirmed],
     }
 
 
@@ -65,6 +64,24 @@ def requested_nodes(spec: RequestSpec, directory: Directory) -> list[Node] | Non
     if nodes == []:
         raise NoValidHost("the host that was asked for is not known")
     return nodes
+
+
+def _narrowed_by_group(spec: RequestSpec, survey: Survey) -> tuple[list[Node] | None, list[Node]]:
+    """The nodes to keep to, and to keep off. A member that moves has no claim at its source."""
+    directory, group = survey.directory, spec.instance_group
+    requested = requested_nodes(spec, directory)
+    ignored = directory.nodes_on(filter(None, spec.ignore_hosts))
+    hiding = [node for node in survey.hiding(group) if node not in ignored] if group else []
+    is_own_source = spec.cell and not ignored and len(hiding) == 1
+    if not (group and hiding) or is_own_source:
+        return requested, ignored
+    if group.policy == "anti-affinity" and (group.rules.max_server_per_host or 1) == 1:
+        return requested, ignored + hiding
+    if group.policy == "affinity":
+        together = directory.nodes_on(group.hosts)
+        if not (requested := [n for n in together if requested is None or n in requested]):
+            raise NoValidHost("the host that was asked for is not that of the server's group")
+    return requested, ignored
 
 
 def _beyond_us(spec: RequestSpec, settings: Settings) -> Iterator[tuple[str, str]]:

@@ -8,20 +8,29 @@ from oslo_log import log
 
 from scheduler.errors import InvalidRequest
 from scheduler.model.flavor import Flavor
-from scheduler.model.mirror import MirroredAggregate, MirroredHost
+from scheduler.model.mirror import UNISOLATED, MirroredAggregate, MirroredHost
 from scheduler.model.parsing import Name, Names, NotBoolean, suggest
-from scheduler.model.policy import AggregateName, Policy
+from scheduler.model.policy import DEFAULT, AggregateName, Policy
 from scheduler.model.records import Changes
 from scheduler.model.request import Image, Request
 from scheduler.service.access import OPERATOR
 from scheduler.service.calls.hosts import named_host
 from scheduler.service.editing import Edit, edit
+from scheduler.service.nova_names import short_name
 from scheduler.service.registry import Call, declare
 from scheduler.service.replica import Replica
 from scheduler.service.settling import Settlement
 from scheduler.service.views import Json
 
 LOG = log.getLogger(__name__)
+
+_ISOLATING = (
+    "AggregateImagePropertiesIsolation",
+    "AggregateInstanceExtraSpecsFilter",
+    "AggregateMultiTenancyIsolation",
+    "AggregateTypeAffinityFilter",
+    "IsolatedHostsFilter",
+)
 
 
 @declare(OPERATOR)
@@ -64,7 +73,15 @@ def mirror_aggregates(call: Call, aggregates: dict[AggregateName, MirroredAggreg
     """These are all that there are."""
 
     def propose(policy: Policy) -> Edit:
-        return Edit(mirrored=aggregates, warnings=list(_without_effect(policy, aggregates)))
+        wanted, warnings = dict(aggregates), list(_without_effect(policy, aggregates))
+        # Its owner cannot be refused, and all its other changes would wait behind this one.
+        for name in {lease.aggregate for lease in call.core.replica.book.leases.values()}:
+            entry = wanted.get(name) or MirroredAggregate()
+            if policy.mirrored.get(name) and not entry.stack:
+                wanted[name] = entry.model_copy(update={"stack": policy.aggregate(name).stack})
+                warnings.append(f"aggregate {name!r} keeps its stack while it has leases")
+        proposal = Edit(mirrored=wanted)
+        return replace(proposal, warnings=[*warnings, *_unisolated(proposal.applied_to(policy))])
 
     return edit(call, "mirror_aggregates", propose)
 
@@ -93,6 +110,15 @@ def _settle(replica: Replica, changes: Changes, hosts: list[MirroredHost], as_of
     stale = {name for name, mirror in held.items() if mirror and mirror.revision > as_of}
     Settlement(replica, changes).settle([one for one in hosts if one.report.name not in stale])
     return sorted(stale)
+
+
+def _unisolated(policy: Policy) -> Iterator[str]:
+    def filters_of(aggregate: str) -> set[str]:
+        return {short_name(entry.name) for entry in policy.stack_of(aggregate)[1].filters}
+
+    for name in sorted(policy.governing & policy.mirrored.keys()):
+        if lost := sorted(filters_of(DEFAULT).intersection(_ISOLATING) - filters_of(name)):
+            yield f"aggregate {name!r} {UNISOLATED} {', '.join(lost)}, which its stack lacks"
 
 
 def _without_effect(policy: Policy, aggregates: dict[str, MirroredAggregate]) -> Iterator[str]:

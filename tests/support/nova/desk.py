@@ -54,6 +54,7 @@ class Desk:
         try:
             answer = self.call(*arguments, **changes)
         except NoValidHost as refusal:
+            assert "unavailable" not in str(refusal)
             return str(refusal)
         raise AssertionError(f"it was not refused: {answer}")
 
