@@ -56,3 +56,13 @@ def test_calls_refusals_fanouts_and_a_request_that_waited(cloud, openstack, cond
     assert gateway.wait() == 0
     assert "Traceback" not in gateway.log
     assert "REDACTED" not in gateway.log
+
+
+def test_a_wrong_password_for_novas_broker_is_named(cloud, openstack, tmp_path):
+    novas = {"DEFAULT": {"transport_url": cloud.url.replace(":guest@", ":sesame@")}}
+    cloud.worker()
+    cloud.config = configure(openstack, tmp_path, novas, DEFAULT={"transport_url": cloud.url})
+    gateway = cloud.spawn("nova")
+    assert gateway.wait() == 1
+    assert "InvalidConfig: Nova's broker at 127.0.0.1" in gateway.log
+    assert "sesame" not in gateway.log

@@ -104,6 +104,16 @@ def test_a_request_that_placement_rejects_is_not_taken_for_a_full_host(nodes, ga
     assert not desk.claims()
 
 
+def test_a_host_that_only_another_gateway_has_seen_enabled_stays_so(nodes, gateway):
+    nodes.services["cmp1"]["status"] = "disabled"
+    nodes.change("cmp1", traits=["COMPUTE_STATUS_DISABLED"])
+    ahead, behind = gateway(), gateway()
+    nodes.services["cmp1"]["status"] = "enabled"
+    nodes.change("cmp1", traits=[])
+    ahead.catch_up()
+    assert behind.boot() == "cmp1"
+
+
 def test_an_empty_zone_is_none(nodes, gateway):
     nodes.add_aggregate("old", ["cmp2"], {"availability_zone": ""})
     assert gateway().boot() == "cmp1"

@@ -73,7 +73,10 @@ def test_an_evacuation_keeps_its_source_as_foreign_use(site):
     """The spare host stays down afterwards, since only a restart of its service would clear it."""
     server = site.boot(host="cmp5")
     site.set_service("cmp5", forced_down=True)
-    server = site.act(server, "evacuate", {})
+    site.act(server, "evacuate", {})
+    # Nova ends the task a moment before it notes the new host.
+    wait_until(lambda: site.settled(server.id).host != "cmp5")
+    server = site.settled(server.id)
     assert (server.outcome, site.held(server.id)) == (("ACTIVE", "cmp1"), ["cmp1", "cmp5"])
     assert [claim["host"] for claim in site.client.list_claims()] == ["cmp1"]
     wait_until(lambda: site.client.get_host("cmp5")["providers"]["cmp5"]["VCPU"]["foreign"] == 1)

@@ -185,6 +185,9 @@ class Selector:
                 traits = self._persist(self._placement.traits, tree.uuid)
             except Rejected:
                 raise _Outdated(f"{tree.name} has gone") from None
+            if DISABLED in tree.root.traits - traits:
+                # Only a poll reads its service, which this gateway would go on calling disabled.
+                raise _Outdated(f"{tree.name} has been enabled")
             if DISABLED in traits or traits != tree.root.traits:
                 raise _Outdated(f"the traits of {tree.name} have changed", [tree.name])
 
