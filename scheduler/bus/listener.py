@@ -17,6 +17,7 @@ from scheduler.bus.broker import Broker
 from scheduler.bus.connection import FAILURES
 from scheduler.bus.pacing import Pacer
 from scheduler.errors import Unavailable
+from scheduler.model.meter import Meter
 
 LOG = log.getLogger(__name__)
 
@@ -31,6 +32,8 @@ _HEARTBEAT_S = 20
 
 
 class Audience(Protocol):
+    meter: Meter
+
     def now(self) -> float: ...
 
     def hear(self, broadcasts: Sequence[object], listened_until: float | None) -> None: ...
@@ -51,10 +54,13 @@ class Listener:
         self._audience = audience
         self._queue_length = queue_length
         self._on_connect = on_connect
-        self._pacer = Pacer()
+        self._pacer = Pacer(audience.meter)
         #: Those that the audience has yet to take.
         self._reports: list[object] = []
         self.connected = threading.Event()
+        self._backlog, self._caught_up_at = 0, time.monotonic()
+        audience.meter.gauge("broadcast_backlog", lambda: self._backlog)
+        audience.meter.gauge("broadcast_lag_seconds", lambda: time.monotonic() - self._caught_up_at)
 
     def run(self, stop: threading.Event) -> None:
         """Listen until `stop`, however often the broker goes away."""
@@ -94,7 +100,7 @@ class Listener:
                 listened_until = None
                 if time.monotonic() >= next_ask and not messages:
                     next_ask = time.monotonic() + _IDLE_S
-                    listened_until = _emptied_at(channel, queue, self._audience.now())
+                    listened_until = self._emptied_at(channel, queue, self._audience.now())
                 # Until it is acknowledged no more comes, so the backlog stays on the broker.
                 if self._deliver(listened_until, stop) and last_tag and not messages:
                     channel.basic_ack(last_tag, multiple=True)
@@ -122,9 +128,17 @@ class Listener:
         channel.basic_consume(queue, callback=on_message)
         return queue
 
+    def _emptied_at(self, channel: Any, queue: str, now: float) -> float | None:
+        """`now`, if no report waits. The broker is asked, as a dead connection is quiet too."""
+        self._backlog = channel.queue_declare(queue, passive=True).message_count
+        return None if self._backlog else now
+
     def _take(self, messages: list[Any]) -> None:
+        meter = self._audience.meter
         for one in self._pacer.admit(_opened(messages), time.monotonic()):
+            meter.count("broadcasts")
             if one.defect:
+                meter.count("dropped_broadcasts", "invalid")
                 LOG.error("Dropping a broadcast that is not a report: %s", one.defect)
             else:
                 self._reports.append(one.report)
@@ -139,6 +153,8 @@ class Listener:
             stop.wait(1)
             return False
         self._reports = []
+        if until is not None:
+            self._caught_up_at = time.monotonic()
         return True
 
 
@@ -168,8 +184,3 @@ def _opened(messages: list[Any]) -> Iterator[Broadcast]:
     while messages and size < _BATCH_BYTES:
         yield (broadcast := Broadcast.of(messages.pop(0)))
         size += broadcast.size
-
-
-def _emptied_at(channel: Any, queue: str, now: float) -> float | None:
-    """`now`, if no report is waiting. The broker is asked, as a dead connection is quiet too."""
-    return None if channel.queue_declare(queue, passive=True).message_count else now

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from oslo_log import log
 
 from scheduler.bus.broadcast import Broadcast
+from scheduler.model.meter import Meter
 
 LOG = log.getLogger(__name__)
 
@@ -20,7 +21,8 @@ _FORGET_EVERY_S = 60
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
         self._owes_until: dict[str, float] = {}
         self._held: dict[str, Broadcast] = {}
         self._warned_of: set[str] = set()
@@ -44,6 +46,8 @@ class Pacer:
         return admitted
 
     def _hold(self, sender: str, broadcast: Broadcast) -> None:
+        if sender in self._held:
+            self._meter.count("dropped_broadcasts", "too_fast")
         if not broadcast.is_older_than(self._held.get(sender, broadcast)):
             self._held[sender] = broadcast
         if sender not in self._warned_of:

@@ -46,6 +46,7 @@ _COMMANDS: dict[str, type[Command]] = {
     "claim list": claims.ListClaims,
     "confirm": claims.Confirm,
     "db upgrade": upkeep.UpgradeLedger,
+    "decision list": explaining.ListDecisions,
     "demo": demo.Demo,
     "explain": explaining.Explain,
     "export": policy.Export,

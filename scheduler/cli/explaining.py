@@ -1,4 +1,4 @@
-"""`explain`, `why` and `hints`."""
+"""`explain`, `why`, `decision list` and `hints`."""
 
 import argparse
 from collections.abc import Iterable
@@ -68,6 +68,33 @@ class Why(ShowOne):
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.why(args.id)
+
+
+class ListDecisions(Lister):
+    """List the last decisions, newest first."""
+
+    keys = (
+        "decided_at",
+        "request_id",
+        "call",
+        "project_id",
+        "instance_uuid",
+        "count",
+        "flavor",
+        "outcome",
+        "aggregate",
+        "refusal",
+    )
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--project", metavar="ID", help="only this project's")
+        parser.add_argument("--refused", action="store_true", help="only refusals")
+        parser.add_argument("--limit", type=int, metavar="N", help="the default is 50")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.list_decisions(
+            project_id=args.project, refused=args.refused, limit=args.limit
+        )
 
 
 class Hints(Lister):

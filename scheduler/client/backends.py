@@ -10,6 +10,7 @@ from scheduler import config
 from scheduler.bus.broker import Broker
 from scheduler.bus.sender import Sender
 from scheduler.client.calls import Json
+from scheduler.model.context import END_USER
 from scheduler.model.limits import check_arguments
 from scheduler.model.policy import fits_a_topic
 from scheduler.model.report import parse_broadcast
@@ -61,7 +62,8 @@ class OverTheBus:
         self.destination = f"the broker at {broker.name}"
 
     def call(self, context: Json, method: str, arguments: Json) -> Any:
-        if method == "update_capabilities":
+        # No rule is applied to a broadcast, so a user's report goes as a call.
+        if method == "update_capabilities" and not context.get(END_USER):
             # Nobody answers a broadcast, so this is the sender's only way to learn of a mistake.
             parse_broadcast(arguments["report"], self._settings.countable_capabilities)
             return self._sender.broadcast(context, arguments["report"])

@@ -46,10 +46,17 @@ class PlacingCalls(Caller):
         return dict(self._call("revert_move", instance_uuid=instance_uuid, claim_id=claim_id))
 
     def list_claims(
-        self, host: str | None = None, *, project_id: str | None = None, orphans: bool = False
+        self,
+        host: str | None = None,
+        *,
+        project_id: str | None = None,
+        orphans: bool = False,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[Json]:
         """The claims that hold capacity."""
-        return list(self._call("list_claims", host=host, project_id=project_id, orphans=orphans))
+        which = {"host": host, "project_id": project_id, "orphans": orphans}
+        return list(self._call("list_claims", **which, after=after, limit=limit))
 
     def explain(self, request: Mapping[str, Any], limit: int | None = None) -> Json:
         """The hosts that a request could get, best first, and why not the others."""
@@ -62,6 +69,18 @@ class PlacingCalls(Caller):
     def why(self, id: str) -> Json:
         """The last decision for an instance, or the one with a refusal's request id."""
         return dict(self._call("why", id=id))
+
+    def list_decisions(
+        self,
+        *,
+        project_id: str | None = None,
+        refused: bool = False,
+        after: int | None = None,
+        limit: int | None = None,
+    ) -> list[Json]:
+        """The last decisions, or only refusals, newest first."""
+        which = {"project_id": project_id, "refused": refused}
+        return list(self._call("list_decisions", **which, after=after, limit=limit))
 
     def describe_hints(
         self, aggregate: str | None = None, request: Mapping[str, Any] | None = None
@@ -82,6 +101,8 @@ class HostCalls(Caller):
         aggregate: str | None = None,
         topology: Mapping[str, str] | None = None,
         free: Mapping[str, float] | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[Json]:
         """The hosts that meet all of the conditions given."""
         return list(
@@ -92,8 +113,18 @@ class HostCalls(Caller):
                 aggregate=aggregate,
                 topology=topology,
                 free=free,
+                after=after,
+                limit=limit,
             )
         )
+
+    def summarize_fleet(self) -> Json:
+        """Hosts by state, and capacity, use and queues: in all, and for each aggregate."""
+        return dict(self._call("summarize_fleet"))
+
+    def map_fleet(self) -> list[Json]:
+        """Each rack, with the state and the use of its hosts."""
+        return list(self._call("map_fleet"))
 
     def list_topology(self) -> list[Json]:
         """The hierarchy of zones, rooms and racks, without host names."""
@@ -151,6 +182,10 @@ class PolicyCalls(Caller):
     def status(self) -> Json:
         """Which workers serve which aggregates, and which aggregates have none."""
         return dict(self._call("status"))
+
+    def get_counters(self) -> Json:
+        """What each worker has counted since it started."""
+        return dict(self._call("get_counters"))
 
     def create_aggregate(self, name: str, aggregate: Mapping[str, Any] | None = None) -> Json:
         return dict(self._call("create_aggregate", name=name, aggregate=aggregate))

@@ -45,10 +45,12 @@ class LeaseCalls(Caller):
         project_id: str | None = None,
         aggregate: str | None = None,
         finished: int | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[Json]:
         """Those that are live or overstayed, and this many of the last that have `finished`."""
         which = {"state": state, "project_id": project_id, "aggregate": aggregate}
-        return list(self._call("list_leases", **which, finished=finished))
+        return list(self._call("list_leases", **which, finished=finished, after=after, limit=limit))
 
     def extend_lease(self, id: str, duration: Duration, *, token: str | None = None) -> Json:
         """Make it last this much longer. With the last extension's `token`, it is a repeat."""

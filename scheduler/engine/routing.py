@@ -83,9 +83,9 @@ def route(
 
 def check_aggregate(policy: Policy, name: str, field: str) -> None:
     if name not in policy.aggregate_names:
-        raise InvalidRequest(
-            f"{field}: no aggregate is named {name!r}{suggest(name, policy.aggregate_names)}"
-        )
+        # The name of a private one is its project's business.
+        slip = suggest(name, policy.aggregate_names - policy.private.keys())
+        raise InvalidRequest(f"{field}: no aggregate is named {name!r}{slip}")
 
 
 def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:

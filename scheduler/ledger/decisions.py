@@ -102,6 +102,18 @@ class Decisions:
                 return list(found.values())
         return []
 
+    def latest(
+        self, project_id: str | None, refused: bool, before: int | None, limit: int
+    ) -> dict[int, Decision]:
+        """By number, newest first."""
+        c = decisions.c
+        wanted = [] if before is None else [c.number < before]
+        if project_id is not None:
+            wanted.append(c.project_id == project_id)
+        if refused:
+            wanted.append(sa.exists().where(choices.c.number == c.number, choices.c.body.is_(None)))
+        return self._newest(sa.and_(sa.true(), *wanted), limit)
+
     def recent(self, call: str, limit: int) -> list[Replay]:
         """The last decisions of one call, oldest first."""
         found = self._newest(decisions.c.call_name == call, limit)

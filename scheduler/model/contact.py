@@ -38,6 +38,12 @@ class Contact:
             return False
         return stamp.seq is None or (self.seq is not None and 0 <= stamp.seq - self.seq <= 1)
 
+    def is_skipped_past_by(self, stamp: Stamp) -> bool:
+        """Whether reports between this one and that have not arrived."""
+        if self.seq is None or stamp.seq is None:
+            return False
+        return stamp.boot_id == self.boot_id and stamp.seq > self.seq + 1
+
     def repeats(self, stamp: Stamp) -> bool:
         return stamp.seq is not None and stamp == (self.boot_id, self.seq)
 

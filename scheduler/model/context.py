@@ -15,6 +15,7 @@ TRIES = "scheduler_tries"
 ABANDONED = "scheduler_abandoned"
 FORWARDED = "scheduler_forwarded"
 LOGIN = "scheduler_login"
+END_USER = "scheduler_end_user"
 
 _Names = Annotated[tuple[Name, ...], Field(max_length=1000, fail_fast=True)]
 
@@ -38,6 +39,8 @@ class Context(Value, extra="ignore"):
     abandoned: _Names = Field((), validation_alias=ABANDONED)
     #: A worker passed it on, so it may be one of the calls between workers.
     forwarded: bool = Field(False, validation_alias=FORWARDED)
+    #: The answer goes to the user, and not to a conductor that needs the hosts to build on.
+    is_end_user: bool = Field(False, validation_alias=END_USER)
 
     @field_validator("request_id", mode="before")
     @classmethod

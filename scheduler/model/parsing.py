@@ -139,6 +139,7 @@ Properties = dict[Name, Plain]
 NotBoolean = BeforeValidator(_not_boolean)
 Number = Annotated[float, NotBoolean]
 Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
+Cursor = Annotated[int, Field(ge=0, lt=2**63), NotBoolean]
 CommaList = Annotated[Names, BeforeValidator(comma_separated)]
 
 T = TypeVar("T")

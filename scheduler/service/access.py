@@ -18,6 +18,7 @@ ANYONE = "@"
 OPERATOR = "rule:operator"
 ANY_PROJECT = "any_project"
 LEASE_PRIORITY = "lease_priority"
+SEE_HOSTS = "see_hosts"
 
 _VERDICTS_KEPT = 4096
 _HINT = "hint"
@@ -26,6 +27,7 @@ _DEFAULTS = {
     "operator": "role:admin or role:service",
     ANY_PROJECT: OPERATOR,
     LEASE_PRIORITY: OPERATOR,
+    SEE_HOSTS: OPERATOR,
     _HINT: ANYONE,
     **{f"{_HINT}:{name}": OPERATOR for name in OVERRIDES},
 }
@@ -83,7 +85,7 @@ class Access:
 
     def __init__(self, rules: Rules, context: Context, raw: Mapping[str, Any]) -> None:
         self._rules = rules
-        self._project_id = context.project_id
+        self._project_id, self._is_end_user = context.project_id, context.is_end_user
         caller = {
             **raw,
             "user_id": context.user_id or context.user,
@@ -102,9 +104,26 @@ class Access:
             needs = self._rules.texts["operator"] if text == OPERATOR else text
             raise Forbidden(f"{what} is not allowed: the rule {rule!r} is {needs!r}")
 
+    @property
+    def sees_hosts(self) -> bool:
+        return not self._is_end_user or self.allows(SEE_HOSTS)
+
+    def let_name_hosts(self, field: str) -> None:
+        if not self.sees_hosts:
+            self.require(SEE_HOSTS, f"naming a host in {field}")
+
     def acts_for(self, project_id: str | None) -> bool:
         is_own = project_id is not None and project_id == self._project_id
         return is_own or self.allows(ANY_PROJECT)
+
+    def visible_project(self, asked: str | None) -> str | None:
+        """The project to keep a list to, where None is all."""
+        if self.allows(ANY_PROJECT):
+            return asked
+        if not self.acts_for(project_id := asked or self._project_id):
+            lack = "" if self._project_id else ", and has none"
+            raise Forbidden(f"the caller may act only for its own project{lack}")
+        return project_id
 
     def rule_of_hint(self, name: str) -> str:
         own = f"{_HINT}:{name}"

@@ -19,7 +19,7 @@ from scheduler.model.lease import Lease, Private
 from scheduler.model.parsing import Value, suggest
 from scheduler.model.request import Request
 from scheduler.service.orders import Order, check_ids, step, walk, without_effect
-from scheduler.service.outcomes import as_attempt, recorded_refusal
+from scheduler.service.outcomes import as_attempt, count_placed, recorded_refusal
 from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.times import BEST_EFFORT, NOW, iso_time, moment
 from scheduler.service.views import Json
@@ -78,6 +78,7 @@ def book_here(call: Call, request: Request, version: int, terms: Terms, at_any_c
 
 def _visit(call: Call, order: Order, terms: Terms) -> str:
     core, aggregates = call.core, order.route.aggregates
+    name = "allocate_hosts" if terms.private else "create_lease"
     for at_any_cost in (False, True) if aggregates[1:] else (True,):
         outcomes = []
         for aggregate in aggregates:
@@ -89,12 +90,12 @@ def _visit(call: Call, order: Order, terms: Terms) -> str:
                     call, aggregate, "book_here", terms=asked, at_any_cost=at_any_cost
                 )
             if "booked" in outcome:
+                count_placed(call, name)
                 return str(outcome["booked"])
             outcomes.append(outcome)
 
     starts = [outcome["earliest"] for outcome in outcomes if outcome["earliest"]]
     remark = f"; the earliest start that would fit is {iso_time(min(starts))}" if starts else ""
-    name = "allocate_hosts" if terms.private else "create_lease"
     raise recorded_refusal(call, order, name, [one["refused"] for one in outcomes], remark)
 
 

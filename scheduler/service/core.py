@@ -10,6 +10,7 @@ from scheduler.errors import Unavailable
 from scheduler.leases.draft import Draft
 from scheduler.leases.planner import Planner
 from scheduler.ledger.ledger import Ledger
+from scheduler.model.meter import Meter
 from scheduler.model.policy import Policy
 from scheduler.model.settings import Settings
 from scheduler.service.contacts import Contacts
@@ -34,9 +35,10 @@ class Core:
     ) -> None:
         #: Held for any use of the rest, and never while waiting for another worker's answer.
         self.lock = threading.Lock()
+        self.meter = Meter()
         self.replica = Replica(ledger, settings, clock)
         self.contacts = Contacts(self.replica)
-        self.intake = Intake(self.replica, self.contacts)
+        self.intake = Intake(self.replica, self.contacts, self.meter)
         self.stacks = Stacks(settings.plugin_modules)
         self.leasing = Leasing(self.replica, self._planner, self.serves, is_worker)
         self.outbox = Outbox(self.replica)
@@ -108,6 +110,7 @@ class Core:
             expired = self.replica.expired()
             transaction.changes.ended = [claim.id for claim in expired]
         for claim in expired:
+            self.meter.count("expired_claims")
             LOG.warning(
                 "Claim %s of instance %s on %s expired unconfirmed",
                 claim.id,

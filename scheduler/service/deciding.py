@@ -21,6 +21,7 @@ from scheduler.service.moving import given_up, leaving
 from scheduler.service.orders import Order, check_ids, step, walk, without_effect
 from scheduler.service.outcomes import (
     as_destination,
+    count_placed,
     new_decision,
     pending_claim,
     recorded_refusal,
@@ -143,6 +144,8 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
                 or _is_stale(chosen, source, order, replica, transaction.touched)
                 or (not source and any(map(replica.claims_of, chosen.new)))
             ):
+                if chosen:
+                    call.core.meter.count("conflicts")
                 chosen = _choose(call, order, goal, aggregate)
                 if not isinstance(chosen, _Chosen):
                     return {"refused": chosen}
@@ -153,6 +156,8 @@ def _attempt(call: Call, order: Order, goal: Goal, aggregate: str, tried: list[A
                     transaction.changes.amended.append(moving)
                 record = _record(call, goal, tried, aggregate, chosen)
                 replica.decisions(transaction.session).add(record, chosen.choices)
+    if chosen.new:
+        count_placed(call, goal.call_name)
     for claim, _ in chosen.new.values():
         verb = "moves" if source else "goes"
         LOG.info("Instance %s %s to %s in %s", claim.instance_uuid, verb, claim.host, aggregate)

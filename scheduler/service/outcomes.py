@@ -5,9 +5,10 @@ from typing import Any
 
 from scheduler.engine.near_misses import nearest_miss
 from scheduler.engine.placement import Placement, Refusal
-from scheduler.engine.search import Search
+from scheduler.engine.search import CAPACITY, STRICT_HINTS, Search
 from scheduler.errors import HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
 from scheduler.leases.inside import enclosed
+from scheduler.model.amounts import DISK_GB, MEMORY_MB, VCPU, Countable
 from scheduler.model.claim import Claim, Origin
 from scheduler.model.decision import Attempt, Decision, NearestMiss
 from scheduler.model.request import Instance, new_id
@@ -85,13 +86,33 @@ def recorded_refusal(
         record = new_decision(call, name, *asked, tried=tried, refusal=refusal)
         uuids = dict.fromkeys(instance.uuid for instance in order.instances)
         request_id = replica.decisions(transaction.session).add(record, uuids)
-    return refusal_error(record, request_id)
+    return refusal_error(call, record, request_id)
 
 
-def refusal_error(record: Decision, request_id: str) -> SchedulerError:
+def count_placed(call: Call, name: str) -> None:
+    call.core.meter.count("decisions", name, "placed", "")
+
+
+def refusal_error(call: Call, record: Decision, request_id: str) -> SchedulerError:
+    """This also counts the refusal."""
+    cause = _cause(record, call.core.replica.settings.countable_capabilities)
+    call.core.meter.count("decisions", record.call, "refused", cause)
     kind: type[SchedulerError] = NoValidHost
     if any(one.get("is_doubtful") for one in record.tried):
         kind = InvalidRequest
     elif any(one["for_hints"] for one in record.tried):
         kind = HintNotHonored
     return kind(f"{record.refusal} (request {request_id})")
+
+
+def _cause(record: Decision, countable: Countable) -> str:
+    """What dropped the last hosts of the first aggregate, in words that no caller chooses."""
+    if not record.tried:
+        return "routing"
+    first = record.tried[0]
+    if first["for_hints"]:
+        return STRICT_HINTS
+    emptying = (one["stage"] for one in first["funnel"] if not one["left"])
+    by, _, subject = (stage := next(emptying, "other")).partition(": ")
+    is_common = by == CAPACITY and subject in (VCPU, MEMORY_MB, DISK_GB, *countable.values())
+    return stage if is_common else by

@@ -2,18 +2,20 @@
 
 import contextlib
 import inspect
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from scheduler.errors import Forbidden, InvalidRequest
+from scheduler.errors import Forbidden, InvalidRequest, SchedulerError
 from scheduler.leases.planner import Planner
 from scheduler.model.context import FORWARDED, Context
 from scheduler.model.limits import check_arguments
 from scheduler.model.parsing import Value, parse, schema_of
-from scheduler.service.access import Access
+from scheduler.service.access import ANYONE, Access
 from scheduler.service.core import Core
 from scheduler.service.replica import Transaction
+from scheduler.service.veil import without_hosts
 
 #: Sends a call to the worker of an aggregate: context, aggregate, method, arguments.
 Forward = Callable[[Mapping[str, Any], str, str, Mapping[str, Any]], Any]
@@ -54,8 +56,26 @@ class Declaration:
     arguments: type[Value]
     #: Its default access rule. A call between workers has none.
     rule: str | None
+    #: It changes nothing, so HTTP offers it by GET too.
+    reads: bool
+    #: If it takes `after` and `limit`: the key of the last item that `after` is to be given.
+    paged_by: str | None
 
     def run(self, call: Call, arguments: Mapping[str, Any]) -> Any:
+        meter, name, began = call.core.meter, self.function.__name__, time.monotonic()
+        try:
+            answer = self._answer(call, arguments)
+        except Exception as problem:
+            kind = type(problem) if isinstance(problem, SchedulerError) else SchedulerError
+            meter.count("call_errors", name, kind.__name__)
+            raise
+        finally:
+            meter.time("call_seconds", time.monotonic() - began, name)
+        # To open an operator's call to somebody is to show them its hosts.
+        is_veiled = self.rule == ANYONE and not call.access.sees_hosts
+        return without_hosts(answer) if is_veiled else answer
+
+    def _answer(self, call: Call, arguments: Mapping[str, Any]) -> Any:
         with call.core.lock:
             call.core.refresh()
             call.core.abandon(call.context.abandoned)
@@ -73,11 +93,11 @@ BETWEEN_WORKERS = None
 CALLS: dict[str, Declaration] = {}
 
 
-def declare(rule: str | None) -> Callable[[F], F]:
+def declare(rule: str | None, reads: bool = False, paged_by: str | None = None) -> Callable[[F], F]:
     def register(function: F) -> F:
         _, *parameters = inspect.signature(function).parameters.values()
         schema = schema_of(function.__name__, parameters)
-        CALLS[function.__name__] = Declaration(function, schema, rule)
+        CALLS[function.__name__] = Declaration(function, schema, rule, reads, paged_by)
         return function
 
     return register

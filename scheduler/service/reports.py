@@ -10,6 +10,7 @@ from scheduler.engine.host import Host
 from scheduler.errors import Unavailable
 from scheduler.model.claim import Claim
 from scheduler.model.contact import Contact
+from scheduler.model.meter import Meter
 from scheduler.model.records import HostRecord
 from scheduler.model.report import Report
 from scheduler.model.settings import Settings
@@ -40,9 +41,10 @@ class _Settled:
 
 
 class Intake:
-    def __init__(self, replica: Replica, contacts: Contacts) -> None:
+    def __init__(self, replica: Replica, contacts: Contacts, meter: Meter) -> None:
         self._replica = replica
         self._contacts = contacts
+        self._meter = meter
         self._reader = Reader()
         self._settled: dict[str, _Settled] = {}
 
@@ -79,6 +81,7 @@ class Intake:
         except Exception:
             if len(broadcasts) == 1:
                 LOG.exception("Dropping a report of %s", broadcasts[0].report.name)
+                self._meter.count("dropped_broadcasts", "invalid")
             else:
                 for arrival in broadcasts:
                     self.receive_each([arrival])
@@ -112,7 +115,10 @@ class Intake:
                 for arrival in arrivals:
                     if contact.outdates(arrival.stamp, now, replica.settings.host_timeout):
                         LOG.debug("Dropping an outdated report of %s", name)
+                        self._meter.count("dropped_broadcasts", "outdated")
                         continue
+                    if contact.is_skipped_past_by(arrival.stamp):
+                        self._meter.count("dropped_broadcasts", "missing")
                     record = self._fold(record, contact, arrival, now)
                     contact = transaction.contacts[name] = contact.after(arrival.stamp, now, direct)
                     confirmed.update(self._listed_pending(arrival.report))

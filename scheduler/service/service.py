@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from oslo_log import log
@@ -48,6 +49,7 @@ class Service:
         )
         self._bus = bus
         self._announced: WorkerRecord | None = None
+        self.meter = self._core.meter
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
 
     def call(
@@ -76,6 +78,7 @@ class Service:
                 problems.append(str(problem))
         for cause in problems:
             LOG.error("Dropping a bad %s", cause)
+            core.meter.count("dropped_broadcasts", "invalid")
         with core.lock:
             if reports:
                 core.replica.catch_up()
@@ -143,7 +146,7 @@ class Service:
             worker = WorkerRecord(name, version, tuple(sorted(topics)), core.review(), now)
             if last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
                 with replica.transaction() as transaction:
-                    transaction.session.workers.put(worker)
+                    transaction.session.workers.put(replace(worker, samples=core.meter.samples()))
                 self._announced = worker
 
     def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:

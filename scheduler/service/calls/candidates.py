@@ -21,7 +21,7 @@ from scheduler.service.views import Json, allocations_view
 MAX_CANDIDATES = 100_000
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def candidates(call: Call, query: Text, limit: Limit | None = None) -> list[Json]:
     try:
         parsed = parse_query(query)

@@ -1,13 +1,16 @@
 """The calls on claims that exist."""
 
+import itertools
+
 from oslo_log import log
 
 from scheduler.errors import Conflict, Forbidden, NotFound
 from scheduler.model.claim import Claim, Origin
-from scheduler.model.parsing import Name
+from scheduler.model.parsing import Limit, Name, Text
 from scheduler.service.access import ANYONE
 from scheduler.service.calls.hosts import named_host
 from scheduler.service.registry import Call, declare
+from scheduler.service.veil import FAULT
 from scheduler.service.views import Json, claim_view, fault_of
 
 LOG = log.getLogger(__name__)
@@ -42,20 +45,32 @@ def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
     return {"instance_uuid": instance_uuid, "released": bool(ended)}
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True, paged_by="claim_id")
 def list_claims(
-    call: Call, host: Name | None = None, project_id: Name | None = None, orphans: bool = False
+    call: Call,
+    host: Name | None = None,
+    project_id: Name | None = None,
+    orphans: bool = False,
+    after: Text | None = None,
+    limit: Limit | None = None,
 ) -> list[Json]:
+    """By host; or with `after` or `limit`, by id."""
     replica = call.core.replica
+    if host is not None:
+        call.access.let_name_hosts("host")
     with call.core.lock:
         hosts = replica.table.hosts if host is None else [named_host(call, host)]
         claims = {key: c for one in hosts for key, c in (one.claims | one.holds).items()}
+        if after is None and limit is None:
+            ordered = sorted(claims.values(), key=_by_place)
+        else:
+            ordered = [claims[key] for key in sorted(claims) if key > (after or "")]
         views = (
             claim_view(replica, claim)
-            for claim in sorted(claims.values(), key=_by_place)
+            for claim in ordered
             if project_id in (None, claim.project_id) and call.access.acts_for(claim.project_id)
         )
-        return [view for view in views if view["orphan"] or not orphans]
+        return list(itertools.islice((v for v in views if v["orphan"] or not orphans), limit))
 
 
 def own_claims(call: Call, instance_uuid: str) -> list[Claim]:
@@ -78,7 +93,8 @@ def required_claims(call: Call, instance_uuid: str, claim_id: str | None = None)
 
 def check_devices(call: Call, claim: Claim) -> None:
     if failure := fault_of(call.core.replica, claim):
-        raise Conflict(f"instance {claim.instance_uuid!r} cannot start: {failure}")
+        cause = failure if call.access.sees_hosts else FAULT
+        raise Conflict(f"instance {claim.instance_uuid!r} cannot start: {cause}")
 
 
 def no_claim(instance_uuid: str, claim_id: str | None) -> NotFound:

@@ -1,22 +1,22 @@
-"""Shows a decision that was made."""
+"""Shows decisions that were made."""
 
-from scheduler.errors import Forbidden, NotFound
+from scheduler.errors import InvalidRequest, NotFound
 from scheduler.model.decision import Attempt, Choices, Decision
-from scheduler.model.parsing import Name
-from scheduler.service.access import ANY_PROJECT, ANYONE
+from scheduler.model.parsing import Cursor, Limit, Name
+from scheduler.service.access import ANYONE
 from scheduler.service.registry import Call, declare
 from scheduler.service.times import iso_time
 from scheduler.service.views import Json
 
 _EARLIER_SHOWN = 10
+# Each is read whole, with its request, while other calls wait.
+_MOST_LISTED = 2000
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def why(call: Call, id: Name) -> Json:
     """The last decision for an instance, or the one with a request id."""
-    replica, project_id = call.core.replica, None
-    if not call.access.allows(ANY_PROJECT) and not (project_id := call.context.project_id):
-        raise Forbidden("the caller may act only for its own project, and has none")
+    replica, project_id = call.core.replica, call.access.visible_project(None)
     with call.core.lock, replica.ledger.session() as session:
         decisions = replica.decisions(session)
         found = decisions.about(id, 1 + _EARLIER_SHOWN, project_id)
@@ -27,8 +27,38 @@ def why(call: Call, id: Name) -> Json:
             f"no decision is on record for the instance or request {id!r}; the last "
             f"{settings.max_decisions:,} are kept, for {settings.decision_retention:,.0f} s"
         )
-    view = _view(found[0], choices, id, sees_hosts=call.access.allows("explain"))
+    view = _view(found[0], choices, id, call.access.sees_hosts and call.access.allows("explain"))
     return view | {"earlier": [_headline(decision) for decision in found[1:]]}
+
+
+@declare(ANYONE, reads=True, paged_by="cursor")
+def list_decisions(
+    call: Call,
+    project_id: Name | None = None,
+    refused: bool = False,
+    after: Cursor | None = None,
+    limit: Limit = 50,
+) -> list[Json]:
+    """Newest first, so those `after` a cursor are older. `why` has more of each."""
+    replica, project_id = call.core.replica, call.access.visible_project(project_id)
+    if limit > _MOST_LISTED:
+        raise InvalidRequest(f"limit: must be at most {_MOST_LISTED:,}")
+    with call.core.lock, replica.ledger.session() as session:
+        found = replica.decisions(session).latest(project_id, refused, after, limit)
+    return [_summary(decision) | {"cursor": number} for number, decision in found.items()]
+
+
+def _summary(decision: Decision) -> Json:
+    instances = decision.request["instances"]
+    flavor = decision.request.get("flavor")
+    return _headline(decision) | {
+        "project_id": decision.project_id,
+        "instance_uuid": instances[0]["uuid"],
+        "count": len(instances),
+        "flavor": flavor.get("name") if isinstance(flavor, dict) else flavor,
+        "aggregate": decision.aggregate,
+        "refusal": decision.refusal,
+    }
 
 
 def _headline(decision: Decision) -> Json:

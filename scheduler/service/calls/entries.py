@@ -23,7 +23,7 @@ def create_aggregate(call: Call, name: Name, aggregate: Any = None) -> Json:
     return _create(call, "aggregates", name, aggregate)
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def list_aggregates(call: Call) -> list[Json]:
     with call.core.lock:
         table = call.core.replica.table
@@ -33,7 +33,7 @@ def list_aggregates(call: Call) -> list[Json]:
         ]
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def get_aggregate(call: Call, name: Name) -> Json:
     with call.core.lock:
         table = call.core.replica.table
@@ -93,13 +93,13 @@ def create_stack(call: Call, name: Name, stack: Any = None) -> Json:
     return _create(call, "stacks", name, stack)
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def list_stacks(call: Call) -> list[Json]:
     policy = _policy(call)
     return [_stack_view(policy, name) for name in sorted(policy.stack_names)]
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def get_stack(call: Call, name: Name) -> Json:
     policy = _policy(call)
     _check_exists(policy, "stacks", name)
@@ -116,12 +116,12 @@ def create_flavor(call: Call, name: Name, flavor: Any = None) -> Json:
     return _create(call, "flavors", name, flavor)
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def list_flavors(call: Call) -> list[Json]:
     return [flavor.model_dump(mode="json") for _, flavor in sorted(_policy(call).flavors.items())]
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def get_flavor(call: Call, name: Name) -> Json:
     policy = _policy(call)
     _check_exists(policy, "flavors", name)

@@ -21,7 +21,7 @@ _LEADERS = 5
 
 
 # It names hosts and says what they hold, which is not for tenants.
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def explain(call: Call, request: Request, limit: Limit | None = None) -> Json:
     return walk(call, admitted(call, request), lambda order: _explain(call, order, limit))
 

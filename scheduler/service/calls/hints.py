@@ -11,7 +11,7 @@ from scheduler.service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler.service.views import Json
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def describe_hints(
     call: Call, aggregate: Name | None = None, request: Request | None = None
 ) -> list[Json]:
@@ -50,6 +50,10 @@ def _aggregates(call: Call, named: str | None, request: Request | None) -> list[
         if named and policy.governs(named):
             return [named]
         wanted = table.members(named) if named else True
-        stocked = [name for name in policy.governing if (table.destinations(name) & wanted).any()]
+        others = {
+            n for n, one in policy.private.items() if not call.access.acts_for(one.project_id)
+        }
+        known = policy.governing - others
+        stocked = [name for name in known if (table.destinations(name) & wanted).any()]
     # Before there are any hosts, what can be said without waiting for another worker.
-    return stocked or list(filter(call.core.serves, [DEFAULT] if named else policy.governing))
+    return stocked or list(filter(call.core.serves, [DEFAULT] if named else known))

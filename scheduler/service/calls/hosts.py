@@ -10,14 +10,14 @@ from scheduler.engine.routing import check_aggregate
 from scheduler.errors import NotFound
 from scheduler.model.amounts import ClassName, Quantity, thousandths
 from scheduler.model.host_query import Capabilities, HostQuery
-from scheduler.model.parsing import CommaList, Name, suggest
+from scheduler.model.parsing import CommaList, Limit, Name, suggest
 from scheduler.service.access import OPERATOR
 from scheduler.service.calls.admission import check_conditions
 from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json, host_detail, host_summary
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def get_host(call: Call, name: Name) -> Json:
     with call.core.lock:
         host = named_host(call, name)
@@ -25,7 +25,7 @@ def get_host(call: Call, name: Name) -> Json:
         return host_detail(call.core.replica.table, host, age)
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True, paged_by="name")
 def list_hosts(
     call: Call,
     capabilities: Capabilities | None = None,
@@ -33,6 +33,8 @@ def list_hosts(
     aggregate: Name | None = None,
     topology: dict[Name, Name] | None = None,
     free: dict[ClassName, Quantity] | None = None,
+    after: Name | None = None,
+    limit: Limit | None = None,
 ) -> list[Json]:
     with call.core.lock:
         table = call.core.replica.table
@@ -47,6 +49,7 @@ def list_hosts(
         for resource_class, amount in (free or {}).items():
             found &= table.free(resource_class) >= thousandths(amount)
         hosts = [table.hosts[row] for row in table.rows(found)]
+        hosts = [host for host in hosts if host.name > (after or "")][:limit]
         ages = call.core.contacts.ages(hosts)
         return [host_summary(table, host, ages.get(host.name)) for host in hosts]
 

@@ -6,15 +6,16 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from scheduler.engine.routing import check_aggregate
-from scheduler.errors import Conflict, Forbidden, InvalidRequest, NoValidHost
+from scheduler.errors import Conflict, InvalidRequest, NoValidHost
 from scheduler.leases import steps
 from scheduler.leases.extending import extend
 from scheduler.leases.planner import Planner
 from scheduler.model.amounts import MAX_AMOUNT
+from scheduler.model.durations import Duration
 from scheduler.model.lease import HORIZON_S, LIVE, Lease, State
-from scheduler.model.parsing import Limit, Name, NotBoolean
+from scheduler.model.parsing import Cursor, Limit, Name, NotBoolean
 from scheduler.model.request import Request, new_id
-from scheduler.service.access import ANY_PROJECT, ANYONE, LEASE_PRIORITY
+from scheduler.service.access import ANYONE, LEASE_PRIORITY
 from scheduler.service.booking import Terms, make_lease
 from scheduler.service.calls.admission import admitted
 from scheduler.service.lease_views import event_view, lease_views
@@ -25,7 +26,7 @@ from scheduler.service.own_leases import (
     view_after_change,
 )
 from scheduler.service.registry import Call, declare
-from scheduler.service.times import Duration, iso_time
+from scheduler.service.times import iso_time
 from scheduler.service.views import Json
 
 
@@ -38,7 +39,6 @@ def _is_plain(name: str) -> str:
 
 LeaseId = Annotated[Name, AfterValidator(_is_plain)]
 Priority = Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean]
-Cursor = Annotated[int, Field(ge=0, lt=2**63), NotBoolean]
 
 
 @declare(ANYONE)
@@ -67,22 +67,24 @@ def create_lease(
     return view_after_change(call, make_lease(call, admitted(call, request), terms))
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def get_lease(call: Call, id: Name) -> Json:
     with call.core.lock:
         return lease_views(call.core.replica.book, [own_lease(call, id)])[0]
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True, paged_by="id")
 def list_leases(
     call: Call,
     state: State | None = None,
     project_id: Name | None = None,
     aggregate: Name | None = None,
     finished: Limit | None = None,
+    after: Name | None = None,
+    limit: Limit | None = None,
 ) -> list[Json]:
     """Those that are live or overstayed, and the last few that have `finished`."""
-    replica, project_id = call.core.replica, _visible_project(call, project_id)
+    replica, project_id = call.core.replica, call.access.visible_project(project_id)
     if finished is None:
         finished = 0 if state in (None, *LIVE) else 1000
     with call.core.lock:
@@ -98,7 +100,10 @@ def list_leases(
         ]
         if aggregate and not wanted:
             check_aggregate(replica.policy, aggregate, "aggregate")
-        return lease_views(replica.book, sorted(wanted, key=lambda lease: lease.arrival))
+        if after:
+            last = _by_arrival(own_lease(call, after))
+            wanted = [lease for lease in wanted if _by_arrival(lease) > last]
+        return lease_views(replica.book, sorted(wanted, key=_by_arrival)[:limit])
 
 
 @declare(ANYONE)
@@ -139,11 +144,11 @@ def cancel_lease(call: Call, id: Name) -> Json:
     return end_lease(call, id)
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True, paged_by="cursor")
 def list_events(
     call: Call, after: Cursor = 0, limit: Limit = 1000, lease_id: Name | None = None
 ) -> list[Json]:
-    project_id = _visible_project(call, None)
+    project_id = call.access.visible_project(None)
     with call.core.lock:
         if lease_id:
             own_lease(call, lease_id)
@@ -152,9 +157,5 @@ def list_events(
     return [event_view(*numbered) for numbered in events.items()]
 
 
-def _visible_project(call: Call, asked: str | None) -> str | None:
-    if call.access.allows(ANY_PROJECT):
-        return asked
-    if not call.access.acts_for(project_id := asked or call.context.project_id):
-        raise Forbidden("the caller may act only for its own project")
-    return project_id
+def _by_arrival(lease: Lease) -> tuple[int, str]:
+    return lease.arrival, lease.id

@@ -33,7 +33,7 @@ _ISOLATING = (
 )
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def mirror_state(call: Call, hosts: Names | None = None) -> Json:
     """To be called before the hosts are read, and passed on with what was read."""
     with call.core.lock:
@@ -86,7 +86,7 @@ def mirror_aggregates(call: Call, aggregates: dict[AggregateName, MirroredAggreg
     return edit(call, "mirror_aggregates", propose)
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def check_image(call: Call, host: Name, image: Image) -> Json:
     """For a rebuild: the instance stays where it is, whatever else would now keep it off."""
     (instance,) = Request(flavor=Flavor(), image=image).identified().resolve({}, {})

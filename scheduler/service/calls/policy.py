@@ -20,7 +20,7 @@ def apply(call: Call, fleet: Any, prune: bool = False, if_version: Limit | None 
     return edit(call, "apply", applying(read_fleet(call, fleet), prune), if_version)
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def export(call: Call) -> Json:
     with call.core.lock:
         policy = call.core.replica.policy
@@ -29,7 +29,7 @@ def export(call: Call) -> Json:
     return policy.written() | {"hosts": sorted(hosts, key=lambda entry: entry["name"])}
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
     with call.core.lock, call.core.replica.ledger.session() as session:
         versions = session.policies.history(limit)
@@ -39,7 +39,7 @@ def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
     ]
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def policy_diff(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
     after = _version(call, new)
     before = _version(call, max(0, after.version - 1) if old is None else old)

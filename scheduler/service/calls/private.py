@@ -6,6 +6,7 @@ from scheduler.errors import Conflict, Forbidden, NotFound, NoValidHost
 from scheduler.leases import resizing, steps
 from scheduler.leases.planner import Planner
 from scheduler.leases.whole_hosts import about_hosts
+from scheduler.model.durations import Duration
 from scheduler.model.flavor import Flavor
 from scheduler.model.host_query import Capabilities, HostQuery
 from scheduler.model.lease import Lease, Private
@@ -26,7 +27,7 @@ from scheduler.service.own_leases import (
     view_after_change,
 )
 from scheduler.service.registry import Call, declare
-from scheduler.service.times import NOW, Duration
+from scheduler.service.times import NOW
 from scheduler.service.views import Json
 
 
@@ -54,7 +55,7 @@ def allocate_hosts(
     return _after(call, make_lease(call, as_meant(call, request), terms))
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def list_private_aggregates(call: Call) -> list[Json]:
     with call.core.lock:
         policy, book = call.core.replica.policy, call.core.replica.book
@@ -72,7 +73,8 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
     def resize(planner: Planner, lease: Lease) -> None:
         busy = sorted({claim.host for claim in planner.draft.inside(lease)})
         if count < len(busy):
-            raise Conflict(f"{len(busy)} of its hosts have instances: {some(busy)}")
+            which = f": {some(busy)}" if call.access.sees_hosts else ""
+            raise Conflict(f"{len(busy)} of its hosts have instances{which}")
         if count <= len(lease.members):
             resizing.shrink(planner.draft, lease, count)
         elif refusal := resizing.grow(planner, lease, count):
@@ -90,6 +92,8 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
 @declare(ANYONE)
 def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
     """Give back these hosts, or all. With its last host the aggregate goes."""
+    if hosts:
+        call.access.let_name_hosts("hosts")
 
     def release(planner: Planner, lease: Lease) -> None:
         housed = {hold.host: hold.uuid for hold in lease.holds}

@@ -37,6 +37,7 @@ def claim_alternate(
 ) -> Json:
     """During a move, it is the destination that is swapped."""
     core = call.core
+    call.access.let_name_hosts("host")
     # Suggesting a name for a misspelt one is slow, so the ledger is not locked for it.
     with core.lock:
         named_host(call, host)
@@ -56,6 +57,7 @@ def claim_alternate(
         return dict(call.forward(old.aggregate, "claim_alternate", **arguments))
     if isinstance(swapped, Exception):
         raise swapped
+    outcomes.count_placed(call, "claim_alternate")
     LOG.info("Instance %s goes to the alternate %s, from %s", instance_uuid, host, old.host)
     return swapped
 
@@ -69,7 +71,7 @@ def _swap(call: Call, transaction: Transaction, own: list[Claim], host: str) -> 
     record = outcomes.new_decision(call, "claim_alternate", old.project_id, asked)
 
     def refuse(record: Decision) -> Exception:
-        return outcomes.refusal_error(record, decisions.add(record, {uuid: None}))
+        return outcomes.refusal_error(call, record, decisions.add(record, {uuid: None}))
 
     instance = _as_it_stands(call, old, origin, host)
     way = _way_to(replica.table, instance, old.aggregate)

@@ -6,7 +6,7 @@ from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json
 
 
-@declare(OPERATOR)
+@declare(OPERATOR, reads=True)
 def status(call: Call) -> Json:
     core, replica = call.core, call.core.replica
     with core.lock:

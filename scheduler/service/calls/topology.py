@@ -6,7 +6,7 @@ from scheduler.service.registry import Call, declare
 from scheduler.service.views import Json
 
 
-@declare(ANYONE)
+@declare(ANYONE, reads=True)
 def list_topology(call: Call) -> list[Json]:
     with call.core.lock:
         table = call.core.replica.table
