@@ -254,6 +254,21 @@ NOVA = [
     ),
 ]
 
+API = [
+    cfg.StrOpt(
+        "bind",
+        default="127.0.0.1:8780",
+        help="The address and port to listen on. Any but a loopback address needs tokens_file.",
+    ),
+    cfg.StrOpt(
+        "tokens_file",
+        help="The bearer tokens, each with its user, project and roles. Without it, whoever can "
+        "connect is an operator. A relative path starts at the configuration file.",
+    ),
+    cfg.StrOpt("cert_file", help="A certificate chain in PEM, with which to serve HTTPS."),
+    cfg.StrOpt("key_file", help="The certificate's key, unless it is in cert_file."),
+]
+
 
 def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
     """Every option by section, also for oslo-config-generator."""
@@ -263,5 +278,6 @@ def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
         ("database", DATABASE),
         ("oslo_policy", OSLO_POLICY),
         ("agent", AGENT),
+        ("api", API),
         ("nova", NOVA),
     ]

@@ -1,10 +1,11 @@
 """A worker: the service, on the bus."""
 
+import contextlib
 import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from oslo_config import cfg
@@ -19,6 +20,8 @@ from scheduler.bus.notifier import Notifier
 from scheduler.bus.sender import Sender
 from scheduler.bus.servers import Servers
 from scheduler.errors import InvalidConfig, Unavailable
+from scheduler.extras import needed_by
+from scheduler.listening import Address
 from scheduler.service.service import Service
 
 LOG = log.getLogger(__name__)
@@ -97,6 +100,26 @@ class Worker:
         if failures:
             raise failures[0]
         LOG.info("Stopped")
+
+    @contextlib.contextmanager
+    def scraped_at(self, bind: str | None) -> Iterator[None]:
+        """Offer this worker's metrics on an address, if there is one."""
+        if bind is None:
+            yield
+            return
+        with needed_by("--metrics-bind", "metrics"):
+            from scheduler import metrics
+
+        def collect() -> Iterator[Any]:
+            yield from metrics.of_workers({self._name: self._service.meter.samples()})
+            # Its own counters matter most just when the ledger is out.
+            with contextlib.suppress(Unavailable):
+                calls = ("summarize_fleet", "status")
+                yield from metrics.of_fleet(*(self._service.call({}, None, c, {}) for c in calls))
+
+        with metrics.serving(Address.of(bind), collect) as address:
+            LOG.info("Metrics are at http://%s/metrics", address)
+            yield
 
     def reconfigure(self, conf: cfg.ConfigOpts) -> None:
         """Take up new options, and keep all state."""

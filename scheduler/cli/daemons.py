@@ -39,7 +39,8 @@ class Daemon(Command):
         if self.app.options.debug:
             conf.set_override("debug", True)
         try:
-            conf.set_default("default_log_levels", [*log.get_default_log_levels(), "alembic=WARN"])
+            quiet = ["alembic=WARN", "uvicorn.error=WARN"]
+            conf.set_default("default_log_levels", [*log.get_default_log_levels(), *quiet])
             log.setup(conf, config.PROJECT)
         except (cfg.Error, log.LogConfigError, OSError, ValueError) as problem:
             raise InvalidConfig(f"logging: {problem}") from None
@@ -60,6 +61,9 @@ class Worker(Daemon):
             metavar="NAME",
             help="serve this one; repeatable. The default is all of them, as they come and go",
         )
+        parser.add_argument(
+            "--metrics-bind", metavar="ADDRESS:PORT", help="answer Prometheus's scrapes here"
+        )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         signals = Signals()
@@ -67,7 +71,8 @@ class Worker(Daemon):
 
         _collect_garbage_seldom()
         serving = worker.Worker(self.configure(parsed_args), parsed_args.aggregate)
-        signals.supervise(serving.run, lambda: serving.reconfigure(self.configure(parsed_args)))
+        with serving.scraped_at(parsed_args.metrics_bind):
+            signals.supervise(serving.run, lambda: serving.reconfigure(self.configure(parsed_args)))
 
 
 class Agent(Daemon):

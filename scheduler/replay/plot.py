@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from scheduler.errors import InvalidConfig, InvalidRequest
+from scheduler.errors import InvalidRequest
+from scheduler.extras import needed_by
 from scheduler.replay.filling import Run
 
 # Below this much demand every stack places everything, and the lines coincide.
@@ -16,12 +17,8 @@ class Plot:
     """Made before the runs, so that a mistake does not wait for the end of them."""
 
     def __init__(self, path: str) -> None:
-        try:
+        with needed_by("--plot", "plot"):
             from matplotlib.figure import Figure
-        except ImportError:
-            raise InvalidConfig(
-                "--plot needs matplotlib, which the extra [plot] installs"
-            ) from None
         self._path = Path(path)
         self._figure = Figure(figsize=(7, 4.5), layout="constrained")
         kinds = self._figure.canvas.get_supported_filetypes()

@@ -1,0 +1,1 @@
+"""The HTTP API and the dashboard: a thin edge over `Client`."""
