@@ -269,6 +269,83 @@ API = [
     cfg.StrOpt("key_file", help="The certificate's key, unless it is in cert_file."),
 ]
 
+OPENNEBULA = [
+    cfg.StrOpt("endpoint", default="http://127.0.0.1:2633/RPC2", help="oned's XML-RPC endpoint."),
+    cfg.StrOpt(
+        "auth_file",
+        help="A file with USER:PASSWORD, of an account in the group oneadmin. The default is that "
+        "of OpenNebula's commands: the file that ONE_AUTH names, or ~/.one/one_auth.",
+    ),
+    cfg.StrOpt("ca_file", help="The certificates to trust for an https endpoint."),
+    cfg.IntOpt("zone_id", default=0, min=0, help="This zone of a federation, for reading ACLs."),
+    cfg.BoolOpt(
+        "take_held",
+        default=False,
+        help="Whether to deploy every VM that is on hold, where OpenNebula's own scheduler does "
+        "not look. A held VM that asks for a lease is taken in any case.",
+    ),
+    cfg.FloatOpt(
+        "poll_interval",
+        default=5,
+        min=0.05,
+        max=86_400,
+        help="Seconds between two looks at the hosts and VMs.",
+    ),
+    cfg.FloatOpt(
+        "call_timeout", default=30, min=0.05, max=3600, help="Seconds that oned has to answer."
+    ),
+    cfg.FloatOpt(
+        "lead_time",
+        default=30,
+        min=0,
+        help="Seconds before its lease ends, or is preempted, at which a VM is shut down or "
+        "saved. It is at most half of the lease. Keep it at [scheduler] lease_notice or less.",
+    ),
+]
+
+SLURM = [
+    cfg.StrOpt("create_command", help="Creates one VM. It is run without a shell."),
+    cfg.StrOpt("destroy_command", help="Destroys one VM, and succeeds if there is none."),
+    cfg.FloatOpt(
+        "command_timeout",
+        default=300,
+        min=0.05,
+        max=86_400,
+        help="Seconds after which either command is killed, and has failed.",
+    ),
+    cfg.StrOpt(
+        "command_path",
+        default="/usr/local/bin:/usr/bin:/bin",
+        help="The PATH for those commands, and for squeue and scontrol. slurmctld sets none.",
+    ),
+    cfg.StrOpt("slurm_conf", help="slurm.conf, if it is not in Slurm's usual place."),
+    cfg.ListOpt("partitions", default=[], help="Those whose jobs get VMs. The default is all."),
+    cfg.IntOpt(
+        "memory_mb_per_cpu",
+        default=1024,
+        min=0,
+        help="A VM's memory, for a job to which Slurm allocates none.",
+    ),
+    cfg.DictOpt(
+        "gpu_traits",
+        default={},
+        help="The trait for each type of GPU that Slurm has, as in h100:CUSTOM_GPU_NVIDIA_H100. "
+        "The default is CUSTOM_GPU_ and the type, in capitals.",
+    ),
+    cfg.IntOpt(
+        "lease_margin",
+        default=600,
+        min=1,
+        max=10**8,
+        help="Seconds by which a lease outlasts its job's time limit, to create and destroy VMs.",
+    ),
+    cfg.StrOpt(
+        "lock_file",
+        default="/var/lib/scheduler/slurm.lock",
+        help="Keeps two hooks off one job. SlurmUser must be able to create or write it.",
+    ),
+]
+
 
 def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
     """Every option by section, also for oslo-config-generator."""
@@ -280,4 +357,6 @@ def list_opts() -> list[tuple[str | None, Sequence[cfg.Opt[Any]]]]:
         ("agent", AGENT),
         ("api", API),
         ("nova", NOVA),
+        ("opennebula", OPENNEBULA),
+        ("slurm", SLURM),
     ]

@@ -159,6 +159,10 @@ class Agent(Daemon):
             logger.removeHandler(handler)
 
 
+def _refuse_to_reload() -> None:
+    raise InvalidConfig("the gateway reads it only when it starts")
+
+
 class Signals:
     """Queues signals from the moment that it is created, for the main thread to act on."""
 
@@ -168,7 +172,9 @@ class Signals:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda received, _: self._events.put(received))
 
-    def supervise(self, run: Callable[[threading.Event], None], reload: Callable[[], None]) -> None:
+    def supervise(
+        self, run: Callable[[threading.Event], None], reload: Callable[[], None] = _refuse_to_reload
+    ) -> None:
         """Keep `run` going on a thread: SIGHUP reloads, and SIGTERM or SIGINT asks it to stop."""
         stop = threading.Event()
         threading.Thread(target=self._run, args=(run, stop), daemon=True).start()

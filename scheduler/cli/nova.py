@@ -6,7 +6,6 @@ import yaml
 
 from scheduler.cli.daemons import Daemon, Signals
 from scheduler.cli.text import printable
-from scheduler.errors import InvalidConfig
 
 
 class Nova(Daemon):
@@ -28,7 +27,7 @@ class Nova(Daemon):
 
         conf = self.configure(parsed_args)
         with self.client(parsed_args) as client:
-            signals.supervise(Gateway(conf, client).run, _refuse_to_reload)
+            signals.supervise(Gateway(conf, client).run)
         return 0
 
     def _check(self, args: argparse.Namespace) -> int:
@@ -41,7 +40,3 @@ class Nova(Daemon):
             for line in lines:
                 print(f"{kind}: {printable(line)}", file=self.app.stderr)
         return int(bool(found.obstacles))
-
-
-def _refuse_to_reload() -> None:
-    raise InvalidConfig("the gateway reads it only when it starts")

@@ -17,6 +17,7 @@ from scheduler.model.parsing import suggest
 ANYONE = "@"
 OPERATOR = "rule:operator"
 ANY_PROJECT = "any_project"
+GATEWAY_LEASE = "gateway_lease"
 LEASE_PRIORITY = "lease_priority"
 SEE_HOSTS = "see_hosts"
 
@@ -26,6 +27,7 @@ _IS_EMPTY = policy.Rules.from_dict({"": "is_empty:True"})[""]
 _DEFAULTS = {
     "operator": "role:admin or role:service",
     ANY_PROJECT: OPERATOR,
+    GATEWAY_LEASE: OPERATOR,
     LEASE_PRIORITY: OPERATOR,
     SEE_HOSTS: OPERATOR,
     _HINT: ANYONE,

@@ -8,14 +8,12 @@ from typing import NamedTuple
 from oslo_log import log
 
 from scheduler.client import Client
-from scheduler.errors import InvalidRequest, NotFound, SchedulerError, Unavailable
+from scheduler.errors import NotFound, SchedulerError, Unavailable
+from scheduler.integrations.mirroring import BATCH, submit
 from scheduler.integrations.nova.api import Json
 from scheduler.integrations.nova.survey import Lists, Survey
 
 LOG = log.getLogger(__name__)
-
-# Calls wait while a worker takes in a batch.
-_BATCH = 50
 
 
 class Poll(NamedTuple):
@@ -88,8 +86,8 @@ class Copier:
         shared = frozenset[str]().union(*(survey.trees[root].aggregates for root in mirrored))
         touched = [r for r, pool in pools.items() if r in mirrored or pool.aggregates & shared]
         queue = [*(mirrored - pools.keys()), *touched]
-        for start in range(0, len(queue), _BATCH):
-            self._copy_batch(queue[start : start + _BATCH])
+        for start in range(0, len(queue), BATCH):
+            self._copy_batch(queue[start : start + BATCH])
 
     def _copy_batch(self, roots: Collection[str]) -> None:
         survey = self.survey
@@ -100,20 +98,11 @@ class Copier:
                 host | {"known_claims": state["claims"].get(host["report"]["name"], [])}
                 for host in survey.read(roots)
             ]
-            stale = self._submit(hosts, state["revision"])
+            stale = submit(self._client, hosts, state["revision"], self._complain)
         except BaseException:
             survey.changed.update(roots)
             raise
         survey.changed.update(map(survey.roots.__getitem__, stale))
-
-    def _submit(self, hosts: list[Json], as_of: int) -> list[str]:
-        try:
-            return list(self._client.mirror_hosts(hosts, as_of)["stale"])
-        except InvalidRequest as problem:
-            if len(hosts) > 1:  # one bad host must not keep the others out
-                return [name for host in hosts for name in self._submit([host], as_of)]
-            self._complain(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
-            return []
 
     def _copy_aggregates(self) -> None:
         aggregates = self.survey.directory.mirrored_aggregates(self.survey.trees)

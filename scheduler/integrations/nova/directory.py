@@ -4,17 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from scheduler.integrations.mirroring import aggregate_name, stack_name
 from scheduler.integrations.nova.api import Json
 from scheduler.integrations.nova.compute import Aggregate, Node, Service
 from scheduler.integrations.nova.tree import DISABLED, Tree
-from scheduler.model.policy import DEFAULT, fits_a_topic
 
 STACK_KEY = "scheduler:stack"
 CELL_KEY = "scheduler:cell"
 ZONE_KEY = "availability_zone"
 
-# A query could not name it, or its topic could not be served.
-_UNFIT_NAME = re.compile(r",|^\s|\s$|^!|^in:|^$")
 _ALSO_RUNS = {"x86_64": ["i686"], "qemu": ["kvm"]}
 
 
@@ -30,7 +28,7 @@ class Directory:
     ) -> None:
         self.nodes, self.services, self.aggregates = nodes, services, aggregates
         self._default_zone = default_zone
-        self._names = {one.uuid: _our_name(one) for one in aggregates}
+        self._names = {one.uuid: aggregate_name(one.name or "", one.uuid) for one in aggregates}
         self._on_host: dict[str, list[Node]] = defaultdict(list)
         for node in nodes.values():
             self._on_host[node.host.lower()].append(node)
@@ -85,7 +83,7 @@ class Directory:
             self.name_of(uuid): {
                 "hosts": sorted(hosts),
                 "metadata": {k: v for k, v in metadata.get(uuid, {}).items() if k.strip()},
-                "stack": _stack(metadata.get(uuid, {})),
+                "stack": stack_name(metadata.get(uuid, {}).get(STACK_KEY)),
             }
             for uuid, hosts in members.items()
         }
@@ -93,21 +91,6 @@ class Directory:
     def _by_host(self, key: str) -> dict[str, str]:
         having = (one for one in self.aggregates if one.metadata.get(key))
         return {host: one.metadata[key] for one in having for host in one.hosts}
-
-
-def _stack(metadata: Mapping[str, str]) -> str | None:
-    name = (metadata.get(STACK_KEY) or "").strip()
-    return name if name.isprintable() and name else None
-
-
-def _our_name(aggregate: Aggregate) -> str:
-    name = aggregate.name or ""
-    if name == DEFAULT or _UNFIT_NAME.search(name) or not name.isprintable():
-        return aggregate.uuid
-    try:
-        return fits_a_topic(name)
-    except ValueError:
-        return aggregate.uuid
 
 
 def _supported_instances(node: Node, tree: Tree) -> list[list[str]]:

@@ -15,7 +15,7 @@ from scheduler.model.durations import Duration
 from scheduler.model.lease import HORIZON_S, LIVE, Lease, State
 from scheduler.model.parsing import Cursor, Limit, Name, NotBoolean
 from scheduler.model.request import Request, new_id
-from scheduler.service.access import ANYONE, LEASE_PRIORITY
+from scheduler.service.access import ANYONE, GATEWAY_LEASE, LEASE_PRIORITY
 from scheduler.service.booking import Terms, make_lease
 from scheduler.service.calls.admission import admitted
 from scheduler.service.lease_views import event_view, lease_views
@@ -32,7 +32,7 @@ from scheduler.service.views import Json
 
 def _is_plain(name: str) -> str:
     """With no slash in it, a hold's id, which joins it to an instance's, is never ambiguous."""
-    if not re.fullmatch("[A-Za-z0-9_.:-]{1,64}", name):
+    if not re.fullmatch("@[A-Za-z0-9_.:-]{1,63}|[A-Za-z0-9_.:-]{1,64}", name):
         raise ValueError(f"must be up to 64 letters, digits and _.:-, not {name[:70]!r}")
     return name
 
@@ -57,6 +57,9 @@ def create_lease(
         raise InvalidRequest("request.mirrored: a lease is booked here alone")
     if priority > 0:
         call.access.require(LEASE_PRIORITY, "a priority above 0")
+    if id and id.startswith("@"):
+        # A gateway ends VMs on the word of such a lease.
+        call.access.require(GATEWAY_LEASE, "an id that starts with @")
     terms = Terms(
         id=id or new_id(),
         start=start.strip(),

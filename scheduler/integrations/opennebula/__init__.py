@@ -1,0 +1,1 @@
+"""Schedules an unmodified OpenNebula, through its XML-RPC API."""

@@ -1,0 +1,183 @@
+"""Looks at OpenNebula, round after round, and does for each VM what is due."""
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from oslo_config import cfg
+from oslo_log import log
+from oslo_service import systemd
+
+from scheduler.client import Client, Json
+from scheduler.conductor import launch
+from scheduler.errors import NotFound, SchedulerError, Unavailable
+from scheduler.integrations.opennebula.cloud import Cloud
+from scheduler.integrations.opennebula.mirror import Mirror
+from scheduler.integrations.opennebula.objects import Unfit, Vm
+from scheduler.integrations.opennebula.oned import Declined, Oned
+from scheduler.integrations.opennebula.steps import next_step
+from scheduler.integrations.opennebula.terms import asks_for_a_lease, terms_of
+
+LOG = log.getLogger(__name__)
+
+# A refused VM is tried again sooner only if it, or a host, has changed.
+_RETRY_S = 60
+_OUR_INSTANCE = re.compile("@one-[0-9]+")
+_OUR_LEASE = re.compile("@one-[0-9]+-[0-9]+")
+
+
+class _Attempt(NamedTuple):
+    asked: object
+    at: float
+
+
+class Gateway:
+    def __init__(
+        self, conf: cfg.ConfigOpts, client: Client, clock: Callable[[], float] = time.time
+    ) -> None:
+        self._options, self._client, self._clock = conf.opennebula, client, clock
+        self._oned, self._mirror = Oned(conf), Mirror(client)
+        self._refused: dict[int, _Attempt] = {}
+
+    def run(self, stop: threading.Event) -> None:
+        LOG.info("Scheduling for OpenNebula at %s, with %s", self._oned.endpoint, self._client)
+        systemd.notify_once()
+        outage = None
+        while not stop.is_set():
+            try:
+                self.make_a_round(stop)
+                if outage:
+                    LOG.info("Scheduling again")
+                outage = None
+            except SchedulerError as problem:
+                if outage != (outage := _cause(str(problem))):
+                    LOG.error("Will try again: %s", problem)
+            stop.wait(self._options.poll_interval)
+
+    def make_a_round(self, stop: threading.Event | None = None) -> None:
+        state = self._client.mirror_state()
+        cloud = Cloud(self._oned, self._options.zone_id)
+        leases = {one["id"]: one for one in self._client.list_leases()}
+        has_freed = self._let_go(cloud, leases)
+        if self._mirror.copy(cloud, state) or has_freed:
+            self._refused.clear()
+        for _, vm in sorted(cloud.vms.items()):
+            if stop and stop.is_set():
+                return
+            if not vm.is_locked:
+                self._attend(cloud, vm, leases.get(vm.lease_id))
+
+    def _let_go(self, cloud: Cloud, leases: dict[str, Json]) -> bool:
+        """Release the claims of VMs that are on no host, and end the leases of those now gone."""
+        placed = {vm.instance for vm in cloud.vms.values() if vm.host_id is not None}
+        left = [
+            claim
+            for claim in self._client.list_claims()
+            if _OUR_INSTANCE.fullmatch(claim["instance_uuid"])
+            and claim["state"] in ("pending", "active")
+            and claim["instance_uuid"] not in placed
+        ]
+        for claim in left:
+            self._client.release(claim["instance_uuid"], claim["claim_id"])
+        gone = leases.keys() - {vm.lease_id for vm in cloud.vms.values()}
+        for lease_id in (ours := list(filter(_OUR_LEASE.fullmatch, gone))):
+            self._client.end_lease(lease_id)
+        return bool(left or ours)
+
+    def _attend(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+        try:
+            if lease or asks_for_a_lease(vm):
+                self._follow_lease(cloud, vm, lease or self._finished_lease(vm))
+            elif self._is_waiting(vm) and self._is_due(vm):
+                self._deploy(cloud, vm, cloud.request_for(vm) | {"mirrored": True})
+        except Unavailable:
+            raise
+        except (Unfit, Declined, SchedulerError) as problem:
+            self._refused[vm.id] = _Attempt(_asked(vm), self._clock())
+            verb = "placed" if vm.host_id is None else "held to its lease"
+            self._tell(vm, f"Cannot be {verb}: {problem}")
+
+    def _follow_lease(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+        if not lease:
+            if not (vm.state in ("PENDING", "HOLD") and self._is_due(vm)):
+                return
+            terms = terms_of(vm, self._clock())
+            lease = self._client.create_lease(cloud.request_for(vm), *terms, id=vm.lease_id)
+        match step := next_step(vm, lease, self._clock(), self._options.lead_time):
+            case None:
+                pass
+            case "deploy":
+                if self._is_due(vm):
+                    self._deploy(cloud, vm, {"lease": vm.lease_id})
+            case "wait":
+                self._tell(vm, _waiting_for(lease))
+            case "unmark":
+                self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "NO")
+            case _:
+                if not (step.startswith("terminate") or vm.is_marked_suspended):
+                    self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "YES")
+                self._oned.act(vm.id, step)
+                LOG.info("VM %d: %s, as lease %s has it", vm.id, step, vm.lease_id)
+
+    def _deploy(self, cloud: Cloud, vm: Vm, request: Json) -> None:
+        outages = []
+
+        def build(selection: Json) -> None:
+            if not (host := cloud.hosts.get(selection["host"])):
+                raise Unfit("its host has gone")
+            try:
+                self._oned.deploy(vm.id, host.id, cloud.datastore_for(vm, host).id)
+                host.vm_ids.add(vm.id)
+            except Unavailable as outage:
+                # It may be deployed, so its claim stays until the next round can tell.
+                outages.append(outage)
+
+        (outcome,) = launch(self._client, request, build)
+        if problem := outcome.error or next(iter(outages), None):
+            raise problem
+        assert outcome.selection
+        LOG.info("VM %d is deployed on %s", vm.id, outcome.selection["host"])
+        self._tell(vm, "")
+
+    def _finished_lease(self, vm: Vm) -> Json | None:
+        try:
+            return self._client.get_lease(vm.lease_id)
+        except NotFound:
+            return None
+
+    def _is_waiting(self, vm: Vm) -> bool:
+        return vm.state == "PENDING" or (vm.state == "HOLD" and self._options.take_held)
+
+    def _is_due(self, vm: Vm) -> bool:
+        last = self._refused.get(vm.id)
+        return not last or last.asked != _asked(vm) or self._clock() - last.at >= _RETRY_S
+
+    def _tell(self, vm: Vm, message: str) -> None:
+        if _cause(message) == _cause(vm.text(f"USER_TEMPLATE/{vm.MESSAGE}")):
+            return
+        try:
+            self._oned.annotate(vm.id, vm.MESSAGE, message)
+        except Declined as problem:
+            LOG.warning("VM %d cannot be given its message: %s", vm.id, problem)
+        if message:
+            LOG.info("VM %d: %s", vm.id, message)
+
+
+def _asked(vm: Vm) -> object:
+    parts = (*vm.xml.iterfind("TEMPLATE/*"), *vm.xml.iterfind("USER_TEMPLATE/*"))
+    return [(part.tag, *part.itertext()) for part in parts if part.tag != vm.MESSAGE]
+
+
+def _waiting_for(lease: Json) -> str:
+    if lease["state"] == "active":
+        return f"Lease {lease['id']} is about to {'be preempted' if lease['owed'] else 'end'}"
+    when = f"starts at {lease['start']}" if lease["start"] else "is in the queue"
+    risk = f", and is at risk: {lease['at_risk']}" if lease["at_risk"] else ""
+    return f"Lease {lease['id']} {when}{risk}"
+
+
+def _cause(message: str) -> str:
+    """Without what differs from one attempt to the next."""
+    return re.sub(r" \(request [\w-]+\)$|0x[0-9a-f]+", "", message)

@@ -1,0 +1,169 @@
+"""OpenNebula's hosts, datastores and VMs, as views of their XML."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from xml.etree.ElementTree import Element
+
+_PENDING, _HOLD, _ACTIVE, _STOPPED, _SUSPENDED, _POWEROFF, _UNDEPLOYED = 1, 2, 3, 4, 5, 8, 9
+_LCM_STATES = {3: "RUNNING", 12: "SHUTDOWN", 16: "UNKNOWN", 29: "SHUTDOWN_UNDEPLOY"}
+_LCM_FAILURES = {*range(36, 43), 44, *range(46, 51), 61}
+# In a history record: undeploy, undeploy-hard and stop.
+_LEAVES_DISKS = (5, 6, 9)
+_STATES = {
+    _PENDING: "PENDING",
+    _HOLD: "HOLD",
+    _STOPPED: "STOPPED",
+    _SUSPENDED: "SUSPENDED",
+    _POWEROFF: "POWEROFF",
+    _UNDEPLOYED: "UNDEPLOYED",
+}
+_MONITORED, _DISABLED, _OFFLINE = (1, 2), (4, 7), 8
+_SYSTEM_DATASTORE, _READY = 1, 0
+
+
+class Unfit(Exception):
+    """Why a VM cannot be placed, for its owner to read."""
+
+
+class Object:
+    def __init__(self, xml: Element) -> None:
+        self.xml = xml
+
+    @cached_property
+    def id(self) -> int:
+        return self.number("ID")
+
+    @property
+    def name(self) -> str:
+        return self.text("NAME")
+
+    def text(self, path: str) -> str:
+        return (self.xml.findtext(path) or "").strip()
+
+    def number(self, path: str, default: int = 0) -> int:
+        found = re.match("-?[0-9]{1,18}", self.text(path))
+        return int(found[0]) if found else default
+
+    def ids(self, path: str) -> set[int]:
+        return {int(one.text or "") for one in self.xml.iterfind(f"{path}/ID")}
+
+    def each(self, path: str) -> list["Object"]:
+        return [Object(one) for one in self.xml.iterfind(path)]
+
+    def values(self, name: str) -> list[str]:
+        """What a requirement means by this attribute."""
+        steps = name.removeprefix(f"/{self.xml.tag}/")
+        if not re.fullmatch(r"[A-Za-z_]\w*(/[A-Za-z_]\w*)*", steps, re.ASCII):
+            raise Unfit(f"{name!r} is neither an attribute nor a plain path")
+        places = [self.xml] if name.startswith("/") else self._searched()
+        return [found.text or "" for place in places for found in place.iterfind(steps)]
+
+    def _searched(self) -> Iterator[Element]:
+        yield self.xml
+        yield from self.xml.iterfind("TEMPLATE")
+
+
+class Host(Object):
+    def __init__(self, xml: Element, cluster: Object | None) -> None:
+        super().__init__(xml)
+        self._cluster = cluster
+        self.cluster_id = self.number("CLUSTER_ID")
+        #: The VMs that hold its capacity.
+        self.vm_ids = self.ids("VMS")
+
+    @property
+    def disabled(self) -> str | None:
+        state = self.number("STATE")
+        return "in OpenNebula" if state in (*_DISABLED, _OFFLINE) else None
+
+    @property
+    def is_down(self) -> bool:
+        return self.number("STATE") not in (*_MONITORED, *_DISABLED)
+
+    def _searched(self) -> Iterator[Element]:
+        yield self.xml
+        for path in ("HOST_SHARE", "HOST_SHARE/DATASTORES", "TEMPLATE", "MONITORING/*"):
+            yield from self.xml.iterfind(path)
+        if self._cluster:
+            yield from self._cluster.xml.iterfind("TEMPLATE")
+
+
+class Datastore(Object):
+    @property
+    def takes_vms(self) -> bool:
+        return (self.number("TYPE"), self.number("STATE")) == (_SYSTEM_DATASTORE, _READY)
+
+    @cached_property
+    def cluster_ids(self) -> set[int]:
+        return self.ids("CLUSTERS")
+
+    def free_mb_for(self, host: Host) -> int:
+        if self.text("TEMPLATE/SHARED").upper() in ("", "YES"):
+            if self.text("TEMPLATE/LIMIT_MB"):
+                return self.number("TEMPLATE/LIMIT_MB") - self.number("USED_MB")
+            return self.number("FREE_MB")
+        local = {ds.id: ds.number("FREE_MB") for ds in host.each("HOST_SHARE/DATASTORES/DS")}
+        return local.get(self.id, host.number("HOST_SHARE/DATASTORES/FREE_DISK"))
+
+
+class Vm(Object):
+    #: In its template while it is off its host for a preemption, and so is ours to resume.
+    SUSPENDED_MARK = "SCHED_SUSPENDED"
+    MESSAGE = "SCHED_MESSAGE"
+
+    @property
+    def instance(self) -> str:
+        return f"@one-{self.id}"
+
+    @property
+    def lease_id(self) -> str:
+        """With its time of creation, since an OpenNebula that is installed anew reuses ids."""
+        return f"@one-{self.id}-{self.number('STIME')}"
+
+    @property
+    def project(self) -> str:
+        return self.text("GNAME")
+
+    @property
+    def state(self) -> str:
+        """As `onevm` names it, or `BUSY` on its way from one of those to another."""
+        if (state := self.number("STATE")) == _ACTIVE:
+            return _LCM_STATES.get(self.number("LCM_STATE"), "BUSY")
+        return _STATES.get(state, "BUSY")
+
+    @property
+    def has_failed(self) -> bool:
+        return self.number("STATE") == _ACTIVE and self.number("LCM_STATE") in _LCM_FAILURES
+
+    @property
+    def host_id(self) -> int | None:
+        """A VM that is suspended or powered off still holds its room."""
+        holds_room = self.number("STATE") in (_ACTIVE, _SUSPENDED, _POWEROFF)
+        history = self.each("HISTORY_RECORDS/HISTORY")
+        return history[-1].number("HID") if holds_room and history else None
+
+    @property
+    def datastore_id(self) -> int | None:
+        """Where a VM that is resumed has its disks."""
+        history = self.each("HISTORY_RECORDS/HISTORY")
+        is_resumed = history and history[-1].number("ACTION") in _LEAVES_DISKS
+        return history[-1].number("DS_ID") if is_resumed else None
+
+    @property
+    def is_locked(self) -> bool:
+        return self.number("LOCK/LOCKED") > 0
+
+    @property
+    def is_marked_suspended(self) -> bool:
+        return self.text(f"USER_TEMPLATE/{self.SUSPENDED_MARK}") == "YES"
+
+    @property
+    def system_disk_mb(self) -> int:
+        def is_copied(disk: Object) -> bool:
+            target = "CLONE_TARGET" if disk.text("CLONE").upper() == "YES" else "LN_TARGET"
+            is_volatile = disk.text("TYPE").upper() in ("SWAP", "FS")
+            return is_volatile or disk.text(target).upper() == "SYSTEM"
+
+        disks = filter(is_copied, self.each("TEMPLATE/DISK"))
+        return sum(d.number("SIZE") + d.number("DISK_SNAPSHOT_TOTAL_SIZE") for d in disks)

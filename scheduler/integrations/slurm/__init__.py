@@ -1,0 +1,1 @@
+"""Gives each Slurm job its own VMs, from hooks of slurmctld."""
