@@ -36,6 +36,15 @@ def pytest_addoption(parser):
         help="a virtual environment with Nova, Placement and PyMySQL, for tests/real_nova",
     )
     parser.addoption(
+        "--opennebula-schemas",
+        metavar="DIR",
+        type=lambda path: Path(path).resolve(),
+        help="OpenNebula's share/doc/xsd, by which to validate the test server's replies",
+    )
+    parser.addoption(
+        "--slurm", action="store_true", help="run tests/real_slurm, which starts slurmctld as root"
+    )
+    parser.addoption(
         "--quorum-queues",
         action="store_true",
         help="use quorum queues, and have the broker deny transient ones; needs RabbitMQ 4",

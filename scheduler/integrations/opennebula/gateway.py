@@ -11,8 +11,7 @@ from oslo_log import log
 from oslo_service import systemd
 
 from scheduler.client import Client, Json
-from scheduler.conductor import launch
-from scheduler.errors import NotFound, SchedulerError, Unavailable
+from scheduler.errors import Conflict, NotFound, NoValidHost, SchedulerError, Unavailable
 from scheduler.integrations.opennebula.cloud import Cloud
 from scheduler.integrations.opennebula.mirror import Mirror
 from scheduler.integrations.opennebula.objects import Unfit, Vm
@@ -24,6 +23,7 @@ LOG = log.getLogger(__name__)
 
 # A refused VM is tried again sooner only if it, or a host, has changed.
 _RETRY_S = 60
+_HOSTS_TRIED = 3
 _OUR_INSTANCE = re.compile("@one-[0-9]+")
 _OUR_LEASE = re.compile("@one-[0-9]+-[0-9]+")
 
@@ -91,13 +91,13 @@ class Gateway:
             if lease or asks_for_a_lease(vm):
                 self._follow_lease(cloud, vm, lease or self._finished_lease(vm))
             elif self._is_waiting(vm) and self._is_due(vm):
-                self._deploy(cloud, vm, cloud.request_for(vm) | {"mirrored": True})
+                self._place(cloud, vm)
         except Unavailable:
             raise
         except (Unfit, Declined, SchedulerError) as problem:
             self._refused[vm.id] = _Attempt(_asked(vm), self._clock())
             verb = "placed" if vm.host_id is None else "held to its lease"
-            self._tell(vm, f"Cannot be {verb}: {problem}")
+            self._annotate(vm, vm.MESSAGE, f"Cannot be {verb}: {problem}")
 
     def _follow_lease(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
         if not lease:
@@ -110,36 +110,51 @@ class Gateway:
                 pass
             case "deploy":
                 if self._is_due(vm):
-                    self._deploy(cloud, vm, {"lease": vm.lease_id})
+                    self._deploy(cloud, vm, self._claim({"lease": vm.lease_id}))
             case "wait":
-                self._tell(vm, _waiting_for(lease))
+                self._annotate(vm, vm.MESSAGE, _waiting_for(lease))
             case "unmark":
-                self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "NO")
+                self._annotate(vm, vm.SUSPENDED_MARK, "")
             case _:
                 if not (step.startswith("terminate") or vm.is_marked_suspended):
                     self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "YES")
                 self._oned.act(vm.id, step)
                 LOG.info("VM %d: %s, as lease %s has it", vm.id, step, vm.lease_id)
 
-    def _deploy(self, cloud: Cloud, vm: Vm, request: Json) -> None:
-        outages = []
+    def _place(self, cloud: Cloud, vm: Vm) -> None:
+        """oned has checks of its own, such as on pinned CPUs, which another host may pass."""
+        request, declined = cloud.request_for(vm) | {"mirrored": True}, dict[str, Declined]()
+        while len(declined) < _HOSTS_TRIED:
+            try:
+                selection = self._claim(request | {"ignore_hosts": list(declined)})
+            except NoValidHost:
+                if not declined:
+                    raise
+                break
+            try:
+                return self._deploy(cloud, vm, selection)
+            except Declined as problem:
+                declined[selection["host"]] = problem
+        raise next(iter(declined.values()))
 
-        def build(selection: Json) -> None:
+    def _claim(self, request: Json) -> Json:
+        (selection,) = self._client.select_destinations(request)["selections"]
+        return dict(selection)
+
+    def _deploy(self, cloud: Cloud, vm: Vm, selection: Json) -> None:
+        """If oned does not answer, the claim stays until the next round can tell."""
+        try:
+            self._client.confirm(vm.instance, selection["claim_id"])
             if not (host := cloud.hosts.get(selection["host"])):
                 raise Unfit("its host has gone")
-            try:
-                self._oned.deploy(vm.id, host.id, cloud.datastore_for(vm, host).id)
-                host.vm_ids.add(vm.id)
-            except Unavailable as outage:
-                # It may be deployed, so its claim stays until the next round can tell.
-                outages.append(outage)
-
-        (outcome,) = launch(self._client, request, build)
-        if problem := outcome.error or next(iter(outages), None):
-            raise problem
-        assert outcome.selection
-        LOG.info("VM %d is deployed on %s", vm.id, outcome.selection["host"])
-        self._tell(vm, "")
+            self._oned.deploy(vm.id, host.id, cloud.datastore_for(vm, host).id)
+        except (Unfit, Declined, Conflict):
+            self._client.release(vm.instance, selection["claim_id"])
+            raise
+        host.vm_ids.add(vm.id)
+        LOG.info("VM %d is deployed on %s", vm.id, host.name)
+        self._annotate(vm, vm.MESSAGE, "")
+        self._annotate(vm, vm.SUSPENDED_MARK, "")
 
     def _finished_lease(self, vm: Vm) -> Json | None:
         try:
@@ -154,15 +169,15 @@ class Gateway:
         last = self._refused.get(vm.id)
         return not last or last.asked != _asked(vm) or self._clock() - last.at >= _RETRY_S
 
-    def _tell(self, vm: Vm, message: str) -> None:
-        if _cause(message) == _cause(vm.text(f"USER_TEMPLATE/{vm.MESSAGE}")):
+    def _annotate(self, vm: Vm, attribute: str, text: str) -> None:
+        if _cause(text) == _cause(vm.text(f"USER_TEMPLATE/{attribute}")):
             return
         try:
-            self._oned.annotate(vm.id, vm.MESSAGE, message)
+            self._oned.annotate(vm.id, attribute, text)
         except Declined as problem:
-            LOG.warning("VM %d cannot be given its message: %s", vm.id, problem)
-        if message:
-            LOG.info("VM %d: %s", vm.id, message)
+            LOG.warning("VM %d cannot be given its %s: %s", vm.id, attribute, problem)
+        if text:
+            LOG.info("VM %d: %s", vm.id, text)
 
 
 def _asked(vm: Vm) -> object:

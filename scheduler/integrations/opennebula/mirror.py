@@ -18,6 +18,7 @@ LOG = log.getLogger(__name__)
 class Mirror:
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._hosts: dict[str, Json] = {}
         self._sent: dict[str, Json] = {}
         self._complain = functools.cache(lambda complaint: LOG.warning("%s", complaint))
 
@@ -31,17 +32,15 @@ class Mirror:
             with contextlib.suppress(NotFound):
                 self._client.delete_host(name, release_claims=True)
                 LOG.info("Host %s has gone from OpenNebula, and is deleted", name)
-        hosts = {
-            name: _described(host, cloud) | {"known_claims": claims.get(name)}
-            for name, host in cloud.hosts.items()
-        }
-        news = [host for name, host in hosts.items() if host != self._sent.get(name)]
+        hosts = {name: _described(host, cloud) for name, host in cloud.hosts.items()}
+        readings = {name: one | {"known_claims": claims.get(name)} for name, one in hosts.items()}
+        news = [one for name, one in readings.items() if one != self._sent.get(name)]
         for start in range(0, len(news), mirroring.BATCH):
             batch = news[start : start + mirroring.BATCH]
             for name in mirroring.submit(self._client, batch, state["revision"], self._complain):
-                del hosts[name]
-        self._sent = hosts
-        return bool(news)
+                del readings[name]
+        has_changed, self._hosts, self._sent = hosts != self._hosts, hosts, readings
+        return has_changed
 
 
 def _described(host: Host, cloud: Cloud) -> Json:

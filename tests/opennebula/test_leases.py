@@ -1,0 +1,193 @@
+from datetime import datetime, timedelta
+
+import pytest
+
+from scheduler import errors
+from tests.support.oned import A100
+from tests.support.shapes import TENANT, ask
+
+
+def haizea(start="now", duration="01:00:00", preemptible="no"):
+    return {"HAIZEA": {"START": start, "DURATION": duration, "PREEMPTIBLE": preemptible}}
+
+
+def test_a_reservation_is_kept_deployed_and_ended(site, oned):
+    oned.add_host("h", devices=[A100])
+    vm = oned.submit(pci=[A100], state="HOLD", **haizea("+00:10:00"))
+    site.run(after=100)
+    rival = oned.submit(pci=[A100])
+    site.run(after=499)
+    assert (vm.where, rival.where) == (None, None)
+    assert vm.message.endswith(f"starts at {site.lease_of(vm)['start']}")
+    site.run(after=1)
+    assert (vm.state, vm.message) == ("RUNNING", "")
+    assert site.lease_of(vm)["instances"] == [f"@one-{vm.id}"]
+    site.run(after=3569)
+    assert vm.state == "RUNNING"
+    site.run(after=1)
+    assert site.calls("action") == [["terminate", vm.id]]
+    assert (site.lease_of(vm)["state"], rival.where) == ("ended", "h")
+
+
+@pytest.mark.parametrize("state", ["SHUTDOWN", "POWEROFF", "BOOT_FAILURE", "STOPPED", "RUNNING"])
+def test_a_vm_does_not_outlive_its_lease(site, oned, state):
+    oned.add_host("h")
+    vm = oned.submit(**haizea())
+    site.run()
+    vm.state = state
+    site.restart()
+    site.round(after=3600)
+    assert site.calls("action") == [["terminate-hard", vm.id]]
+    site.round()
+    assert not site.scheduler.list_claims()
+
+
+def test_removing_the_attribute_does_not_shed_the_lease(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea())
+    site.run()
+    vm.user_template.clear()
+    site.run(after=3600)
+    assert vm.state == "DONE"
+
+
+def test_an_extended_lease_keeps_its_vm(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea())
+    site.run()
+    site.scheduler.extend_lease(site.lease_of(vm)["id"], "1h")
+    site.run(after=7000)
+    assert vm.state == "RUNNING"
+
+
+def test_best_effort_vms_take_turns(site, oned):
+    oned.add_host("h", cpus=1)
+    vms = [oned.submit(**haizea("best_effort")) for _ in range(3)]
+    site.run()
+    assert [vm.where for vm in vms] == ["h", None, None]
+    assert vms[2].message.endswith("is in the queue")
+    vms[1].state = "DONE"
+    site.run(after=3570)
+    assert site.lease_of(vms[1])["state"] == "cancelled"
+    assert [vm.where for vm in vms] == [None, None, "h"]
+
+
+@pytest.mark.parametrize(("pci", "action"), [([], "stop"), ([A100], "undeploy")])
+def test_a_preempted_vm_is_suspended_and_resumed_for_the_rest(site, oned, pci, action):
+    site.scheduler.apply({"aggregates": {"default": {"preemption": True}}})
+    oned.add_host("h", cpus=1, devices=[A100])
+    victim = oned.submit(pci=pci, **haizea("best_effort", preemptible="yes"))
+    site.run()
+    booked = oned.submit(**haizea("+00:10:00", "00:05:00"))
+    site.run()
+    site.run(after=570)
+    assert site.calls("action") == [[action, victim.id]]
+    assert (victim.where, booked.where) == (None, None)
+    site.restart()
+    site.run(after=30)
+    assert (victim.where, booked.where) == (None, "h")
+    oned.add_datastore(1, FREE_MB=10**9)
+    site.run(after=270)
+    assert (victim.state, victim.datastore, booked.state) == ("RUNNING", 0, "DONE")
+    assert site.lease_of(victim)["preemptions"] == 1
+
+    victim.state = "STOPPED"  # by its owner, this time
+    site.run(after=2900)
+    assert victim.state == "STOPPED"
+    site.run(after=100)
+    assert victim.state == "DONE"
+
+
+def test_a_guest_that_ignores_its_preemption_is_forced_off(site, oned):
+    site.scheduler.apply({"aggregates": {"default": {"preemption": True}}})
+    oned.add_host("h", devices=[A100])
+    victim = oned.submit(pci=[A100], **haizea(preemptible="yes"))
+    booked = oned.submit(pci=[A100], **haizea("+00:10:00"))
+    site.run()
+    for seconds in (570, 29, 1):
+        assert booked.where is None
+        site.round(after=seconds)
+    site.run(after=1)
+    site.run(after=1)
+    assert site.calls("action") == [["undeploy", victim.id], ["undeploy-hard", victim.id]]
+    assert booked.where == "h"
+
+
+def test_a_vm_that_another_scheduler_deploys_early_waits_for_its_lease(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea("+01:00:00"))
+    site.run()
+    oned.deploy(vm.id, 0, True, 0)
+    site.run()
+    assert vm.state == "STOPPED"
+    site.run(after=3600)
+    assert vm.state == "RUNNING"
+
+
+def test_a_vm_that_ran_before_it_had_a_lease_is_left_alone(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea())
+    oned.deploy(vm.id, 0, True, 0)
+    site.run()
+    site.run(after=7200)
+    assert (vm.state, site.scheduler.list_leases()) == ("RUNNING", [])
+
+
+def test_an_old_lease_does_not_end_a_new_vm_of_the_same_number(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea())
+    site.run()
+    vm.state = "DONE"
+    site.run()
+    vm.state, vm.submitted_at = "PENDING", vm.submitted_at + 1
+    site.run(after=1)
+    assert vm.state == "RUNNING"
+
+
+def test_a_tenant_cannot_make_a_lease_that_a_gateway_would_obey(site):
+    with pytest.raises(errors.Forbidden, match="gateway_lease"):
+        site.scheduler.acting_as(TENANT).create_lease(ask(), "now", 1, id="@one-0-0")
+
+
+@pytest.mark.parametrize(
+    ("lease", "starts_in", "lasts"),
+    [
+        ({"DURATION": "90m"}, 0, 5400),
+        ({"START": "+1:02:00:00", "DURATION": "00:00:30.00"}, 93_500, 30),
+        ({"START": "+2h", "DURATION": "unlimited"}, 7100, 3650 * 86_400),
+        ({"START": "+00:01:00", "DURATION": "00:10:00"}, 0, 560),
+        ({"START": lambda now: now.isoformat().replace("+00:00", "Z"), "DURATION": 60}, 900, 60),
+        ({"START": lambda now: f"{now.astimezone():%Y-%m-%d %H:%M:%S}", "DURATION": 60}, 900, 60),
+    ],
+)
+def test_times_are_read_in_both_notations(site, oned, lease, starts_in, lasts):
+    oned.add_host("h")
+    if callable(write := lease.get("START")):
+        lease = lease | {"START": write(site.scheduler.now + timedelta(seconds=1000))}
+    vm = oned.submit(LEASE=lease)
+    site.round(after=100)
+    made = site.lease_of(vm)
+    start = datetime.fromisoformat(made["start"]) - site.scheduler.now
+    assert (start.total_seconds(), made["duration"]) == (starts_in, lasts)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"HAIZEA": "yes"}, "HAIZEA: needs a DURATION"),
+        ({"LEASE": {"DURATON": "1h"}}, "DURATON is not supported; did you mean 'DURATION'"),
+        ({"HAIZEA": {"DURATION": "1h", "GROUP": "g"}}, "GROUP is not supported"),
+        ({"LEASE": {"DURATION": "1h"}, **haizea()}, "is given twice"),
+        (haizea("tomorrow"), "START must be now, best_effort"),
+        (haizea("2008-11-04 11:00:00"), "its time has passed"),
+        (haizea("9999-12-31T23:59:59-23:00"), "HAIZEA: "),
+        (haizea(duration="long"), "DURATION must be like 01:30:00"),
+        (haizea(duration="00:00:00"), "must be more than zero"),
+        (haizea(preemptible="maybe"), "PREEMPTIBLE must be yes or no"),
+    ],
+)
+def test_a_bad_lease_is_explained(site, oned, attributes, cause):
+    oned.add_host("h")
+    vm = oned.submit(**attributes)
+    site.run()
+    assert (vm.state, cause in vm.message) == ("PENDING", True), vm.message
