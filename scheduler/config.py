@@ -198,12 +198,20 @@ def settings(conf: cfg.ConfigOpts) -> Settings:
     return Settings(**{field.name: conf.scheduler[field.name] for field in fields(Settings)})
 
 
+def path_of(conf: cfg.ConfigOpts, name: str) -> Path:
+    """The file that an option names. A relative path starts at the configuration file."""
+    return _beside(conf, name) or Path(name)
+
+
+def _beside(conf: cfg.ConfigOpts, name: str) -> Path | None:
+    paths = (Path(file).expanduser().parent / name for file in reversed(conf.config_file))
+    return next((path for path in paths if path.exists()), None)
+
+
 def access_rules(conf: cfg.ConfigOpts) -> dict[str, str]:
     """The oslo.policy rules that the operator has replaced."""
     named = conf.oslo_policy.policy_file
-    folders = [Path(file).expanduser().parent for file in reversed(conf.config_file)]
-    paths = [folder / (named or "policy.yaml") for folder in folders]
-    path = next((path for path in paths if path.exists()), named and Path(named))
+    path = path_of(conf, named) if named else _beside(conf, "policy.yaml")
     if not path:
         return {}
     try:
