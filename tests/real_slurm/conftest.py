@@ -70,7 +70,9 @@ class Cluster(contextlib.ExitStack):
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         files = {"socket": "socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-        self._serve("munged", "munge", "-F", *(f"--{o}={folder}/munge.{f}" for o, f in files.items()))
+        self._serve(
+            "munged", "munge", "-F", *(f"--{o}={folder}/munge.{f}" for o, f in files.items())
+        )
         wait_until((folder / "munge.socket").exists)
         self._serve("slurmctld", "slurmctld", "-D", "-f", folder / "slurm.conf")
         for node in _NODES:

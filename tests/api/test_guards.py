@@ -1,0 +1,162 @@
+"""Who gets in, and what a tenant sees."""
+
+import hashlib
+import re
+import signal
+import ssl
+
+import pytest
+import trustme
+
+from scheduler import errors
+from tests.api.conftest import ML, OPERATOR, WEB, Api, failure, gpu_host
+from tests.support.cloud import SCHEDULER, Process, write_config
+from tests.support.shapes import ask
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://elsewhere.example"},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Sec-Fetch-Site": "same-site"},
+        {"Host": "rebound.example"},
+        {"Host": "127.0.0.1.rebound.example"},
+    ],
+    ids=str,
+)
+def test_another_site_cannot_use_a_browser(api, cloud, headers):
+    body = {"request": ask()}
+    for response in (
+        api.post("/v1/select_destinations", json=body, headers=headers),
+        api.get("/v1/list_hosts", headers=headers),
+        api.get("/metrics", headers=headers),
+    ):
+        assert failure(response) == (403, "Forbidden")
+    assert not cloud.list_claims()
+
+
+def test_a_form_cannot_post(api):
+    response = api.post("/v1/status", content="{}", headers={"Content-Type": "text/plain"})
+    assert failure(response) == (415, "UnsupportedMediaType")
+    assert "access-control-allow-origin" not in api.options("/v1/status").headers
+
+
+def test_an_open_address_needs_tokens(cloud, serve):
+    with pytest.raises(errors.InvalidConfig, match=r"needs \[api\] tokens_file"):
+        serve(cloud, bind="0.0.0.0:0")
+
+
+def test_with_tokens_nothing_is_told_without_one(guarded):
+    for token in (None, "not-a-known-token-0123"):
+        assert failure(guarded.call("describe_hints", token)) == (401, "Unauthorized")
+    assert failure(guarded.get("/metrics")) == (401, "Unauthorized")
+    tenant = {"Authorization": f"Bearer {ML}"}
+    assert failure(guarded.get("/metrics", headers=tenant)) == (403, "Forbidden")
+    assert len(guarded.answer("list_hosts", OPERATOR)["items"]) == 4
+
+
+def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
+    said = []
+
+    def as_ml(name, status=200, /, **arguments):
+        response = guarded.call(name, ML, **arguments)
+        assert response.status_code == status, response.text
+        said.append(response.text)
+        return response.json()
+
+    guarded.answer("select_destinations", WEB, request=ask("theirs"))
+    guarded.answer("create_lease", WEB, request=ask(), start="now", duration=99, id="theirs")
+    (selection,) = as_ml("select_destinations", request=ask("mine", gpus=1))["selections"]
+    assert selection["amounts"]["PGPU"] == 1
+    as_ml("begin_move", instance_uuid="mine")
+    as_ml("confirm_move", instance_uuid="mine")
+    as_ml("create_lease", request=ask(gpus=1), start="now", duration="1h", id="own")
+    as_ml("select_destinations", request={"lease": "own"})
+    as_ml("allocate_hosts", 409, name="pool", project_id="ml", count=9)
+    cloud.apply({"hosts": [gpu_host("secret-spare")]})
+    as_ml("allocate_hosts", name="pool", project_id="ml", count=1)
+    as_ml("select_destinations", request=ask("inside", aggregate="pool"))
+    as_ml("release_hosts", 409, name="pool")
+    refusal = as_ml("select_destinations", 409, request=ask(gpus=9))
+    as_ml("why", id=refusal["error"]["request_id"])
+    for number in range(4):
+        failed = {"name": "numa0", "fault": f"secret-{number} is on fire"}
+        cloud.update_capabilities(gpu_host(f"secret-{number}") | {"children": [failed]})
+    cloud.advance(1)
+    as_ml("why", id="mine")
+    as_ml("get_lease", id="own")
+    assert as_ml("describe_hints")["items"]
+    for name in ("claims", "leases", "events", "decisions", "private_aggregates", "topology"):
+        assert as_ml(f"list_{name}")["items"]
+    assert not re.findall(".{0,60}(?:secret|theirs).{0,20}", " ".join(said))
+
+    as_ml("get_lease", 404, id="theirs")
+    as_ml("list_claims", 403, project_id="web")
+    guarded.call("release", ML, instance_uuid="theirs")
+    assert "theirs" in [claim["instance_uuid"] for claim in cloud.list_claims()]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("list_hosts", {}),
+        ("map_fleet", {}),
+        ("explain", {"request": ask()}),
+        ("update_capabilities", {"report": {"name": "mine"}}),
+        ("list_claims", {"host": "secret-0"}),
+        ("select_destinations", {"request": ask(force_hosts=["secret-0"])}),
+        ("select_destinations", {"request": ask(ignore_hosts=["secret-0"])}),
+        ("select_destinations", {"request": ask(project_id="web")}),
+    ],
+)
+def test_a_tenant_cannot_ask_about_hosts(guarded, name, arguments):
+    assert failure(guarded.call(name, ML, **arguments)) == (403, "Forbidden")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("- sesame-0123456789abc", "must have the key tokens"),
+        ("tokens: [{user: a, token: sesame}]", "16 or more"),
+        ("tokens: [{user: a}]", "either token or sha256"),
+        ("tokens: [{token: sesame-0123456789abc}]", "user"),
+        ("tokens: [{user: a, token: sesame-0123456789abc", "tokens_file"),
+        ("tokens: [&a {user: a, token: sesame-0123456789abc}, *a]", "the same token"),
+    ],
+)
+def test_a_bad_tokens_file_is_explained_and_not_quoted(cloud, serve, tokens_file, text, cause):
+    tokens_file.write_text(text)
+    with pytest.raises(errors.InvalidConfig, match=cause) as raised:
+        serve(cloud, tokens_file=tokens_file)
+    assert "sesame" not in str(raised.value)
+
+
+def test_https(cloud, serve, tmp_path):
+    authority, trusting, pem = trustme.CA(), ssl.create_default_context(), tmp_path / "api.pem"
+    authority.configure_trust(trusting)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    api = serve(cloud, verify=trusting, cert_file=pem)
+    assert (api.base_url.scheme, api.call("status").status_code) == ("https", 200)
+
+
+def test_the_command_reads_its_tokens_again_on_a_signal(tmp_path, tokens_file):
+    conf = write_config(tmp_path / "api.conf", api={"tokens_file": tokens_file})
+    command = [*SCHEDULER, "api", "--bind=127.0.0.1:0", f"--config-file={conf}"]
+    with Process(command, tmp_path / "log") as server:
+        try:
+            url = re.search(r"Serving (\S+)", server.wait_for("Serving").log)[1]
+            with Api(base_url=url, trust_env=False) as api:
+                assert api.answer("list_claims", ML)["items"] == []
+                digest = hashlib.sha256(b"another").hexdigest()
+                tokens_file.write_text(f"tokens: [{{user: a, project: p, sha256: {digest}}}]")
+                server.send_signal(signal.SIGHUP)
+                server.wait_for("Reloaded")
+                assert api.call("list_claims", ML).status_code == 401
+                assert api.call("list_claims", "another").status_code == 200
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+    assert ML not in server.log

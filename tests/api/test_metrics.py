@@ -1,0 +1,59 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.api.conftest import gpu_host
+from tests.support.scraping import Scrape
+from tests.support.shapes import ROOT, ask, refusal, select, start
+
+
+def test_decisions_and_the_fleet_are_counted(api, cloud):
+    cloud.update_capabilities(gpu_host("secret-0"))
+    start(cloud, "vm", gpus=2, force_hosts=["secret-1"])
+    select(cloud, "forgotten")
+    refusal(cloud, ask(gpus=3))
+    refusal(cloud, ask(specs={"resources:CUSTOM_ANY_NAME_AT_ALL": 1}))
+    cloud.advance(400)
+    cloud.create_lease(ask(gpus=2, count=3), "best-effort", "1h")
+    api.call("get_host", name="none")
+
+    response = api.get("/metrics")
+    total = Scrape(response).total
+    assert total("decisions_total", call="select_destinations", outcome="placed") == 2
+    assert total("decisions_total", outcome="refused") == 2
+    assert total("decisions_total", cause="capacity: PGPU") == 1
+    assert "ANY_NAME" not in response.text
+    assert total("call_errors_total", call="get_host", error="NotFound") == 1
+    assert total("call_seconds_count", call="select_destinations") == 4
+    assert total("expired_claims_total") == 1
+    assert total("fleet_hosts", state="down") == 1
+    gpus = [total(f"fleet_{kind}", resource_class="PGPU") for kind in ("capacity", "used", "free")]
+    assert gpus == [8, 2, 4]
+    assert total("queued_leases", aggregate="default") == 1
+
+
+def test_the_alerts_use_metrics_that_exist(api):
+    offered = {family.name for family in Scrape(api.get("/metrics")).families}
+    used = set(re.findall(r"scheduler_\w+", (ROOT / "etc/alerts.yaml").read_text()))
+    assert used
+    assert {re.sub("_(total|bucket)$", "", name) for name in used} <= offered
+
+
+@pytest.mark.parametrize(
+    ("arguments", "library", "extra"),
+    [
+        (["api"], "uvicorn", "api"),
+        (["api"], "prometheus_client", "api"),
+        (["demo", "--serve"], "starlette", "api"),
+        (["opennebula"], "pyone", "opennebula"),
+    ],
+)
+def test_a_missing_extra_says_what_to_install(arguments, library, extra):
+    without = f"import sys; sys.modules[{library!r}] = None; import scheduler.__main__"
+    done = subprocess.run(
+        [sys.executable, "-c", without, *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert done.stderr.endswith(f"pip install '.[{extra}]' in a clone\n")
