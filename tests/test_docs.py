@@ -156,7 +156,7 @@ def test_every_option_is_in_the_sample_configuration_and_the_docs():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = (page.parent / file if file else page).read_text()
+        target = (page.parent / file if file else page).read_text(errors="replace")
         headings = re.findall("^#+ (.*)", target, re.MULTILINE)
         assert anchor in [
             "",

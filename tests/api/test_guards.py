@@ -11,6 +11,7 @@ import trustme
 from scheduler import errors
 from tests.api.conftest import ML, OPERATOR, WEB, Api, failure, gpu_host
 from tests.support.cloud import SCHEDULER, Process, write_config
+from tests.support.documents import example
 from tests.support.shapes import ask
 
 
@@ -93,7 +94,7 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
         assert as_ml(f"list_{name}")["items"]
     assert not re.findall(".{0,60}(?:secret|theirs).{0,20}", " ".join(said))
 
-    as_ml("get_lease", 404, id="theirs")
+    as_ml("get_lease", 403, id="theirs")
     as_ml("list_claims", 403, project_id="web")
     guarded.call("release", ML, instance_uuid="theirs")
     assert "theirs" in [claim["instance_uuid"] for claim in cloud.list_claims()]
@@ -160,3 +161,10 @@ def test_the_command_reads_its_tokens_again_on_a_signal(tmp_path, tokens_file):
             server.terminate()
     assert server.returncode == 0
     assert ML not in server.log
+
+
+def test_the_tokens_file_of_the_docs(cloud, serve, tokens_file):
+    text = example("docs/http.md", "Who may call", "yaml").replace("TOKEN", OPERATOR)
+    tokens_file.write_text(text.replace("DIGEST", hashlib.sha256(ML.encode()).hexdigest()))
+    api = serve(cloud, tokens_file=tokens_file)
+    assert [api.call("list_hosts", token).status_code for token in (OPERATOR, ML)] == [200, 403]
