@@ -7,6 +7,10 @@ import { Panel } from "./panel.js";
 
 const LARGE_RACK = 96;
 
+const titleOf = ({ topology }) => Object.values(topology).join(" / ") || "No rack";
+const { compare } = new Intl.Collator("en", { numeric: true });
+const byTitle = (a, b) => compare(titleOf(a), titleOf(b));
+
 let squares = new Map();
 let layout;
 
@@ -31,7 +35,7 @@ export function showMap() {
     const places = JSON.stringify(racks.map((r) => [r.topology, r.hosts.map(([name]) => name)]));
     if (places !== layout) {
       [layout, squares] = [places, new Map()];
-      panel.content.replaceChildren(...(racks.length ? racks.map(box) : [quiet("No host is known.")]));
+      panel.content.replaceChildren(...(racks.length ? racks.toSorted(byTitle).map(box) : [quiet("No host is known.")]));
       sift();
       mark();
     }
@@ -45,7 +49,7 @@ function box({ topology, hosts }) {
   }
   return element(
     hosts.length > LARGE_RACK ? "div.rack.large" : "div.rack",
-    element("p", Object.values(topology).join(" / ") || "No rack"),
+    element("p", titleOf({ topology })),
     element("div", hosts.map(([name]) => squares.get(name))),
   );
 }
