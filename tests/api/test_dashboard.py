@@ -76,7 +76,7 @@ def test_a_refusal_and_a_question_have_their_funnels(api, cloud, visit):
     page.locator("#decisions button").click()
     expect(page.locator("#why tr", has_text="PGPU")).to_contain_text("\N{MINUS SIGN}4")
 
-    for query, answer in (("PGPU:2", "It would be placed"), ("PGPU:3", "short of"), ("?", "query")):
+    for query, answer in (("PGPU:1", "It would be placed"), ("PGPU:3", "short of"), ("?", "query")):
         page.get_by_label("Query").fill(f"resources={query}")
         page.get_by_role("button", name="Explain").click()
         expect(page.locator("#explain > :is(.content, .problem)", has_text=answer)).to_be_visible()
