@@ -341,7 +341,7 @@ SLURM = [
     ),
     cfg.StrOpt(
         "lock_file",
-        default="/var/lib/scheduler/slurm.lock",
+        default="/var/lib/slurm/scheduler.lock",
         help="Keeps two hooks off one job. SlurmUser must be able to create or write it.",
     ),
 ]

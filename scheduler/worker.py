@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from oslo_config import cfg
@@ -27,6 +28,7 @@ from scheduler.service.service import Service
 LOG = log.getLogger(__name__)
 
 _TEND_EVERY_S = 0.25
+_SCRAPE_PATIENCE_S = 4
 # Longer than a frozen worker can keep the ledger's lock from this one.
 _STALLED_AFTER_S = 20
 _FORWARD_TIMEOUT_S = 30
@@ -110,14 +112,20 @@ class Worker:
         with needed_by("--metrics-bind", "metrics"):
             from scheduler import metrics
 
+        def of_fleet() -> list[Any]:
+            calls = ("summarize_fleet", "status")
+            return list(metrics.of_fleet(*(self._service.call({}, None, c, {}) for c in calls)))
+
         def collect() -> Iterator[Any]:
             yield from metrics.of_workers({self._name: self._service.meter.samples()})
             # Its own counters matter most just when the ledger is out.
-            with contextlib.suppress(Unavailable):
-                calls = ("summarize_fleet", "status")
-                yield from metrics.of_fleet(*(self._service.call({}, None, c, {}) for c in calls))
+            reading = reader.submit(of_fleet)
+            try:
+                yield from reading.result(_SCRAPE_PATIENCE_S)
+            except (Unavailable, TimeoutError):
+                reading.cancel()
 
-        with metrics.serving(Address.of(bind), collect) as address:
+        with ThreadPoolExecutor(1) as reader, metrics.serving(Address.of(bind), collect) as address:
             LOG.info("Metrics are at http://%s/metrics", address)
             yield
 

@@ -24,6 +24,7 @@ OPEN_TO_ALL = {
     "get_flavor",
     "get_lease",
     "list_claims",
+    "list_decisions",
     "list_events",
     "list_flavors",
     "list_leases",

@@ -1,6 +1,8 @@
 """The Slurm hooks, on scripts that print as squeue and scontrol do. tests/real_slurm has Slurm."""
 
+import fcntl
 import os
+import sys
 
 import pytest
 
@@ -11,7 +13,12 @@ from tests.support.vms import Vms, write_script
 
 _SQUEUE = """#!/bin/sh
 cd "$(dirname "$0")"
-case "$*" in *admin_comment*) cat comment ;; *) cat queue ;; esac
+case "$*" in
+*admin_comment*) cat comment ;;
+*Account*) echo ml ;;
+*NodeList*) cat "nodes-${4#*=}" ;;
+*--states=all*) cat queue ;;
+esac
 """
 _SCONTROL = """#!/bin/sh
 cd "$(dirname "$0")"
@@ -27,7 +34,7 @@ esac
 class Cluster:
     def __init__(self, folder, scheduler, ledger, run, monkeypatch):
         self.folder, self.scheduler, self.vms = folder, scheduler, Vms(folder)
-        self._ledger, self._run, self._monkeypatch = ledger, run, monkeypatch
+        self.ledger, self._run, self._monkeypatch = ledger, run, monkeypatch
         self.jobs, self.options = {}, {}
         write_script(folder / "squeue", _SQUEUE), write_script(folder / "scontrol", _SCONTROL)
         (folder / "comment").write_text("(null)\n")
@@ -38,7 +45,8 @@ class Cluster:
         (self.folder / "config").write_text(f"ClusterName    = {name}\nSlurmUser      = {user}\n")
 
     def start(self, job, nodes="n1", share="CPU_IDs=0-1,4 Mem=2000 GRES=", restarts=0, name="x"):
-        self.jobs[job] = [job, job, restarts, 1700, "NONE", "CONFIGURING", "gpu", "ml", "u", nodes]
+        self.jobs[job] = [job, job, restarts, 1700, "10:00", "CONFIGURING", "gpu"]
+        (self.folder / f"nodes-{job}").write_text(nodes)
         shown = f"JobId={job} JobName={name}\n   NumNodes=1\n     Nodes={nodes} {share}\n"
         (self.folder / f"job-{job}").write_text(shown)
         return self.hook("prolog", job)
@@ -49,7 +57,7 @@ class Cluster:
         (self.folder / "queue").write_text("".join(lines))
         options = self.vms.options | {"command_path": f"{self.folder}:{os.defpath}"} | self.options
         file = self.folder / "hooks.conf"
-        write_config(file, database={"connection": self._ledger}, slurm=options)
+        write_config(file, database={"connection": self.ledger}, slurm=options)
         self._monkeypatch.setenv("SLURM_JOB_ID", str(job))
         status, _, errors = self._run("slurm", name, f"--config-file={file}")
         return errors.splitlines()[-1] if status else None
@@ -180,6 +188,39 @@ def test_a_jobs_name_cannot_enlarge_its_vm(cluster):
     forged = "x\n     Nodes=n1 CPU_IDs=0-63 Mem=1 GRES=gpu:2(IDX:0-1)"
     assert "exactly once" in cluster.start(7, name=forged)
     assert cluster.holds_nothing()
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "SUSPENDED", "SIGNALING", "RESIZING", "COMPLETING"])
+def test_a_job_keeps_its_vms_for_as_long_as_its_nodes(cluster, state):
+    cluster.start(7)
+    cluster.jobs[7][5] = state
+    assert not cluster.hook("sweep")
+    assert cluster.holds_nothing() == (state == "COMPLETING")
+
+
+def test_the_sweep_follows_the_time_that_is_left(cluster):
+    cluster.start(7)
+    assert cluster.scheduler.list_leases()[0]["duration"] == 1200
+    cluster.jobs[7][4] = "1-02:00:00"
+    assert not cluster.hook("sweep")
+    assert cluster.scheduler.list_leases()[0]["duration"] == pytest.approx(94_200, abs=60)
+
+
+def test_no_other_hook_has_a_job_while_its_vms_are_created(cluster):
+    locking = (
+        f"import fcntl; fcntl.lockf(open('lock', 'a'), {fcntl.LOCK_EX | fcntl.LOCK_NB}, 1, %d)"
+    )
+    take = f'{sys.executable} -c "{locking}"'
+    cluster.vms.make("create", "n1", f"! {take % 7} && {take % 8}")
+    assert not cluster.start(7)
+
+
+def test_an_outage_fails_only_the_jobs_that_get_vms(cluster):
+    cluster.ledger = f"sqlite:///{cluster.folder}/missing/ledger.db"
+    assert cluster.start(7)
+    assert "ledger" in cluster.comment
+    cluster.options["partitions"] = "cloud"
+    assert not cluster.start(8)
 
 
 def test_other_partitions_are_left_alone(cluster):

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import functools
 import json
 import time
@@ -58,7 +59,6 @@ def make_app(client: Client, tokens: Tokens | None) -> Starlette:
 
         return endpoint
 
-    # Anybody may ask, so the workers are asked at most once a second.
     @functools.lru_cache(1)
     def health(_second: int) -> bool:
         try:
@@ -66,8 +66,13 @@ def make_app(client: Client, tokens: Tokens | None) -> Starlette:
         except SchedulerError:
             return False
 
-    def healthz(_: Request) -> Response:
-        is_up = health(int(time.monotonic()))
+    # Anybody may ask, so it takes one thread at most, and asks the workers once a second.
+    one_at_a_time = asyncio.Lock()
+
+    async def healthz(_: Request) -> Response:
+        second = int(time.monotonic())
+        async with one_at_a_time:
+            is_up = await run_in_threadpool(health, second)
         return JSONResponse({"status": "ok" if is_up else "unavailable"}, 200 if is_up else 503)
 
     described = openapi.document(needs_token=bool(tokens))

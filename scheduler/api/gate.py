@@ -67,10 +67,15 @@ class Tokens:
         except OSError as problem:
             raise bad(problem.strerror) from None
         except ValueError as problem:
-            raise bad(problem) from None
+            # The parser's own words could quote a token.
+            line = re.match(r"line \d+: |", str(problem))
+            raise bad(f"{line and line[0]}is not YAML that can be read") from None
         entries = document.get("tokens") if isinstance(document, dict) else None
         if not (isinstance(entries, list) and all(isinstance(one, dict) for one in entries)):
             raise bad("must have the key tokens, with a list of {user, token, project, roles}")
+        if len(document) > 1 or any(one.keys() - _Holder.model_fields.keys() for one in entries):
+            keys = ", ".join(_Holder.model_fields)
+            raise bad(f"an entry may have only the keys {keys}, each with a colon and a space")
         contexts: dict[str, Context] = {}
         for number, holder in enumerate(parse(_TokensFile, document, bad).tokens):
             if holder.digest in contexts:
@@ -101,6 +106,9 @@ def admit_local(request: Request) -> Context:
     # Another name may be a site's own, pointed here to get round the same-origin rule.
     if not (named and is_loopback(named[1] or named[2])):
         raise Forbidden("without [api] tokens_file, Host must be localhost or a loopback address")
+    if request.headers.get("authorization"):
+        # Its sender takes itself for a tenant, and the operator likely for guarded.
+        raise Forbidden("a token was sent, but [api] tokens_file is not set")
     own = f"{request.scope['scheme']}://{host}"
     site = request.headers.get("sec-fetch-site", "none")
     if request.headers.get("origin", own) != own or site not in ("none", "same-origin"):

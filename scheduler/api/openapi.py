@@ -5,7 +5,7 @@ import importlib.metadata
 from pydantic.json_schema import models_json_schema
 
 from scheduler.api.failures import STATUSES
-from scheduler.api.operations import LARGEST_PAGE, OPERATIONS, PAGE, Operation
+from scheduler.api.operations import LARGEST_PAGE, OPERATIONS, PAGE, Operation, types_of
 from scheduler.client import Json
 
 _SCHEMAS = "#/components/schemas/"
@@ -22,6 +22,10 @@ def document(needs_token: bool) -> Json:
     schemas = found["$defs"] | _answers()
     for name, operation in OPERATIONS.items():
         schemas[name]["required"] = operation.required
+        for argument in schemas[name]["properties"].values():
+            if argument.keys() <= {"title", "default"}:  # the call checks it, with its own errors
+                argument |= {"type": "object", "description": "As in a fleet file."}
+                argument.pop("default", None)
         if operation.declaration.paged_by:
             schemas[name]["properties"]["limit"] = _LIMIT
     return {
@@ -62,14 +66,14 @@ def _described(operation: Operation, method: str, arguments: Json) -> Json:
 
 
 def _in_a_query(schema: Json) -> Json:
-    is_scalar = {side.get("type") for side in schema.get("anyOf", [schema])} <= _SCALARS
-    return {"schema": schema} if is_scalar else _of(schema)
+    return {"schema": schema} if types_of(schema) <= _SCALARS else _of(schema)
 
 
 def _answers() -> Json:
     cursor = {
         "type": ["string", "integer", "null"],
-        "description": "Pass it as `after` for the next page. It is null on the last.",
+        "description": "Pass it as `after` for the next page. It is null on the last, "
+        "and for a call that takes no `after`.",
     }
     error = _object(code=_TEXT | {"enum": sorted(STATUSES)}, message=_TEXT, request_id=_TEXT)
     return {

@@ -39,17 +39,13 @@ class Operation:
     def required(self) -> list[str]:
         return [name for name, one in self._parameters.items() if one.default is one.empty]
 
-    def takes_text(self, name: str) -> bool:
-        """Whether this argument is only ever text, and so is never to be read as JSON."""
-        schema = self._schemas.get(name, {"type": "string"})
-        return {side.get("type") for side in schema.get("anyOf", [schema])} <= {"string", "null"}
-
     def from_query(self, pairs: Iterable[tuple[str, str]]) -> Json:
         arguments: Json = {}
         for name, text in pairs:
             if name in arguments:
                 raise InvalidRequest(f"{name[:80]}: is given twice")
-            is_json = text.startswith(("{", "[")) and not self.takes_text(name)
+            types = types_of(self._schemas.get(name, {"type": "string"}))
+            is_json = text.startswith(("{", "[")) and not types <= {"string", "null"}
             try:
                 arguments[name] = load_json(text) if is_json else text
             except ValueError as problem:
@@ -91,6 +87,10 @@ class Operation:
 
 
 OPERATIONS = {name: Operation(name, one) for name, one in sorted(CALLS.items()) if one.rule}
+
+
+def types_of(schema: Json) -> set[str | None]:
+    return {side.get("type") for side in schema.get("anyOf", [schema])}
 
 
 def _page_size(raw: object) -> int:

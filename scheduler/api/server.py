@@ -68,7 +68,8 @@ class Server:
             self._server.should_exit = True
 
         threading.Thread(target=watch, daemon=True).start()
-        LOG.info("Serving %s", self.url)
+        whom = "the holders of tokens" if self._tokens else "anybody here, as an operator"
+        LOG.info("Serving %s to %s", self.url, whom)
         systemd.notify_once()
         with self._socket:
             self._server.run([self._socket])
@@ -80,6 +81,7 @@ class Server:
             raise InvalidConfig("to turn [api] tokens_file on or off takes a restart")
         if self._tokens and path:
             self._tokens.read(path)
+        LOG.info("Only tokens are read again: certificates and access rules here take a restart")
 
 
 def _path(conf: cfg.ConfigOpts, option: str) -> Path | None:

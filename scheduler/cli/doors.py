@@ -1,13 +1,20 @@
 """`api`, `opennebula` and `slurm`: the ways in, other than the bus and Nova."""
 
 import argparse
+import contextlib
 import logging
 import os
 import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from scheduler.cli.daemons import Daemon, Signals
 from scheduler.errors import SchedulerError
 from scheduler.extras import needed_by
+
+if TYPE_CHECKING:
+    from scheduler.client import Client
+    from scheduler.integrations.slurm.hooks import Hooks
 
 LOG = logging.getLogger(__name__)
 
@@ -43,42 +50,47 @@ class OpenNebula(Daemon):
 
 
 class _SlurmHook(Daemon):
-    name: str
-
-    def job_ids(self) -> list[int]:
+    def job(self) -> int:
         if not re.fullmatch("[0-9]{1,10}", job := os.environ.get("SLURM_JOB_ID", "")):
             self.usage_error("needs the job's number in SLURM_JOB_ID, as slurmctld sets it")
-        return [int(job)]
+        return int(job)
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
+    @contextlib.contextmanager
+    def hooks(self, args: argparse.Namespace, what: str) -> Iterator["Hooks"]:
         from scheduler.integrations.slurm.hooks import Hooks
 
-        jobs, conf = self.job_ids(), self.configure(parsed_args)
-        try:
-            with self.client(parsed_args) as client:
-                getattr(Hooks(conf, client, os.environ.get("SLURM_CONF")), self.name)(*jobs)
-        except SchedulerError as problem:
-            # slurmctld throws away what a hook prints.
-            LOG.error("The %s failed: %s", " of job ".join([self.name, *map(str, jobs)]), problem)
-            raise
+        def connect() -> "Client":
+            return opened.enter_context(self.client(args))
+
+        conf = self.configure(args)
+        with contextlib.ExitStack() as opened:
+            try:
+                yield Hooks(conf, connect, os.environ.get("SLURM_CONF"))
+            except SchedulerError as problem:
+                # slurmctld throws away what a hook prints.
+                LOG.error("%s failed: %s", what, problem)
+                raise
 
 
 class SlurmProlog(_SlurmHook):
     """Lease a job's resources and create its VMs, as PrologSlurmctld."""
 
-    name = "prolog"
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        with self.hooks(parsed_args, f"The prolog of job {self.job()}") as hooks:
+            hooks.prolog(self.job())
 
 
 class SlurmEpilog(_SlurmHook):
     """Destroy a job's VMs and end its lease, as EpilogSlurmctld."""
 
-    name = "epilog"
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        with self.hooks(parsed_args, f"The epilog of job {self.job()}") as hooks:
+            hooks.epilog(self.job())
 
 
 class SlurmSweep(_SlurmHook):
     """Undo what lost epilogs have left, and extend the leases of jobs that were given longer."""
 
-    name = "sweep"
-
-    def job_ids(self) -> list[int]:
-        return []
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        with self.hooks(parsed_args, "The sweep") as hooks:
+            hooks.sweep()

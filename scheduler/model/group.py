@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from scheduler.model.parsing import Limit, Name, NameSet, Value
+from scheduler.model.parsing import Name, NameSet, NotBoolean, Value
 
 #: The level at which each host is a domain of its own.
 HOST = "host"
@@ -15,7 +15,7 @@ class Group(Value):
     name: Name
     policy: Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity", "same-rack"]
     level: Name = HOST
-    max_per_domain: Annotated[Limit, Field(ge=1)] | None = None
+    max_per_domain: Annotated[int, Field(ge=1, lt=2**31), NotBoolean] | None = None
     #: Instances that count as members although they were placed some other way.
     members: NameSet = ()
 

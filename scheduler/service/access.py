@@ -110,9 +110,9 @@ class Access:
     def sees_hosts(self) -> bool:
         return not self._is_end_user or self.allows(SEE_HOSTS)
 
-    def let_name_hosts(self, field: str) -> None:
+    def let_name_hosts(self) -> None:
         if not self.sees_hosts:
-            self.require(SEE_HOSTS, f"naming a host in {field}")
+            self.require(SEE_HOSTS, "naming a host")
 
     def acts_for(self, project_id: str | None) -> bool:
         is_own = project_id is not None and project_id == self._project_id

@@ -17,6 +17,7 @@ from scheduler.model.request import Instance, Request
 from scheduler.service.lease_requests import within_lease
 from scheduler.service.registry import Call
 from scheduler.service.stacks import Stacks
+from scheduler.service.veil import names_hosts
 
 T = TypeVar("T")
 
@@ -80,8 +81,8 @@ def as_meant(call: Call, request: Request) -> Request:
     """The request with ids, and with the project and the aggregate that the call implies."""
     for hint in request.hints:
         call.access.require(call.access.rule_of_hint(hint), f"the hint {hint!r}")
-    if request.force_hosts or request.ignore_hosts:
-        call.access.let_name_hosts("a request")
+    if not call.access.sees_hosts and names_hosts(request):
+        call.access.let_name_hosts()
     if request.lease:
         return within_lease(call, request, request.lease)
     project_id = request.project_id or call.context.project_id

@@ -80,6 +80,7 @@ def test_a_refusal_and_a_question_have_their_funnels(api, cloud, visit):
         page.get_by_label("Query").fill(f"resources={query}")
         page.get_by_role("button", name="Explain").click()
         expect(page.locator("#explain > :is(.content, .problem)", has_text=answer)).to_be_visible()
+    expect(page.locator("#explain .content")).to_be_empty()
     assert len(cloud.list_claims()) == 1
 
 
@@ -110,7 +111,7 @@ def test_a_token_shows_what_its_holder_may_see(guarded, cloud, visit):
     expect(page.locator("#sign-in")).to_contain_text("not known")
     sign_in(ML)
     expect(page.locator("#leases")).to_contain_text("ours")
-    expect(page.locator("#map")).to_contain_text("not allowed")
+    expect(page.locator("section:visible h2")).to_have_text(["Leases", "Recent decisions", "Why"])
     assert "secret" not in page.content()
     page.get_by_role("button", name="Sign out").click()
     sign_in(OPERATOR)

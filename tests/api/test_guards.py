@@ -13,6 +13,7 @@ from tests.api.conftest import ML, OPERATOR, WEB, Api, failure, gpu_host
 from tests.support.cloud import SCHEDULER, Process, write_config
 from tests.support.documents import example
 from tests.support.shapes import ask
+from tests.test_access import OPEN_TO_ALL
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,7 @@ from tests.support.shapes import ask
         {"Sec-Fetch-Site": "cross-site"},
         {"Sec-Fetch-Site": "same-site"},
         {"Host": "rebound.example"},
+        {"Authorization": "Bearer meant-for-a-guarded-one"},
         {"Host": "127.0.0.1.rebound.example"},
     ],
     ids=str,
@@ -60,12 +62,13 @@ def test_with_tokens_nothing_is_told_without_one(guarded):
 
 
 def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
-    said = []
+    said, called = [], set()
 
     def as_ml(name, status=200, /, **arguments):
         response = guarded.call(name, ML, **arguments)
         assert response.status_code == status, response.text
         said.append(response.text)
+        called.add(name)
         return response.json()
 
     guarded.answer("select_destinations", WEB, request=ask("theirs"))
@@ -73,7 +76,17 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
     (selection,) = as_ml("select_destinations", request=ask("mine", gpus=1))["selections"]
     assert selection["amounts"]["PGPU"] == 1
     as_ml("begin_move", instance_uuid="mine")
+    as_ml("revert_move", instance_uuid="mine")
+    as_ml("begin_move", instance_uuid="mine")
     as_ml("confirm_move", instance_uuid="mine")
+    as_ml("confirm", instance_uuid="mine")
+    as_ml("claim_alternate", 403, instance_uuid="mine", host="any")
+    for uuid, way in {
+        "by-query": {"query": "resources=VCPU:1&in_tree=secret-0"},
+        "by-spec": {"specs": {"capabilities:host": "secret-0"}},
+    }.items():
+        cloud.select_destinations(ask(uuid, project_id="ml", **way))
+        as_ml("why", id=uuid)
     as_ml("create_lease", request=ask(gpus=1), start="now", duration="1h", id="own")
     as_ml("select_destinations", request={"lease": "own"})
     as_ml("allocate_hosts", 409, name="pool", project_id="ml", count=9)
@@ -81,6 +94,9 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
     as_ml("allocate_hosts", name="pool", project_id="ml", count=1)
     as_ml("select_destinations", request=ask("inside", aggregate="pool"))
     as_ml("release_hosts", 409, name="pool")
+    as_ml("resize_private_aggregate", 409, name="pool", count=9)
+    as_ml("assign_stack", name="pool", stack="gpu-packing")
+    as_ml("extend_lease", id="own", duration=1)
     refusal = as_ml("select_destinations", 409, request=ask(gpus=9))
     as_ml("why", id=refusal["error"]["request_id"])
     for number in range(4):
@@ -92,6 +108,10 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
     assert as_ml("describe_hints")["items"]
     for name in ("claims", "leases", "events", "decisions", "private_aggregates", "topology"):
         assert as_ml(f"list_{name}")["items"]
+    as_ml("end_lease", id="own"), as_ml("cancel_lease", id="own")
+    as_ml("release", instance_uuid="mine")
+    as_ml("list_flavors"), as_ml("get_flavor", 404, name="none")
+    assert called == OPEN_TO_ALL
     assert not re.findall(".{0,60}(?:secret|theirs).{0,20}", " ".join(said))
 
     as_ml("get_lease", 403, id="theirs")
@@ -111,6 +131,11 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
         ("select_destinations", {"request": ask(force_hosts=["secret-0"])}),
         ("select_destinations", {"request": ask(ignore_hosts=["secret-0"])}),
         ("select_destinations", {"request": ask(project_id="web")}),
+        ("select_destinations", {"request": {"query": "resources=VCPU:1&in%5Ftree=secret-0"}}),
+        ("select_destinations", {"request": ask(specs={"capabilities:host": "<in> sec"})}),
+        ("select_destinations", {"request": {"instances": [ask(specs={"in_tree": "secret-0"})]}}),
+        ("select_destinations", {"request": ask(hints={"query": '["=", "$\\u0068ost", "x"]'})}),
+        ("claim_alternate", {"instance_uuid": "vm", "host": "secret-0"}),
     ],
 )
 def test_a_tenant_cannot_ask_about_hosts(guarded, name, arguments):
@@ -122,6 +147,8 @@ def test_a_tenant_cannot_ask_about_hosts(guarded, name, arguments):
     [
         ("- sesame-0123456789abc", "must have the key tokens"),
         ("tokens: [{user: a, token: sesame}]", "16 or more"),
+        ("tokens: [{user: a, token:sesame-0123456789abc}]", "a colon and a space"),
+        ("tokens: [{user: a, token: *sesame-0123456789abc}]", "line 1: is not YAML"),
         ("tokens: [{user: a}]", "either token or sha256"),
         ("tokens: [{token: sesame-0123456789abc}]", "user"),
         ("tokens: [{user: a, token: sesame-0123456789abc", "tokens_file"),

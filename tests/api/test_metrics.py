@@ -34,6 +34,22 @@ def test_decisions_and_the_fleet_are_counted(api, cloud):
     assert total("queued_leases", aggregate="default") == 1
 
 
+def test_private_hosts_are_free_only_to_their_project(api, cloud):
+    cloud.allocate_hosts("pool", "ml", 1)
+    total = Scrape(api.get("/metrics")).total
+    free = [
+        total("aggregate_free", aggregate=n, resource_class="PGPU") for n in ("default", "pool")
+    ]
+    assert free == [6, 2]
+
+
+def test_a_lease_at_risk_is_counted(api, cloud):
+    cloud.create_lease(ask(gpus=2, count=4), "+1h", "1h")
+    cloud.disable_host("secret-0", "fan")
+    cloud.advance(1)
+    assert Scrape(api.get("/metrics")).total("leases_at_risk") == 1
+
+
 def test_the_alerts_use_metrics_that_exist(api):
     offered = {family.name for family in Scrape(api.get("/metrics")).families}
     used = set(re.findall(r"scheduler_\w+", (ROOT / "etc/alerts.yaml").read_text()))

@@ -37,8 +37,9 @@ def test_a_vm_does_not_outlive_its_lease(site, oned, state):
     vm.state = state
     site.restart()
     site.round(after=3600)
-    assert site.calls("action") == [["terminate-hard", vm.id]]
     site.round()
+    assert site.calls("action") == [["terminate-hard", vm.id]]
+    site.run()
     assert not site.scheduler.list_claims()
 
 
@@ -104,7 +105,7 @@ def test_a_guest_that_ignores_its_preemption_is_forced_off(site, oned):
     victim = oned.submit(pci=[A100], **haizea(preemptible="yes"))
     booked = oned.submit(pci=[A100], **haizea("+00:10:00"))
     site.run()
-    for seconds in (570, 29, 1):
+    for seconds in (570, 29, 1, 0):
         assert booked.where is None
         site.round(after=seconds)
     site.run(after=1)
@@ -142,6 +143,96 @@ def test_an_old_lease_does_not_end_a_new_vm_of_the_same_number(site, oned):
     vm.state, vm.submitted_at = "PENDING", vm.submitted_at + 1
     site.run(after=1)
     assert vm.state == "RUNNING"
+
+
+def test_a_vm_that_one_reading_lacks_keeps_its_lease(site, oned):
+    oned.add_host("h")
+    vms = [oned.submit(**haizea(start)) for start in ("now", "+10:00:00")]
+    site.run()
+    oned.vms = []
+    site.run()
+    oned.vms = vms
+    site.run()
+    assert [site.lease_of(vm)["state"] for vm in vms] == ["active", "reserved"]
+    assert not site.calls("action")
+
+
+def test_an_extension_during_a_round_counts(site, oned):
+    oned.add_host("h")
+    vm, real = oned.submit(**haizea()), site.scheduler.list_leases
+    site.run()
+
+    def list_and_extend():
+        leases = real()
+        site.scheduler.extend_lease(leases[0]["id"], "1h")
+        return leases
+
+    site.scheduler.list_leases = list_and_extend
+    site.round(after=3580)
+    assert vm.state == "RUNNING"
+
+
+def test_a_short_lease_runs_for_half_of_its_time(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(LEASE={"DURATION": "20s"})
+    site.run()
+    site.run(after=9)
+    assert vm.state == "RUNNING"
+
+
+@pytest.mark.parametrize(
+    ("state", "actions", "afterwards"),
+    [
+        ("RUNNING", ["stop", "undeploy-hard"], "RUNNING"),
+        ("POWEROFF", ["undeploy"], "UNDEPLOYED"),
+        ("SUSPENDED", ["stop"], "STOPPED"),
+    ],
+)
+def test_a_victim_gives_way_though_locked_off_or_unable_to_stop(
+    site, oned, state, actions, afterwards
+):
+    site.scheduler.apply({"aggregates": {"default": {"preemption": True}}})
+    oned.add_host("h", cpus=1)
+    victim = oned.submit(**haizea(preemptible="yes"))
+    booked = oned.submit(**haizea("+00:10:00", "00:05:00"))
+    site.run()
+    victim.state, victim.is_locked = state, True
+    site.round(after=570)
+    if state == "RUNNING":
+        victim.state = state  # saving it has failed
+    for seconds in (30, 1, 1):
+        site.run(after=seconds)
+    assert ([action for action, _ in site.calls("action")], booked.where) == (actions, "h")
+    site.run(after=300)
+    assert victim.state == afterwards
+
+
+def test_a_vm_that_has_outgrown_its_lease_is_not_deployed_nor_deleted(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea("+00:10:00"))
+    site.run()
+    vm.template["CPU"] = 8
+    site.run(after=600)
+    assert "has changed since its lease was made" in vm.message
+    site.run(after=3600)
+    assert (vm.state, vm.message.endswith("was never deployed")) == ("PENDING", True)
+
+
+def test_the_claims_and_leases_of_others_are_left_alone(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(state="DONE")
+    site.run()
+    site.scheduler.select_destinations(ask("one-0", vcpus=0))
+    site.scheduler.create_lease(ask(vcpus=0), "now", "1h", id=f"one-0-{vm.submitted_at}")
+    before = site.scheduler.list_claims()
+    site.run()
+    assert site.scheduler.list_claims() == before
+
+
+def test_an_account_that_sees_only_some_vms_is_refused(site, oned):
+    oned.callers_group = 1
+    with pytest.raises(errors.InvalidConfig, match="not in the group oneadmin"):
+        site.round()
 
 
 def test_a_tenant_cannot_make_a_lease_that_a_gateway_would_obey(site):

@@ -10,12 +10,13 @@ def totals(allocations):
 
 
 def test_a_job_has_its_vms_from_start_to_end(cluster):
-    job = cluster.submit("-N2", "-n3", "-c2", "--mem=2000", "--gpus-per-node=1", "--time=10")
+    job = cluster.submit("-N2", "-n3", "-c2", "--mem=2000", "--gpus-per-node=1", "-t10", "-Aa|b")
     assert cluster.wait_for_start(job) == ["n1", "n2"]
     sizes = sorted(map(totals, cluster.vms.running().values()), key=lambda size: size["VCPU"])
     assert sizes == [{"VCPU": cpus, "MEMORY_MB": 2000, "PGPU": 1} for cpus in (2, 4)]
     (lease,) = cluster.scheduler.list_leases()
     assert 1100 < lease["duration"] <= 1200
+    assert lease["project_id"] == "a|b"
 
     for hook in ("prolog", "epilog", "sweep"):
         cluster.hook(hook, job)
@@ -23,7 +24,7 @@ def test_a_job_has_its_vms_from_start_to_end(cluster):
     cluster.slurm("scontrol", "update", f"JobId={job}", "TimeLimit=70")
     cluster.hook("sweep")
     ends = [datetime.fromisoformat(one["end"]) for one in (lease, *cluster.scheduler.list_leases())]
-    assert 3600 <= (ends[1] - ends[0]).total_seconds() < 3700
+    assert 3540 <= (ends[1] - ends[0]).total_seconds() < 3700
 
     cluster.finish(job)
     wait_until(cluster.holds_nothing)

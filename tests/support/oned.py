@@ -25,6 +25,7 @@ STATES = {
     "SHUTDOWN": (3, 12),
     "SHUTDOWN_UNDEPLOY": (3, 29),
     "BOOT_FAILURE": (3, 36),
+    "DONE": (6, 0),
 }
 A100, H100, NIC = ("10de", "20b0", "0302"), ("10de", "2330", "0302"), ("15b3", "101b", "0200")
 
@@ -34,11 +35,11 @@ _AT_ONCE = dict.fromkeys(("PENDING", "HOLD", "STOPPED", "UNDEPLOYED", "BOOT_FAIL
 _ACTIONS = {
     "stop": {"RUNNING": "SAVE_STOP", "SUSPENDED": "SAVE_STOP"},
     "undeploy": {"RUNNING": "SHUTDOWN_UNDEPLOY", "POWEROFF": "UNDEPLOYED"},
-    "undeploy-hard": dict.fromkeys(("RUNNING", "POWEROFF", "SHUTDOWN_UNDEPLOY"), "UNDEPLOYED"),
+    "undeploy-hard": dict.fromkeys(("RUNNING", "SHUTDOWN_UNDEPLOY"), "SHUTDOWN_UNDEPLOY"),
     "terminate": _AT_ONCE | {"RUNNING": "SHUTDOWN"},
-    "terminate-hard": _AT_ONCE | dict.fromkeys(("RUNNING", "SHUTDOWN", "POWEROFF"), "DONE"),
+    "terminate-hard": _AT_ONCE | dict.fromkeys(("RUNNING", "SHUTDOWN", "POWEROFF"), "SHUTDOWN"),
 }
-_ACTION_CODES = {"undeploy": 5, "undeploy-hard": 6, "stop": 9}
+_ACTION_CODES = {"undeploy": 5, "undeploy-hard": 6, "stop": 9, "terminate-hard": 28}
 _NEXT = {
     "PROLOG": "RUNNING",
     "SAVE_STOP": "STOPPED",
@@ -188,6 +189,7 @@ class Oned:
         self.before_answering = lambda _: None
         #: The hosts on which no deployment is accepted.
         self.declining = set()
+        self.callers_group = 0
 
     def __enter__(self):
         class Handler(SimpleXMLRPCRequestHandler):
@@ -253,7 +255,7 @@ class Oned:
 
     def _action(self, action, number):
         vm = self._vm(number)
-        if vm.state not in _ACTIONS[action]:
+        if vm.is_locked or vm.state not in _ACTIONS[action]:
             raise No(f"This action is not available for state {vm.state}")
         vm.state, vm.last_action = _ACTIONS[action][vm.state], _ACTION_CODES.get(action, 0)
         return number
@@ -264,8 +266,14 @@ class Oned:
         self._vm(number).user_template |= attributes
         return number
 
+    def _unlock(self, number):
+        self._vm(number).is_locked = False
+        return number
+
     def _vm(self, number):
-        return next(vm for vm in self.vms if vm.id == number)
+        if found := next((vm for vm in self.vms if vm.id == number), None):
+            return found
+        raise No(f"Error getting virtual machine [{number}].")
 
     def _on(self, host):
         return [vm for vm in self.vms if vm.where == host.name]
@@ -286,6 +294,7 @@ class Oned:
         if session != SESSION:
             return [False, "User couldn't be authenticated, aborting call.", 0x0100]
         changing = {"deploy": self.deploy, "action": self._action, "update": self._update}
+        changing["unlock"] = self._unlock
         users = [{"ID": uid, "GROUPS": {"ID": min(uid, 1)}} for uid in (0, 7, 8)]
         clusters = [{"ID": number, **one} for number, one in self.clusters.items()]
         handlers = {
@@ -296,10 +305,12 @@ class Oned:
             "one.clusterpool.info": lambda: self._pool("CLUSTER", clusters),
             "one.datastorepool.info": lambda: self._pool("DATASTORE", [*self.datastores.values()]),
             "one.userpool.info": lambda: self._pool("USER", users),
+            "one.user.info": lambda _: xml("USER", {"GROUPS": {"ID": self.callers_group}}),
+            "one.vm.info": lambda number: xml("VM", self._vm(number).described()),
             "one.acl.info": lambda: self._pool("ACL", self.rules),
             **{f"one.vm.{name}": handler for name, handler in changing.items()},
         }
-        if method.startswith("one.vm."):
+        if method.removeprefix("one.vm.") in changing:
             self.changes.append((method.removeprefix("one.vm."), *arguments))
         try:
             answer = [True, handlers[method](*arguments), 0]

@@ -1,10 +1,8 @@
 // Calls the API. A token is kept for this tab alone.
 
-export const session = sessionStorage;
-
 export async function call(name, args = {}) {
   const headers = { "Content-Type": "application/json" };
-  if (session.token) headers.Authorization = `Bearer ${session.token}`;
+  if (sessionStorage.token) headers.Authorization = `Bearer ${sessionStorage.token}`;
   const request = { method: "POST", headers, body: JSON.stringify(args) };
   let response, answer;
   try {

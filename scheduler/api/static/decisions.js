@@ -17,7 +17,7 @@ export function showDecisions() {
   const row = (one) => [
     link(time(one.decided_at), () => lookUp(one.request_id)),
     one.project_id,
-    [one.count > 1 && `${one.count} × `, one.flavor ?? "(no flavor's name)"],
+    [one.count > 1 && `${one.count} × `, one.flavor ?? element("span.quiet", "unnamed")],
     one.refusal ? element("span.bad", "refused") : `placed in ${one.aggregate}`,
   ];
   why.onSubmit(() => lookUp(asked.value.trim()));
@@ -31,7 +31,7 @@ export function showExplanations() {
   const panel = new Panel("explain");
   const value = (name) => panel.control(name).value.trim() || undefined;
   const load = () => {
-    const request = { flavor: value("flavor"), query: value("query"), count: Number(value("count") ?? 1) };
+    const request = { flavor: value("flavor"), query: value("query"), count: value("count") && Number(value("count")) };
     return call("explain", { request: { ...request, ...otherKeys(value("more")) }, limit: LEADERS });
   };
   panel.onSubmit(() => panel.show(load, explanation));
@@ -46,7 +46,7 @@ function otherKeys(text = "{}") {
   try {
     if (text.startsWith("{")) return JSON.parse(text);
   } catch {}
-  throw new Error('Other keys must be a JSON object, like {"aggregate": "gpu"}.');
+  throw new Error('Other keys must be a JSON object, like {"aggregate": "default"}.');
 }
 
 function decision(made) {

@@ -22,8 +22,14 @@ export function showLeases() {
     [previous.disabled, next.disabled] = [!depth, !last];
     return page.items.length ? calendar(page.items, now) : quiet("There are none.");
   });
-  previous.onclick = () => refresh(cursors.pop());
-  next.onclick = () => cursors.at(-1) !== last && refresh(cursors.push(last));
+  previous.onclick = () => {
+    cursors.pop();
+    refresh();
+  };
+  next.onclick = () => {
+    if (cursors.at(-1) !== last) cursors.push(last);
+    refresh();
+  };
 }
 
 function calendar(leases, now) {

@@ -1,5 +1,4 @@
 import { showAggregates } from "./aggregates.js";
-import { session } from "./api.js";
 import { showDecisions, showExplanations } from "./decisions.js";
 import { showHost } from "./host.js";
 import { showLeases } from "./leases.js";
@@ -9,18 +8,18 @@ const signIn = document.getElementById("sign-in");
 const signOut = document.getElementById("sign-out");
 
 addEventListener("unauthorized", () => {
-  if (session.token) signIn.querySelector(".problem").textContent = "That token is not known.";
+  if (sessionStorage.token) signIn.querySelector(".problem").textContent = "That token is not known.";
   document.querySelector("main").hidden = true;
   signIn.hidden = false;
 });
 signIn.onsubmit = (event) => {
   event.preventDefault();
-  session.token = signIn.elements.token.value.trim();
+  sessionStorage.token = signIn.elements.token.value.trim();
   location.reload();
 };
-signOut.hidden = !session.token;
+signOut.hidden = !sessionStorage.token;
 signOut.onclick = () => {
-  delete session.token;
+  delete sessionStorage.token;
   location.reload();
 };
 

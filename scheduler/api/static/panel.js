@@ -45,6 +45,11 @@ export class Panel {
     if (turn === this.#turn) {
       this.root.querySelector(".problem").textContent = problem?.message ?? "";
       this.root.classList.toggle("stale", Boolean(problem));
+      // After an outage the last answer is still of use, but not under another question.
+      if (["InvalidRequest", "NotFound", "Forbidden"].includes(problem?.code)) {
+        this.content.replaceChildren();
+        this.#shown = undefined;
+      }
     }
     return problem;
   }
@@ -55,7 +60,8 @@ export class Panel {
       const began = performance.now();
       const problem = document.hidden ? null : await this.show(load, draw);
       clearTimeout(this.#timer);
-      if (problem?.code === "Unauthorized") return;
+      if (problem?.code === "Forbidden") this.root.hidden = Boolean(sessionStorage.token);
+      if (["Unauthorized", "Forbidden"].includes(problem?.code)) return;
       const rest = problem ? POLL_MS : REST_PER_WAIT * (performance.now() - began);
       this.#timer = setTimeout(refresh, Math.max(POLL_MS, Math.min(rest, 30 * POLL_MS)));
     };

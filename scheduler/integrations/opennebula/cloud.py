@@ -9,6 +9,7 @@ from scheduler.integrations.opennebula.amounts import Kind, devices_of, flavor_o
 from scheduler.integrations.opennebula.objects import Datastore, Host, Object, Unfit, Vm
 from scheduler.integrations.opennebula.oned import Oned
 from scheduler.integrations.opennebula.rights import Rights
+from scheduler.model.flavor import Flavor
 
 
 class Cloud:
@@ -34,11 +35,16 @@ class Cloud:
         if any(nic.text("NETWORK_MODE").lower() == "auto" for nic in vm.each("TEMPLATE/NIC")):
             raise Unfit("a NIC with NETWORK_MODE=auto is not supported: name its network")
         return {
-            "flavor": flavor_of(vm, self._kinds),
+            "flavor": self._flavor_of(vm),
             "instances": [{"uuid": vm.instance}],
             "project_id": vm.project,
             "force_hosts": sorted(host.name for host in self._hosts_for(vm)),
         }
+
+    def check_size(self, vm: Vm, lease: Json) -> None:
+        now, booked = (Flavor(**one) for one in (self._flavor_of(vm), lease["request"]["flavor"]))
+        if now != booked:
+            raise Unfit("its CPU, MEMORY or PCI has changed since its lease was made")
 
     def datastore_for(self, vm: Vm, host: Host) -> Datastore:
         """The system datastore with the most space."""
@@ -70,6 +76,9 @@ class Cloud:
             _test(vm, "USER_TEMPLATE/SCHED_DS_REQUIREMENTS"),
         )
         return [store for store in self._datastores if all(test(store) for test in tests)]
+
+    def _flavor_of(self, vm: Vm) -> Json:
+        return flavor_of(vm, self._kinds)
 
     def _rights_of(self, vm: Vm) -> Rights:
         return Rights(vm, self._groups.get(vm.number("UID"), set()), self._rules, self._zone)

@@ -16,7 +16,7 @@ from scheduler.integrations.opennebula.cloud import Cloud
 from scheduler.integrations.opennebula.mirror import Mirror
 from scheduler.integrations.opennebula.objects import Unfit, Vm
 from scheduler.integrations.opennebula.oned import Declined, Oned
-from scheduler.integrations.opennebula.steps import next_step
+from scheduler.integrations.opennebula.steps import Step, next_step
 from scheduler.integrations.opennebula.terms import asks_for_a_lease, terms_of
 
 LOG = log.getLogger(__name__)
@@ -24,8 +24,9 @@ LOG = log.getLogger(__name__)
 # A refused VM is tried again sooner only if it, or a host, has changed.
 _RETRY_S = 60
 _HOSTS_TRIED = 3
+_NOT_PLACED = "Cannot be placed"
 _OUR_INSTANCE = re.compile("@one-[0-9]+")
-_OUR_LEASE = re.compile("@one-[0-9]+-[0-9]+")
+_OUR_LEASE = re.compile("@one-([0-9]+)-[0-9]+")
 
 
 class _Attempt(NamedTuple):
@@ -52,21 +53,24 @@ class Gateway:
                     LOG.info("Scheduling again")
                 outage = None
             except SchedulerError as problem:
-                if outage != (outage := _cause(str(problem))):
+                if outage != _cause(str(problem)):
                     LOG.error("Will try again: %s", problem)
+                outage = _cause(str(problem))
             stop.wait(self._options.poll_interval)
 
     def make_a_round(self, stop: threading.Event | None = None) -> None:
+        self._oned.check_account()
         state = self._client.mirror_state()
         cloud = Cloud(self._oned, self._options.zone_id)
         leases = {one["id"]: one for one in self._client.list_leases()}
         has_freed = self._let_go(cloud, leases)
         if self._mirror.copy(cloud, state) or has_freed:
             self._refused.clear()
-        for _, vm in sorted(cloud.vms.items()):
+        # Those on hosts come first, so that no trouble with a new VM keeps a lease from ending.
+        for vm in sorted(cloud.vms.values(), key=lambda vm: (vm.host_id is None, vm.id)):
             if stop and stop.is_set():
                 return
-            if not vm.is_locked:
+            if not (vm.is_locked and vm.host_id is None):
                 self._attend(cloud, vm, leases.get(vm.lease_id))
 
     def _let_go(self, cloud: Cloud, leases: dict[str, Json]) -> bool:
@@ -82,11 +86,19 @@ class Gateway:
         for claim in left:
             self._client.release(claim["instance_uuid"], claim["claim_id"])
         gone = leases.keys() - {vm.lease_id for vm in cloud.vms.values()}
-        for lease_id in (ours := list(filter(_OUR_LEASE.fullmatch, gone))):
+        for lease_id in (ours := list(filter(self._is_of_a_finished_vm, gone))):
             self._client.end_lease(lease_id)
         return bool(left or ours)
 
+    def _is_of_a_finished_vm(self, lease_id: str) -> bool:
+        """It is not enough that a reading lacks the VM: were it back, it would be terminated."""
+        named = _OUR_LEASE.fullmatch(lease_id)
+        xml = self._oned.vm(int(named[1])) if named else None
+        return xml is not None and (Vm(xml).state, Vm(xml).lease_id) == ("DONE", lease_id)
+
     def _attend(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+        if vm.host_id is not None and vm.message.startswith(_NOT_PLACED):
+            self._annotate(vm, vm.MESSAGE, "")
         try:
             if lease or asks_for_a_lease(vm):
                 self._follow_lease(cloud, vm, lease or self._finished_lease(vm))
@@ -96,8 +108,8 @@ class Gateway:
             raise
         except (Unfit, Declined, SchedulerError) as problem:
             self._refused[vm.id] = _Attempt(_asked(vm), self._clock())
-            verb = "placed" if vm.host_id is None else "held to its lease"
-            self._annotate(vm, vm.MESSAGE, f"Cannot be {verb}: {problem}")
+            failure = _NOT_PLACED if vm.host_id is None else "Cannot be held to its lease"
+            self._annotate(vm, vm.MESSAGE, f"{failure}: {problem}")
 
     def _follow_lease(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
         if not lease:
@@ -105,21 +117,33 @@ class Gateway:
                 return
             terms = terms_of(vm, self._clock())
             lease = self._client.create_lease(cloud.request_for(vm), *terms, id=vm.lease_id)
-        match step := next_step(vm, lease, self._clock(), self._options.lead_time):
+        match step := self._next_step(vm, lease):
             case None:
                 pass
             case "deploy":
                 if self._is_due(vm):
+                    cloud.check_size(vm, lease)
                     self._deploy(cloud, vm, self._claim({"lease": vm.lease_id}))
             case "wait":
                 self._annotate(vm, vm.MESSAGE, _waiting_for(lease))
             case "unmark":
                 self._annotate(vm, vm.SUSPENDED_MARK, "")
-            case _:
-                if not (step.startswith("terminate") or vm.is_marked_suspended):
-                    self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "YES")
-                self._oned.act(vm.id, step)
-                LOG.info("VM %d: %s, as lease %s has it", vm.id, step, vm.lease_id)
+            # The round's list of leases may be from before an extension.
+            case _ if step == self._next_step(vm, self._client.get_lease(vm.lease_id)):
+                self._enforce(vm, step)
+
+    def _next_step(self, vm: Vm, lease: Json) -> Step | None:
+        return next_step(vm, lease, self._clock(), self._options.lead_time)
+
+    def _enforce(self, vm: Vm, action: str) -> None:
+        if vm.is_locked:
+            self._oned.unlock(vm.id)
+        # One that its owner had turned off is not ours to turn on again.
+        is_to_resume = vm.state in ("RUNNING", "UNKNOWN") and not action.startswith("terminate")
+        if is_to_resume and not vm.is_marked_suspended:
+            self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "YES")
+        self._oned.act(vm.id, action)
+        LOG.info("VM %d: %s, as lease %s has it", vm.id, action, vm.lease_id)
 
     def _place(self, cloud: Cloud, vm: Vm) -> None:
         """oned has checks of its own, such as on pinned CPUs, which another host may pass."""
@@ -186,6 +210,8 @@ def _asked(vm: Vm) -> object:
 
 
 def _waiting_for(lease: Json) -> str:
+    if lease["state"] in ("ended", "cancelled"):
+        return f"Lease {lease['id']} is over, and the VM was never deployed"
     if lease["state"] == "active":
         return f"Lease {lease['id']} is about to {'be preempted' if lease['owed'] else 'end'}"
     when = f"starts at {lease['start']}" if lease["start"] else "is in the queue"

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from functools import cached_property
 from xml.etree.ElementTree import Element
 
-_PENDING, _HOLD, _ACTIVE, _STOPPED, _SUSPENDED, _POWEROFF, _UNDEPLOYED = 1, 2, 3, 4, 5, 8, 9
+_PENDING, _HOLD, _ACTIVE, _STOPPED, _SUSPENDED, _DONE, _POWEROFF, _UNDEPLOYED = *range(1, 7), 8, 9
 _LCM_STATES = {3: "RUNNING", 12: "SHUTDOWN", 16: "UNKNOWN", 29: "SHUTDOWN_UNDEPLOY"}
 _LCM_FAILURES = {*range(36, 43), 44, *range(46, 51), 61}
-# In a history record: undeploy, undeploy-hard and stop.
-_LEAVES_DISKS = (5, 6, 9)
+_ACTIONS = {5: "undeploy", 6: "undeploy-hard", 9: "stop", 28: "terminate-hard"}
 _STATES = {
     _PENDING: "PENDING",
     _HOLD: "HOLD",
     _STOPPED: "STOPPED",
     _SUSPENDED: "SUSPENDED",
+    _DONE: "DONE",
     _POWEROFF: "POWEROFF",
     _UNDEPLOYED: "UNDEPLOYED",
 }
@@ -140,15 +140,25 @@ class Vm(Object):
     def host_id(self) -> int | None:
         """A VM that is suspended or powered off still holds its room."""
         holds_room = self.number("STATE") in (_ACTIVE, _SUSPENDED, _POWEROFF)
-        history = self.each("HISTORY_RECORDS/HISTORY")
-        return history[-1].number("HID") if holds_room and history else None
+        return self._last("HID") if holds_room else None
+
+    @property
+    def has_run(self) -> bool:
+        return self._last("HID") is not None
+
+    @property
+    def last_action(self) -> str | None:
+        return _ACTIONS.get(self._last("ACTION") or 0)
 
     @property
     def datastore_id(self) -> int | None:
         """Where a VM that is resumed has its disks."""
-        history = self.each("HISTORY_RECORDS/HISTORY")
-        is_resumed = history and history[-1].number("ACTION") in _LEAVES_DISKS
-        return history[-1].number("DS_ID") if is_resumed else None
+        is_resumed = self.last_action in ("stop", "undeploy", "undeploy-hard")
+        return self._last("DS_ID") if is_resumed else None
+
+    @property
+    def message(self) -> str:
+        return self.text(f"USER_TEMPLATE/{self.MESSAGE}")
 
     @property
     def is_locked(self) -> bool:
@@ -167,3 +177,7 @@ class Vm(Object):
 
         disks = filter(is_copied, self.each("TEMPLATE/DISK"))
         return sum(d.number("SIZE") + d.number("DISK_SNAPSHOT_TOTAL_SIZE") for d in disks)
+
+    def _last(self, field: str) -> int | None:
+        history = self.each("HISTORY_RECORDS/HISTORY")
+        return history[-1].number(field) if history else None

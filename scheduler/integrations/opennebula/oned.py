@@ -15,8 +15,10 @@ from oslo_config import cfg
 
 from scheduler import config
 from scheduler.errors import InvalidConfig, Unavailable
+from scheduler.integrations.opennebula.objects import Object
 
 _EVERYONES, _ANY_ID, _ANY_STATE_BUT_DONE = -2, -1, -1
+_CALLER, _ONEADMIN = -1, 0
 _MERGE = 1
 
 
@@ -39,14 +41,25 @@ class Oned:
         )
 
     def pool(self, method: str, *arguments: object) -> list[Element]:
-        try:
-            # Requirements may name any attribute, also one that pyone has no field for.
-            return list(self._call(method, *arguments).gds_elementtree_node_)
-        except Declined as problem:
-            raise Unavailable(f"OpenNebula declined one.{method}: {problem}") from None
+        return list(self._read(method, *arguments))
 
     def vms(self) -> list[Element]:
         return self.pool("vmpool.infoextended", _EVERYONES, _ANY_ID, _ANY_ID, _ANY_STATE_BUT_DONE)
+
+    def check_account(self) -> None:
+        """oned would leave out, in silence, the VMs that another account may not see."""
+        if _ONEADMIN not in Object(self._read("user.info", _CALLER)).ids("GROUPS"):
+            raise InvalidConfig("[opennebula] auth_file: the account is not in the group oneadmin")
+
+    def vm(self, number: int) -> Element | None:
+        try:
+            found: Element = self._call("vm.info", number).gds_elementtree_node_
+        except Declined:
+            return None
+        return found
+
+    def unlock(self, vm: int) -> None:
+        self._call("vm.unlock", vm)
 
     def deploy(self, vm: int, host: int, datastore: int) -> None:
         enforce_capacity = True
@@ -60,6 +73,14 @@ class Oned:
         safe = "".join(c if c.isprintable() else " " for c in text).replace("]]>", "]] >")
         template = f"<TEMPLATE><{attribute}>{escape(safe)}</{attribute}></TEMPLATE>"
         self._call("vm.update", vm, template, _MERGE)
+
+    def _read(self, method: str, *arguments: object) -> Element:
+        try:
+            # Requirements may name any attribute, also one that pyone has no field for.
+            found: Element = self._call(method, *arguments).gds_elementtree_node_
+        except Declined as problem:
+            raise Unavailable(f"OpenNebula declined one.{method}: {problem}") from None
+        return found
 
     def _call(self, method: str, *arguments: object) -> Any:
         answer: Future[Any] = Future()
@@ -78,7 +99,9 @@ class Oned:
         except pyone.OneAuthenticationException:
             cause = "does not accept the account in [opennebula] auth_file"
         except pyone.OneException as problem:
-            raise Declined(str(problem)) from None
+            if not str(problem).startswith("<Fault"):
+                raise Declined(str(problem)) from None
+            cause = f"failed at one.{method}: {problem}"
         except TimeoutError:
             cause = f"did not answer one.{method} in {self._timeout:g} s"
         except Exception as problem:

@@ -16,8 +16,12 @@ _AT_REST = ("PENDING", "HOLD", "STOPPED", "UNDEPLOYED", "SUSPENDED", "POWEROFF")
 
 def next_step(vm: Vm, lease: Json, now: float, lead_time: float) -> Step | None:
     if lease["state"] in ("ended", "cancelled"):
-        can_end = vm.state in (*_AT_REST, "RUNNING", "UNKNOWN", "SHUTDOWN") or vm.has_failed
-        return "terminate-hard" if can_end else None
+        if not vm.has_run:
+            return "wait"
+        can_end = vm.state in (*_AT_REST, "RUNNING", "UNKNOWN") or vm.has_failed
+        # A repeat would cancel the one that is under way.
+        is_slow = vm.state == "SHUTDOWN" and vm.last_action != "terminate-hard"
+        return "terminate-hard" if can_end or is_slow else None
     is_active = lease["state"] == "active"
     is_closing = is_active and _is_closing(lease, now, lead_time)
     if vm.host_id is None:
@@ -39,9 +43,11 @@ def _is_closing(lease: Json, now: float, lead_time: float) -> bool:
 
 def _suspension(vm: Vm, is_late: bool) -> Step | None:
     """OpenNebula's `suspend` would keep the host's capacity, which is what is needed back."""
+    has_failed_to_stop = vm.state in ("RUNNING", "UNKNOWN") and vm.is_marked_suspended
+    is_slow = vm.state == "SHUTDOWN_UNDEPLOY" and vm.last_action != "undeploy-hard"
+    if is_late and (has_failed_to_stop or is_slow):
+        return "undeploy-hard"
     # The state of a passed-through device cannot be saved.
     if vm.state == "SUSPENDED" or (vm.state == "RUNNING" and not vm.each("TEMPLATE/PCI")):
         return "stop"
-    if vm.state in ("RUNNING", "UNKNOWN", "POWEROFF"):
-        return "undeploy"
-    return "undeploy-hard" if is_late and vm.state == "SHUTDOWN_UNDEPLOY" else None
+    return "undeploy" if vm.state in ("RUNNING", "UNKNOWN", "POWEROFF") else None

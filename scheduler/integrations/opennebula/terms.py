@@ -38,7 +38,7 @@ def _written(vm: Vm) -> list[Object]:
 
 
 def _read(lease: Object, submitted_at: int, now: float) -> Terms:
-    for key in (one.tag for one in lease.xml if one.tag not in _KEYS):
+    if key := next((one.tag for one in lease.xml if one.tag not in _KEYS), None):
         raise ValueError(f"{key[:40]} is not supported{suggest(key, _KEYS)}")
     start, length, preemptible = (lease.text(key).lower() for key in _KEYS)
     if not length:
@@ -48,7 +48,11 @@ def _read(lease: Object, submitted_at: int, now: float) -> Terms:
     duration = _UNLIMITED_S if length == "unlimited" else _seconds(length, "DURATION")
     if start in ("", "now", "best_effort", "best-effort"):
         return Terms(start.replace("_", "-") or "now", duration, preemptible == "yes")
-    begins = submitted_at + _seconds(start[1:], "START") if start[0] == "+" else _moment(start)
+    begins = (
+        submitted_at + _seconds(start[1:], "START, after its +,")
+        if start[0] == "+"
+        else _moment(start)
+    )
     if begins + duration <= now:
         raise ValueError("its time has passed")
     if begins <= now + 1:  # like any reservation that starts late, it keeps its end

@@ -9,13 +9,16 @@ from typing import NamedTuple
 
 from scheduler.errors import Forbidden, InvalidRequest, Unavailable
 from scheduler.integrations.slurm.programs import output_of
+from scheduler.model.durations import seconds_in
 
 _TIMEOUT_S = 60
-_ON_THEIR_NODES = "CONFIGURING,RUNNING,SUSPENDED,STOPPED"
-_FIELDS = (
-    *("JobID", "JobArrayID", "RestartCnt", "SubmitTime", "EndTime"),
-    *("State", "Partition", "Account", "UserName", "NodeList"),
+# Any other state, also a passing one such as SIGNALING, is that of a job on its nodes.
+_OFF_THEIR_NODES = re.compile(
+    "PENDING|COMPLET(ING|ED)|CANCELLED|FAILED|TIMEOUT|(NODE|BOOT)_FAIL|PREEMPTED|DEADLINE"
+    "|OUT_OF_MEMORY|REQUEUE.*|SPECIAL_EXIT|RESV_DEL_HOLD|REVOKED|STAGE_OUT"
 )
+# None is text of a user's choosing, which could break the line for everybody's hooks.
+_FIELDS = "JobID", "JobArrayID", "RestartCnt", "SubmitTime", "TimeLeft", "State", "Partition"
 _NODES_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+) GRES=(\S*)$", re.M)
 _GPUS = re.compile(r"(?:^|,)gpu(?::([^:(,]+?))??(?::([0-9]+)(?=[(,]|$)|\(CNT:([0-9]+)\))")
 _COMMENT_PREFIX = "scheduler: "
@@ -29,11 +32,9 @@ class Run(NamedTuple):
     label: str
     lease_id: str
     #: None if it has no time limit.
-    ends_at: int | None
+    seconds_left: int | None
     is_starting: bool
     partition: str
-    project: str
-    nodes: str
 
 
 class Share(NamedTuple):
@@ -59,7 +60,7 @@ class Controller:
 
     def runs(self) -> list[Run]:
         columns = ",".join(f"{field}:|" for field in _FIELDS)
-        arguments = "--all", "--noheader", f"--states={_ON_THEIR_NODES}", f"--Format={columns}"
+        arguments = "--all", "--noheader", "--states=all", f"--Format={columns}"
         listed = map(self._run, self._ask("squeue", *arguments).splitlines())
         return [run for run in listed if run]
 
@@ -71,15 +72,17 @@ class Controller:
             for node in self._names(nodes)
         ]
         # A job's name or comment can imitate such a line, but cannot hide the true one.
-        if sorted(node for node, _ in shares) != sorted(self._names(run.nodes)):
+        if sorted(node for node, _ in shares) != sorted(self._names(self._field(run, "NodeList"))):
             raise InvalidRequest("scontrol does not show each of the job's nodes exactly once")
         return dict(shares)
 
+    def project(self, run: Run) -> str:
+        return self._field(run, "Account") or self._field(run, "UserName")
+
     def comment(self, run: Run, text: str | None) -> None:
         """Set or clear the job's AdminComment, unless it is somebody else's."""
-        arguments = "--all", "--noheader", f"--jobs={run.label}", "--Format=admin_comment:"
-        old = self._ask("squeue", *arguments).strip()
-        if old.startswith(_COMMENT_PREFIX) or (text and old in ("", "(null)")):
+        old = self._field(run, "admin_comment")
+        if old.startswith(_COMMENT_PREFIX) or (text and not old):
             new = _COMMENT_PREFIX + " ".join(text.split()) if text else ""
             self._ask("scontrol", "update", f"JobId={run.label}", f"AdminComment={new}")
 
@@ -98,19 +101,22 @@ class Controller:
     def _run(self, line: str) -> Run | None:
         if len(fields := line.removesuffix("|").split("|")) != len(_FIELDS):
             raise Unavailable(f"squeue printed a line that cannot be read: {line[:200]!r}")
-        job, label, restarts, submitted, end, state, partition, account, user, nodes = fields
-        if state == "COMPLETING":
+        job, label, restarts, submitted, left, state, partition = fields
+        if _OFF_THEIR_NODES.fullmatch(state):
             return None
         return Run(
             job=int(job),
             label=label,
             lease_id=f"{self._prefix}-{job}-{restarts}-{submitted}",
-            ends_at=int(end) if end.isdigit() else None,
+            seconds_left=_seconds(left),
             is_starting=state == "CONFIGURING",
             partition=partition,
-            project=user if account in ("", "(null)") else account,
-            nodes=nodes,
         )
+
+    def _field(self, run: Run, name: str) -> str:
+        arguments = "--all", "--noheader", "--states=all", f"--jobs={run.label}"
+        text = self._ask("squeue", *arguments, f"--Format={name}:").strip()
+        return "" if text == "(null)" else text
 
     def _names(self, nodes: str) -> list[str]:
         is_a_list = re.search(r"[\[,]", nodes)
@@ -118,6 +124,13 @@ class Controller:
 
     def _ask(self, *command: str) -> str:
         return output_of(command, self._environment, _TIMEOUT_S)
+
+
+def _seconds(left: str) -> int | None:
+    if left == "INVALID":  # past its limit
+        return 0
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left)
+    return seconds_in("{}d{}h{}m{}s".format(*found.groups("0"))) if found else None
 
 
 def _count(ranges: str) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -26,30 +27,30 @@ class Hooks:
     def __init__(
         self,
         conf: cfg.ConfigOpts,
-        client: Client,
+        connect: Callable[[], Client],
         slurm_conf: str | None = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._options = options = conf.slurm
-        self._client, self._clock = client, clock
+        self._connect, self._clock = connect, clock
         self._slurm = Controller(options.command_path, options.slurm_conf or slurm_conf)
         self._create = SiteCommand(options, "create_command")
         self._destroy = SiteCommand(options, "destroy_command")
 
     def prolog(self, job: int) -> None:
         """Raises if the job must not start, having undone what it can."""
-        leases, runs = self._look()
-        if not (run := next((one for one in runs.values() if one.job == job), None)):
+        if not (run := next((one for one in self._slurm.runs() if one.job == job), None)):
             raise NotFound(f"job {job} is not starting")
         if self._options.partitions and run.partition not in self._options.partitions:
             return
-        if run.lease_id in leases and not run.is_starting:
-            return
         try:
-            self._start(run, [lease for name, lease in leases.items() if name not in runs])
+            leases, runs = self._look()
+            if run.is_starting or run.lease_id not in leases:
+                self._start(run, [lease for name, lease in leases.items() if name not in runs])
         except SchedulerError as problem:
             self._comment(run, str(problem))
-            self._undo_all([run.lease_id])
+            if run.is_starting:  # a job that runs keeps its VMs, whatever befalls a repeated hook
+                self._undo_all([run.lease_id])
             raise
         self._comment(run, None)
 
@@ -64,14 +65,20 @@ class Hooks:
         problems = self._undo_all([name for name in leases if name not in runs])
         for name in leases.keys() & runs.keys():
             end = datetime.fromisoformat(leases[name]["end"]).timestamp()
-            missing = self._lease_end(runs[name]) - end
-            # An end that keeps receding is followed in steps.
-            if runs[name].ends_at and missing > self._options.lease_margin / 2:
+            missing = self._clock() + self._duration(runs[name]) - end
+            has_an_end = leases[name]["state"] == "active" and runs[name].seconds_left
+            # The end of a suspended job keeps receding, and is followed in steps.
+            if has_an_end and missing > self._options.lease_margin / 2:
                 try:
                     self._client.extend_lease(name, missing)
                 except SchedulerError as problem:
                     problems.append(f"{name} cannot be extended: {problem}")
         _raise_any(problems)
+
+    @functools.cached_property
+    def _client(self) -> Client:
+        """Only when it is needed, so that an outage spares the jobs that get no VMs."""
+        return self._connect()
 
     def _look(self) -> tuple[dict[str, Json], dict[str, Run]]:
         # In this order, a lease with no run is over, and is not that of a job just begun.
@@ -83,7 +90,7 @@ class Hooks:
         # An old VM that still answers to a node's name must go before the new one comes.
         near = {x["id"] for x in dead if shares.keys() & set(map(node_of, x["instances"]))}
         _raise_any(self._undo_all(sorted(near)))
-        request = request_for(run, shares, self._options)
+        request = request_for(run, shares, self._options) | {"project_id": self._slurm.project(run)}
         try:
             self._lease_and_create(run, request)
         except NoValidHost:
@@ -101,8 +108,7 @@ class Hooks:
             try:
                 self._client.get_lease(run.lease_id)
             except NotFound:
-                duration = max(self._lease_end(run) - self._clock(), self._options.lease_margin)
-                self._client.create_lease(request, "now", duration, id=run.lease_id)
+                self._client.create_lease(request, "now", self._duration(run), id=run.lease_id)
             selections = self._client.select_destinations({"lease": run.lease_id})["selections"]
             for_each(selections, create)
         LOG.info("Job %d has its VMs, under lease %s", run.job, run.lease_id)
@@ -138,8 +144,9 @@ class Hooks:
             self._client.end_lease(lease_id)
         LOG.info("Job %d has given back lease %s", job, lease_id)
 
-    def _lease_end(self, run: Run) -> float:
-        return float((run.ends_at or self._clock() + _UNLIMITED_S) + self._options.lease_margin)
+    def _duration(self, run: Run) -> int:
+        left = _UNLIMITED_S if run.seconds_left is None else run.seconds_left
+        return int(left + self._options.lease_margin)
 
     def _comment(self, run: Run, text: str | None) -> None:
         try:

@@ -11,7 +11,6 @@ from scheduler.integrations.slurm.controller import Run, Share
 
 def request_for(run: Run, shares: Mapping[str, Share], options: cfg.ConfigOpts.GroupAttr) -> Json:
     return {
-        "project_id": run.project,
         "instances": [
             {"uuid": f"{run.lease_id}:{node}", "flavor": _flavor(run, share, options)}
             for node, share in shares.items()

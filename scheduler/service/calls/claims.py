@@ -57,7 +57,8 @@ def list_claims(
     """By host; or with `after` or `limit`, by id."""
     replica = call.core.replica
     if host is not None:
-        call.access.let_name_hosts("host")
+        call.access.let_name_hosts()
+    project_id = call.access.visible_project(project_id)
     with call.core.lock:
         hosts = replica.table.hosts if host is None else [named_host(call, host)]
         claims = {key: c for one in hosts for key, c in (one.claims | one.holds).items()}
@@ -68,7 +69,7 @@ def list_claims(
         views = (
             claim_view(replica, claim)
             for claim in ordered
-            if project_id in (None, claim.project_id) and call.access.acts_for(claim.project_id)
+            if project_id in (None, claim.project_id)
         )
         return list(itertools.islice((v for v in views if v["orphan"] or not orphans), limit))
 

@@ -41,8 +41,12 @@ def summarize_fleet(call: Call) -> Json:
     fleet = Counter[tuple[str, _Glance]]()
     members: dict[str, Counter[tuple[str, _Glance]]] = defaultdict(Counter)
     for (aggregates, state, glance), count in Counter(rows).items():
-        for tally in (fleet, *map(members.__getitem__, aggregates)):
-            tally[state, glance] += count
+        fleet[state, glance] += count
+        # A private host stays in its other aggregates, which cannot reach it.
+        owners = aggregates & policy.private.keys()
+        for name in aggregates:
+            is_lent = owners and name not in owners
+            members[name][state, _with_none_free(glance) if is_lent else glance] += count
     aggregates_shown = [
         {
             "name": name,
@@ -119,6 +123,10 @@ def _glance(host: Host) -> _Glance:
         host.shares_with is not None,
         min(100, round(100 * use)),
     )
+
+
+def _with_none_free(glance: _Glance) -> _Glance:
+    return glance._replace(amounts=tuple((n, one._replace(free=0)) for n, one in glance.amounts))
 
 
 def _totals(tally: Counter[tuple[str, _Glance]]) -> Json:

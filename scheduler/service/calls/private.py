@@ -93,7 +93,7 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
 def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
     """Give back these hosts, or all. With its last host the aggregate goes."""
     if hosts:
-        call.access.let_name_hosts("hosts")
+        call.access.let_name_hosts()
 
     def release(planner: Planner, lease: Lease) -> None:
         housed = {hold.host: hold.uuid for hold in lease.holds}

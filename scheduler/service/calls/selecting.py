@@ -37,7 +37,7 @@ def claim_alternate(
 ) -> Json:
     """During a move, it is the destination that is swapped."""
     core = call.core
-    call.access.let_name_hosts("host")
+    call.access.let_name_hosts()
     # Suggesting a name for a misspelt one is slow, so the ledger is not locked for it.
     with core.lock:
         named_host(call, host)
