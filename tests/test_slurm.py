@@ -13,10 +13,11 @@ from tests.support.vms import Vms, write_script
 
 _SQUEUE = """#!/bin/sh
 cd "$(dirname "$0")"
+job=${4#*=}
 case "$*" in
-*admin_comment*) cat comment ;;
-*Account*) echo ml ;;
-*NodeList*) cat "nodes-${4#*=}" ;;
+*admin_comment*) echo "$job|$(cat comment)" ;;
+*Account*) echo "1$job|sibling"; echo "$job|ml" ;;
+*NodeList*) echo "$job|$(cat "nodes-$job")" ;;
 *--states=all*) cat queue ;;
 esac
 """

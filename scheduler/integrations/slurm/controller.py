@@ -114,9 +114,11 @@ class Controller:
         )
 
     def _field(self, run: Run, name: str) -> str:
-        arguments = "--all", "--noheader", "--states=all", f"--jobs={run.label}"
-        text = self._ask("squeue", *arguments, f"--Format={name}:").strip()
-        return "" if text == "(null)" else text
+        # It also lists the rest of an array, or of a heterogeneous job.
+        arguments = "--all", "--noheader", "--states=all", f"--jobs={run.job}"
+        listed = self._ask("squeue", *arguments, f"--Format=JobID:|,{name}:")
+        found = re.search(rf"^{run.job}\|(.*)", listed, re.MULTILINE)
+        return found[1].strip() if found and found[1] != "(null)" else ""
 
     def _names(self, nodes: str) -> list[str]:
         is_a_list = re.search(r"[\[,]", nodes)
