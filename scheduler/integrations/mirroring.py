@@ -1,11 +1,16 @@
 """What every gateway needs to copy another system's hosts and aggregates."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
+
+from oslo_log import log
 
 from scheduler.client import Client, Json
-from scheduler.errors import InvalidRequest
+from scheduler.errors import InvalidRequest, NotFound
 from scheduler.model.policy import DEFAULT, fits_a_topic
+
+LOG = log.getLogger(__name__)
 
 #: Calls wait while a worker takes in a batch of hosts.
 BATCH = 50
@@ -28,14 +33,34 @@ def stack_name(theirs: str | None) -> str | None:
     return name if name.isprintable() and name else None
 
 
-def submit(
-    client: Client, hosts: list[Json], as_of: int, complain: Callable[[str], None]
-) -> list[str]:
-    """Mirror these, and name the stale ones. One bad host does not keep the others out."""
-    try:
-        return list(client.mirror_hosts(hosts, as_of)["stale"])
-    except InvalidRequest as problem:
-        if len(hosts) > 1:
-            return [name for host in hosts for name in submit(client, [host], as_of, complain)]
-        complain(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
-        return []
+class Scribe:
+    """Writes one system's hosts and aggregates to the ledger, and logs each complaint once."""
+
+    def __init__(self, client: Client, owner: str) -> None:
+        self._client, self._owner = client, owner
+        self._complaints: set[str] = set()
+
+    def write_hosts(self, hosts: list[Json], as_of: int) -> list[str]:
+        """Returns the names of the stale ones. One bad host does not keep the others out."""
+        try:
+            return list(self._client.mirror_hosts(hosts, as_of)["stale"])
+        except InvalidRequest as problem:
+            if len(hosts) > 1:
+                return [name for host in hosts for name in self.write_hosts([host], as_of)]
+            self._complain(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
+            return []
+
+    def delete_hosts(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(NotFound):
+                self._client.delete_host(name, release_claims=True)
+                LOG.info("Host %s has gone from %s, and is deleted", name, self._owner)
+
+    def write_aggregates(self, aggregates: Json) -> None:
+        for warning in self._client.mirror_aggregates(aggregates)["warnings"]:
+            self._complain(f"Mirroring aggregates: {warning}")
+
+    def _complain(self, complaint: str) -> None:
+        if complaint not in self._complaints:
+            self._complaints.add(complaint)
+            LOG.warning("%s", complaint)

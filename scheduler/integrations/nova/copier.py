@@ -1,19 +1,14 @@
 """Copies what a survey finds into the ledger."""
 
-import contextlib
 import time
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from oslo_log import log
-
 from scheduler.client import Client
-from scheduler.errors import NotFound, SchedulerError, Unavailable
-from scheduler.integrations.mirroring import BATCH, submit
+from scheduler.errors import SchedulerError, Unavailable
+from scheduler.integrations.mirroring import BATCH, Scribe
 from scheduler.integrations.nova.api import Json
 from scheduler.integrations.nova.survey import Lists, Survey
-
-LOG = log.getLogger(__name__)
 
 
 class Poll(NamedTuple):
@@ -31,7 +26,7 @@ class Copier:
         self.poll_seconds = 0.0
         self._names: set[str] = set()
         self._aggregates: Json | None = None
-        self._complaints: set[str] = set()
+        self._scribe = Scribe(client, "Placement")
 
     def load(self) -> None:
         self.take_in(self.poll(is_sweep=True))
@@ -54,10 +49,7 @@ class Copier:
             self._aggregates = None
         survey.take_in(lists)
         listed = {one.name for one in lists.providers} | {t.name for t in survey.trees.values()}
-        for name in self._names - listed:
-            with contextlib.suppress(NotFound):
-                self._client.delete_host(name, release_claims=True)
-                LOG.info("Host %s has gone from Placement, and is deleted", name)
+        self._scribe.delete_hosts(self._names - listed)
         self._names = self._names & listed | survey.roots.keys()
         survey.unconfirmed = frozenset(self._names - survey.roots.keys())
         self._copy_aggregates()
@@ -98,7 +90,7 @@ class Copier:
                 host | {"known_claims": state["claims"].get(host["report"]["name"], [])}
                 for host in survey.read(roots)
             ]
-            stale = submit(self._client, hosts, state["revision"], self._complain)
+            stale = self._scribe.write_hosts(hosts, state["revision"])
         except BaseException:
             survey.changed.update(roots)
             raise
@@ -110,17 +102,10 @@ class Copier:
             return
         self._aggregates = None
         try:
-            warnings = self._client.mirror_aggregates(aggregates)["warnings"]
+            self._scribe.write_aggregates(aggregates)
         except Unavailable:
             raise
         except SchedulerError as problem:
             # To go on would be to place by a policy that the cloud no longer has.
             raise Unavailable(f"Nova's aggregates cannot be mirrored: {problem}") from None
         self._aggregates = aggregates
-        for warning in warnings:
-            self._complain(f"Mirroring aggregates: {warning}")
-
-    def _complain(self, complaint: str) -> None:
-        if complaint not in self._complaints:
-            self._complaints.add(complaint)
-            LOG.warning("%s", complaint)

@@ -93,8 +93,8 @@ class Gateway:
     def _is_of_a_finished_vm(self, lease_id: str) -> bool:
         """It is not enough that a reading lacks the VM: were it back, it would be terminated."""
         named = _OUR_LEASE.fullmatch(lease_id)
-        xml = self._oned.vm(int(named[1])) if named else None
-        return xml is not None and (Vm(xml).state, Vm(xml).lease_id) == ("DONE", lease_id)
+        vm = self._oned.vm(int(named[1])) if named else None
+        return vm is not None and (vm.state, vm.lease_id) == ("DONE", lease_id)
 
     def _attend(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
         if vm.host_id is not None and vm.message.startswith(_NOT_PLACED):

@@ -15,7 +15,7 @@ from oslo_config import cfg
 
 from scheduler import config
 from scheduler.errors import InvalidConfig, Unavailable
-from scheduler.integrations.opennebula.objects import Object
+from scheduler.integrations.opennebula.objects import Object, Vm
 
 _EVERYONES, _ANY_ID, _ANY_STATE_BUT_DONE = -2, -1, -1
 _CALLER, _ONEADMIN = -1, 0
@@ -51,12 +51,11 @@ class Oned:
         if _ONEADMIN not in Object(self._read("user.info", _CALLER)).ids("GROUPS"):
             raise InvalidConfig("[opennebula] auth_file: the account is not in the group oneadmin")
 
-    def vm(self, number: int) -> Element | None:
+    def vm(self, number: int) -> Vm | None:
         try:
-            found: Element = self._call("vm.info", number).gds_elementtree_node_
+            return Vm(self._call("vm.info", number).gds_elementtree_node_)
         except Declined:
             return None
-        return found
 
     def unlock(self, vm: int) -> None:
         self._call("vm.unlock", vm)

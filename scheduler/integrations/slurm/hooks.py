@@ -29,10 +29,9 @@ class Hooks:
         conf: cfg.ConfigOpts,
         connect: Callable[[], Client],
         slurm_conf: str | None = None,
-        clock: Callable[[], float] = time.time,
     ) -> None:
         self._options = options = conf.slurm
-        self._connect, self._clock = connect, clock
+        self._connect = connect
         self._slurm = Controller(options.command_path, options.slurm_conf or slurm_conf)
         self._create = SiteCommand(options, "create_command")
         self._destroy = SiteCommand(options, "destroy_command")
@@ -65,7 +64,7 @@ class Hooks:
         problems = self._undo_all([name for name in leases if name not in runs])
         for name in leases.keys() & runs.keys():
             end = datetime.fromisoformat(leases[name]["end"]).timestamp()
-            missing = self._clock() + self._duration(runs[name]) - end
+            missing = time.time() + self._duration(runs[name]) - end
             has_an_end = leases[name]["state"] == "active" and runs[name].seconds_left
             # The end of a suspended job keeps receding, and is followed in steps.
             if has_an_end and missing > self._options.lease_margin / 2:
