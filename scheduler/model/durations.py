@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 from scheduler.model.lease import HORIZON_S
 
 _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-_NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
+NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
 
 
 def seconds_in(raw: object) -> int:
@@ -17,10 +17,10 @@ def seconds_in(raw: object) -> int:
     sign, size = (-1, text[1:]) if text.startswith("-") else (1, text)
     if isinstance(raw, float) and math.isfinite(raw):
         seconds = raw
-    elif re.fullmatch(_NUMBER, size):
+    elif re.fullmatch(NUMBER, size):
         seconds = sign * float(size)
-    elif re.fullmatch(f"({_NUMBER} ?[dhms] ?)+", size):
-        parts = re.findall(f"({_NUMBER}) ?([dhms])", size)
+    elif re.fullmatch(f"({NUMBER} ?[dhms] ?)+", size):
+        parts = re.findall(f"({NUMBER}) ?([dhms])", size)
         seconds = sign * sum(float(number) * _UNITS[unit] for number, unit in parts)
     else:
         raise ValueError(f"must be seconds, or like 90m, 2h or 1d12h, not {text[:40]!r}")

@@ -5,7 +5,7 @@ import re
 from datetime import UTC, datetime
 
 from scheduler.errors import InvalidRequest
-from scheduler.model.durations import seconds_in
+from scheduler.model.durations import NUMBER, seconds_in
 from scheduler.model.lease import HORIZON_S
 
 NOW, BEST_EFFORT = "now", "best-effort"
@@ -29,7 +29,7 @@ def iso_time(seconds: float) -> str:
 
 
 def _absolute(text: str) -> int:
-    if re.fullmatch(r"-[0-9.]+[dhms].*", text):
+    if re.fullmatch(f"-{NUMBER}[dhms].*", text):
         return 0
     try:
         time = datetime.fromisoformat(text.upper())

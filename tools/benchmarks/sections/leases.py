@@ -47,6 +47,7 @@ def leases(bench: Bench) -> None:
         f"Choose and claim among {count:,} future leases, {hosts:,} hosts",
         among.median,
         ("With no leases", without.median),
+        at_most=3,
     )
     bench.row(f"`create_lease`, the last of those {count:,}", median(creating.seconds[-runs:]))
     bench.row("A lease of the whole fleet, refused with its earliest start", refusing.median)
