@@ -36,7 +36,7 @@ class Cluster:
     def __init__(self, folder, scheduler, ledger, run, monkeypatch):
         self.folder, self.scheduler, self.vms = folder, scheduler, Vms(folder)
         self.ledger, self._run, self._monkeypatch = ledger, run, monkeypatch
-        self.jobs, self.options = {}, {}
+        self.jobs, self.options, self.sections = {}, {}, {}
         write_script(folder / "squeue", _SQUEUE), write_script(folder / "scontrol", _SCONTROL)
         (folder / "comment").write_text("(null)\n")
         self.rename("lab")
@@ -58,7 +58,7 @@ class Cluster:
         (self.folder / "queue").write_text("".join(lines))
         options = self.vms.options | {"command_path": f"{self.folder}:{os.defpath}"} | self.options
         file = self.folder / "hooks.conf"
-        write_config(file, database={"connection": self.ledger}, slurm=options)
+        write_config(file, database={"connection": self.ledger}, slurm=options, **self.sections)
         self._monkeypatch.setenv("SLURM_JOB_ID", str(job))
         status, _, errors = self._run("slurm", name, f"--config-file={file}")
         return errors.splitlines()[-1] if status else None

@@ -22,8 +22,10 @@ def cloud_on(tmp_path, rabbitmq):
     for cloud in clouds:
         cloud.close()
     # The next test has another ledger, and need not wait for the broker to miss this one's workers.
-    with rabbitmq.connect() as connection, contextlib.suppress(amqp.NotFound):
-        connection.channel().queue_delete(QUEUE)
+    # Nor must it hear the events of this one's leases.
+    for queue in (QUEUE, "scheduler-events.info"):
+        with rabbitmq.connect() as connection, contextlib.suppress(amqp.NotFound):
+            connection.channel().queue_delete(queue)
 
 
 @pytest.fixture
