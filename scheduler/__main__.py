@@ -1,5 +1,5 @@
 import sys
 
-from scheduler.cli.app import main
+from scheduler._cli.app import main
 
 sys.exit(main())

@@ -8,9 +8,9 @@ from typing import Any
 
 from oslo_log import log
 
-from scheduler.client import Client, Json
+from scheduler._client import Client, Json
+from scheduler._model.request import with_ids
 from scheduler.errors import Conflict, HintNotHonored, NotFound, NoValidHost, SchedulerError
-from scheduler.model.request import with_ids
 
 __all__ = ["Outcome", "act_on", "launch"]
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from scheduler import Client
-from scheduler.cli.app import main
-from scheduler.ledger.database import Database
-from scheduler.ledger.upgrade import upgrade
+from scheduler._cli.app import main
+from scheduler._ledger.databases.database import Database
+from scheduler._ledger.upgrade import upgrade
 from tests.support import plugins, servers
 from tests.support.furnished import FurnishedRabbitMQ
 from tests.support.world import World

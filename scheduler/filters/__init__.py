@@ -1,5 +1,5 @@
 """Filters say which hosts may take an instance. Subclass `HostFilter` to write one."""
 
-from scheduler.engine.plugins import HostFilter
+from scheduler._engine.judging.plugins import HostFilter
 
 __all__ = ["HostFilter"]

@@ -5,8 +5,8 @@ import httpx
 import pytest
 import yaml
 
-from scheduler import Simulation, config
-from scheduler.api.server import Server
+from scheduler import Simulation, _config
+from scheduler._api.server import Server
 from tests.support.cloud import write_config
 from tests.support.shapes import host
 
@@ -52,7 +52,7 @@ def serve(tmp_path):
 
         def serve(client, verify=True, **options):
             options = {"bind": "127.0.0.1:0"} | options
-            server = Server(config.load(write_config(tmp_path / "api.conf", api=options)), client)
+            server = Server(_config.load(write_config(tmp_path / "api.conf", api=options)), client)
             stop = threading.Event()
             thread = threading.Thread(target=server.run, args=[stop])
             thread.start()

@@ -3,7 +3,7 @@ import contextlib
 import amqp
 import pytest
 
-from scheduler.bus.guard import QUEUE
+from scheduler._bus.guard import QUEUE
 from tests.support.cloud import Cloud
 from tests.support.plugins import MODULE, Gate
 from tests.support.relay import Relay

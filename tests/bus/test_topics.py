@@ -10,9 +10,9 @@ import psutil
 import pytest
 from oslo_config import cfg
 
-from scheduler.bus.broker import Broker
-from scheduler.bus.servers import Servers
-from scheduler.bus.threads import Threads
+from scheduler._bus.broker import Broker
+from scheduler._bus.servers import Servers
+from scheduler._bus.threads import Threads
 from tests.support.plugins import MODULE, Gate
 from tests.support.shapes import ask, governed, host, hosts_of, select
 from tests.support.waiting import wait_until

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from scheduler import errors
-from scheduler.integrations.nova import mirror
+from scheduler._integrations.nova import mirror
 from tests.support.nova.imitation import Failure, uuid_of
 from tests.support.waiting import wait_until
 

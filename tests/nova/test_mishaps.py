@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from scheduler import errors
-from scheduler.integrations.nova import mirror, survey
-from scheduler.integrations.nova.objects import NoValidHost
+from scheduler._integrations.nova import mirror, survey
+from scheduler._integrations.nova.objects import NoValidHost
 from tests.support.nova.imitation import Failure, uuid_of
 
 SMALL = {"VCPU": 1}

@@ -1,7 +1,7 @@
 import pytest
 
-from scheduler import Simulation, config
-from scheduler.integrations.opennebula.gateway import Gateway
+from scheduler import Simulation, _config
+from scheduler._integrations.opennebula.gateway import Gateway
 from tests.support.cloud import write_config
 from tests.support.oned import SESSION, Oned
 
@@ -17,7 +17,7 @@ class Site:
     def restart(self, **options):
         options = {"endpoint": self.oned.url, "auth_file": "one_auth"} | options
         self.config = write_config(self.folder / "one.conf", opennebula=options)
-        self.gateway = Gateway(config.load(self.config), self.scheduler, self.scheduler.now_s)
+        self.gateway = Gateway(_config.load(self.config), self.scheduler, self.scheduler.now_s)
 
     def round(self, after=0):
         self.scheduler.advance(after)

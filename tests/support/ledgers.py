@@ -4,8 +4,8 @@ import contextlib
 
 import sqlalchemy as sa
 
-from scheduler.ledger.database import Database
-from scheduler.ledger.upgrade import upgrade
+from scheduler._ledger.databases.database import Database
+from scheduler._ledger.upgrade import upgrade
 from tests.support.cloud import write_config
 from tests.support.servers import free_ports
 from tests.support.shapes import ask, host, select, start

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from scheduler._engine.judging.plugins import ColumnWeigher
 from scheduler.drivers import Driver
-from scheduler.engine.plugins import ColumnWeigher
 from scheduler.filters import HostFilter
 from scheduler.weighers import HostWeigher
 from tests.support.waiting import wait_until

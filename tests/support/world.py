@@ -1,7 +1,7 @@
 """Listening workers, driven as the bus drives them, on a moved clock."""
 
-from scheduler import config
-from scheduler.service.service import Service
+from scheduler import _config
+from scheduler._service.service import Service
 
 
 class World:
@@ -9,7 +9,9 @@ class World:
         self.ledger, self.now, self.listening, self.started = ledger, 1000.0, [], []
 
     def start_worker(self):
-        worker = Service(self.ledger, config.settings(config.load(())), {}, clock=lambda: self.now)
+        worker = Service(
+            self.ledger, _config.settings(_config.load(())), {}, clock=lambda: self.now
+        )
         self.started.append(worker)
         self.listening.append(worker)
         self.wait(0)

@@ -13,9 +13,9 @@ from typing import Any
 import psutil
 
 from scheduler import Client, errors
-from scheduler.ledger.database import Database
-from scheduler.ledger.upgrade import upgrade
-from scheduler.model.context import LOGIN
+from scheduler._ledger.databases.database import Database
+from scheduler._ledger.upgrade import upgrade
+from scheduler._model.context import LOGIN
 from tests.support import servers
 from tests.support.broadcasts import FANOUT
 from tests.support.cloud import Cloud

@@ -7,12 +7,12 @@ from dataclasses import replace
 from random import Random
 
 from scheduler import Client
-from scheduler.engine.accounting import with_broadcast
-from scheduler.ledger.ledger import Ledger
-from scheduler.model.claim import Claim
-from scheduler.model.contact import Contact
-from scheduler.model.records import Changes, HostRecord
-from scheduler.model.report import Report
+from scheduler._engine.fleet.accounting import with_broadcast
+from scheduler._ledger.ledger import Ledger
+from scheduler._model.claim import Claim
+from scheduler._model.contact import Contact
+from scheduler._model.records import Changes, HostRecord
+from scheduler._model.report import Report
 from tools.benchmarks.bench import Bench
 from tools.benchmarks.fleet import Fleet, charged
 from tools.benchmarks.local import NOVA_STACK, declare

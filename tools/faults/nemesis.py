@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 
 from scheduler import Client, errors
-from scheduler.bus import topics
-from scheduler.bus.connection import FAILURES
+from scheduler._bus import topics
+from scheduler._bus.connection import FAILURES
 from tests.support.waiting import wait_until
 from tools.faults import fleet
 from tools.faults.cloud import Cloud

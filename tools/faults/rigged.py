@@ -21,7 +21,7 @@ def rig_the_clock(knobs: Knobs) -> None:
 
 
 def rig_commits(knobs: Knobs) -> None:
-    from scheduler.ledger.connection import Connection
+    from scheduler._ledger.databases.connection import Connection
 
     commit = Connection.commit
 
@@ -39,7 +39,7 @@ def rig_commits(knobs: Knobs) -> None:
 
 def rig_broadcasts(knobs: Knobs, seed: str) -> None:
     """At the receiving end, so that each worker hears another story."""
-    from scheduler.service.service import Service
+    from scheduler._service.service import Service
 
     hear, draw = Service.hear, random.Random(seed)
     past: collections.deque[object] = collections.deque(maxlen=200)
@@ -58,7 +58,8 @@ def rig_broadcasts(knobs: Knobs, seed: str) -> None:
 
 def remove_the_guard() -> None:
     """Commit what was chosen from memory, whatever others have committed since."""
-    from scheduler.service import deciding, leasing
+    from scheduler._service.leases import leasing
+    from scheduler._service.placing import deciding
 
     for owner in (deciding, leasing.Leasing):
         assert callable(owner._is_stale)
@@ -72,7 +73,7 @@ def main(knobs_file: str, *arguments: str) -> int:
     rig_broadcasts(knobs, Path(knobs_file).name)
     if knobs.is_unguarded:
         remove_the_guard()
-    from scheduler.cli import app
+    from scheduler._cli import app
 
     return app.main(list(arguments))
 

@@ -5,12 +5,12 @@ import json
 
 from oslo_messaging import ExpectedException
 
-from scheduler import config
-from scheduler.integrations.nova.cloud import Cloud
-from scheduler.integrations.nova.copier import Copier
-from scheduler.integrations.nova.endpoint import PATIENCE
-from scheduler.integrations.nova.gateway import answering
-from scheduler.integrations.nova.objects import NoValidHost
+from scheduler import _config
+from scheduler._integrations.nova.cloud import Cloud
+from scheduler._integrations.nova.copier import Copier
+from scheduler._integrations.nova.endpoint import PATIENCE
+from scheduler._integrations.nova.gateway import answering
+from scheduler._integrations.nova.objects import NoValidHost
 from tests.support.cloud import write_config
 from tests.support.nova.imitation import uuid_of
 from tests.support.nova.messages import DATA, call_of
@@ -27,7 +27,7 @@ def configure(openstack, folder, nova_conf=None, options=None, **sections):
 class Desk:
     def __init__(self, openstack, client, folder, nova_conf, options):
         self.openstack, self.client = openstack, client
-        self._cloud = Cloud(config.load(configure(openstack, folder, nova_conf, options)))
+        self._cloud = Cloud(_config.load(configure(openstack, folder, nova_conf, options)))
 
     @contextlib.contextmanager
     def open(self, clock):

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from scheduler import Client
-from scheduler.service import service as service  # or the first start would include its import
+from scheduler._service import service as service  # or the first start would include its import
 from tools.benchmarks import asks, shapes
 from tools.benchmarks.bench import Bench, check
 from tools.benchmarks.local import PATIENT, REPORTS_BEFORE_A_CALL

@@ -1,0 +1,158 @@
+"""The routes."""
+
+import asyncio
+import functools
+import json
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from scheduler import _metrics
+from scheduler._api import openapi
+from scheduler._api.failures import Refused, response_to
+from scheduler._api.gate import Tokens, admit_local
+from scheduler._api.operations import OPERATIONS
+from scheduler._client import Client, Json
+from scheduler._model.context import new_request_id
+from scheduler._model.input.documents import load_json
+from scheduler._model.input.parsing import suggest
+from scheduler.errors import InvalidRequest, NotFound, SchedulerError
+
+MAX_BODY_BYTES = 16_000_000
+
+#: The server adds these to every response.
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_STATIC = Path(__file__).with_name("static")
+_JSON = "application/json"
+
+_Handler = Callable[[Request, Client], Awaitable[Response]]
+
+
+def make_app(client: Client, tokens: Tokens | None) -> Starlette:
+    def guarded(handle: _Handler) -> Callable[[Request], Awaitable[Response]]:
+        async def endpoint(request: Request) -> Response:
+            request_id = new_request_id()
+            try:
+                context = tokens.admit(request) if tokens else admit_local(request)
+                caller = client.acting_as(context | {"request_id": request_id})
+                response = await handle(request, caller)
+            except Exception as problem:
+                response = response_to(problem, request_id, is_trusted=not tokens)
+            response.headers["X-Request-Id"] = request_id
+            return response
+
+        return endpoint
+
+    @functools.lru_cache(1)
+    def health(_second: int) -> bool:
+        try:
+            return bool(client.status())
+        except SchedulerError:
+            return False
+
+    # Anybody may ask, so it takes one thread at most, and asks the workers once a second.
+    one_at_a_time = asyncio.Lock()
+
+    async def healthz(_: Request) -> Response:
+        second = int(time.monotonic())
+        async with one_at_a_time:
+            is_up = await run_in_threadpool(health, second)
+        return JSONResponse({"status": "ok" if is_up else "unavailable"}, 200 if is_up else 503)
+
+    described = openapi.document(needs_token=bool(tokens))
+    return Starlette(
+        routes=[
+            Route("/", lambda _: FileResponse(_STATIC / "index.html")),
+            Mount("/static", StaticFiles(directory=_STATIC)),
+            Route("/healthz", healthz),
+            Route("/openapi.json", lambda _: JSONResponse(described)),
+            Route("/metrics", guarded(_scrape)),
+            Route("/v1/{call}", guarded(_call), methods=["GET", "POST"]),
+        ],
+        middleware=[Middleware(GZipMiddleware, compresslevel=1)],
+        exception_handlers={HTTPException: _no_route},
+    )
+
+
+async def _call(request: Request, caller: Client) -> Response:
+    name = request.path_params["call"]
+    if not (operation := OPERATIONS.get(name)):
+        hint = suggest(name, OPERATIONS) or "; /openapi.json lists them"
+        raise NotFound(f"no call is named {name[:80]!r}{hint}")
+    if request.method == "POST":
+        body = await _body(request)
+    elif "GET" not in operation.methods:
+        raise Refused("MethodNotAllowed", f"{name} changes things: POST it", {"Allow": "POST"})
+
+    def answer() -> Response:
+        if request.method == "POST":
+            arguments = _arguments_in(body)
+        else:
+            arguments = operation.from_query(request.query_params.multi_items())
+        result = operation.run(caller, arguments)
+        return Response(status_code=204) if result is None else _json(result)
+
+    return await run_in_threadpool(answer)
+
+
+async def _scrape(_: Request, caller: Client) -> Response:
+    def text() -> bytes:
+        fleet = _metrics.of_fleet(caller.summarize_fleet(), caller.status())
+        return _metrics.as_text([*_metrics.of_workers(caller.get_counters()), *fleet])
+
+    return Response(await run_in_threadpool(text), media_type=_metrics.CONTENT_TYPE)
+
+
+async def _body(request: Request) -> bytes:
+    # No form can send this type, and no other site's script may.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != _JSON:
+        raise Refused("UnsupportedMediaType", f"send Content-Type: {_JSON}")
+    if request.query_params:
+        raise InvalidRequest("a POST takes its arguments in the body, and none in the URL")
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise Refused("TooLarge", f"the body is larger than {MAX_BODY_BYTES:,} bytes")
+    except ClientDisconnect:
+        raise InvalidRequest("the body was cut short") from None
+    return bytes(body)
+
+
+def _arguments_in(body: bytes) -> Json:
+    try:
+        arguments = load_json(body or "{}")
+    except ValueError as problem:
+        raise InvalidRequest(f"the body is not JSON: {problem}") from None
+    if not isinstance(arguments, dict):
+        raise InvalidRequest("the body must be an object, with the call's arguments by name")
+    return arguments
+
+
+def _json(value: Json) -> Response:
+    return Response(json.dumps(value, separators=(",", ":")), media_type=_JSON)
+
+
+def _no_route(request: Request, problem: Exception) -> Response:
+    assert isinstance(problem, HTTPException)
+    refusal: Exception = NotFound("there is no such page; /openapi.json lists the calls")
+    if problem.status_code == 405:
+        refusal = Refused("MethodNotAllowed", f"{request.method} is not taken", problem.headers)
+    return response_to(refusal, new_request_id(), is_trusted=True)

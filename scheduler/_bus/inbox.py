@@ -1,0 +1,234 @@
+"""Receives the calls of any number of topics, on one connection and one thread.
+
+oslo.messaging has a connection, a thread and a pool for each topic, and no option to share them. So
+this puts its parts together anew. It still declares the queues, reads the calls and answers them.
+"""
+
+import contextlib
+import math
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import oslo_messaging
+from oslo_log import log
+from oslo_messaging._drivers import amqpdriver, common
+
+from scheduler._bus import topics
+from scheduler._bus.broker import Broker
+from scheduler._bus.connection import FAILURES, DriverConnection
+from scheduler._bus.refusals import RefusableConsumer
+
+LOG = log.getLogger(__name__)
+
+_CHANGES_WAIT_S = 0.25
+_RETRY_S = 1
+_RETRY_REFUSED_S = 3
+
+
+class Incoming:
+    """A call or a cast. It has been acknowledged, so no other worker gets it."""
+
+    def __init__(self, message: Any, server: Any) -> None:
+        self._message, self._server = message, server
+        self.heartbeat: Callable[[], None] = message.heartbeat
+        self.heartbeat_interval = _half_of(message.client_timeout)
+        message.client_timeout = None  # or the server would start a thread to send them
+
+    def answer(self) -> None:
+        """Whatever goes wrong is logged, and sent to the caller if it can be."""
+        with contextlib.suppress(BaseException):
+            self._server._process_incoming([self._message])
+
+
+def _half_of(silence: Any) -> float:
+    """As in oslo.messaging, a caller that bears less than 2 s of silence gets no heartbeats."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if int(silence) >= 2:
+            return int(silence) / 2
+    return math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Topic:
+    name: str
+    #: As for any oslo.messaging server.
+    endpoint: object
+    #: Must not wait, since no other call is received meanwhile.
+    on_call: Callable[[Incoming], None]
+
+
+class Inbox:
+    def __init__(self, broker: Broker) -> None:
+        self._transport = broker.transport
+        self._connection: _SharedConnection | None = None
+        self._receivers: dict[str, _Receiver] = {}
+        # kombu is not safe to share, so the thread that reads does all else too.
+        self._chores: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]
+        self._chores = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="inbox", daemon=True).start()
+
+    @property
+    def refused(self) -> dict[str, Exception]:
+        """The topics with a queue that the broker refuses, and why. They are retried."""
+        refusals = self._connection.refusals.copy() if self._connection else {}
+        return {consumer.callback.topic: cause for consumer, cause in refusals.items()}
+
+    def change(self, added: Collection[Topic], removed: Collection[str]) -> None:
+        """Returns when the broker has done it, however long the broker is away."""
+        self._do(partial(self._change, added, removed))
+
+    def close(self) -> None:
+        """Once it returns, no more calls come."""
+        self._do(self._close)
+
+    def _do(self, chore: Callable[[], None]) -> None:
+        done: Future[None] = Future()
+        self._chores.put((chore, done))
+        done.result()
+
+    def _run(self) -> None:
+        while True:
+            while self._connection and self._chores.empty():
+                self._receive(self._connection)
+            chore, done = self._chores.get()
+            try:
+                done.set_result(chore())
+            except Exception as problem:
+                done.set_exception(problem)
+            if chore == self._close:
+                return
+
+    def _receive(self, connection: "_SharedConnection") -> None:
+        try:
+            connection.retry_refused()
+            connection.consume(_CHANGES_WAIT_S)
+        except common.Timeout:
+            pass
+        except Exception as problem:
+            LOG.error("Cannot receive calls, retrying: %s", problem)
+            time.sleep(_RETRY_S)
+
+    def _change(self, added: Collection[Topic], removed: Collection[str]) -> None:
+        if not self._connection:
+            pool = self._transport._driver._connection_pool
+            self._connection = _SharedConnection(pool.conf, pool.url, common.PURPOSE_LISTEN)
+        for name in removed:
+            self._connection.unsubscribe(self._receivers.pop(name))
+        for topic in added:
+            self._receivers[topic.name] = _Receiver(self._transport, self._connection, topic)
+            self._connection.subscribe(topic.name, self._receivers[topic.name])
+        self._connection.start_consumers()
+
+    def _close(self) -> None:
+        if self._connection:
+            with contextlib.suppress(*FAILURES):  # then the broker has dropped the consumers too
+                self._connection.leave()
+
+
+class _Receiver(amqpdriver.RpcAMQPListener):  # type: ignore[misc]
+    def __init__(self, transport: Any, connection: DriverConnection, topic: Topic) -> None:
+        super().__init__(transport._driver, connection)
+        target = oslo_messaging.Target(topics.EXCHANGE, topic.name)
+        self._server = oslo_messaging.get_rpc_server(transport, target, [topic.endpoint])
+        self._on_call = topic.on_call
+        self.topic = topic.name
+
+    def __call__(self, message: Any) -> None:
+        super().__call__(message)
+        while self.incoming:  # unless it was a duplicate
+            self._on_call(Incoming(self.incoming.pop(), self._server))
+
+
+class _SharedConnection(DriverConnection):
+    """The driver's own expects all its consumers to be declared before any of them starts."""
+
+    def __init__(self, conf: Any, url: Any, purpose: str) -> None:
+        self.refusals: dict[RefusableConsumer, Exception] = {}
+        self._retry_at = 0.0
+        super().__init__(conf, url, purpose)
+
+    def declare_consumer(self, consumer: Any) -> None:
+        super().declare_consumer(RefusableConsumer(consumer, self.refusals))
+
+    def retry_refused(self) -> None:
+        """Does nothing until it is due."""
+        if self.refusals and time.monotonic() >= self._retry_at:
+            try:
+                for consumer in list(self.refusals):
+                    self.ensure(partial(self._retry, consumer))
+            finally:
+                self._retry_at = time.monotonic() + _RETRY_REFUSED_S
+
+    def subscribe(self, topic: str, receiver: _Receiver) -> None:
+        # The broker keeps a queue for each server name for good, so restarts reuse one.
+        for name in topic, f"{topic}.{socket.gethostname()}":
+            self.declare_topic_consumer(topics.EXCHANGE, name, receiver)
+        self.declare_fanout_consumer(topic, receiver)
+
+    def unsubscribe(self, receiver: _Receiver) -> None:
+        for consumer in [one for one in self._consumers if one.callback is receiver]:
+            tag = self._consumers.pop(consumer)
+            del self._active_tags[consumer.queue_name]
+            self._new_tags.discard(tag)
+            # A failure closes the channel, which ends this consumer and restarts the others.
+            with contextlib.suppress(oslo_messaging.MessageDeliveryFailure):
+                self.ensure(partial(self._cancel, consumer, tag))
+
+    def leave(self) -> None:
+        """`close` alone deletes queues under their consumers, whose cancellation then fails it."""
+        while self._consumers and self.channel:
+            self._cancel(*self._consumers.popitem())
+        self._consumers.clear()
+        self.close()
+
+    def start_consumers(self) -> None:
+        """`consume` would too, but only after callers had been told that the topic is served."""
+        with contextlib.suppress(oslo_messaging.MessageDeliveryFailure):
+            self.ensure(self._start_consumers)
+
+    def ensure(self, method: Callable[[], object], **options: Any) -> None:
+        # The error may be that the broker has cancelled a consumer, whatever `method` was doing.
+        options.setdefault("recoverable_error_callback", lambda _: self._forget_consuming())
+        super().ensure(method, **options)
+
+    def _start_consumers(self) -> None:
+        while self._new_tags:
+            for consumer, tag in self._consumers.items():
+                if tag in self._new_tags:
+                    consumer.consume(self, tag)
+                    self._new_tags.remove(tag)
+
+    def _retry(self, consumer: RefusableConsumer) -> None:
+        consumer.retry(self)
+        if consumer not in self.refusals:
+            self._new_tags.add(self._consumers[consumer])
+            LOG.info("The broker accepts the queue %s again", consumer.queue_name)
+
+    def _cancel(self, consumer: Any, tag: int) -> None:
+        if self.refusals.pop(consumer, None):
+            return
+        self.channel.basic_cancel(str(tag))
+        # As the driver does on closing: only a queue with a random name is never used again.
+        if consumer.type == "fanout" and not (self.rabbit_stream_fanout or self.use_queue_manager):
+            self.channel.queue_delete(consumer.queue_name)
+
+    def _set_current_channel(self, channel: Any) -> None:
+        if channel is not None and channel is not self.channel:
+            # After a refusal py-amqp opens it again, unasked, and with nothing of what it had.
+            channel.on_open = self._on_reopened
+            self._forget_consuming()
+        super()._set_current_channel(channel)
+
+    def _on_reopened(self, channel: Any) -> None:
+        self._set_qos(channel)
+        self._forget_consuming()
+
+    def _forget_consuming(self) -> None:
+        self._new_tags = set(self._consumers.values())

@@ -1,0 +1,186 @@
+"""Reads the nodes' broadcasts with kombu: in order, in batches, and from a bounded queue."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import amqp
+import tenacity
+from oslo_log import log
+
+from scheduler._bus import topics
+from scheduler._bus.broadcast import Broadcast
+from scheduler._bus.broker import Broker
+from scheduler._bus.connection import FAILURES
+from scheduler._bus.pacing import Pacer
+from scheduler._model.meter import Meter
+from scheduler.errors import Unavailable
+
+LOG = log.getLogger(__name__)
+
+# Calls wait while a batch is taken in, so it is kept small.
+_BATCH = 100
+_BATCH_BYTES = 2_000_000
+# Reports wait this long for others, with which they share a look at the ledger and a commit.
+_GATHER_S = 0.05
+_GAP_S = 0.001
+_IDLE_S = 0.25
+_HEARTBEAT_S = 20
+
+
+class Audience(Protocol):
+    meter: Meter
+
+    def now(self) -> float: ...
+
+    def hear(self, broadcasts: Sequence[object], listened_until: float | None) -> None: ...
+
+    def stop_listening(self) -> None: ...
+
+
+class Listener:
+    def __init__(
+        self,
+        broker: Broker,
+        audience: Audience,
+        queue_length: int,
+        on_connect: Callable[[Any], None],
+    ) -> None:
+        """`on_connect` gets a channel of each new connection, before anything is read."""
+        self._broker = broker
+        self._audience = audience
+        self._queue_length = queue_length
+        self._on_connect = on_connect
+        self._pacer = Pacer(audience.meter)
+        #: Those that the audience has yet to take.
+        self._reports: list[object] = []
+        self.connected = threading.Event()
+        self._backlog, self._caught_up_at = 0, time.monotonic()
+        audience.meter.gauge("broadcast_backlog", lambda: self._backlog)
+        audience.meter.gauge("broadcast_lag_seconds", lambda: time.monotonic() - self._caught_up_at)
+
+    def run(self, stop: threading.Event) -> None:
+        """Listen until `stop`, however often the broker goes away."""
+        reconnecting = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(FAILURES),
+            wait=tenacity.wait_random(0.5, 1.5),
+            sleep=stop.wait,  # type: ignore[arg-type]
+            before_sleep=self._log_outage,
+        )
+        reconnecting(self._listen, stop)
+
+    def _log_outage(self, attempt: tenacity.RetryCallState) -> None:
+        assert attempt.outcome
+        if self.connected.is_set() or attempt.attempt_number % 30 == 1:
+            problem = attempt.outcome.exception()
+            LOG.warning("Cannot read broadcasts from %s, retrying: %s", self._broker.name, problem)
+        self.connected.clear()
+
+    def _listen(self, stop: threading.Event) -> None:
+        if stop.is_set():
+            return
+        connection = self._broker.connect(_HEARTBEAT_S, patience=_HEARTBEAT_S / 2)
+        try:
+            self._on_connect(connection.channel())
+            messages: list[Any] = []
+            channel = connection.channel()
+            queue = self._subscribe(channel, messages.append)
+            LOG.info("Reading broadcasts from %s", self._broker.name)
+            self.connected.set()
+            next_ask, last_tag, is_behind = 0.0, None, False
+            while not stop.is_set():
+                _gather(connection, messages, is_behind)
+                is_behind = len(messages) >= _BATCH
+                last_tag = messages[-1].delivery_tag if messages else last_tag
+                if not self._reports:
+                    self._take(messages)
+                listened_until = None
+                if time.monotonic() >= next_ask and not messages:
+                    next_ask = time.monotonic() + _IDLE_S
+                    listened_until = self._emptied_at(channel, queue, self._audience.now())
+                # Until it is acknowledged no more comes, so the backlog stays on the broker.
+                if self._deliver(listened_until, stop) and last_tag and not messages:
+                    channel.basic_ack(last_tag, multiple=True)
+                    last_tag = None
+                connection.heartbeat_check()
+            connection.release()
+        finally:
+            connection.collect()
+            self._reports = []  # or each new connection would add to them while the ledger is out
+            self._audience.stop_listening()
+
+    def _subscribe(self, channel: Any, on_message: Callable[[Any], None]) -> str:
+        exchange = f"{topics.CAPABILITIES}_fanout"
+        try:
+            # Publishers fall back from a durable exchange to a transient one, never the reverse.
+            channel.exchange_declare(exchange, "fanout", durable=False, auto_delete=True)
+        except amqp.PreconditionFailed:
+            channel.exchange_declare(exchange, "fanout", durable=True, auto_delete=True)
+        queue = f"{exchange}_{uuid.uuid4().hex}"
+        arguments = {"x-queue-type": "classic", "x-max-length": self._queue_length}
+        channel.queue_declare(queue, exclusive=True, arguments=arguments)
+        channel.queue_bind(queue, exchange)
+        # Without acknowledgements the backlog would move into socket buffers, past the limit.
+        channel.basic_qos(0, _BATCH, False)
+        channel.basic_consume(queue, callback=on_message)
+        return queue
+
+    def _emptied_at(self, channel: Any, queue: str, now: float) -> float | None:
+        """`now`, if no report waits. The broker is asked, as a dead connection is quiet too."""
+        self._backlog = channel.queue_declare(queue, passive=True).message_count
+        return None if self._backlog else now
+
+    def _take(self, messages: list[Any]) -> None:
+        meter = self._audience.meter
+        for one in self._pacer.admit(_opened(messages), time.monotonic()):
+            meter.count("broadcasts")
+            if one.defect:
+                meter.count("dropped_broadcasts", "invalid")
+                LOG.error("Dropping a broadcast that is not a report: %s", one.defect)
+            else:
+                self._reports.append(one.report)
+
+    def _deliver(self, until: float | None, stop: threading.Event) -> bool:
+        """Whether the batch is done with. While the ledger is out, it is kept for another try."""
+        try:
+            self._audience.hear(self._reports, until)
+        except Unavailable as problem:
+            LOG.warning("Holding %d reports back: %s", len(self._reports), problem)
+            self._audience.stop_listening()
+            stop.wait(1)
+            return False
+        self._reports = []
+        if until is not None:
+            self._caught_up_at = time.monotonic()
+        return True
+
+
+def _gather(connection: Any, messages: list[Any], is_behind: bool) -> None:
+    with contextlib.suppress(TimeoutError):
+        deadline = 0.0
+        if not messages:
+            _receive(connection, _IDLE_S)
+            deadline = time.monotonic() + _GATHER_S
+            if not is_behind:
+                time.sleep(_GATHER_S)  # waking for each message would cost more than reading it
+        while len(messages) < _BATCH:
+            _receive(connection, max(deadline - time.monotonic(), _GAP_S))
+
+
+def _receive(connection: Any, patience: float) -> None:
+    try:
+        connection.drain_events(timeout=patience)
+    except UnicodeError as problem:
+        # The frame cannot be skipped, but it goes with this connection's queue.
+        raise ConnectionError(f"a routing key is not text: {problem}") from None
+
+
+def _opened(messages: list[Any]) -> Iterator[Broadcast]:
+    """Takes as many as make a batch. Parsed, they need many times their size."""
+    size = 0
+    while messages and size < _BATCH_BYTES:
+        yield (broadcast := Broadcast.of(messages.pop(0)))
+        size += broadcast.size

@@ -1,0 +1,191 @@
+"""Sends calls and broadcasts, each with a deadline.
+
+A worker sends heartbeats while it works on a call, and a call whose worker falls silent is sent
+again. The first copy may still be inside that worker, to run when it wakes. So each send has an
+id, and later sends name the abandoned ones, which the ledger then refuses to commit.
+"""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+from typing import Any
+
+import oslo_messaging
+
+from scheduler import errors
+from scheduler._bus import topics
+from scheduler._bus.broker import Broker
+from scheduler._bus.connection import FAILURES
+from scheduler._bus.presence import Presence
+from scheduler._bus.threads import Threads
+from scheduler._model.context import ABANDONED, TRIES
+from scheduler.errors import SchedulerError, Unavailable
+
+_FIRST_SILENCE_S = 4
+_ABANDONED_REMEMBERED = 500
+_PAUSE_S = 0.2
+_WATCH_S = 2
+_AT_LEAST_ONCE = oslo_messaging.TransportOptions(at_least_once=True)
+
+
+class _NoAnswer(Exception):
+    pass
+
+
+class Sender:
+    def __init__(self, broker: Broker, timeout: float, patience: float) -> None:
+        """Give up after `timeout` seconds in all, or `patience` seconds of evident outage."""
+        self._broker = broker
+        self._timeout = timeout
+        self._patience = patience
+        self._presence = Presence(broker)
+        self._threads = Threads()
+        self._lock = threading.Lock()
+        self._abandoned: list[str] = []
+        target = oslo_messaging.Target(exchange=topics.EXCHANGE, version=topics.VERSION)
+        self._client = oslo_messaging.get_rpc_client(
+            broker.transport, target, retry=0, transport_options=_AT_LEAST_ONCE
+        )
+
+    def call(
+        self,
+        context: Mapping[str, Any],
+        aggregates: Sequence[str | None],
+        method: str,
+        arguments: Mapping[str, Any],
+    ) -> Any:
+        """Call the first of `aggregates` that has a worker. None stands for any worker."""
+        deadline = time.monotonic() + self._timeout
+        silence = _FIRST_SILENCE_S
+        attempt = partial(self._try, deadline, context, aggregates, method, arguments)
+        while True:
+            try:
+                return self._persist(deadline, partial(attempt, silence))
+            except _NoAnswer:
+                if time.monotonic() >= deadline:
+                    late = f"{method} got no answer within {self._timeout:g} s"
+                    raise Unavailable(f"{late}, and may yet take effect") from None
+                silence *= 2  # in case the worker is only swamped
+
+    def broadcast(self, context: Mapping[str, Any], report: object) -> None:
+        deadline = time.monotonic() + self._timeout
+        client = self._client.prepare(topic=topics.CAPABILITIES, fanout=True)
+        cast = partial(client.cast, dict(context), "update_capabilities", report=report)
+        try:
+            # The first may only find out that its connection, or the exchange, has gone.
+            with contextlib.suppress(Unavailable):
+                self._before(deadline, cast)
+                return
+            self._before(deadline, cast)
+        except _NoAnswer:
+            raise self._broker.unavailable("it does not answer") from None
+
+    def close(self) -> None:
+        self._threads.close()
+        self._presence.close()
+
+    def _persist(self, deadline: float, attempt: Callable[[], Any]) -> Any:
+        """Keep trying through a short outage."""
+        give_up = None
+        while True:
+            try:
+                return attempt()
+            except Unavailable:
+                give_up = give_up or min(deadline, time.monotonic() + self._patience)
+                if time.monotonic() + 2 * _PAUSE_S >= give_up:
+                    raise
+                time.sleep(_PAUSE_S)
+
+    def _try(
+        self,
+        deadline: float,
+        context: Mapping[str, Any],
+        aggregates: Sequence[str | None],
+        method: str,
+        arguments: Mapping[str, Any],
+        silence: int,
+    ) -> Any:
+        key, sent = uuid.uuid4().hex, threading.Event()
+        with self._lock:
+            abandoned = self._abandoned.copy()
+        context = {**context, TRIES: [*(context.get(TRIES) or ()), key], ABANDONED: abandoned}
+
+        def send() -> Any:
+            topic = self._served_topic(aggregates)
+            sent.set()
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise _NoAnswer
+            client = self._client.prepare(topic=topic, timeout=left, call_monitor_timeout=silence)
+            return client.call(context, method, **arguments)
+
+        is_settled = True
+        try:
+            return self._before(deadline, send)
+        except (_NoAnswer, Unavailable):
+            is_settled = False
+            raise
+        finally:
+            with self._lock:
+                if is_settled:
+                    self._abandoned = [old for old in self._abandoned if old not in abandoned]
+                elif sent.is_set():
+                    self._abandoned = [*self._abandoned, key][-_ABANDONED_REMEMBERED:]
+
+    def _served_topic(self, aggregates: Sequence[str | None]) -> str:
+        for topic in map(topics.topic_of, aggregates):
+            if self._presence.is_served(topic):
+                return topic
+        whom = f"aggregate {aggregates[0]!r}" if aggregates[0] else "any aggregate"
+        raise Unavailable(f"no worker serves {whom}")
+
+    def _before(self, deadline: float, action: Callable[[], Any]) -> Any:
+        """Run `action`, but wait neither past the deadline nor for a broker that has gone."""
+        outcome = self._start(action)
+        while not _ends_within(outcome, min(_WATCH_S, deadline - time.monotonic())):
+            broker = self._start(partial(self._presence.is_served, topics.ANY))
+            wait([outcome, broker], deadline - time.monotonic(), FIRST_COMPLETED)
+            if not outcome.done():
+                if not broker.done() or time.monotonic() >= deadline:
+                    raise _NoAnswer
+                broker.result()  # raises if it has gone
+        return outcome.result()
+
+    def _start(self, action: Callable[[], Any]) -> Future[Any]:
+        # On a thread, because oslo.messaging overruns its timeout while it reconnects.
+        outcome: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(action())
+            except Exception as problem:
+                outcome.set_exception(self._translate(problem))
+
+        self._threads.start(run)
+        return outcome
+
+    def _translate(self, problem: Exception) -> Exception:
+        if isinstance(problem, oslo_messaging.MessagingTimeout):
+            return _NoAnswer()
+        if isinstance(problem, oslo_messaging.RemoteError):
+            kind = getattr(errors, problem.exc_type or "", None)
+            if isinstance(kind, type) and issubclass(kind, SchedulerError):
+                return kind(problem.value)
+            return SchedulerError(f"the worker raised {problem.exc_type}: {problem.value}")
+        if isinstance(
+            problem,
+            (oslo_messaging.MessagingException, oslo_messaging.MessageUndeliverable, *FAILURES),
+        ):
+            return self._broker.unavailable(problem)
+        return problem
+
+
+def _ends_within(outcome: Future[Any], seconds: float) -> bool:
+    """As `wait` would say, without the waiter and the event that it builds."""
+    with contextlib.suppress(TimeoutError):
+        outcome.exception(seconds)
+    return outcome.done()

@@ -1,0 +1,24 @@
+"""`candidates`."""
+
+import argparse
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from scheduler._cli.base import Json, Lister
+
+if TYPE_CHECKING:
+    from scheduler._client import Client
+
+
+class Candidates(Lister):
+    """List the ways to serve a query, over the whole fleet. It claims nothing."""
+
+    keys = ("number", "allocations")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("query", metavar="QUERY", help="as in 'resources=VCPU:2,PGPU:1'")
+        parser.add_argument("--limit", metavar="N", help="list no more than this many")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        found = client.candidates(args.query, args.limit)
+        return [{"number": number, "allocations": one} for number, one in enumerate(found, 1)]

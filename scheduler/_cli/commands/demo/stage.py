@@ -1,0 +1,180 @@
+"""Where the demo plays: in this process, or as separate processes on a broker."""
+
+import abc
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from scheduler import _config
+from scheduler._bus import topics
+from scheduler._bus.broker import Broker
+from scheduler._bus.connection import FAILURES
+from scheduler._bus.presence import Presence
+from scheduler._client import Client
+from scheduler.agent import Publisher
+from scheduler.errors import InvalidConfig, Unavailable
+
+_PATIENCE_S = 30
+_STOP_S = 10
+# The demo's nodes are all this one machine, which may be small and busy.
+_GENEROUS = {"cpu_allocation_ratio": 16, "ram_allocation_ratio": 4}
+
+
+class Stage(contextlib.ExitStack):
+    client: Client
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._ledger = f"sqlite:///{folder / 'ledger.db'}"
+
+    @abc.abstractmethod
+    def open(self, fleet: Mapping[str, Any]) -> str:
+        """Start the scheduler with a fleet file, and say how it runs."""
+
+    @abc.abstractmethod
+    def set_node(self, name: str, extra_specs: str) -> None:
+        """Start a node's agent, or have it reread its configuration."""
+
+    def wait_for(self, what: str, condition: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while not condition():
+            if time.monotonic() > deadline:
+                raise Unavailable(f"the demo waited {_PATIENCE_S} s for {what}")
+            time.sleep(0.05)
+
+    def _write(self, name: str, sections: Mapping[str, Mapping[str, object]]) -> Path:
+        lines = []
+        for section, options in sections.items():
+            lines += [
+                f"[{section}]",
+                *(f"{k} = {v}".replace("$", "$$") for k, v in options.items()),
+            ]
+        path = self._folder / f"{name}.conf"
+        path.write_text("\n".join(lines))
+        return path
+
+    def _node_file(self, name: str, extra_specs: str) -> Path:
+        options = {"host": name, "instance_type_extra_specs": extra_specs, **_GENEROUS}
+        # The story's GPUs are the configured ones, whatever cards and NUMA nodes are really here.
+        empty_sysfs = self._folder / "sys"
+        empty_sysfs.mkdir(exist_ok=True)
+        options |= {
+            "probes": "cpu, memory, disk",
+            "sysfs_root": empty_sysfs,
+            "state_dir": self._folder / name,
+        }
+        return self._write(name, {"agent": options})
+
+
+class InProcess(Stage):
+    def open(self, fleet: Mapping[str, Any]) -> str:
+        self.client = self.enter_context(Client(connection=self._ledger))
+        self.client.apply(fleet)
+        self._publishers: dict[str, Publisher] = {}
+        return "No broker is configured, so the scheduler and the nodes all run in this process."
+
+    def set_node(self, name: str, extra_specs: str) -> None:
+        file = self._node_file(name, extra_specs)
+        if name in self._publishers:
+            self._publishers[name].reload()
+        else:
+            self._publishers[name] = self.enter_context(Publisher(self.client, config_file=file))
+
+
+class OnABus(Stage):
+    def __init__(self, folder: Path, url: str, config_files: Sequence[str]) -> None:
+        super().__init__(folder)
+        self._url = url
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        # The user's files say how to reach the broker. The demo's own come later, and win.
+        own = {
+            "DEFAULT": {
+                "transport_url": url,
+                "log_file": "",
+                "log_dir": "",
+                "log_config_append": "",
+            },
+            "database": {"connection": self._ledger},
+        }
+        self._files = [*config_files, str(self._write("shared", own))]
+
+    def open(self, fleet: Mapping[str, Any]) -> str:
+        self._check_the_bus_is_free()
+        with Client(connection=self._ledger) as ledger:
+            ledger.apply(fleet)
+        self.client = self.enter_context(Client(self._url, config_file=self._files))
+        self.callback(self._stop_processes)
+        for name in fleet["aggregates"]:
+            self._spawn(f"worker-{name}", "worker", f"--aggregate={name}")
+        # Nothing is sent before they serve, which proves that the bus is theirs alone.
+        self.wait_for(
+            f"its workers to reach {self.client}",
+            lambda: all("Serving" in self._log(name) for name in self._processes),
+        )
+        return f"Each aggregate's worker and each node's agent is a process on {self.client}."
+
+    def set_node(self, name: str, extra_specs: str) -> None:
+        file = self._node_file(name, extra_specs)
+        if name in self._processes:
+            self._processes[name].send_signal(signal.SIGHUP)
+        else:
+            self._spawn(name, "agent", f"--config-file={file}")
+
+    def wait_for(self, what: str, condition: Callable[[], object]) -> None:
+        def is_met() -> object:
+            self._check_that_all_run()
+            return condition()
+
+        super().wait_for(what, is_met)
+
+    def _check_the_bus_is_free(self) -> None:
+        broker = Broker(_config.load(self._files), self._url)
+        try:
+            with contextlib.closing(Presence(broker)) as presence:
+                is_in_use = presence.is_served(topics.ANY)
+        except FAILURES as problem:
+            raise broker.unavailable(problem) from None
+        if is_in_use:
+            raise InvalidConfig("workers are using this bus: give the demo another virtual host")
+
+    def _spawn(self, name: str, command: str, *arguments: str) -> None:
+        files = [f"--config-file={file}" for file in self._files]
+        # The environment outranks files, and must not point the demo at a real ledger.
+        environment = {k: v for k, v in os.environ.items() if not _is_an_option(k)}
+        with (self._folder / f"{name}.log").open("wb") as log:
+            self._processes[name] = subprocess.Popen(
+                [sys.executable, "-m", "scheduler", command, *files, *arguments],
+                stdout=log,
+                stderr=log,
+                env=environment,
+            )
+
+    def _log(self, name: str) -> str:
+        return (self._folder / f"{name}.log").read_text()
+
+    def _check_that_all_run(self) -> None:
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                last_words = self._log(name).strip().rpartition("\n")[2]
+                raise Unavailable(f"the demo's {name} stopped: {last_words}")
+
+    def _stop_processes(self) -> None:
+        for process in self._processes.values():
+            process.terminate()
+        deadline = time.monotonic() + _STOP_S
+        for process in self._processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(deadline - time.monotonic())
+            process.kill()
+            process.wait()
+
+
+def _is_an_option(variable: str) -> bool:
+    return variable.startswith(("OS_DEFAULT__", "OS_DATABASE__", "OS_AGENT__"))

@@ -1,0 +1,123 @@
+"""`apply`, `export` and the `policy` commands."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar
+
+from scheduler._cli.base import Command, Edit, Json, Lister
+from scheduler._cli.cells import Line, inline
+from scheduler._cli.files import File
+from scheduler.errors import InvalidPolicy
+
+if TYPE_CHECKING:
+    from scheduler._client import Client
+
+
+def _add_if_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--if-version", type=int, metavar="N", help="refuse if the policy has changed since N"
+    )
+
+
+def _difference(difference: Json) -> str:
+    before, after = (
+        "(none)" if difference[side] is None else inline(difference[side], nested=True)
+        for side in ("before", "after")
+    )
+    return f"{difference['path']}: {before} -> {after}"
+
+
+def _change(change: Json) -> str:
+    if change["outcome"] == "unknown":
+        return f"{change['instance_uuid']}: not replayed: {change['why']}"
+    why = f": {change['why']}" if change["why"] else ""
+    return (
+        f"{change['instance_uuid']}: {_place(change['before'])} -> {_place(change['after'])}{why}"
+    )
+
+
+def _place(placed: Json | None) -> str:
+    return f"{'all of ' * placed['whole']}{placed['host']}" if placed else "refused"
+
+
+class Apply(Edit):
+    """Create or replace the stacks, aggregates, flavors and hosts of a fleet file."""
+
+    lines: ClassVar[dict[str, Line]] = {"diff": _difference, "changes": _change}
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        add = parser.add_argument
+        add("file", metavar="FILE", help="YAML or JSON; - for standard input")
+        add("--prune", action="store_true", help="remove all other stacks, aggregates and flavors")
+        add(
+            "--preview", action="store_true", help="change nothing; replay recent requests under it"
+        )
+        add("--limit", type=int, metavar="N", help="with --preview, the last N requests, not 500")
+        _add_if_version(parser)
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        if args.limit is not None and not args.preview:
+            self.usage_error("--limit goes with --preview")
+        if args.if_version is not None and args.preview:
+            self.usage_error("--if-version is for applying, not for --preview")
+        fleet = File(args.file, InvalidPolicy)
+        with fleet.blamed():
+            if args.preview:
+                return client.preview(fleet.value, args.prune, limit=args.limit)
+            return client.apply(fleet.value, args.prune, if_version=args.if_version)
+
+
+class Export(Command):
+    """Print the policy and the declared hosts, as a file that apply reads."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("-f", "--format", choices=["yaml", "json"], default="yaml")
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        from scheduler._model.input.documents import dump_document
+
+        with self.client(parsed_args) as client:
+            # Read first, so that after an edit in between, --if-version refuses the file.
+            version = max((entry["version"] for entry in client.policy_history(1)), default=0)
+            fleet = client.export()
+        if parsed_args.format == "json":
+            print(json.dumps(fleet, indent=2), file=self.app.stdout)
+        else:
+            self.app.stdout.write(f"# Version {version} of the policy\n{dump_document(fleet)}")
+
+
+class History(Lister):
+    """List the policy's versions, newest first, with who made each and when."""
+
+    keys = ("version", "applied_at", "author", "summary")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--limit", type=int, metavar="N", help="only the last N")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.policy_history(args.limit)
+
+
+class Diff(Lister):
+    """Show how two versions of the policy differ. With none given, show the last change."""
+
+    keys = ("path", "before", "after")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("old", nargs="?", type=int, metavar="OLD")
+        parser.add_argument("new", nargs="?", type=int, metavar="NEW", help="by default the newest")
+
+    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+        return client.policy_diff(args.old, args.new)
+
+
+class Rollback(Edit):
+    """Make a new version with an old one's stacks, aggregates and flavors."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("to", type=int, metavar="VERSION")
+        _add_if_version(parser)
+
+    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.rollback(args.to, if_version=args.if_version)

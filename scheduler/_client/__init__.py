@@ -1,0 +1,98 @@
+"""A connection to the service, with the calls as its methods."""
+
+import copy
+import getpass
+import os
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from oslo_context.context import RequestContext
+
+from scheduler import _config
+from scheduler._bus.broker import Broker
+from scheduler._client.backends import Backend, InProcess, OverTheBus
+from scheduler._client.caller import Json
+from scheduler._client.hosts import HostCalls
+from scheduler._client.leases import LeaseCalls, PrivateCalls
+from scheduler._client.mirrors import MirrorCalls
+from scheduler._client.placing import PlacingCalls
+from scheduler._client.policy import PolicyCalls
+from scheduler._model.context import LOGIN, new_request_id
+from scheduler.errors import InvalidConfig
+
+__all__ = ["Client", "Json"]
+
+
+class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls, MirrorCalls):
+    """Calls the workers on `transport_url`, or runs the same service here on `connection`.
+
+    With neither, `config_file` decides as it does for the commands. Other keyword arguments set
+    `[scheduler]` options. Over the bus, a call ends within `timeout` seconds. `context` says who
+    is calling; without one, the client may act for any project. It is safe to share by threads.
+    """
+
+    #: Settles ties in this process. None is a new one for each client.
+    _seed: str | None = None
+    #: The time in this process. None is the ledger's.
+    _now: Callable[[], float] | None = None
+
+    def __init__(
+        self,
+        transport_url: str | None = None,
+        connection: str | None = None,
+        *,
+        config_file: _config.Files = (),
+        timeout: float = 30,
+        context: RequestContext | Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if transport_url and connection:
+            raise InvalidConfig("give a Client transport_url or connection, not both")
+        if not (isinstance(timeout, int | float) and 0 < timeout <= 86_400):
+            raise InvalidConfig(f"timeout: must be seconds, up to a day, not {timeout!r}")
+        conf = _config.load(config_file)
+        _config.override(conf, "scheduler", options)
+        self._context = {LOGIN: _login(), **_as_mapping(context or {})}
+        self._backend: Backend
+        if url := transport_url or (not connection and conf.transport_url):
+            self._backend = OverTheBus(Broker(conf, url), _config.settings(conf), timeout)
+        else:
+            ledger = connection or _config.ledger_url(conf)
+            self._backend = InProcess(conf, ledger, self._now, self._seed)
+
+    def acting_as(self, context: RequestContext | Mapping[str, Any]) -> Self:
+        """A client with another context, on this one's connection. Close only this one."""
+        other = copy.copy(self)
+        other._context = {LOGIN: self._context[LOGIN], **_as_mapping(context)}
+        return other
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __str__(self) -> str:
+        return self._backend.destination
+
+    def _call(self, method: str, /, **arguments: Any) -> Any:
+        context = {"request_id": new_request_id(), **self._context}
+        return self._backend.call(context, method, arguments)
+
+
+def _as_mapping(context: RequestContext | Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(context, RequestContext):
+        return context.to_dict() | {"user_name": context.user_name}
+    return context
+
+
+def _login() -> str | None:
+    try:
+        login = f"{os.environ.get('SUDO_USER') or getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):
+        return None  # a container's user may have no name
+    return login[:255] if login.isprintable() else None

@@ -1,0 +1,130 @@
+"""Tells why hosts dropped out of a ranking. Of the vetoes, it knows those that were reached."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler._engine.choosing.ranking import Ranking, Veto
+from scheduler._engine.choosing.search import CAPACITY, Constraint
+from scheduler._engine.fitting.bounds import ARRANGEMENT, TRAITS
+from scheduler._engine.fitting.fitter import UNDECIDED
+from scheduler._engine.fleet.columns import Mask
+from scheduler._engine.judging.plugins import Check
+from scheduler._model.decision import Stage
+
+
+class Rejection(NamedTuple):
+    host: str
+    constraint: Constraint
+    why: str
+
+
+def stages(ranking: Ranking) -> list[Stage]:
+    """How many hosts each constraint dropped, of those that were left when its turn came."""
+    left = int(np.count_nonzero(ranking.search.scope))
+    funnel: list[Stage] = [{"stage": "aggregate", "dropped": 0, "left": left}]
+    for constraint, _, _, after in ranking.checks:
+        funnel.append({"stage": str(constraint), "dropped": left - after, "left": after})
+        left = after
+    for veto, dropped in _by_constraint(ranking.vetoes):
+        left -= dropped
+        funnel.append({"stage": str(veto.constraint), "dropped": dropped, "left": left})
+    return funnel
+
+
+def rejections(ranking: Ranking) -> Iterator[Rejection]:
+    """Each host's first failure, those that got furthest first."""
+    for veto in ranking.vetoes:
+        for host, constraint, why, *_ in _one_by_one(ranking, veto) if len(veto.others) else [veto]:
+            yield Rejection(host.name, constraint, why)
+    for constraint, check, failing in _failures(ranking):
+        for row in ranking.search.table.each_row(failing):
+            yield _rejection(ranking, constraint, check, row)
+
+
+def causes(ranking: Ranking) -> str:
+    """The rejections counted by cause, with no host named."""
+    filters = {part.name for part in ranking.search.stack.filters}
+    counts: Counter[str] = Counter()
+    for (by, _), check, failing in reversed(list(_failures(ranking))):
+        rows = ranking.search.table.rows(failing)
+        counts[check.cause_for(rows) + (f" ({by})" if by in filters else "")] += len(rows)
+    for closest, count in _by_constraint(ranking.vetoes):
+        counts[closest.why] += count
+    total = np.count_nonzero(ranking.search.scope)
+    if not total:
+        return "it has no hosts"
+    listed = ", ".join(f"{count} {cause}" for cause, count in counts.items())
+    return f"of {total} host{'s' if total > 1 else ''}, {listed}"
+
+
+def near_misses(ranking: Ranking) -> list[Rejection]:
+    """For each constraint that alone stops some host, the host that comes closest; nearest first.
+
+    A small shortfall is nearest. Among the rest, the constraint that stops more hosts is nearer.
+    """
+    misses: list[tuple[float, int, Rejection]] = []
+    for (host, constraint, why, shortfall, _), count in _by_constraint(ranking.vetoes):
+        misses.append((shortfall, -count, Rejection(host.name, constraint, why)))
+    # The hosts that fail no check, and those that fail at most one.
+    flawless = nearly = ranking.search.scope
+    for _, check, _, _ in ranking.checks:
+        flawless, nearly = flawless & check.passes, flawless | (nearly & check.passes)
+    for constraint, check, _, _ in ranking.checks:
+        if np.count_nonzero(stopped := nearly & ~check.passes):
+            rows = ranking.search.table.rows(stopped)
+            shortfalls = check.shortfall(rows) if check.shortfall else np.ones(1)
+            closest = _rejection(ranking, constraint, check, rows[shortfalls.argmin()])
+            misses.append((float(shortfalls.min()), -len(rows), closest))
+    found = [miss for *_, miss in sorted(misses)]
+    listed = {miss.constraint for miss in found}
+    return found + [guess for guess in _guesses(ranking) if guess.constraint not in listed]
+
+
+def _guesses(ranking: Ranking) -> list[Rejection]:
+    """Among hosts that were refused together, one may have been stopped by any part of the fit."""
+    veto = next((veto for veto in ranking.vetoes if len(veto.others)), None)
+    if not veto:
+        return []
+    parts = [Constraint(CAPACITY, subject) for subject in (*ranking.needs.totals, ARRANGEMENT)]
+    return [Rejection(veto.host.name, part, veto.why) for part in (*parts, Constraint(TRAITS))]
+
+
+def _by_constraint(vetoes: list[Veto]) -> list[tuple[Veto, int]]:
+    """For each constraint, the veto of the host that came closest, and how many there were."""
+    alike: dict[Constraint, list[Veto]] = {}
+    for veto in vetoes:
+        alike.setdefault(veto.constraint, []).append(veto)
+    return [
+        (min(some, key=lambda veto: veto.shortfall), sum(1 + len(veto.others) for veto in some))
+        for some in alike.values()
+    ]
+
+
+def _one_by_one(ranking: Ranking, veto: Veto) -> Iterator[Veto]:
+    """Each host that a veto stands for, with the words of its own tree."""
+    hosts, fitter = ranking.search.table.hosts, ranking.search.fitter
+    for host in itertools.chain([veto.host], map(hosts.__getitem__, veto.others)):
+        misfit = fitter.misfit(host, ranking.needs)
+        if misfit and misfit is not UNDECIDED:
+            yield Veto.of(host, misfit)
+        else:
+            yield veto._replace(host=host)
+
+
+def _rejection(ranking: Ranking, constraint: Constraint, check: Check, row: int) -> Rejection:
+    host = ranking.search.table.hosts[row]
+    why = check.why(host) if check.why else check.cause_for(np.array([row]))
+    return Rejection(host.name, constraint, why)
+
+
+def _failures(ranking: Ranking) -> Iterator[tuple[Constraint, Check, Mask]]:
+    """The hosts that each check was the first to stop, from the last check back."""
+    checks = ranking.checks
+    for at, (constraint, check, after, count) in reversed(list(enumerate(checks))):
+        before = checks[at - 1][2] if at else ranking.search.scope
+        if count < (checks[at - 1][3] if at else np.count_nonzero(before)):
+            yield constraint, check, before ^ after

@@ -1,0 +1,56 @@
+"""What placing a request comes to."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from scheduler._engine.choosing.funnel import Rejection
+from scheduler._model.amounts import Allocations
+from scheduler._model.claim import Claim
+from scheduler._model.decision import Choice, Stage
+from scheduler._model.request import Instance
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    instance: Instance
+    host: str
+    allocations: Allocations
+    whole: bool
+    alternates: tuple[str, ...]
+    hints: dict[str, str]
+    choice: Choice
+
+    def trial(self) -> Claim:
+        """A claim that holds this room in the table, though not in the ledger."""
+        return self.claim(id=f"trial of {self.instance.uuid}", state="trial")
+
+    def claim(self, **terms: Any) -> Claim:
+        instance = self.instance
+        return Claim(
+            instance_uuid=instance.uuid,
+            host=self.host,
+            allocations=self.allocations,
+            project_id=instance.project_id,
+            whole=self.whole,
+            group_name=instance.group.name if instance.group else None,
+            **terms,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Why the next instance found no host."""
+
+    text: str
+    #: It is `strict_hints` that refuses.
+    for_hints: bool
+    funnel: list[Stage] = field(default_factory=list)
+    near_misses: list[Rejection] = field(default_factory=list)
+    #: A search ran out of budget, so there may be a way after all.
+    is_doubtful: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    placements: list[Placement]
+    refusal: Refusal | None = None

@@ -1,0 +1,146 @@
+"""Which aggregates a request tries, and in what order."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from scheduler._engine.fleet.columns import Mask
+from scheduler._engine.fleet.table import HostTable
+from scheduler._model.amounts import Countable, units
+from scheduler._model.flavor import counted_class
+from scheduler._model.input.parsing import suggest
+from scheduler._model.policy import Policy
+from scheduler._model.request import Instance
+from scheduler.errors import InvalidRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    #: The governing aggregates to try.
+    aggregates: list[str]
+    #: Why there are none, if so.
+    dead_end: str = ""
+    #: Narrows each aggregate to the hosts that are also in this one.
+    label: str | None = None
+    #: Narrows it to the room of this lease.
+    lease: str | None = None
+
+    def refusal(self, causes: Mapping[str, str]) -> str:
+        """The message, given why each aggregate refused."""
+        if self.lease:
+            return f"within what lease {self.lease!r} has left: {'; '.join(causes.values())}"
+        return (
+            "; ".join(f"aggregate {name!r}: {why}" for name, why in causes.items()) or self.dead_end
+        )
+
+    def scope(self, table: HostTable, aggregate: str) -> Mask:
+        members = table.destinations(aggregate)
+        return members & table.members(self.label) if self.label else members
+
+
+#: What a request is for: instances now, a lease, or whole hosts for a private aggregate.
+Purpose = Literal["instances", "lease", "hosts"]
+
+
+def route(
+    table: HostTable,
+    instances: Sequence[Instance],
+    topic: str | None,
+    purpose: Purpose = "instances",
+) -> Route:
+    """The route of a request that arrived on the topic of the aggregate `topic`, if any."""
+    policy = table.policy
+    if instances[0].lease and instances[0].aggregate:
+        # The lease was routed, and accepted, long ago.
+        return Route([instances[0].aggregate], lease=instances[0].lease)
+    governing, label = _named(policy, instances[0].aggregate, topic)
+    if governing:
+        if governing in policy.private and purpose != "instances":
+            raise InvalidRequest(f"aggregate {governing!r} is private, and nothing is leased in it")
+        if objection := _objection(table, governing, instances, purpose):
+            return Route([], _turned_away(governing, objection))
+        if governing in policy.private and not policy.private[governing].hosts:
+            return Route([], f"aggregate {governing!r} has no hosts until its lease has them")
+        return Route([governing], label=label)
+
+    wanted = table.members(label) if label else None
+    if forced := instances[0].force_hosts:
+        wanted = table.named(forced) if wanted is None else wanted & table.named(forced)
+    owner = instances[0].project_id if purpose == "instances" else None
+    closed = {name for name, private in policy.private.items() if private.project_id != owner}
+    # An aggregate with none of those hosts could only refuse, so it needs no worker.
+    names = table.aggregates_with(wanted) - closed
+    stocked = [name for name in table.membership.turns if name in names]
+    if not stocked:
+        which = "no host of force_hosts" if forced else "no host"
+        return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
+    objections = {name: _objection(table, name, instances, purpose) for name in stocked}
+    if willing := [name for name in stocked if not objections[name]]:
+        return Route(willing, label=label)
+    return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
+
+
+def check_aggregate(policy: Policy, name: str, field: str) -> None:
+    if name not in policy.aggregate_names:
+        # The name of a private one is its project's business.
+        slip = suggest(name, policy.aggregate_names - policy.private.keys())
+        raise InvalidRequest(f"{field}: no aggregate is named {name!r}{slip}")
+
+
+def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:
+    """The governing aggregate and the label that a request and its topic name between them."""
+    named: dict[bool, str] = {}
+    for name in filter(None, (asked, topic)):
+        check_aggregate(policy, name, "request.aggregate")
+        named[policy.governs(name)] = name
+    # The one way for the two to differ is a label, within the governing aggregate of the topic.
+    if asked and topic and asked != topic and named != {True: topic, False: asked}:
+        raise InvalidRequest(f"request.aggregate: is {asked!r}, but it was sent to {topic!r}")
+    return named.get(True), named.get(False)
+
+
+def _turned_away(aggregate: str, objection: str | None) -> str:
+    return f"aggregate {aggregate!r} does not accept {objection}"
+
+
+def _objection(
+    table: HostTable, aggregate: str, instances: Sequence[Instance], purpose: Purpose
+) -> str | None:
+    """The part of the request that an aggregate does not accept."""
+    if (accepts := table.policy.aggregate(aggregate).accepts) is None:
+        return None
+    for instance in instances:
+        flavor = instance.flavor
+        if not _matches(instance.project_id, accepts.projects):
+            return (
+                f"project {instance.project_id!r}"
+                if instance.project_id
+                else "a request with no project"
+            )
+        if purpose == "hosts":
+            return None  # whole hosts have no flavor
+        if not _matches(flavor.name, accepts.flavors):
+            return f"flavor {flavor.name!r}" if flavor.name else "a flavor with no name"
+        for key, patterns in accepts.extra_specs.items():
+            value = _spec(instance, key, table.countable)
+            if not _matches(value, patterns):
+                return f"a flavor without {key}" if value is None else f"{key} {value!r}"
+    return None
+
+
+def _spec(instance: Instance, key: str, countable: Countable) -> str | None:
+    """A countable key stands for its class, in whatever way the amount is asked for."""
+    specs = instance.flavor.extra_specs
+    written = specs.get(key, specs.get(f"capabilities:{key}"))
+    resource_class = counted_class(key, countable)
+    if not resource_class or (written is not None and instance.query is None):
+        return written
+    amount = instance.demand.get(resource_class)
+    return str(units(amount)) if amount else None
+
+
+def _matches(value: str | None, patterns: Iterable[str] | None) -> bool:
+    if patterns is None:
+        return True
+    return value is not None and any(fnmatchcase(value, pattern) for pattern in patterns)

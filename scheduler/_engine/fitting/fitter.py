@@ -1,0 +1,243 @@
+"""Fits needs into the table's hosts, for one request and within one budget."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler._engine.fitting import bounds
+from scheduler._engine.fitting.bounds import Misfit
+from scheduler._engine.fitting.budget import TOO_HARD, Budget, OverBudget
+from scheduler._engine.fitting.choosing import best_way, straight_way
+from scheduler._engine.fitting.forest import Tree, layout_of, set_of
+from scheduler._engine.fitting.puzzle import Puzzle
+from scheduler._engine.fitting.search import TreeSearch, Way
+from scheduler._engine.fleet.columns import Mask, Recent
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.pools import pools_of
+from scheduler._engine.fleet.table import HostTable
+from scheduler._model.amounts import ONE, Allocations
+from scheduler._model.claim import Offer
+from scheduler._model.needs import Needs, joined
+from scheduler.errors import InvalidRequest
+
+#: The search was cut short, so that the host may or may not fit.
+UNDECIDED = Misfit("search budget", "left undecided")
+
+_ANSWERS_KEPT = 256
+
+#: A host's tree, and then its pools'.
+Trees = tuple[Tree, ...]
+
+
+class _Fit(NamedTuple):
+    needs: Needs
+    trees: Trees
+    way: Way
+    #: How much that takes from each slot of the host.
+    taken: dict[int, int]
+
+    def holds_for(self, needs: Needs, trees: Trees) -> bool:
+        """Whether it is also a way for a host that differs only in what it has free."""
+        free = trees[0].free
+        return (
+            needs is self.needs
+            and trees == (self.trees[0]._replace(free=free), *self.trees[1:])
+            and all(free[slot] >= amount for slot, amount in self.taken.items())
+        )
+
+
+class Fitter:
+    """With `whole_hosts`, a host offers all that it has, in pieces of any size."""
+
+    def __init__(self, table: HostTable, whole_hosts: bool = False) -> None:
+        self.table = table
+        self.whole_hosts = whole_hosts
+        self.budget = Budget()
+        # None is dropped: a way that was hard to find might not be found again within the budget.
+        self._verdicts: dict[tuple[Needs, Trees], _Fit | Misfit] = {}
+        self._last_fit: _Fit | None = None
+        self._has_refused = False
+        self._searches: Recent[TreeSearch] = Recent(_ANSWERS_KEPT)
+        self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
+
+    def misfit(self, host: Host, needs: Needs) -> Misfit | None:
+        if self._only_way(host, needs) is not None:
+            return None
+        verdict = self._verdict(needs, self.trees(host, needs))
+        return verdict if isinstance(verdict, Misfit) else None
+
+    def taken_from(self, trees: Trees, needs: Needs) -> dict[int, int] | Misfit:
+        """What some way takes from each slot of the first tree."""
+        verdict = self._verdict(needs, trees)
+        return verdict if isinstance(verdict, Misfit) else verdict.taken
+
+    def totals_suffice(self, needs: Needs) -> bool:
+        """Whether every host that has the totals fits."""
+        if self.whole_hosts or not needs.is_plain:
+            return False
+        return all(self.table.is_simple(name) and not n % ONE for name, n in needs.totals.items())
+
+    def plainly_fit(self, needs: Needs) -> Mask:
+        """Hosts that need no search, as each amount has one provider there. Others may fit too."""
+        table, totals = self.table, needs.totals
+        if self.whole_hosts or not needs.is_plain:
+            return np.zeros(len(table.hosts), np.bool_)
+        layouts = table.facts("layout", layout_of)
+        fit = layouts.where(tuple(totals.items()), lambda layout: layout.gives_plainly(totals))
+        for name, amount in totals.items():
+            fit = fit & (table.free(name) >= amount)
+        return fit
+
+    def trees(self, host: Host, needs: Needs) -> Trees:
+        return self._trees(self._with_pools(host, needs), needs)
+
+    def allocate(self, host: Host, needs: Needs, favoured: Collection[str] = ()) -> Allocations:
+        """The best way on a host with no misfit, on the `favoured` paths as far as they will do."""
+        if (allocations := self._only_way(host, needs)) is not None:
+            return allocations
+        hosts = self._with_pools(host, needs)
+        trees, paths = self._trees(hosts, needs), _paths(hosts)
+        fit = self._verdict(needs, trees)
+        assert isinstance(fit, _Fit), "the caller has asked for misfits"
+        preferred = set_of(at for at, path in enumerate(paths) if path in favoured)
+        return _allocations(best_way(self._search(needs, trees), fit.way, preferred), paths)
+
+    def allocate_jointly(self, host: Host, several: Sequence[Needs]) -> list[Allocations] | Misfit:
+        """A way for each of several instances, all at once."""
+        needs = joined(several)
+        hosts = self._with_pools(host, needs)
+        trees = self._trees(hosts, needs)
+        if isinstance(fit := self._verdict(needs, trees), Misfit):
+            return fit
+        ways: list[Way] = [()] * len(several)
+        for taking in best_way(self._search(needs, trees), fit.way, 0):
+            ways[needs.each[taking.need].owner] += (taking,)
+        return [_allocations(way, _paths(hosts)) for way in ways]
+
+    def itemize(self, host: Host, needs: Needs, allocations: Allocations) -> Offer:
+        """Who serves which group, found by fitting the needs into just these allocations."""
+        hosts = self._with_pools(host, needs)
+        trees = tuple(
+            tree._replace(free=tuple(allocations.get(p, {}).get(name, 0) for p, name in one.stocks))
+            for one, tree in zip(hosts, self._trees(hosts, needs), strict=True)
+        )
+        if isinstance(fit := self._verdict(needs, trees), Misfit):
+            raise InvalidRequest(f"request: its groups cannot be told apart; {TOO_HARD}")
+        paths, served = _paths(hosts), defaultdict(set)
+        for taking in fit.way:
+            served[needs.each[taking.need].group].add(paths[taking.provider])
+        mappings = {group: sorted(some) for group, some in served.items()}
+        return Offer(host.name, _allocations(fit.way, paths), mappings)
+
+    def candidates(self, anchor: Host, needs: Needs) -> Iterator[Allocations]:
+        """Every distinct way around a host or a pool. Raises OverBudget."""
+        hosts = self._with_pools(anchor, needs)
+        trees, paths = self._trees(hosts, needs), _paths(hosts)
+        if (ways := self._lists.get((needs, trees))) is not None:
+            yield from (_allocations(way, paths) for way in ways)
+            return
+        self.budget.begin(len(paths), len(needs.each))
+        puzzle, found = Puzzle(needs, trees), []
+        if not any(bounds.misfits(puzzle)):
+            for way in TreeSearch(puzzle, self.budget, lists_all=True).every():
+                found.append(way)
+                yield _allocations(way, paths)
+        self._lists.keep((needs, trees), found)
+
+    def _only_way(self, host: Host, needs: Needs) -> Allocations | None:
+        """The commonest case needs no search: each class has one provider, and that will do."""
+        if not needs.is_plain or self.whole_hosts:
+            return None
+        stocks, totals = {}, needs.totals
+        for stock in host.stocks.values():
+            if stock.resource_class in totals:
+                if stock.resource_class in stocks:
+                    return None
+                stocks[stock.resource_class] = stock
+        if len(stocks) < len(totals) or len(self._with_pools(host, needs)) > 1:
+            return None
+        allocations: Allocations = {}
+        for name, amount in totals.items():
+            offer = stocks[name].offer
+            if amount > offer.room or not offer.cuts(amount):
+                return None
+            allocations.setdefault(stocks[name].path, {})[name] = amount
+        return allocations
+
+    def _verdict(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
+        if (verdict := self._verdicts.get((needs, trees))) is None:
+            last = self._last_fit
+            verdict = last if last and last.holds_for(needs, trees) else self._solve(needs, trees)
+            self._verdicts[needs, trees] = verdict
+            self._has_refused |= isinstance(verdict, Misfit)
+        return verdict
+
+    def _solve(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
+        puzzle = Puzzle(needs, trees)
+        # While all have fitted, the next is likely to, and counting would be the longer road.
+        first_checks = bounds.misfits if self._has_refused else bounds.lacks
+        if misfit := next(first_checks(puzzle), None):
+            return misfit
+        search = self._searches.keep((needs, trees), TreeSearch(puzzle, self.budget))
+        if (way := straight_way(search)) is None:
+            try:
+                self.budget.begin(puzzle.forest.size, len(needs.each))
+                if not self._has_refused and (misfit := next(bounds.crowding(puzzle), None)):
+                    return misfit
+                if (way := search.first()) is None:
+                    return bounds.without_a_way(puzzle)
+            except OverBudget:
+                return UNDECIDED
+        self._last_fit = _Fit(needs, trees, way, _taken(way, trees[0]))
+        return self._last_fit
+
+    def _search(self, needs: Needs, trees: Trees) -> TreeSearch:
+        return self._searches.fetch(
+            (needs, trees), lambda: TreeSearch(Puzzle(needs, trees), self.budget)
+        )
+
+    def _with_pools(self, host: Host, needs: Needs) -> list[Host]:
+        if not self.table.pools_in(None):
+            return [host]
+        return [host, *(pool for pool in pools_of(self.table, host) if _is_of_use(pool, needs))]
+
+    def _trees(self, hosts: list[Host], needs: Needs) -> Trees:
+        trees = []
+        for host in hosts:
+            whole = self.whole_hosts and host is hosts[0]
+            trees.append(
+                Tree(
+                    host.layout.uncut if whole else host.layout,
+                    host.room(whole),
+                    self.table.aggregates_of(host) & needs.named_aggregates,
+                    host.name if host.name in needs.named_trees else None,
+                )
+            )
+        return tuple(trees)
+
+
+def _is_of_use(pool: Host, needs: Needs) -> bool:
+    picks_any_provider = not all(need.amounts for need in needs.each)
+    return picks_any_provider or any(name in needs.totals for _, name in pool.stocks)
+
+
+def _taken(way: Way, tree: Tree) -> dict[int, int]:
+    taken: dict[int, int] = {}
+    for _, at, name, amount in way:
+        if (slot := tree.layout.positions.get((at, name))) is not None:
+            taken[slot] = taken.get(slot, 0) + amount
+    return taken
+
+
+def _paths(hosts: list[Host]) -> list[str]:
+    return [path for host in hosts for path in host.paths]
+
+
+def _allocations(way: Way, paths: list[str]) -> Allocations:
+    allocations: Allocations = {}
+    for _, at, name, amount in sorted(way, key=lambda taking: (taking.provider, taking.need)):
+        amounts = allocations.setdefault(paths[at], {})
+        amounts[name] = amounts.get(name, 0) + amount
+    return allocations

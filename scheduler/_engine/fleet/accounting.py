@@ -1,0 +1,144 @@
+"""Folds a host's new description into its record.
+
+Foreign use is settled here, once, against the claims of the moment. Were it worked out afresh
+later, confirming a claim would explain away use that the node saw before the instance existed.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from scheduler._engine.fleet.stock import Place, charge, counts_of, stocks_of
+from scheduler._model.amounts import Allocations, Countable, thousandths
+from scheduler._model.claim import Claim
+from scheduler._model.mirror import Mirror
+from scheduler._model.records import HostRecord
+from scheduler._model.report import Report
+
+
+def with_declaration(
+    record: HostRecord, entry: Report, countable: Countable, revision: int
+) -> HostRecord:
+    """The record after a fleet file described the host."""
+    return _dated(record, replace(record, declared=entry.content()), countable, revision)
+
+
+def with_broadcast(
+    record: HostRecord,
+    report: Report,
+    claims: Collection[Claim],
+    countable: Countable,
+    revision: int,
+) -> HostRecord:
+    """The record after the host, which has `claims`, broadcast `report`."""
+    if record.mirror:
+        return replace(record, report=report.content(), down=False)  # the mirror does the counting
+    counts = report.counts(countable)
+    if report.instances is None:
+        included = [claim for claim in claims if claim.state == "active"]
+        counted = {name: max(free, record.counted.get(name, 0)) for name, free in counts.items()}
+    else:
+        listed = set(report.instances)
+        included = [claim for claim in claims if claim.instance_uuid in listed]
+        counted = {name: _capacity(included, name, free) for name, free in counts.items()}
+
+    # A count that one report leaves out is not forgotten.
+    counted = record.counted | counted
+    # Filled in below, since it is worked out from the rest of the record.
+    foreign: Allocations = {}
+    heard = replace(record, report=report.content(), down=False, counted=counted, foreign=foreign)
+    heard = _dated(record, heard, countable, revision)
+    if counts or heard.appeared or not all(c.adds_up_on(record.name) for c in included):
+        unexplained = _left_by_charging(heard, included, countable)
+    else:
+        unexplained = _left_by_subtracting(report, included)
+    for (path, resource_class), amount in unexplained.items():
+        if amount > 0:
+            foreign.setdefault(path, {})[resource_class] = amount
+    return heard
+
+
+def with_mirror(
+    record: HostRecord,
+    mirror: Mirror,
+    unclaimed: Mapping[Place, int],
+    countable: Countable,
+    revision: int,
+) -> HostRecord:
+    """The record after a gateway described the host."""
+    foreign: Allocations = {}
+    for (path, resource_class), amount in unclaimed.items():
+        foreign.setdefault(path, {})[resource_class] = amount
+    described = replace(record, mirror=mirror, foreign=foreign, unlisted={}, orphans=frozenset())
+    return _dated(record, described, countable, revision)
+
+
+def with_absences(
+    record: HostRecord, claims: Collection[Claim], now: float, grace: float
+) -> HostRecord:
+    """The record noting the lasting claims that its report, which came `now`, leaves out."""
+    listed = None if record.mirror else record.listed
+    unlisted = {}
+    if listed is not None:
+        present = set(listed)
+        unlisted = {
+            claim.id: record.unlisted.get(claim.id, now)
+            for claim in claims
+            if (claim.state == "active" or claim.is_moving) and claim.instance_uuid not in present
+        }
+    orphans = frozenset(key for key, since in unlisted.items() if now - since >= grace)
+    if (unlisted, orphans) == (record.unlisted, record.orphans):
+        return record
+    return replace(record, unlisted=unlisted, orphans=orphans)
+
+
+def _left_by_charging(
+    record: HostRecord, claims: list[Claim], countable: Countable
+) -> dict[Place, int]:
+    stocks = stocks_of(record, countable)
+    charge(stocks, claims)
+    return {place: stock.reported - stock.claimed for place, stock in stocks.items()}
+
+
+def _left_by_subtracting(report: Report, claims: list[Claim]) -> dict[Place, int]:
+    """The same at a third of the cost, where all use is under `used` and claims simply add up."""
+    left = {}
+    for path, provider, _ in report.walk():
+        for resource_class, amount in provider.used.items():
+            left[path, resource_class] = thousandths(amount)
+    for claim in claims:
+        for path, resource_class, amount in claim.parts():
+            if (place := (path, resource_class)) in left:
+                left[place] -= amount
+    return left
+
+
+def _capacity(listed: list[Claim], wanted: str, free: int) -> int:
+    """How many a node has, that counts `free` and lists these claims' instances. Never too many."""
+    sizes: dict[str, list[int]] = {}
+    for claim in listed:
+        amount = sum(amount for _, name, amount in claim.parts() if name == wanted)
+        if claim.whole:
+            # It holds all that there are, whether or not the node counts them as in use.
+            return max(free, amount)
+        sizes.setdefault(claim.instance_uuid, []).append(amount)
+    # An instance that is being resized in place has two sizes, and the node counted only one.
+    return free + sum(map(min, sizes.values()))
+
+
+def _has_same_stocks(one: Report, other: Report, countable: Countable) -> bool:
+    has_same_counts = counts_of(one, countable).keys() == counts_of(other, countable).keys()
+    return has_same_counts and one.has_the_shape_of(other)
+
+
+def _dated(old: HostRecord, new: HostRecord, countable: Countable, revision: int) -> HostRecord:
+    """`new`, noting when each of its stocks appeared."""
+    before, after = old.source, new.source
+    if before is None or after is None or _has_same_stocks(before, after, countable):
+        return new
+    known = stocks_of(old, countable)
+    appeared: dict[str, dict[str, int]] = {}
+    for place in stocks_of(new, countable):
+        since = known[place].appeared if place in known else revision
+        if since:
+            appeared.setdefault(place[0], {})[place[1]] = since
+    return replace(new, appeared=appeared)

@@ -1,0 +1,280 @@
+"""A host as it stands: what describes it, and what is claimed on it."""
+
+import copy
+import itertools
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from scheduler._engine.fleet.larger import Larger
+from scheduler._engine.fleet.layout import Layout, Sketch, Slot
+from scheduler._engine.fleet.metadata import Metadata, ratios
+from scheduler._engine.fleet.stock import Offer, Place, Stock, charge, heirs, peak, stocks_of
+from scheduler._model.amounts import Allocations, Amounts, Countable, units
+from scheduler._model.claim import Claim
+from scheduler._model.records import HostRecord
+from scheduler._model.report import Provider, Report
+
+
+class Host:
+    """A compute host, or a shared pool."""
+
+    def __init__(
+        self,
+        record: HostRecord,
+        countable: Countable,
+        metadata: Metadata,
+        is_private: bool = False,
+        former: "Host | None" = None,
+    ) -> None:
+        """It takes over the claims of its `former` self."""
+        self.name = record.name
+        self.record = record
+        self.metadata = metadata
+        #: Only its owner can reach it, so holds need not keep anybody out, and count for nothing.
+        self.is_private = is_private
+        self.stocks = stocks_of(record, countable)
+        # The owner of a mirrored host would refuse what another ratio made room for.
+        for resource_class, ratio in (
+            ratios(metadata).items() if metadata and not record.mirror else ()
+        ):
+            for stock in self.stocks_in(resource_class):
+                stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
+        #: Those that it has on several providers, or gives only in some whole amounts.
+        self.intricate_classes: tuple[str, ...]
+        self._layout: Layout | None
+        if former and self._is_built_like(former):
+            self.intricate_classes, self._layout = former.intricate_classes, former._layout
+        else:
+            self.intricate_classes, self._layout = _intricate(self.stocks.values()), None
+        self.shares_with = record.shares_with
+        self.topology: dict[str, str] = {}
+        #: The capabilities that are not counts.
+        self.facts: dict[str, Any] = {}
+        listed: Iterable[str] = ()
+        for source in filter(None, (record.declared, record.report)):
+            self.topology |= source.topology
+            self.facts |= {k: v for k, v in source.capabilities.items() if k not in countable}
+            listed = source.instances or ()
+        if record.mirror:
+            # Its owner knows best where it is, and the node itself what it can do.
+            self.topology |= record.mirror.report.topology
+            self.facts = record.mirror.report.capabilities | self.facts
+            listed = record.listed or ()
+        #: Those that it lists or has claims for, each with its number of such reasons.
+        self.instances = dict.fromkeys(listed, 1)
+        #: Those of instances, and those of leases. Each also has its amounts on other hosts.
+        self.claims: dict[str, Claim] = {}
+        self.holds: dict[str, Claim] = {}
+        self._confined_to: tuple[str, Collection[Claim]] | None = None
+        self._countable = countable
+        #: How many claims there are whose amounts do not simply add up. New paths count as one.
+        self._irregular = int(bool(record.appeared))
+        self.change_claims(put=(*former.claims.values(), *former.holds.values()) if former else ())
+
+    def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
+        was_irregular = self._irregular
+        for claim in drop:
+            # A pool that was deleted and has come back does not hold the claims of its past.
+            if held := self.alike(claim).pop(claim.id, None):
+                self._count(held, -1)
+        for claim in put:
+            kept = self.alike(claim)
+            if claim.id in kept:
+                self._count(kept[claim.id], -1)
+            kept[claim.id] = claim
+            self._count(claim, +1)
+        if was_irregular or self._irregular or self._confined_to:
+            self._charge()
+
+    def alike(self, claim: Claim) -> dict[str, Claim]:
+        """`claims` or `holds`, whichever is for this one."""
+        return self.holds if claim.is_hold else self.claims
+
+    def confine(self, lease: tuple[str, Collection[Claim]] | None) -> None:
+        """Offer only what a lease's instances have left of these holds; or, with None, all."""
+        self._confined_to = lease
+        self._charge()
+
+    def portions(self) -> list[Claim]:
+        """The claims of instances, each with only its amounts here."""
+        return [claim.portion(self.name) for claim in self.claims.values()]
+
+    def binding(self) -> list[Claim]:
+        """The claims and the holds that count."""
+        return [*self.claims.values(), *(() if self.is_private else self.holds.values())]
+
+    def vouches_for(self, instance: str) -> bool:
+        """Whether it has the instance's claim, and no list of instances that leaves it out."""
+        listed = self.record.listed
+        has_claim = any(claim.instance_uuid == instance for claim in self.claims.values())
+        return has_claim and (listed is None or instance in listed)
+
+    @property
+    def is_held_whole(self) -> bool:
+        return self.shares_with is None and any(claim.whole for claim in self.binding())
+
+    @property
+    def instance_count(self) -> int:
+        """The most that it has at any one moment."""
+        if not self.holds:
+            return len(self.instances)
+        leased, larger = [claim for claim in self.binding() if claim.within], Larger[object]()
+        others = self.instances.keys() - {claim.instance_uuid for claim in leased}
+        others |= {claim.instance_uuid for claim in self.claims.values() if not claim.within}
+        return len(others) + peak([(c, larger.add(c.within, c, 1)) for c in leased])
+
+    def occupant(self, tolerated: Collection[str] = ()) -> str | None:
+        """What keeps it from being empty. Use of the classes `tolerated` does not."""
+        if self.claims or (self.instances and not self.holds):
+            return f"it has {min(self.instances, default='an instance')}"
+        if self.instances:
+            return "a lease has reserved it"
+        used = (stock.resource_class for stock in self.stocks.values() if stock.used)
+        return next((f"it reports use of {name}" for name in used if name not in tolerated), None)
+
+    @property
+    def paths(self) -> list[str]:
+        """Those of its providers, parents first."""
+        return [path for path, _, _ in self._walk()]
+
+    @property
+    def layout(self) -> Layout:
+        self._layout = self._layout or self._lay_out()
+        return self._layout
+
+    def _is_built_like(self, other: "Host") -> bool:
+        own, theirs = self.record.source, other.record.source
+        has_same_tree = own is not None and theirs is not None and own.is_built_like(theirs)
+        return has_same_tree and list(self.stocks) == list(other.stocks)
+
+    def _lay_out(self) -> Layout:
+        providers: list[Sketch] = []
+        positions: dict[str, int] = {}
+        for path, provider, fault in self._walk():
+            parent, positions[path] = positions.get(path.rpartition("/")[0]), len(providers)
+            providers.append(Sketch(parent, frozenset(provider.traits), bool(fault)))
+        slots = (
+            Slot(positions[path], name, Offer(0, *stock.offer[1:]))
+            for (path, name), stock in self.stocks.items()
+        )
+        return Layout.of(providers, slots)
+
+    def room(self, whole: bool = False) -> tuple[int, ...]:
+        """What each slot of its layout can give: now, or when the host is taken `whole`."""
+        return tuple([stock.usable if whole else stock.free for stock in self.stocks.values()])
+
+    def _walk(self) -> Iterator[tuple[str, Provider, str]]:
+        return (self.record.source or Report(name=self.name)).walk()
+
+    def _charge(self) -> None:
+        if not self._confined_to:
+            charge(self.stocks, [claim.portion(self.name) for claim in self.binding()])
+            return
+        lease, holds = self._confined_to
+        drawn = [c for c in self.portions() if c.within == lease or c.state == "trial"]
+        left = Counter[Place]()
+        for sign, claims in ((+1, holds), (-1, drawn)):
+            charge(self.stocks, claims)
+            left.update({place: sign * stock.claimed for place, stock in self.stocks.items()})
+        # A lease that has begun does not give way to one that has not.
+        charge(self.stocks, self._begun())
+        for place, stock in self.stocks.items():
+            stock.claimed = max(stock.claimed, stock.capacity - stock.foreign - left[place])
+
+    def _begun(self) -> list[Claim]:
+        return [c.portion(self.name) for c in self.binding() if c.state != "reserved"]
+
+    def _count(self, claim: Claim, sign: int) -> None:
+        if self.is_private and claim.is_hold:
+            return
+        if reasons := self.instances.pop(claim.instance_uuid, 0) + sign:
+            self.instances[claim.instance_uuid] = reasons
+        is_irregular = not claim.adds_up_on(self.name)
+        charges = []
+        for path, amounts in claim.allocations.items():
+            for resource_class, amount in amounts.items():
+                if stock := self.stocks.get((path, resource_class)):
+                    charges.append((stock, amount))
+                elif path.partition("/")[0] == self.name:
+                    is_irregular = True  # it has vanished
+        if is_irregular:
+            self._irregular += sign
+        else:
+            for stock, amount in charges:
+                stock.claimed += sign * amount
+
+    def stocks_in(self, resource_class: str) -> list[Stock]:
+        return [stock for stock in self.stocks.values() if stock.resource_class == resource_class]
+
+    def free(self, resource_class: str) -> int:
+        free = 0
+        for stock in self.stocks.values():
+            if stock.resource_class == resource_class:
+                free += stock.free
+        return free
+
+    def free_amounts(self) -> Amounts:
+        return _free_amounts(self.stocks.values())
+
+    def free_now(self) -> Amounts:
+        return _free_amounts(self.stocks_now())
+
+    def stocks_now(self) -> Iterable[Stock]:
+        """Without the reservations that have not begun."""
+        return self.stocks_under(self._begun()) if self.holds else self.stocks.values()
+
+    def stocks_under(self, claims: Collection[Claim]) -> Iterable[Stock]:
+        """Its stocks as they would be with only these claims."""
+        stocks = {place: copy.copy(stock) for place, stock in self.stocks.items()}
+        charge(stocks, claims)
+        return stocks.values()
+
+    def everything(self) -> Allocations:
+        """What a claim on the whole host holds."""
+        allocations: Allocations = {}
+        for (path, resource_class), stock in self.stocks.items():
+            if stock.usable:
+                allocations.setdefault(path, {})[resource_class] = stock.usable
+        return allocations
+
+    def traits(self) -> frozenset[str]:
+        """Those of any of its providers."""
+        return self.layout.traits
+
+    def capabilities(self) -> dict[str, Any]:
+        """A copy of the facts, with each countable capability at its current free count."""
+        free = self.free_amounts()
+        counts = {key: units(free[name]) for key, name in self._countable.items() if name in free}
+        return copy.deepcopy(self.facts) | counts
+
+    def vanished(self, claim: Claim) -> list[str]:
+        """The paths of a claim here that the host no longer reports."""
+        parts = claim.portion(self.name).parts()
+        return sorted({path for path, name, _ in parts if (path, name) not in self.stocks})
+
+    def failure(self, claim: Claim) -> str | None:
+        """Why a claim's instance could not start on the devices that it was given here."""
+        for path, resource_class, _ in claim.portion(self.name).parts():
+            own = self.stocks.get((path, resource_class))
+            stocks = [own] if own else heirs(self.stocks, claim, (path, resource_class))
+            if not stocks:
+                return f"{path} no longer reports {resource_class}"
+            if all(stock.fault for stock in stocks):
+                return f"{stocks[0].path} has failed: {stocks[0].fault}"
+        return None
+
+
+def _intricate(stocks: Iterable[Stock]) -> tuple[str, ...]:
+    is_intricate: dict[str, bool] = {}
+    for stock in stocks:
+        name = stock.resource_class
+        is_intricate[name] = name in is_intricate or stock.offer.has_rules
+    return tuple(itertools.compress(is_intricate, is_intricate.values()))
+
+
+def _free_amounts(stocks: Iterable[Stock]) -> Amounts:
+    free: Amounts = {}
+    for stock in stocks:
+        free[stock.resource_class] = free.get(stock.resource_class, 0) + stock.free
+    return free

@@ -1,0 +1,60 @@
+"""Which aggregates a host is in, under one version of the policy."""
+
+import fnmatch
+import re
+from collections import defaultdict
+
+from scheduler._engine.fleet.metadata import Metadata, pooled
+from scheduler._model.policy import DEFAULT, Policy
+
+
+def is_pattern(entry: str) -> bool:
+    return any(character in entry for character in "*?[")
+
+
+def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
+    aggregate = policy.aggregate(name)
+    tier = 1 if name == DEFAULT else 0 if aggregate.accepts is not None else 2
+    return tier, -aggregate.priority, name
+
+
+class Membership:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._governing = policy.governing
+        #: The governing aggregates, in the order in which a request tries them.
+        self.turns = sorted(self._governing, key=lambda name: _turn(policy, name))
+        self._named: dict[str, set[str]] = defaultdict(set)
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        self._known: dict[str, frozenset[str]] = {}
+        self._keys = {key for aggregate in policy.aggregates.values() for key in aggregate.metadata}
+        self._pools: dict[frozenset[str], Metadata] = {}
+        #: The private aggregate of each host that is in one.
+        self.private = {host: name for name, one in policy.private.items() for host in one.hosts}
+        for name, aggregate in policy.aggregates.items():
+            for entry in aggregate.hosts:
+                self._named[entry].add(name)
+            if globs := [fnmatch.translate(e) for e in aggregate.hosts if is_pattern(e)]:
+                self._patterns[name] = re.compile("|".join(globs))
+
+    def of(self, host: str) -> frozenset[str]:
+        if host not in self._known:
+            names = {name for name, pattern in self._patterns.items() if pattern.match(host)}
+            names.update(self._named.get(host, ()))
+            if names.isdisjoint(self._governing):
+                names.add(DEFAULT)
+            # It stays in the others for their metadata and pools, though they cannot reach it.
+            if host in self.private:
+                names.add(self.private[host])
+            self._known[host] = frozenset(names)
+        return self._known[host]
+
+    def metadata(self, aggregates: frozenset[str]) -> Metadata:
+        """The metadata of a host that is in these aggregates."""
+        if aggregates not in self._pools:
+            self._pools[aggregates] = pooled(self._policy, aggregates)
+        return self._pools[aggregates]
+
+    def sets(self, key: str) -> bool:
+        """Whether any aggregate has this metadata key."""
+        return key in self._keys

@@ -1,0 +1,54 @@
+"""What a host's aggregates say about it, taken together."""
+
+from collections.abc import Iterable, Mapping
+
+from scheduler._model.amounts import DISK_GB, MAX_AMOUNT, MEMORY_MB, VCPU
+from scheduler._model.policy import Policy
+from scheduler._model.report import MAX_RATIO
+from scheduler._model.specs import to_number
+
+#: Every value that any of a host's aggregates gives for each key.
+Metadata = Mapping[str, frozenset[str]]
+
+TENANTS_KEY = "filter_tenant_id"
+RATIO_KEYS = {
+    "cpu_allocation_ratio": VCPU,
+    "ram_allocation_ratio": MEMORY_MB,
+    "disk_allocation_ratio": DISK_GB,
+}
+_LIMIT_KEYS = ("max_instances_per_host", "max_io_ops_per_host")
+
+
+def pooled(policy: Policy, aggregates: Iterable[str]) -> Metadata:
+    pool: dict[str, frozenset[str]] = {}
+    for name in aggregates:
+        for key, text in policy.aggregate(name).metadata.items():
+            pool[key] = pool.get(key, frozenset()) | {part.strip() for part in text.split(",")}
+    return pool
+
+
+def is_numeric(key: str) -> bool:
+    return key.endswith("_weight_multiplier") or key in (*RATIO_KEYS, *_LIMIT_KEYS)
+
+
+def smallest(metadata: Metadata, key: str, default: float) -> float:
+    """A key's smallest value. As in Nova, one value that cannot be used restores the default."""
+    numbers = []
+    for number in map(to_number, metadata.get(key, ())):
+        if number is None or abs(number) > MAX_AMOUNT:
+            return default
+        if key in RATIO_KEYS and not 0 < number <= MAX_RATIO:
+            return default
+        numbers.append(number)
+    return min(numbers, default=default)
+
+
+def ratios(metadata: Metadata) -> dict[str, float]:
+    """The overcommit ratios that replace a host's own, by resource class."""
+    found = {name: smallest(metadata, key, 0) for key, name in RATIO_KEYS.items()}
+    return {name: ratio for name, ratio in found.items() if ratio}
+
+
+def tenants(metadata: Metadata) -> set[str]:
+    """The only projects that may use a host, if any are named."""
+    return {one for key, some in metadata.items() if key.startswith(TENANTS_KEY) for one in some}

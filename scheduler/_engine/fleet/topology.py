@@ -1,0 +1,55 @@
+"""Where hosts stand. A domain is one rack, one room or one zone; or, at level `host`, one host."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from scheduler._engine.fleet.columns import Mask, Numbers, Rows
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.table import HostTable
+from scheduler._model.group import HOST
+
+
+def domain_of(host: Host, level: str, hierarchy: Sequence[str]) -> tuple[str | None, ...] | None:
+    """A name counts within the levels above it, so two rooms may each have a rack `r1`."""
+    if level not in host.topology:
+        return None
+    above = hierarchy[: hierarchy.index(level)] if level in hierarchy else ()
+    return tuple(map(host.topology.get, (*above, level)))
+
+
+def levels_of(hosts: Iterable[Host], hierarchy: Sequence[str]) -> list[str]:
+    """Those that any of the hosts has: the hierarchy's from the top down, and then the rest."""
+    found = {level for host in hosts for level in host.topology}
+    return [level for level in hierarchy if level in found] + sorted(found.difference(hierarchy))
+
+
+class Domains:
+    """The fleet's domains at one level, by number. Valid until a host's description changes."""
+
+    def __init__(self, table: HostTable, level: str) -> None:
+        self._table = table
+        #: Each host's domain, and whether it has one at all.
+        self.numbers: Rows
+        self.known: Mask
+        if level == HOST:
+            self.numbers = np.arange(len(table.hosts))
+            self.known = np.ones(len(table.hosts), np.bool_)
+        else:
+            # Callers choose the level, and each new column costs a pass over the fleet.
+            level = level if level in table.levels else ""
+            coded = table.facts(("domain", level), lambda h: domain_of(h, level, table.hierarchy))
+            self.numbers, self.known = coded.codes, coded.where("known", bool)
+
+    def of(self, hosts: Iterable[str]) -> set[int]:
+        rows = map(self._table.row_named, hosts)
+        return {int(self.numbers[row]) for row in rows if self.known[row]}
+
+    def tally(self, domains: Sequence[int]) -> Rows:
+        """For each host, how often its domain is among these."""
+        size = int(self.numbers.max(initial=0)) + 1
+        return np.bincount(np.array(domains, np.intp), minlength=size).take(self.numbers)
+
+    def total(self, values: Numbers) -> Numbers:
+        """For each host, the sum over its domain."""
+        return np.bincount(self.numbers, values).take(self.numbers).astype(np.float64)

@@ -1,0 +1,1 @@
+"""What judges hosts: the conditions of every stack, and a stack's plugins."""

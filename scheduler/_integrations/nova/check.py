@@ -1,0 +1,177 @@
+"""Says what would change if the gateway served a cloud. It only reads, and needs no worker."""
+
+import re
+from dataclasses import dataclass, field, replace
+
+from oslo_config import cfg
+
+from scheduler._integrations.nova.api import Json
+from scheduler._integrations.nova.cloud import Cloud
+from scheduler._integrations.nova.copier import Copier
+from scheduler._integrations.nova.directory import CELL_KEY, ZONE_KEY
+from scheduler._integrations.nova.objects import RequestSpec
+from scheduler._integrations.nova.settings import (
+    ANY_UNREAD_HINT,
+    ROUTED_NETWORKS,
+    TENANT_AGGREGATES,
+)
+from scheduler._integrations.nova.stacking import WAIVERS, Stacking
+from scheduler._integrations.nova.translation import check_honoured, request_of
+from scheduler._model.input.parsing import without_nulls
+from scheduler._model.mirror import UNISOLATED
+from scheduler._simulation import Simulation
+from scheduler.errors import InvalidPolicy, SchedulerError
+
+# The compute API makes a NUMA topology for a flavor with any of these.
+_MAKES_CELLS = re.compile(
+    "(hw:numa_nodes|hw:mem_page_size|hw:pmem)=.+|hw:cpu_policy=(dedicated|mixed)"
+    "|resources[^:]*:PCPU=0*[1-9].*"
+)
+_COUNTS_IO = ("IoOpsFilter", "AggregateIoOpsFilter")
+
+
+@dataclass
+class Findings:
+    fleet: Json = field(default_factory=dict)
+    #: What works today, and would be refused or go unchecked.
+    obstacles: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def check(conf: cfg.ConfigOpts) -> Findings:
+    shared = ("countable_capabilities", "topology_levels", "plugin_modules")
+    with Simulation(**{name: conf.scheduler[name] for name in shared}) as simulation:
+        return _Check(Cloud(conf), simulation).run()
+
+
+class _Check:
+    """It mirrors the cloud into a simulation, and asks that for each flavor."""
+
+    def __init__(self, cloud: Cloud, simulation: Simulation) -> None:
+        self._cloud, self._simulation = cloud, simulation
+        self._stacking = Stacking(cloud.nova_conf, self._vet)
+        self._found = Findings()
+
+    def run(self) -> Findings:
+        stacks = {"default": self._stacking.stack}
+        self._simulation.apply({"stacks": stacks})
+        self._review_options()
+        Copier(self._cloud.survey, self._simulation).load()
+        self._name_isolated_nodes()
+        flavors = filter(None, map(self._flavor, self._cloud.compute.flavors()))
+        self._found.fleet = {
+            "stacks": stacks,
+            "aggregates": self._aggregates(),
+            "flavors": {flavor.pop("name"): flavor for flavor in flavors},
+        }
+        return self._found
+
+    def _vet(self, stack: Json) -> str | None:
+        try:
+            self._simulation.preview({"stacks": {"default": stack}})
+        except InvalidPolicy as problem:
+            return str(problem).removeprefix("stacks.default.")
+        return None
+
+    def _review_options(self) -> None:
+        found, stacking, settings = self._found, self._stacking, self._cloud.settings
+        if not self._cloud.has_nova_conf:
+            found.obstacles.append("[nova] config_files is not set, so Nova's defaults are assumed")
+        found.obstacles += [f"left out: {cause}" for cause in stacking.lost_filters]
+        found.notes += [f"left out: {cause}" for cause in stacking.lost_weighers]
+        for name, waiver in WAIVERS.items():
+            if name in stacking.options["enabled_filters"] and waiver not in settings.waived:
+                found.obstacles.append(
+                    f"{name}: a server that needs it is refused, until [nova] waive has {waiver}"
+                )
+        if stacking.options["host_subset_size"] > 1:
+            found.notes.append("left out: host_subset_size, since no two claims here can race")
+        if ANY_UNREAD_HINT not in settings.waived:
+            found.notes.append(
+                "a server with a hint that nothing reads cannot move, nor be evacuated, until "
+                f"[nova] waive has {ANY_UNREAD_HINT}"
+            )
+        for name in set(stacking.options["enabled_filters"]).intersection(_COUNTS_IO):
+            found.obstacles.append(f"{name}: no API gives num_io_ops, so agents must report it")
+        if ROUTED_NETWORKS in settings.prefilters and "routed_networks" not in settings.waived:
+            found.obstacles.append(
+                f"every server with a network would be refused: routed_networks: {ROUTED_NETWORKS} "
+                "is on"
+            )
+
+    def _name_isolated_nodes(self) -> None:
+        """Nova lists the hosts of services, whose nodes may have other names."""
+        directory = self._cloud.survey.directory
+        for entry in self._stacking.stack["filters"]:
+            if isinstance(entry, dict) and (hosts := entry.get("isolated_hosts")):
+                each = ([node.name for node in directory.nodes_on([h])] or [h] for h in hosts)
+                entry["isolated_hosts"] = [name for names in each for name in names]
+
+    def _aggregates(self) -> Json:
+        survey = self._cloud.survey
+        aggregates = survey.directory.mirrored_aggregates(survey.trees)
+        known = {stack["name"] for stack in self._simulation.list_stacks()}
+        warnings = self._simulation.mirror_aggregates(aggregates)["warnings"]
+        self._found.obstacles += [warning for warning in warnings if UNISOLATED in warning]
+        for name, entry in aggregates.items():
+            entry["metadata"].pop(ZONE_KEY, None)  # the mirror makes the zones
+            if (cell := entry["metadata"].get(CELL_KEY)) and not re.fullmatch(
+                "[0-9a-f-]{36}", cell
+            ):
+                self._found.obstacles.append(f"aggregate {name!r}: {CELL_KEY} must be a UUID")
+            if entry["stack"] and entry["stack"] not in known:
+                self._found.notes.append(
+                    f"aggregate {name!r} names the stack {entry['stack']!r}: add it to the file"
+                )
+                entry["stack"] = None
+        return {name: without_nulls(entry) for name, entry in aggregates.items()}
+
+    def _flavor(self, listed: Json) -> Json | None:
+        """As an entry of the fleet file, unless it would be refused."""
+        flavor = {
+            "name": listed["name"],
+            "vcpus": listed["vcpus"],
+            "memory_mb": listed["ram"],
+            "root_gb": listed["disk"],
+            "ephemeral_gb": listed["OS-FLV-EXT-DATA:ephemeral"],
+            "swap": listed["swap"] or 0,
+            "extra_specs": listed.get("extra_specs", {}),
+        }
+        cloud, title = self._cloud, f"flavor {flavor['name']!r}"
+        # It is asked for no project in particular.
+        settings = replace(
+            cloud.settings, prefilters=cloud.settings.prefilters - {TENANT_AGGREGATES}
+        )
+        try:
+            check_honoured(spec := self._spec(flavor), settings)
+            request = request_of(spec, ["check"], cloud.survey, settings)
+            explained = self._simulation.explain(request, limit=1)
+        except SchedulerError as problem:
+            self._found.obstacles.append(f"{title} would be refused: {problem}")
+            return None
+        for key in flavor["extra_specs"].keys() & settings.countable.keys():
+            self._found.notes.append(f"{title}: its spec {key} claims {settings.countable[key]}")
+        if explained["refusal"]:
+            self._found.notes.append(f"{title} fits no host now: {explained['refusal']}")
+        try:
+            self._simulation.preview({"flavors": {flavor["name"]: flavor}}, limit=0)
+        except InvalidPolicy as problem:
+            self._found.notes.append(f"{title} works through Nova, but not in a file: {problem}")
+            return None
+        return flavor
+
+    def _spec(self, flavor: Json) -> RequestSpec:
+        """As far as the compute API would fill it in from the flavor alone."""
+        specs = flavor["extra_specs"]
+        has_cells = any(_MAKES_CELLS.fullmatch(f"{key}={text}") for key, text in specs.items())
+        is_uncounted = (
+            "pci_passthrough:alias" in specs and not self._stacking.options["pci_in_placement"]
+        )
+        return RequestSpec.of(
+            {
+                "project_id": "check",
+                "flavor": flavor,
+                "numa_topology": {} if has_cells else None,
+                "pci_requests": {"requests": [{}] if is_uncounted else []},
+            }
+        )

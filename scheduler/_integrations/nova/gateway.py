@@ -1,0 +1,132 @@
+"""The gateway: the mirror, and an RPC server on Nova's bus."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import amqp.exceptions
+import oslo_messaging
+import tenacity
+from oslo_config import cfg
+from oslo_log import log
+from oslo_service import systemd
+
+from scheduler._bus.broker import Broker
+from scheduler._client import Client
+from scheduler._integrations.nova.cloud import Cloud
+from scheduler._integrations.nova.copier import Copier
+from scheduler._integrations.nova.endpoint import PATIENCE, VERSION, Endpoint
+from scheduler._integrations.nova.mirror import Mirror
+from scheduler._integrations.nova.selector import Selector
+from scheduler._integrations.nova.settings import naming_bad_values
+from scheduler._integrations.nova.vigil import MARK_EVERY_S, Vigil
+from scheduler.errors import InvalidConfig, Unavailable
+
+LOG = log.getLogger(__name__)
+
+_TOPIC = "scheduler"
+_RETRY_S = 2
+_RETRIES_FOR_A_LOG_LINE = 15
+
+
+class _Dispatcher(oslo_messaging.RPCDispatcher):  # type: ignore[misc]
+    def dispatch(self, incoming: Any) -> Any:
+        incoming.ctxt[PATIENCE] = incoming.client_timeout
+        return super().dispatch(incoming)
+
+
+@contextlib.contextmanager
+def answering(
+    cloud: Cloud, client: Client, copier: Copier, clock: Callable[[], float] = time.time
+) -> Iterator[Endpoint]:
+    """The RPC API, over a mirror that `copier` has loaded and that is now kept current."""
+    mirror = Mirror(copier, cloud.settings)
+    with mirror.running():
+        selector = Selector(client, cloud.placement, mirror, cloud.settings)
+        yield Endpoint(selector, mirror, Vigil(clock, cloud.settings.long_rpc_timeout))
+
+
+class Gateway:
+    def __init__(self, conf: cfg.ConfigOpts, client: Client) -> None:
+        self._cloud = cloud = Cloud(conf)
+        self._client = client
+        self._broker = _novas_broker(cloud.nova_conf)
+        self._copier = Copier(cloud.survey, client)
+
+    def run(self, stop: threading.Event) -> None:
+        """Serve until `stop`, then finish the calls in flight."""
+        cloud = self._cloud
+        if not cloud.has_nova_conf:
+            LOG.warning("[nova] config_files is not set, so none of Nova's request filters is on")
+        LOG.info("Mirroring the cloud into %s", self._client)
+        if not self._load(stop):
+            return
+        with answering(cloud, self._client, self._copier) as endpoint:
+            self._serve(endpoint, stop)
+        self._broker.close()
+        LOG.info("Stopped")
+
+    def _serve(self, endpoint: Endpoint, stop: threading.Event) -> None:
+        cloud, drained = self._cloud, threading.Event()
+        target = oslo_messaging.Target(
+            exchange=cloud.nova_conf.control_exchange,
+            topic=_TOPIC,
+            # Not the host's bare name, or nova-scheduler would find marks in its queue.
+            server=f"{socket.gethostname()}-gateway",
+            version=VERSION,
+        )
+        transport = self._broker.transport
+        server = oslo_messaging.rpc.server.RPCServer(
+            transport, target, _Dispatcher([endpoint], None)
+        )
+        try:
+            server.start()
+        except amqp.exceptions.AMQPError as problem:
+            raise InvalidConfig(f"Nova's broker at {self._broker.name}: {problem}") from None
+        threading.Thread(target=self._send_marks, args=[target, drained], daemon=True).start()
+        LOG.info("Serving Nova at %s, with %d hosts", self._broker.name, len(cloud.survey.roots))
+        systemd.notify_once()
+        stop.wait()
+        server.stop()
+        server.wait()
+        drained.set()
+
+    def _load(self, stop: threading.Event) -> bool:
+        """False if it was stopped first."""
+
+        def complain(attempt: tenacity.RetryCallState) -> None:
+            if attempt.outcome and attempt.attempt_number % _RETRIES_FOR_A_LOG_LINE == 1:
+                LOG.error("Not serving yet: %s", attempt.outcome.exception())
+
+        tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            wait=tenacity.wait_fixed(_RETRY_S),
+            sleep=stop.wait,  # type: ignore[arg-type]
+            before_sleep=complain,
+        )(lambda: None if stop.is_set() else self._copier.load())
+        return not stop.is_set()
+
+    def _send_marks(self, target: Any, stop: threading.Event) -> None:
+        client = oslo_messaging.get_rpc_client(self._broker.transport, target, retry=0)
+        while not stop.wait(MARK_EVERY_S):
+            try:
+                client.cast({}, "note_mark", sent_at=time.time())
+            except Exception as problem:
+                LOG.debug("A mark was not sent, which counts as a lapse: %s", problem)
+
+
+def _novas_broker(conf: cfg.ConfigOpts) -> Broker:
+    options = dict(oslo_messaging.opts.list_opts())[None]
+    conf.register_opts([o for o in options if o.name in ("transport_url", "control_exchange")])
+    conf.set_default("transport_url", None)
+    conf.set_default("control_exchange", "nova")
+    with naming_bad_values():
+        url = conf.transport_url
+    if not url:
+        raise InvalidConfig(
+            "Nova's [DEFAULT] transport_url is needed: name nova.conf in [nova] config_files"
+        )
+    return Broker(conf, url)

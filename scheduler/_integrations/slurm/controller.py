@@ -1,0 +1,149 @@
+"""What slurmctld says of its jobs."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from functools import cached_property
+from typing import NamedTuple
+
+from scheduler._integrations.slurm.programs import output_of
+from scheduler._model.durations import seconds_in
+from scheduler.errors import Forbidden, InvalidRequest, Unavailable
+
+_TIMEOUT_S = 60
+# Any other state, also a passing one such as SIGNALING, is that of a job on its nodes.
+_OFF_THEIR_NODES = re.compile(
+    "PENDING|COMPLET(ING|ED)|CANCELLED|FAILED|TIMEOUT|(NODE|BOOT)_FAIL|PREEMPTED|DEADLINE"
+    "|OUT_OF_MEMORY|REQUEUE.*|SPECIAL_EXIT|RESV_DEL_HOLD|REVOKED|STAGE_OUT"
+)
+# None is text of a user's choosing, which could break the line for everybody's hooks.
+_FIELDS = "JobID", "JobArrayID", "RestartCnt", "SubmitTime", "TimeLeft", "State", "Partition"
+_NODES_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+) GRES=(\S*)$", re.M)
+_GPUS = re.compile(r"(?:^|,)gpu(?::([^:(,]+?))??(?::([0-9]+)(?=[(,]|$)|\(CNT:([0-9]+)\))")
+_COMMENT_PREFIX = "scheduler: "
+
+
+class Run(NamedTuple):
+    """A job while it holds its nodes. Once it is requeued, it is another run."""
+
+    job: int
+    #: As `scontrol` takes it: an array's own number would name all of its tasks.
+    label: str
+    lease_id: str
+    #: None if it has no time limit.
+    seconds_left: int | None
+    is_starting: bool
+    partition: str
+
+
+class Share(NamedTuple):
+    """What a job has of one node."""
+
+    cpus: int
+    memory_mb: int
+    #: By type, which may be empty.
+    gpus: Counter[str]
+
+
+class Controller:
+    def __init__(self, path: str, slurm_conf: str | None) -> None:
+        # Anything else, such as SQUEUE_USERS, could hide jobs.
+        self._environment = {"PATH": path, "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+        if slurm_conf:
+            self._environment["SLURM_CONF"] = slurm_conf
+
+    def job_of(self, lease_id: str) -> int | None:
+        """None unless the lease is for a job of this cluster."""
+        found = re.fullmatch(f"{re.escape(self._prefix)}-([0-9]+)-[0-9]+-[0-9]+", lease_id)
+        return int(found[1]) if found else None
+
+    def runs(self) -> list[Run]:
+        columns = ",".join(f"{field}:|" for field in _FIELDS)
+        arguments = "--all", "--noheader", "--states=all", f"--Format={columns}"
+        listed = map(self._run, self._ask("squeue", *arguments).splitlines())
+        return [run for run in listed if run]
+
+    def shares(self, run: Run) -> dict[str, Share]:
+        shown = self._ask("scontrol", "--details", "show", "job", run.label)
+        shares = [
+            (node, Share(_count(cpus), int(memory), _gpus(gres)))
+            for nodes, cpus, memory, gres in _NODES_LINE.findall(shown)
+            for node in self._names(nodes)
+        ]
+        # A job's name or comment can imitate such a line, but cannot hide the true one.
+        if sorted(node for node, _ in shares) != sorted(self._names(self._field(run, "NodeList"))):
+            raise InvalidRequest("scontrol does not show each of the job's nodes exactly once")
+        return dict(shares)
+
+    def project(self, run: Run) -> str:
+        return self._field(run, "Account") or self._field(run, "UserName")
+
+    def comment(self, run: Run, text: str | None) -> None:
+        """Set or clear the job's AdminComment, unless it is somebody else's."""
+        old = self._field(run, "admin_comment")
+        if old.startswith(_COMMENT_PREFIX) or (text and not old):
+            new = _COMMENT_PREFIX + " ".join(text.split()) if text else ""
+            self._ask("scontrol", "update", f"JobId={run.label}", f"AdminComment={new}")
+
+    @cached_property
+    def _prefix(self) -> str:
+        shown = dict(re.findall(r"^(\w+) += (.*)$", self._ask("scontrol", "show", "config"), re.M))
+        if not {"ClusterName", "SlurmUser"} <= shown.keys():
+            raise Unavailable("scontrol show config gives no ClusterName or SlurmUser")
+        # PrivateData hides jobs from anybody else, and they would be taken for finished.
+        if os.getuid() and not shown["SlurmUser"].endswith(f"({os.getuid()})"):
+            raise Forbidden(f"run this as root or as SlurmUser, {shown['SlurmUser']}")
+        name = shown["ClusterName"]
+        fits_an_id = re.fullmatch("[A-Za-z0-9_.-]{1,28}", name)
+        return f"@slurm-{name if fits_an_id else hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+    def _run(self, line: str) -> Run | None:
+        if len(fields := line.removesuffix("|").split("|")) != len(_FIELDS):
+            raise Unavailable(f"squeue printed a line that cannot be read: {line[:200]!r}")
+        job, label, restarts, submitted, left, state, partition = fields
+        if _OFF_THEIR_NODES.fullmatch(state):
+            return None
+        return Run(
+            job=int(job),
+            label=label,
+            lease_id=f"{self._prefix}-{job}-{restarts}-{submitted}",
+            seconds_left=_seconds(left),
+            is_starting=state == "CONFIGURING",
+            partition=partition,
+        )
+
+    def _field(self, run: Run, name: str) -> str:
+        # It also lists the rest of an array, or of a heterogeneous job.
+        arguments = "--all", "--noheader", "--states=all", f"--jobs={run.job}"
+        listed = self._ask("squeue", *arguments, f"--Format=JobID:|,{name}:")
+        found = re.search(rf"^{run.job}\|(.*)", listed, re.MULTILINE)
+        return found[1].strip() if found and found[1] != "(null)" else ""
+
+    def _names(self, nodes: str) -> list[str]:
+        is_a_list = re.search(r"[\[,]", nodes)
+        return self._ask("scontrol", "show", "hostnames", nodes).split() if is_a_list else [nodes]
+
+    def _ask(self, *command: str) -> str:
+        return output_of(command, self._environment, _TIMEOUT_S)
+
+
+def _seconds(left: str) -> int | None:
+    if left == "INVALID":  # past its limit
+        return 0
+    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left)
+    return seconds_in("{}d{}h{}m{}s".format(*found.groups("0"))) if found else None
+
+
+def _count(ranges: str) -> int:
+    bounds = (part.split("-") for part in ranges.split(",") if part)
+    return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in bounds)
+
+
+def _gpus(gres: str) -> Counter[str]:
+    counts = Counter[str]()
+    for kind, count, uncounted_files in _GPUS.findall(gres):
+        counts[kind] += int(count or uncounted_files)
+    if not counts and re.search(r"(^|,)gpu\b", gres):
+        raise InvalidRequest(f"cannot tell the number of GPUs in GRES={gres[:100]}")
+    return +counts

@@ -1,0 +1,106 @@
+"""Changes to leases that are not committed yet. Each step sees those before it."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from scheduler._leases.book import Book
+from scheduler._model.claim import Claim
+from scheduler._model.lease import EventType, Lease
+
+
+class Happening(NamedTuple):
+    type: EventType
+    lease: Lease
+    reason: str | None
+
+
+class Draft:
+    """On leaving it, the calendar is as it was: only the ledger's revisions change that."""
+
+    def __init__(self, book: Book, now: int, revision: int) -> None:
+        self.book, self.calendar = book, book.calendar
+        self.now, self.revision = now, revision
+        self.leases: dict[str, Lease] = {}
+        #: The claims of instances whose leases now end at another time, or have ended.
+        self.amended: dict[str, Claim] = {}
+        self.happenings: list[Happening] = []
+        #: Whether room may have come free, so that whatever waits deserves another look.
+        self.is_stirred = book.is_stirred or book.are_queues_stirred
+        #: Whether a reservation has given up room, so that its victims might keep theirs.
+        self.may_reprieve = book.may_reprieve
+        #: Whether all that follows from its changes has been done.
+        self.is_tended = False
+        self._undoing = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undoing.close()
+
+    def get(self, lease_id: str) -> Lease | None:
+        return self.leases.get(lease_id) or self.book.leases.get(lease_id)
+
+    def live(self, ids: Iterable[str]) -> list[Lease]:
+        """These and the leases that it has changed, in their turns."""
+        found = filter(None, map(self.get, {*ids, *self.leases}))
+        return sorted((lease for lease in found if lease.is_live), key=lambda lease: lease.turn)
+
+    def instances(self, lease_id: str) -> list[Claim]:
+        return [self.amended.get(claim.id, claim) for claim in self.book.instances(lease_id)]
+
+    def inside(self, lease: Lease) -> list[Claim]:
+        """The claims of the instances that draw on it now."""
+        return [claim for claim in self.instances(lease.id) if claim.within]
+
+    def room_of(self, lease: Lease) -> list[Claim]:
+        """Its holds, and the claims that draw on them."""
+        return [*lease.claims(), *self.inside(lease)]
+
+    def put(self, lease: Lease, event: EventType | None = None, reason: str | None = None) -> Lease:
+        old = self.get(lease.id)
+        if lease == old:
+            return lease
+        self.leases[lease.id], self.is_tended = lease, False
+        if old and old.gives_up_room(lease):
+            self.is_stirred = True
+            self.may_reprieve |= old.state == "reserved"
+        is_over = lease.state != "active"
+        amended = [
+            replace(claim, ends_at=None, overstays_since=self.now)
+            if is_over
+            else replace(claim, ends_at=lease.end)
+            for claim in self.inside(lease)
+            if is_over or claim.ends_at != lease.end
+        ]
+        self.amended |= {claim.id: claim for claim in amended}
+        change = self.calendar.supposing([*lease.claims(), *amended], old.claims() if old else ())
+        self._undoing.enter_context(change)
+        if event:
+            self.happenings.append(Happening(event, lease, reason))
+        return lease
+
+    def queued_with_holds(self) -> list[Lease]:
+        return [one for one in self.live(self.book.queued) if one.state == "queued" and one.holds]
+
+    def displace(self, queued: Iterable[Lease], by: str) -> None:
+        """Of the leases that were ignored in planning one, those that it may now be in the way of
+        lose their reservations. The queue plans them anew."""
+        winner = self.leases[by]
+        ours = _footprint(self.room_of(winner))
+        for other in queued:
+            overlaps = (other.start or 0) < winner.until and (winner.start or 0) < other.until
+            if overlaps and not ours.isdisjoint(_footprint(other.claims())):
+                self.put(other.unbooked())
+
+    def without(self, leases: Iterable[Lease]) -> contextlib.AbstractContextManager[None]:
+        """For a while, as if they held nothing. Nothing may be put meanwhile."""
+        claims = [claim for lease in leases for claim in self.room_of(lease)]
+        return self.calendar.supposing(drop=claims)
+
+
+def _footprint(claims: list[Claim]) -> set[object]:
+    groups = {(claim.project_id, claim.group_name) for claim in claims if claim.group_name}
+    return {*groups, *(place for claim in claims for place in claim.places)}

@@ -1,0 +1,162 @@
+"""Finds room for a lease, in a given window or in the earliest, under its aggregate's stack."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from scheduler._engine.choosing.placement import Plan, Refusal
+from scheduler._engine.choosing.placing import plan
+from scheduler._engine.choosing.ranking import Ranking
+from scheduler._engine.choosing.routing import Route
+from scheduler._engine.choosing.search import Search
+from scheduler._engine.fitting.fitter import Fitter
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.stack import Stack
+from scheduler._leases.draft import Draft
+from scheduler._leases.openings import Minimum, openings
+from scheduler._leases.timeline import PRESENCE
+from scheduler._leases.whole_hosts import choosing_hosts
+from scheduler._model.claim import Claim
+from scheduler._model.group import HOST
+from scheduler._model.lease import HORIZON_S, Hold, Lease
+from scheduler._model.policy import Policy
+from scheduler._model.request import Instance, Request
+
+#: Gives the stack of an aggregate, or the one that a request's hints put in its place.
+Stacks = Callable[[Policy, str, Mapping[str, Any]], Stack]
+
+#: After this many moments that had the totals and still did not fit, the search takes strides.
+TRIED_ONE_BY_ONE = 100
+
+
+@dataclass(frozen=True, slots=True)
+class _Job:
+    stack: Stack
+    route: Route
+    instances: list[Instance]
+
+
+class Planner:
+    """A lease's own holds are never in its way. Nothing is put into the draft."""
+
+    def __init__(self, draft: Draft, stacks: Stacks, draw: str) -> None:
+        self.draft = draft
+        self._stacks, self._draw = stacks, draw
+        self._jobs: dict[tuple[str, int], _Job] = {}
+        self._minimums: dict[tuple[str, int], Minimum] = {}
+
+    def search(self, lease: Lease, table: HostTable) -> tuple[Search, list[Instance]]:
+        job = self._job(lease)
+        scope = job.route.scope(table, lease.aggregate)
+        fitter = Fitter(table, job.stack.takes_whole_hosts)
+        return Search(table, job.stack, scope, self._draw, fitter), job.instances
+
+    def stack_name(self, lease: Lease) -> str:
+        return self._job(lease).stack.name
+
+    def at(self, lease: Lease, start: int) -> Lease | None:
+        """The lease with room from `start` on, if there is any."""
+        moved = self.rehoused(lease.booked(start), keeping=())
+        return moved if isinstance(moved, Lease) else None
+
+    def rehoused(self, lease: Lease, keeping: Collection[Hold]) -> Lease | Refusal:
+        """The lease in its own window, with new room for each instance that keeps none."""
+        draft, holds = self.draft, {hold.uuid: hold for hold in keeping}
+        kept = list(map(lease.claim_of, keeping))
+        with draft.calendar.supposing(kept, self._own(lease)):
+            table = draft.calendar.during(max(lease.start or 0, draft.now), lease.until)
+            search, instances = self.search(lease, table)
+            planned = plan(search, [one for one in instances if one.uuid not in holds], 0)
+        if planned.refusal:
+            return planned.refusal
+        for one in planned.placements:
+            uuid = one.instance.uuid
+            holds[uuid] = Hold(uuid, one.host, one.allocations, draft.revision, one.whole)
+        return replace(lease, holds=tuple(holds[uuid] for uuid in lease.members), at_risk=None)
+
+    def earliest(self, lease: Lease, since: int, before: float = math.inf) -> Lease | None:
+        """The lease with room at the first start from `since` on, and `before` that time."""
+        starts = self.openings(lease, since, before)
+        for count, start in enumerate(_in_strides(starts)):
+            if booked := self.at(lease, start):
+                return booked
+            # At the last of all no lease is left, so what stops it there stops it everywhere.
+            if not count and before == math.inf and starts[2:] and not self.at(lease, starts[-1]):
+                break
+        return None
+
+    def openings(self, lease: Lease, since: int, before: float) -> list[int]:
+        minimum, calendar = self.minimum(lease), self.draft.calendar
+        with calendar.supposing(drop=self._own(lease)):
+            before = min(before, self.draft.now + HORIZON_S + 1)
+            return openings(calendar, minimum, lease.duration or math.inf, since, before)
+
+    def at_best(self, lease: Lease) -> Plan:
+        """Its plan for a fleet that is empty, sound and in service."""
+        return plan(*self._search_at_best(lease), 0)
+
+    def minimum(self, lease: Lease) -> Minimum:
+        if _key(lease) not in self._minimums:
+            self._minimums[_key(lease)] = self._minimum(lease)
+        return self._minimums[_key(lease)]
+
+    def _minimum(self, lease: Lease) -> Minimum:
+        search, instances = self._search_at_best(lease)
+        present, count, group = self.draft.book.table, len(instances), instances[0].group
+        kinds = {id(instance.flavor): instance for instance in instances}.values()
+        hosts = np.logical_or.reduce([Ranking(search, kind).passing for kind in kinds])
+        hosts &= present.up() & present.enabled()
+        if search.stack.takes_whole_hosts:
+            return Minimum(hosts, {PRESENCE: 1}, count, 1)
+        pooled = {name for pool in present.pools_in(None) for _, name in pool.stocks}
+        amounts = {
+            name: least
+            for name in instances[0].demand.keys() - pooled
+            if (least := min(kind.demand.get(name, 0) for kind in kinds))
+        }
+        is_apart = group and (group.policy, group.level) == ("anti-affinity", HOST)
+        return Minimum(hosts, amounts, count, group.limit if group and is_apart else count)
+
+    def _search_at_best(self, lease: Lease) -> tuple[Search, list[Instance]]:
+        search, instances = self.search(lease, self.draft.calendar.at_best())
+        # On an empty fleet there is nobody to share a host with.
+        hints = {name: value for name, value in instances[0].hints.items() if name != "same_host"}
+        if hints == instances[0].hints:
+            return search, instances
+        return search, [replace(instance, hints=hints) for instance in instances]
+
+    def _own(self, lease: Lease) -> list[Claim]:
+        stored = self.draft.get(lease.id)
+        return stored.claims() if stored else []
+
+    def _job(self, lease: Lease) -> _Job:
+        if _key(lease) not in self._jobs:
+            table, request = self.draft.book.table, Request.model_validate(lease.request)
+            stack = self._stacks(table.policy, lease.aggregate, request.hints)
+            if lease.private:
+                stack = choosing_hosts(stack, lease.private.wanted)
+            hints = stack.read_hints(request.hints)
+            instances = [
+                replace(instance, hints=hints, governed_by=lease.aggregate)
+                for instance in request.resolve({}, table.countable)
+            ]
+            label = request.aggregate if request.aggregate != lease.aggregate else None
+            self._jobs[_key(lease)] = _Job(stack, Route([], label=label), instances)
+        return self._jobs[_key(lease)]
+
+
+def _key(lease: Lease) -> tuple[str, int]:
+    """A private aggregate's request changes as it is resized."""
+    return lease.id, len(lease.request["instances"])
+
+
+def _in_strides(starts: list[int]) -> Iterator[int]:
+    at, stride = 0, 1
+    while at < len(starts) - 1:
+        yield starts[at]
+        stride *= 2 if at >= TRIED_ONE_BY_ONE else 1
+        at += stride
+    yield from starts[-1:]

@@ -1,0 +1,70 @@
+"""Does whatever has fallen due, in the one order in which it is safe."""
+
+from collections.abc import Callable
+
+from scheduler._leases import steps
+from scheduler._leases.extending import reprieve
+from scheduler._leases.mending import mend
+from scheduler._leases.planner import Planner
+from scheduler._leases.queue import Queue
+from scheduler._model.lease import Lease
+
+# One lease moving up can let an earlier one move up too. What is left waits for the next change.
+_ROUNDS = 5
+
+
+def tend(
+    planner: Planner,
+    serves: Callable[[str], bool],
+    due: set[str],
+    troubled: set[str],
+    with_queues: bool = True,
+) -> None:
+    """What needs no stack is done for every aggregate, and the rest where this process `serves`."""
+    draft, book = planner.draft, planner.draft.book
+    # Ends come first: until then the calendar takes an overstaying instance to be gone.
+    for lease in draft.live(due):
+        if lease.until <= draft.now:
+            steps.run_out(draft, lease)
+        draft.is_stirred |= lease.state == "queued" and lease.id in due
+
+    for lease in draft.live(troubled):
+        if lease.state == "queued" and serves(lease.aggregate) and steps.troubles(draft, lease):
+            draft.put(lease.unbooked())
+    for _ in range(_ROUNDS):
+        is_stirred, draft.is_stirred = draft.is_stirred, False
+        _keep_promises(planner, serves, due | troubled | (book.at_risk if is_stirred else set()))
+        if draft.may_reprieve:
+            draft.may_reprieve = False
+            for lease in draft.live(book.cut_short):
+                if lease.owed and serves(lease.aggregate):
+                    reprieve(planner, lease)
+        if with_queues:
+            _serve_queues(planner, serves, is_stirred)
+        if not draft.is_stirred:
+            break
+    for lease in draft.live(due):
+        steps.give_notice(draft, lease)
+    draft.is_tended = True
+
+
+def _keep_promises(planner: Planner, serves: Callable[[str], bool], ids: set[str]) -> None:
+    draft = planner.draft
+    for lease in sorted(draft.live(ids), key=lambda lease: (lease.start or 0, lease.arrival)):
+        if lease.state == "queued":
+            continue
+        if serves(lease.aggregate):
+            with steps.on_its_own(draft, lease):
+                mend(planner, lease)
+        elif steps.time_has_come(draft, lease) and not steps.obstacles(draft, lease):
+            steps.start(draft, lease)
+
+
+def _serve_queues(planner: Planner, serves: Callable[[str], bool], everyone: bool) -> None:
+    draft, queues = planner.draft, dict[str, list[Lease]]()
+    if everyone or any(lease.state == "queued" for lease in draft.leases.values()):
+        for lease in draft.live(draft.book.queued):
+            if lease.state == "queued" and serves(lease.aggregate):
+                queues.setdefault(lease.aggregate, []).append(lease)
+    for aggregate, waiting in queues.items():
+        Queue(planner, aggregate, waiting).serve(everyone)

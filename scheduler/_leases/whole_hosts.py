@@ -1,0 +1,61 @@
+"""How a lease of whole hosts chooses them, and becomes a private aggregate."""
+
+from collections.abc import Iterable, Iterator
+
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.finding import checks_of
+from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._engine.judging.stack import Part, Stack
+from scheduler._model.amounts import DISK_GB, MEMORY_MB
+from scheduler._model.host_query import HostQuery
+from scheduler._model.lease import Lease
+from scheduler._model.policy import DEFAULT, Policy, PrivateAggregate
+from scheduler._model.request import Instance
+from scheduler.drivers._baremetal import BareMetalDriver
+from scheduler.filters._aggregates import AggregateMultiTenancyIsolation
+
+#: A hypervisor always reports some use of these, and is empty none the less.
+USED_BY_THE_SYSTEM = MEMORY_MB, DISK_GB
+
+
+class _EmptyHosts(BareMetalDriver):
+    tolerated = USED_BY_THE_SYSTEM
+
+
+class _Wanted(ColumnFilter):
+    def __init__(self, query: HostQuery) -> None:
+        self._query = query
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        return checks_of(table, self._query)
+
+
+def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
+    """There is no flavor or image to judge, so of its `own` filters only tenancy applies."""
+    tenancy = (p for p in own.filters if isinstance(p.plugin, AggregateMultiTenancyIsolation))
+    filters = Part("asked for", _Wanted(wanted), ()), *tenancy
+    return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
+
+
+def about_hosts(refusal: str) -> str:
+    """The engine places an instance for each host, but the caller asked for none."""
+    return refusal.replace(" instances fit;", " hosts were found;", 1)
+
+
+def with_private_aggregates(policy: Policy, leases: Iterable[Lease]) -> Policy:
+    """The policy with its private aggregates as these leases now have them."""
+    private = dict(policy.private)
+    for lease in leases:
+        if not lease.private:
+            continue
+        was = private.pop(lease.private.name, None)
+        if lease.is_live:
+            hosts = sorted(hold.host for hold in lease.holds if lease.state == "active")
+            private[lease.private.name] = PrivateAggregate(
+                project_id=lease.project_id or "",
+                lease_id=lease.id,
+                source=lease.aggregate,
+                stack=was.stack if was else lease.private.stack or DEFAULT,
+                hosts=tuple(hosts),
+            )
+    return policy.model_copy(update={"private": private})

@@ -1,0 +1,1 @@
+"""Makes SQLite, PostgreSQL and MariaDB lock, wait and fail alike. `database` is the way in."""

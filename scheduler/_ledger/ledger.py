@@ -1,0 +1,96 @@
+"""Opens a ledger, and hands out sessions on it."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from scheduler._ledger.clock import Clock, database_time
+from scheduler._ledger.databases.connection import Connection, Query
+from scheduler._ledger.databases.database import Database
+from scheduler._ledger.faults import Unusable
+from scheduler._ledger.formats import stored_format, usable_head
+from scheduler._ledger.schema import FORMAT
+from scheduler._ledger.session import Session
+from scheduler._ledger.tables.log import READ_HEAD, Bookmark
+from scheduler._ledger.upgrade import upgrade
+from scheduler.errors import InvalidConfig
+
+# A slow failure is a server that does not answer, and would only be waited for twice.
+_RETRY_WITHIN_S = 5
+
+
+class Ledger:
+    def __init__(self, url: str) -> None:
+        self._database = Database(url)
+        self.name = self._database.name
+        self.clock = Clock()
+        self._read_head = READ_HEAD.add_columns(database_time(self._database.backend))
+        self._lock_head = self._read_head.with_for_update()
+        try:
+            self.id = self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def session(self, locked: bool = False, expected: Sequence[Query] = ()) -> Iterator[Session]:
+        """A session. Only a locked one may write, and there is one of those at a time.
+
+        What it is `expected` to read may be fetched as it begins. Any failure is `Unavailable`.
+        """
+        database = self._database
+        try:
+            yield self._begin(locked, expected)
+        except database.failures as problem:
+            raise database.unavailable(problem) from problem
+        except (KeyboardInterrupt, SystemExit):
+            database.hang_up()  # an answer may be half read
+            raise
+        finally:
+            if locked:
+                database.roll_back()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _open(self) -> str:
+        with self._database.connect() as connection:
+            found = stored_format(connection)
+        if found < FORMAT:
+            if not self._database.is_sqlite:
+                state = f"has format {found}, not {FORMAT}" if found else "has no tables yet"
+                raise InvalidConfig(
+                    f"the ledger at {self.name} {state}: run 'scheduler db upgrade'"
+                )
+            upgrade(self._database)
+        with self._database.connect() as connection:
+            asked_at = time.monotonic()
+            ledger_id, *_, now = usable_head(connection.execute(self._read_head).all())
+        self.clock.agree_with(now, asked_at, time.monotonic())
+        return str(ledger_id)
+
+    def _begin(self, locked: bool, expected: Sequence[Query]) -> Session:
+        """Nothing has been done yet, so this is where a connection that went stale is replaced."""
+        database, began = self._database, time.monotonic()
+        try:
+            return self._session_on(database.kept(), locked, expected)
+        except database.failures as problem:
+            is_quick = time.monotonic() - began < _RETRY_WITHIN_S
+            if not (is_quick and database.has_lost_its_connection(problem)):
+                raise
+        database.hang_up()
+        return self._session_on(database.kept(), locked, expected)
+
+    def _session_on(
+        self, connection: Connection, locked: bool, expected: Sequence[Query]
+    ) -> Session:
+        if locked:
+            connection.begin()
+        connection.expect(expected)
+        asked_at = time.monotonic()
+        rows = connection.read(self._lock_head if locked else self._read_head)
+        ledger_id, revision, _, mark, now = usable_head(rows)
+        self.clock.agree_with(now, asked_at, time.monotonic())
+        if ledger_id != self.id:
+            raise Unusable("it was replaced by another ledger; restart to use that one")
+        return Session(connection, Bookmark(revision, mark))

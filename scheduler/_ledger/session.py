@@ -1,0 +1,139 @@
+"""Reads and writes the ledger's rows."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+import sqlalchemy as sa
+
+from scheduler._ledger.databases.connection import Connection, Query
+from scheduler._ledger.databases.statements import among, batches
+from scheduler._ledger.schema import abandoned, contacts, hosts
+from scheduler._ledger.tables.claims import Claims
+from scheduler._ledger.tables.codec import Codec
+from scheduler._ledger.tables.decisions import Decisions
+from scheduler._ledger.tables.events import Events
+from scheduler._ledger.tables.leases import Leases
+from scheduler._ledger.tables.log import HOST, Bookmark, Log, entries_of
+from scheduler._ledger.tables.policies import Policies
+from scheduler._ledger.tables.workers import Workers
+from scheduler._model.contact import Contact
+from scheduler._model.records import Changes
+from scheduler._model.settings import Settings
+
+_ABANDONED_KEPT_S = 7 * 86_400
+
+_CONTACT = Codec(Contact)
+
+_HOSTS = sa.select(hosts.c.body)
+_CONTACTS = sa.select(contacts.c.body).where(among(contacts.c.name))
+_ADD = {table: table.insert() for table in (hosts, contacts, abandoned)}
+_REMOVE = {table: table.delete().where(among(table.c.name)) for table in (hosts, contacts)}
+_ABANDONED = sa.select(abandoned.c.id).where(among(abandoned.c.id))
+_PRUNE_ABANDONED = abandoned.delete().where(abandoned.c.noted_at < sa.bindparam("since"))
+
+
+def abandonment(tries: Collection[str]) -> list[Query]:
+    """What `abandoned_among` reads."""
+    return [(_ABANDONED, keys) for keys in batches(tries)] if tries else []
+
+
+class Session:
+    def __init__(self, connection: Connection, head: Bookmark) -> None:
+        self._connection = connection
+        #: The newest that this session has read or written.
+        self.head = head
+
+    @property
+    def revision(self) -> int:
+        return self.head.revision
+
+    @property
+    def policies(self) -> Policies:
+        return Policies(self._connection)
+
+    @property
+    def workers(self) -> Workers:
+        return Workers(self._connection)
+
+    @property
+    def leases(self) -> Leases:
+        return Leases(self._connection)
+
+    @property
+    def events(self) -> Events:
+        return Events(self._connection)
+
+    def decisions(self, settings: Settings, now: float) -> Decisions:
+        return Decisions(self._connection, settings, now)
+
+    def since(self, seen: Bookmark | None) -> list[Changes]:
+        """What leads from `seen` to `head`. It begins with a snapshot if the log lacks `seen`."""
+        if seen == self.head:
+            return []
+        if seen and (tail := self._tail(seen)):
+            return tail
+        # A writer that waited for the lock may have read the head without its mark.
+        self.head = Log(self._connection).bookmark(self.revision)
+        # Other writers may go on while the tables are read. Replaying them afterwards is harmless.
+        return [self._snapshot(), *self._tail(self.head)]
+
+    def contacts(self, hosts: Collection[str]) -> Iterator[Contact]:
+        for names in batches(hosts):
+            yield from map(_CONTACT.decode, self._connection.column(_CONTACTS, names))
+
+    def abandoned_among(self, tries: Collection[str]) -> set[str]:
+        return {key for query in abandonment(tries) for key in self._connection.column(*query)}
+
+    def abandon(self, tries: Collection[str], now: float) -> None:
+        if new := set(tries) - self.abandoned_among(tries):
+            rows = [{"id": key, "noted_at": now} for key in new]
+            self._connection.write_each(_ADD[abandoned], rows)
+            self._connection.write(_PRUNE_ABANDONED, {"since": now - _ABANDONED_KEPT_S})
+
+    def commit(self, changes: Changes, heard: Collection[Contact], now: float) -> None:
+        if heard:
+            self._replace(contacts, [(c.host, _CONTACT.encode(c)) for c in heard])
+        if changes:
+            self._write(changes, now)
+        self._connection.commit()
+
+    def _write(self, changes: Changes, now: float) -> None:
+        entries = entries_of(changes)
+        if changes.policy:
+            self.policies.add(changes, entries["policy"][0], now)
+        if changes.hosts:
+            names = (record.name for record in changes.hosts)
+            self._replace(hosts, zip(names, entries["hosts"], strict=True))
+        for statement in _REMOVE.values() if changes.removed else ():
+            self._connection.write_among(statement, changes.removed)
+        Claims(self._connection).change(changes)
+        if changes.leases:
+            self.leases.put(zip(changes.leases, entries["leases"], strict=True), now)
+        if changes.events:
+            self.events.add(changes.events)
+        self.head = Log(self._connection).append(changes.revision, entries)
+
+    def _replace(self, table: sa.Table, named_bodies: Iterable[tuple[str, str]]) -> None:
+        """An update would leave a later release's columns as they were, beside a new body."""
+        bodies = dict(named_bodies)
+        self._connection.write_among(_REMOVE[table], bodies)
+        rows = [{"name": name, "body": body} for name, body in bodies.items()]
+        self._connection.write_each(_ADD[table], rows)
+
+    def _tail(self, seen: Bookmark) -> list[Changes]:
+        """The revisions after `seen`, or none unless the log goes on from that very one."""
+        revisions, self.head = Log(self._connection).after(seen, self.revision) or ([], self.head)
+        return revisions
+
+    def _snapshot(self) -> Changes:
+        # Claims first, so that each one's host is among those read after, unless it was deleted.
+        claims = Claims(self._connection).all()
+        leases = self.leases.live()
+        records = self._connection.stream(_HOSTS, lambda row: HOST.decode(row[0]))
+        return Changes(
+            self.revision,
+            is_snapshot=True,
+            policy=self.policies.as_of(None),
+            hosts=records,
+            claimed=claims,
+            leases=leases,
+        )

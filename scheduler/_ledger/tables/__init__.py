@@ -1,0 +1,1 @@
+"""The reads and writes of each kind of record."""

@@ -1,0 +1,59 @@
+"""Leases, the live ones and those that have finished lately."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+
+from scheduler._ledger.databases.connection import Connection
+from scheduler._ledger.databases.statements import among
+from scheduler._ledger.schema import claims, leases
+from scheduler._ledger.tables.codec import Codec
+from scheduler._model.lease import Lease
+
+LEASE = Codec(Lease)
+
+_BODIES = sa.select(leases.c.body)
+_ONE = _BODIES.where(leases.c.id == sa.bindparam("key"))
+_REMOVE = leases.delete().where(among(leases.c.id))
+_ADD = leases.insert()
+
+
+class Leases:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def put(self, encoded: Iterable[tuple[Lease, str]], now: float) -> None:
+        rows: list[dict[str, Any]] = [
+            {
+                "id": lease.id,
+                "project_id": lease.project_id,
+                "finished_at": None if lease.is_live else now,
+                "body": body,
+            }
+            for lease, body in encoded
+        ]
+        self._connection.write_among(_REMOVE, [row["id"] for row in rows])
+        self._connection.write_each(_ADD, rows)
+
+    def get(self, key: str) -> Lease | None:
+        body = self._connection.scalar(_ONE, {"key": key})
+        return None if body is None else LEASE.decode(body)
+
+    def live(self) -> list[Lease]:
+        return self._read(_BODIES.where(leases.c.finished_at.is_(None)))
+
+    def finished(self, project_id: str | None, limit: int) -> list[Lease]:
+        """The last to finish. A project narrows them."""
+        query = _BODIES.where(leases.c.finished_at.is_not(None))
+        if project_id is not None:
+            query = query.where(leases.c.project_id == project_id)
+        return self._read(query.order_by(leases.c.finished_at.desc()).limit(limit))
+
+    def prune(self, before: float) -> None:
+        overstayed = sa.select(claims.c.lease_id).where(claims.c.lease_id.is_not(None))
+        is_old = (leases.c.finished_at < before) & leases.c.id.not_in(overstayed)
+        self._connection.write(leases.delete().where(is_old))
+
+    def _read(self, query: sa.Select[str]) -> list[Lease]:
+        return list(map(LEASE.decode, self._connection.column(query)))

@@ -1,0 +1,163 @@
+"""A claim on a host's resources, and on those of shared pools.
+
+    select_destinations --> pending --- confirm, or its node lists it --> active
+                               |                                            |
+               release, claim_alternate or expiry              release or claim_alternate
+                               +------------------> ended <-----------------+
+
+An ended claim is forgotten. No timer ends an active one, because its instance may be running.
+During a move an instance has two claims, and for the same reason no timer ends either.
+
+A lease's claims are its *holds*. They are stored as a part of the lease, and come and go with it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from scheduler._model.amounts import Allocations
+from scheduler._model.request import Instance
+from scheduler.errors import Unavailable
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    id: str
+    instance_uuid: str
+    host: str
+    allocations: Allocations
+    #: It holds its amounts until `ends_at`, or for good if that is None.
+    starts_at: float = 0.0
+    ends_at: float | None = None
+    #: A trial stands for an instance placed earlier in the same request, and is never stored.
+    #: A hold is reserved until its lease starts, and leased from then on.
+    state: Literal["trial", "pending", "active", "reserved", "leased"] = "pending"
+    expires_at: float | None = None
+    aggregate: str = ""
+    project_id: str | None = None
+    #: The ledger's revision when the host was chosen: providers that are younger are new to it.
+    revision: int = 0
+    #: An encoded `Origin`. Few claims are ever asked about again, so it is decoded on demand.
+    origin: str = ""
+    #: Which end of a move it is, or how the last move that it was an end of finished.
+    move: Literal["source", "destination", "confirmed", "reverted"] | None = None
+    #: It holds all of its host, also what the host gains later.
+    whole: bool = False
+    group_name: str | None = None
+    #: The lease that it is a hold of, or that its instance was started in.
+    lease_id: str | None = None
+    #: When that lease ended or was preempted. From then on the claim stands by itself.
+    overstays_since: int | None = None
+
+    @property
+    def overstays(self) -> bool:
+        return self.overstays_since is not None
+
+    @property
+    def is_hold(self) -> bool:
+        return self.state in ("reserved", "leased")
+
+    @property
+    def within(self) -> str | None:
+        """The lease whose room it is a part of."""
+        return None if self.overstays else self.lease_id
+
+    @property
+    def since(self) -> float:
+        """What has begun counts from all time, so that no worker's clock can overlook it."""
+        return self.starts_at if self.state == "reserved" else -math.inf
+
+    @property
+    def until(self) -> float:
+        return math.inf if self.ends_at is None else self.ends_at
+
+    @property
+    def is_moving(self) -> bool:
+        return self.move in ("source", "destination")
+
+    @property
+    def pools(self) -> list[str]:
+        """The shared pools that it draws on."""
+        return self.places[1:]
+
+    @property
+    def places(self) -> list[str]:
+        """Its host, and then its pools."""
+        places = [self.host]
+        for path in self.allocations:
+            if (root := path.partition("/")[0]) not in places:
+                places.append(root)
+        return places
+
+    def adds_up_on(self, place: str) -> bool:
+        """Whether its amounts there count as they stand, whatever is claimed beside it."""
+        return not (self.within or self.is_moving or (self.whole and self.host == place))
+
+    def portion(self, root: str) -> "Claim":
+        """As much of it as is on its host, or on one of its pools."""
+        here = {p: some for p, some in self.allocations.items() if p.partition("/")[0] == root}
+        if root == self.host and len(here) == len(self.allocations):
+            return self
+        return replace(self, allocations=here, whole=self.whole and root == self.host)
+
+    def without_pool(self, pool: str) -> "Claim":
+        gone = self.portion(pool).allocations
+        return replace(
+            self, allocations={p: a for p, a in self.allocations.items() if p not in gone}
+        )
+
+    def parts(self) -> Iterator[tuple[str, str, int]]:
+        """Each provider path, resource class and amount."""
+        for path, amounts in self.allocations.items():
+            for resource_class, amount in amounts.items():
+                yield path, resource_class, amount
+
+    def activated(self) -> "Claim":
+        return replace(self, state="active", expires_at=None)
+
+    def without_its_other_end(self) -> "Claim":
+        """What one end of a move becomes when the other is given up."""
+        return replace(self.activated(), move="reverted" if self.move == "source" else "confirmed")
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """One way to serve an instance, in full."""
+
+    host: str
+    allocations: Allocations
+    #: The paths that serve each group of its query, by suffix.
+    mappings: dict[str, list[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """How a claim came about: enough to repeat its answer, or to recheck it on another host."""
+
+    instance: Instance
+    fingerprint: str
+    alternates: tuple[str, ...]
+    hints: dict[str, str]
+    warnings: tuple[str, ...]
+    replaces: str | None = None
+    #: For a mirrored instance: the claim's own, and then its alternates'.
+    offers: tuple[Offer, ...] = ()
+
+    def encode(self) -> str:
+        return _ORIGIN.dump_json(self, exclude_defaults=True).decode()
+
+    @staticmethod
+    def of(claim: Claim) -> "Origin":
+        try:
+            return _ORIGIN.validate_json(claim.origin, extra="ignore")
+        except ValidationError as problem:
+            raise Unavailable(
+                f"the ledger is damaged (the origin of the claim of {claim.instance_uuid!r} does "
+                "not parse); release that instance, or restore a backup"
+            ) from problem
+
+
+_ORIGIN = TypeAdapter(Origin)

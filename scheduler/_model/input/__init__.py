@@ -1,0 +1,1 @@
+"""Reads what comes from outside, within limits, and names the field that is wrong."""

@@ -1,0 +1,245 @@
+"""The field types that outside input is made of, and errors that name the field."""
+
+import bisect
+import contextlib
+import difflib
+import functools
+import inspect
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+from uuid import UUID
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from scheduler._model.input.limits import path_of
+from scheduler.errors import SchedulerError
+
+# Well inside what the JSON parser accepts, so that whatever is stored can be read back.
+MAX_DEPTH = 32
+_MAX_NAME = 255
+_NAMES_KEPT = 4096
+_ERRORS_SHOWN = 3
+_LONGEST_CAUSE = 500
+_NEIGHBOURS = 100
+_WORDING = {
+    "missing": "is required",
+    "model_type": "must be a mapping",
+    "dict_type": "must be a mapping",
+    "tuple_type": "must be a list",
+    "recursion_loop": "is nested too deeply",
+}
+
+
+class Value(BaseModel):
+    """An immutable value from outside. A null counts as an absent key."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, raw: object) -> object:
+        raw = cls.expand(raw)
+        if isinstance(raw, dict) and None in raw.values():
+            fields = cls.model_fields
+            return {k: v for k, v in raw.items() if v is not None or k not in fields}
+        return raw
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        """Turn a short form into the full mapping."""
+        return raw
+
+
+def _text(raw: object) -> str:
+    if type(raw) is str and raw.isascii():
+        return raw
+    if isinstance(raw, bool):
+        return str(raw).lower()
+    if not isinstance(raw, str | int | float | UUID):
+        raise ValueError(f"must be text, not {_shown(raw)}")
+    text = str(raw)
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ValueError("is not valid Unicode")
+    return text
+
+
+def _name(raw: object) -> str:
+    text = raw if type(raw) is str and raw.isascii() else _text(raw)
+    if len(text) <= _MAX_NAME and (name := _printable(text)):
+        return name
+    raise ValueError(f"must be 1 to {_MAX_NAME} printable characters, not {_shown(raw)}")
+
+
+# The cache also leaves one copy of each name that is used over and over, as a key is.
+@functools.lru_cache(_NAMES_KEPT)
+def _printable(text: str) -> str | None:
+    return text if text.strip() and text.isprintable() else None
+
+
+def _plain(raw: object, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"is nested more than {MAX_DEPTH} deep")
+    if isinstance(raw, str):
+        return _text(raw)
+    if isinstance(raw, int) and raw.bit_length() > 64:
+        raise ValueError("must fit in 64 bits, or be given as text")
+    if raw is None or isinstance(raw, int) or (isinstance(raw, float) and math.isfinite(raw)):
+        return raw
+    if isinstance(raw, Mapping):
+        return {_text(key): _plain(value, depth + 1) for key, value in raw.items()}
+    if isinstance(raw, list | tuple):
+        return [_plain(item, depth + 1) for item in raw]
+    raise ValueError(f"must be a JSON value, not {_shown(raw)}")
+
+
+def _not_boolean(raw: object) -> object:
+    if isinstance(raw, bool):
+        raise ValueError(f"must be a number, not {str(raw).lower()}")
+    return raw
+
+
+def as_list(raw: object) -> object:
+    """A list of one may be written as that one."""
+    return [raw] if isinstance(raw, str | int | float) else raw
+
+
+def comma_separated(raw: object) -> object:
+    """A list may also be written as it is in nova.conf."""
+    return split_at_commas(raw) if isinstance(raw, str) else as_list(raw)
+
+
+def split_at_commas(text: str) -> list[str]:
+    """But not at one in a glob's brackets, as in `gpu-[1,2]`."""
+    return list(filter(None, map(str.strip, re.findall(r"(?:\[[^][]*\]|[^,])++", text))))
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Name = Annotated[str, BeforeValidator(_name)]
+# Otherwise a long list of bad names costs far more to describe than to send.
+Names = Annotated[tuple[Name, ...], Field(fail_fast=True)]
+IdSet = Annotated[Names, AfterValidator(lambda names: tuple(sorted(set(names))))]
+# A bare number is refused: in `members: 3` it is more likely a count than a name.
+NameSet = Annotated[
+    IdSet, BeforeValidator(lambda raw: split_at_commas(raw) if isinstance(raw, str) else raw)
+]
+Plain = Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]
+Properties = dict[Name, Plain]
+NotBoolean = BeforeValidator(_not_boolean)
+Number = Annotated[float, NotBoolean]
+Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
+Cursor = Annotated[int, Field(ge=0, lt=2**63), NotBoolean]
+CommaList = Annotated[Names, BeforeValidator(comma_separated)]
+
+T = TypeVar("T")
+V = TypeVar("V", bound=BaseModel)
+
+
+def parse(kind: type[V], raw: object, error: Callable[[str], SchedulerError]) -> V:
+    """Check `raw` as a `kind`, or raise `error` with the field and the cause."""
+    try:
+        return kind.model_validate(raw)
+    except ValidationError as problem:
+        raise error(describe(problem.errors(), kind)) from None
+
+
+@contextlib.contextmanager
+def at_field(field: str) -> Iterator[None]:
+    """Name the field in any ValueError."""
+    try:
+        yield
+    except ValueError as problem:
+        raise ValueError(f"{field}: {problem}") from None
+
+
+def without_nulls(mapping: Mapping[str, T | None]) -> dict[str, T]:
+    """After a merge, this lets a null remove its key."""
+    return {key: value for key, value in mapping.items() if value is not None}
+
+
+def schema_of(name: str, parameters: Iterable[inspect.Parameter]) -> type[Value]:
+    """The value whose fields are a function's parameters."""
+    fields: dict[str, Any] = {
+        p.name: (p.annotation, ... if p.default is p.empty else p.default) for p in parameters
+    }
+    return create_model(name, __base__=Value, **fields)
+
+
+def describe(problems: list[ErrorDetails], kind: object = None) -> str:
+    """One line for the first few problems that were found in a `kind`."""
+    parts = [_describe(problem, kind) for problem in problems[:_ERRORS_SHOWN]]
+    if len(problems) > _ERRORS_SHOWN:
+        parts.append(f"and {len(problems) - _ERRORS_SHOWN} more")
+    return "; ".join(parts)
+
+
+def field_of(problem: ErrorDetails) -> str:
+    """Where a problem lies, as in `hosts[2].inventory.VCPU`."""
+    # Bracketed steps are pydantic's marks for a key, or for one side of a union.
+    return path_of([step for step in problem["loc"] if not str(step).startswith("[")])
+
+
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
+    """The end of an error about `name`: the nearest known name, if one is near."""
+    folded = {candidate.lower(): candidate for candidate in known}
+    typed = name[:_MAX_NAME].lower()
+    close = difflib.get_close_matches(typed, _neighbours(typed, folded), n=1, cutoff=cutoff)
+    return f"; did you mean {folded[close[0]]!r}?" if close else ""
+
+
+def _neighbours(name: str, known: Collection[str]) -> set[str]:
+    """difflib takes seconds over a fleet's names. A slip leaves a name's start or its end whole."""
+    near: set[str] = set()
+    for way in (1, -1):
+        ordered = sorted(other[::way] for other in known)
+        at = bisect.bisect(ordered, name[::way])
+        near.update(other[::way] for other in ordered[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS])
+    return near
+
+
+def _describe(problem: ErrorDetails, kind: object) -> str:
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+        cause = cause if len(cause) <= _LONGEST_CAUSE else f"{cause[:_LONGEST_CAUSE]}..."
+    elif problem["type"] == "extra_forbidden":
+        *parents, key = problem["loc"]
+        cause = "unknown key" + suggest(str(key), _keys_at(kind, parents))
+    elif problem["type"] in _WORDING:
+        cause = _WORDING[problem["type"]]
+    else:
+        expected = problem["msg"].replace("Input should", "must").partition(", unable to")[0]
+        cause = f"{expected}, not {_shown(problem['input'])}"
+    field = field_of(problem)
+    return f"{field}: {cause}" if field else cause
+
+
+def _keys_at(kind: object, steps: list[int | str]) -> list[str]:
+    """The keys that a `kind` may have at the end of these steps into it."""
+    steps = [step for step in steps if not str(step).startswith("[")]
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        if not steps:
+            return list(kind.model_fields)
+        field = kind.model_fields.get(str(steps[0]))
+        return _keys_at(field and field.annotation, steps[1:])
+    inside = steps[1:] if get_origin(kind) in (dict, list, tuple) else steps
+    return [key for part in get_args(kind) for key in _keys_at(part, inside)]
+
+
+def _shown(raw: object) -> str:
+    if isinstance(raw, Mapping):
+        return "a mapping"
+    if isinstance(raw, list | tuple):
+        return "a list"
+    shown = "a huge number" if isinstance(raw, int) and raw.bit_length() > 128 else repr(raw)
+    return shown if len(shown) <= 40 else f"{shown[:40]}..."

@@ -1,0 +1,154 @@
+"""A request that holds its room for a time.
+
+    best-effort --> queued --------------+
+                      ^                  v
+                      +-- preempted -- active --> ended
+                                         ^
+    now, or later --> reserved ----------+        One that never started can be cancelled.
+
+Times are whole Unix seconds, so a time that is shown is exactly the time that is meant.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from scheduler._model.amounts import Allocations
+from scheduler._model.claim import Claim
+from scheduler._model.host_query import HostQuery
+
+State = Literal["queued", "reserved", "active", "ended", "cancelled"]
+LIVE: tuple[State, ...] = ("queued", "reserved", "active")
+#: No lease lasts longer than this, or is planned to start further ahead.
+HORIZON_S = 100 * 365 * 86_400
+
+EventType = Literal["start", "notice", "end", "preempt", "move", "at_risk", "cancel"]
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """The room for one instance of a lease's request."""
+
+    uuid: str
+    host: str
+    allocations: Allocations
+    #: The ledger's revision when the host was chosen.
+    revision: int
+    whole: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Private:
+    """Makes a lease's hosts a private aggregate."""
+
+    name: str
+    wanted: HostQuery
+    #: The one that it begins with.
+    stack: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    id: str
+    state: State
+    #: With ids, and with its flavors written out, so that no edit of the policy changes it.
+    request: dict[str, Any]
+    #: A digest of the call that made it, to tell a repeat from another call.
+    fingerprint: str
+    aggregate: str
+    project_id: str | None
+    created_at: int
+    #: The ledger's revision when it was made, which orders arrivals whatever the clocks say.
+    arrival: int
+    #: The seconds that it is to run when it next starts. Only whole hosts may have no end.
+    duration: int | None
+    #: A queued lease has these only while it holds a reservation.
+    start: int | None = None
+    end: int | None = None
+    holds: tuple[Hold, ...] = ()
+    priority: int = 0
+    preemptible: bool = False
+    #: It has been in the queue, so it was promised a turn and not a time.
+    is_best_effort: bool = False
+    #: The seconds that a preemption has cut off its end.
+    owed: int = 0
+    preemptions: int = 0
+    #: A reservation that was evicted before it began does not start earlier for it.
+    not_before: int = 0
+    is_noticed: bool = False
+    at_risk: str | None = None
+    private: Private | None = None
+    #: An encoded `Origin` of one instance, which tells newcomers the rule of its group.
+    origin: str = ""
+    warnings: tuple[str, ...] = ()
+    #: The token of its last extension.
+    extended_by: str | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in LIVE
+
+    @property
+    def turn(self) -> tuple[int, int]:
+        return -self.priority, self.arrival
+
+    @property
+    def members(self) -> list[str]:
+        return [member["uuid"] for member in self.request["instances"]]
+
+    @property
+    def until(self) -> float:
+        return math.inf if self.end is None else self.end
+
+    def booked(self, start: int) -> "Lease":
+        """With a window from `start` on, and no room in it yet."""
+        end = None if self.duration is None else start + self.duration
+        return replace(self, start=start, end=end, holds=(), at_risk=None)
+
+    def unbooked(self) -> "Lease":
+        return replace(self, start=None, end=None, holds=(), at_risk=None)
+
+    def without_host(self, name: str) -> "Lease":
+        """After a host or a pool is deleted. It then looks for room for each hold that it lost."""
+        claims = zip(self.holds, self.claims(), strict=True)
+        if self.state != "active":
+            return replace(self, holds=tuple(hold for hold, c in claims if name not in c.places))
+        # An instance that only drew on it as a pool runs on, inside the rest of its hold.
+        left = (replace(h, allocations=c.without_pool(name).allocations) for h, c in claims)
+        return replace(self, holds=tuple(hold for hold in left if hold.host != name))
+
+    def gives_up_room(self, new: "Lease") -> bool:
+        """Whether it holds something that it no longer does as `new`."""
+        keeps_it = new.is_live and (self.start, self.holds) == (new.start, new.holds)
+        return bool(self.holds) and not (keeps_it and new.until >= self.until)
+
+    def claim_of(self, hold: Hold) -> Claim:
+        return Claim(
+            id=f"{self.id}/{hold.uuid}",
+            instance_uuid=hold.uuid,
+            host=hold.host,
+            allocations=hold.allocations,
+            starts_at=self.start or 0,
+            ends_at=self.end,
+            state="leased" if self.state == "active" else "reserved",
+            aggregate=self.aggregate,
+            project_id=self.project_id,
+            revision=hold.revision,
+            origin=self.origin,
+            whole=hold.whole,
+            group_name=self.request.get("group", {}).get("name"),
+            lease_id=self.id,
+        )
+
+    def claims(self) -> list[Claim]:
+        return list(map(self.claim_of, self.holds)) if self.is_live else []
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    id: str
+    type: EventType
+    at: int
+    reason: str | None
+    #: The lease as `get_lease` showed it then.
+    lease: dict[str, Any]

@@ -1,0 +1,87 @@
+"""What the ledger keeps of a host, and what one of its transactions changes."""
+
+from dataclasses import dataclass, field
+
+from scheduler._model.amounts import Allocations, Amounts
+from scheduler._model.claim import Claim
+from scheduler._model.history import Authorship, HostEdits
+from scheduler._model.lease import Event, Lease
+from scheduler._model.mirror import Mirror
+from scheduler._model.policy import Policy
+from scheduler._model.report import Report
+
+
+@dataclass(frozen=True, slots=True)
+class HostRecord:
+    name: str
+    #: Its entry in a fleet file.
+    declared: Report | None = None
+    #: Its last broadcast.
+    report: Report | None = None
+    #: Its broadcasts have stopped.
+    down: bool = False
+    #: The capacity inferred for the classes that it broadcasts only as a free count.
+    counted: Amounts = field(default_factory=dict)
+    #: The use that no claim of ours explained when the last broadcast arrived.
+    foreign: Allocations = field(default_factory=dict)
+    #: The revision at which each class appeared on each path, unless it was there from the first.
+    appeared: dict[str, dict[str, int]] = field(default_factory=dict)
+    #: It is disabled until an operator first enables it.
+    awaits_enabling: bool = False
+    #: Since when its reports have left out the instance of each of these claims.
+    unlisted: dict[str, float] = field(default_factory=dict)
+    #: Those of them that it has kept leaving out.
+    orphans: frozenset[str] = frozenset()
+    #: What a gateway says of it, if another system owns it.
+    mirror: Mirror | None = None
+
+    @property
+    def source(self) -> Report | None:
+        """What its providers come from. A broadcast overrides the fleet file, and a mirror both."""
+        own = self.report or self.declared
+        return self.mirror.with_health(own) if self.mirror else own
+
+    @property
+    def listed(self) -> tuple[str, ...] | None:
+        """The instances that it is known to have, if that is known."""
+        source = self.mirror.report if self.mirror else self.report
+        return source.instances if source else None
+
+    @property
+    def is_down(self) -> bool:
+        return self.down or bool(self.mirror and self.mirror.down)
+
+    @property
+    def shares_with(self) -> frozenset[str] | None:
+        """The aggregates that it serves, if a description makes it a shared pool."""
+        for source in [self.mirror.report] if self.mirror else (self.report, self.declared):
+            if source and source.shares_with is not None:
+                return frozenset(source.shares_with)
+        return None
+
+
+@dataclass(slots=True)
+class Changes:
+    """One revision of the ledger. Applying it twice is the same as applying it once."""
+
+    revision: int
+    #: It holds the whole ledger, and replaces whatever was known.
+    is_snapshot: bool = False
+    policy: Policy | None = None
+    #: These two are kept beside the policy for its history. Other workers have no use for them.
+    authorship: Authorship | None = None
+    host_edits: HostEdits = field(default_factory=dict)
+    hosts: list[HostRecord] = field(default_factory=list)
+    claimed: list[Claim] = field(default_factory=list)
+    amended: list[Claim] = field(default_factory=list)
+    activated: list[str] = field(default_factory=list)
+    ended: list[str] = field(default_factory=list)
+    #: The names of deleted hosts.
+    removed: list[str] = field(default_factory=list)
+    leases: list[Lease] = field(default_factory=list)
+    #: What befell those leases. They have a table of their own, and are not in the log.
+    events: list[Event] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        of_claims = (self.claimed, self.amended, self.activated, self.ended)
+        return any((self.policy, self.hosts, self.removed, self.leases, *of_claims))

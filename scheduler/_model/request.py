@@ -1,0 +1,288 @@
+"""A request for hosts, and the instances that it stands for."""
+
+import hashlib
+import json
+import secrets
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from scheduler._model.amounts import Amounts, Countable
+from scheduler._model.flavor import Flavor
+from scheduler._model.group import Group
+from scheduler._model.input.parsing import (
+    Name,
+    NameSet,
+    NotBoolean,
+    Properties,
+    Text,
+    Value,
+    at_field,
+    suggest,
+    without_nulls,
+)
+from scheduler._model.needs import Needs
+from scheduler._model.translation import needs_of
+from scheduler.errors import InvalidRequest
+
+MAX_INSTANCES = 10_000
+MAX_PARTS = 10 * MAX_INSTANCES
+
+_NO_FLAVOR = Flavor()
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
+
+Count = Annotated[int, Field(ge=1, le=MAX_INSTANCES), NotBoolean]
+FlavorOrName = Annotated[
+    Annotated[Flavor, Tag("[flavor]")] | Annotated[Name, Tag("[name]")],
+    Discriminator(lambda raw: "[name]" if isinstance(raw, str | int) else "[flavor]"),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """One instance of a request, as filters and weighers see it."""
+
+    uuid: str
+    index: int
+    properties: dict[str, Any]
+    hints: dict[str, Any]
+    flavor: Flavor
+    image_properties: dict[str, Any]
+    project_id: str | None
+    demand: Amounts
+    aggregate: str | None
+    availability_zone: str | None
+    ignore_hosts: tuple[str, ...]
+    force_hosts: tuple[str, ...]
+    image_id: str | None = None
+    group: Group | None = None
+    strict_hints: bool = False
+    #: The host that it is being moved off.
+    leaves: str | None = None
+    #: It gives the amounts, in place of the flavor.
+    query: str | None = None
+    #: The aggregate that is placing it.
+    governed_by: str = ""
+    #: The lease that it is to start in.
+    lease: str | None = None
+    #: Its claim is to be booked in the system that owns its host, too.
+    mirrored: bool = False
+
+
+class Member(Value):
+    """An entry of a request's `instances`."""
+
+    uuid: Name
+    properties: Properties = Field(default_factory=dict)
+    flavor: FlavorOrName | None = None
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        # As a default, an id would also be made up whenever one is written out, to compare.
+        if isinstance(raw, Mapping) and raw.get("uuid") is None:
+            return {**raw, "uuid": new_id()}
+        return raw
+
+
+class Image(Value):
+    id: Name | None = None
+    properties: Properties = Field(default_factory=dict)
+
+
+# As a plain default it would be copied for every request.
+_NO_IMAGE = Image()
+
+
+class _Counted(Value):
+    count: Count | None = None
+    instances: Annotated[list[dict[Any, Any]], Field(max_length=MAX_INSTANCES)] | None = None
+
+
+class Request(Value):
+    flavor: FlavorOrName | None = None
+    query: Text | None = None
+    count: Count | None = None
+    instances: Annotated[tuple[Member, ...], Field(fail_fast=True)] | None = None
+    image: Image = Field(default_factory=lambda: _NO_IMAGE)
+    project_id: Name | None = None
+    aggregate: Name | None = None
+    availability_zone: Name | None = None
+    group: Group | None = None
+    hints: Properties = Field(default_factory=dict)
+    strict_hints: bool = False
+    ignore_hosts: NameSet = ()
+    force_hosts: NameSet = ()
+    lease: Name | None = None
+    mirrored: bool = False
+
+    @field_validator("hints")
+    @classmethod
+    def _null_is_no_hint(cls, hints: dict[str, Any]) -> dict[str, Any]:
+        return without_nulls(hints)
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.instances is not None:
+            listed = len(self.instances)
+            if not 1 <= listed <= MAX_INSTANCES:
+                raise ValueError(f"instances: must list 1 to {MAX_INSTANCES}, not {listed}")
+            if self.count not in (None, listed):
+                raise ValueError(f"count: is {self.count}, but instances lists {listed}")
+            if len({member.uuid for member in self.instances}) < listed:
+                name, times = Counter(member.uuid for member in self.instances).most_common(1)[0]
+                raise ValueError(f"instances: {name!r} is listed {times} times")
+        if self.mirrored and self.lease:
+            raise ValueError("mirrored: cannot be asked for inside a lease")
+        each_has_one = self.instances and all(member.flavor for member in self.instances)
+        if not (self.flavor or each_has_one) and self.query is None and not self.lease:
+            raise ValueError("flavor: is required, unless there is a query")
+        if self.query is not None:
+            with at_field("query"):
+                needs_of(_NO_FLAVOR, self.query, {})
+        return self
+
+    def identified(self, **changes: object) -> Self:
+        """The request with every instance listed under an id, which makes it safe to repeat."""
+        members = self.instances or tuple(Member(uuid=new_id()) for _ in range(self.count or 1))
+        return self.model_copy(update={"instances": members, "count": None, **changes})
+
+    def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
+        """The request with each flavor written out in place of its name."""
+
+        def written(flavor: Flavor | str | None) -> Flavor | None:
+            return _looked_up(flavor, "request.flavor", flavors) if flavor else None
+
+        members = (m.model_copy(update={"flavor": written(m.flavor)}) for m in self.instances or ())
+        return self.model_copy(update={"flavor": written(self.flavor), "instances": tuple(members)})
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def flavors_used(self, known: Mapping[str, Flavor]) -> list[tuple[Flavor, int]]:
+        """Each flavor, if it is known, and how many of the instances have it."""
+        used: dict[int, tuple[Flavor, int]] = {}
+        for member in self.instances or ():
+            given = member.flavor or self.flavor
+            if flavor := known.get(given) if isinstance(given, str) else given:
+                used[id(flavor)] = flavor, used.get(id(flavor), (flavor, 0))[1] + 1
+        return list(used.values())
+
+    def copied_size(self, flavors_used: list[tuple[Flavor, int]]) -> int:
+        """About how much its claims would store, each of which has all that is not another's."""
+        shared = self.model_copy(update={"instances": None, "flavor": None})
+        copies: list[tuple[Value, int]] = [(shared, len(self.instances or ())), *flavors_used]
+        return sum(
+            len(one.model_dump_json(exclude_defaults=True).encode()) * n for one, n in copies
+        )
+
+    def resolve(self, flavors: Mapping[str, Flavor], countable: Countable) -> list[Instance]:
+        """The listed instances, each with its flavor looked up and its amounts worked out."""
+
+        parts = 0
+
+        def size_of(flavor: Flavor | str, field: str) -> tuple[Flavor, Needs]:
+            flavor = _looked_up(flavor, field, flavors)
+            try:
+                return flavor, needs_of(flavor, self.query, countable)
+            except ValueError as problem:
+                raise InvalidRequest(f"{field}: {problem}") from None
+
+        shared = size_of(self.flavor or _NO_FLAVOR, "request.flavor")
+        instances = []
+        for index, member in enumerate(self.instances or ()):
+            field = f"request.instances[{index}].flavor"
+            flavor, needs = size_of(member.flavor, field) if member.flavor else shared
+            if (parts := parts + len(needs.each)) > MAX_PARTS:
+                raise InvalidRequest(
+                    f"request: its instances come to more than {MAX_PARTS:,} parts"
+                )
+            instances.append(
+                Instance(
+                    uuid=member.uuid,
+                    index=index,
+                    properties=member.properties,
+                    hints=self.hints,
+                    flavor=flavor,
+                    image_properties=self.image.properties,
+                    project_id=self.project_id,
+                    demand=dict(needs.totals),
+                    aggregate=self.aggregate,
+                    availability_zone=self.availability_zone,
+                    ignore_hosts=self.ignore_hosts,
+                    force_hosts=self.force_hosts,
+                    image_id=self.image.id,
+                    group=self.group,
+                    strict_hints=self.strict_hints,
+                    query=self.query,
+                    lease=self.lease,
+                    mirrored=self.mirrored,
+                )
+            )
+        return instances
+
+
+def fingerprints(request: Mapping[str, Any]) -> dict[str, str]:
+    """A digest of what `to_json` asks for each instance, to tell a repeat from another request."""
+    shared, digests = dict(request), {}
+    for member in shared.pop("instances"):
+        asked = _SORTED_JSON.encode(shared | member)
+        digests[member["uuid"]] = hashlib.sha256(asked.encode()).hexdigest()[:32]
+    return digests
+
+
+def with_ids(request: Any) -> Any:
+    """An unparsed request with an id for each instance. What is malformed is left to the worker."""
+    if not isinstance(request, Mapping):
+        return request
+    if request.keys().isdisjoint(("count", "instances", "lease")):
+        return {**request, "instances": [{"uuid": new_id()}]}
+    try:
+        counted = _Counted.model_validate(dict(request), extra="ignore")
+    except ValidationError:
+        return dict(request)
+    if request.get("lease") and is_for_a_whole_lease(request):
+        return dict(request)  # the lease's own instances have ids
+    members = [{}] * (counted.count or 1) if counted.instances is None else counted.instances
+    if counted.count not in (None, len(members)):
+        return dict(request)
+    rest = {key: value for key, value in request.items() if key != "count"}
+    identified = [m if m.get("uuid") is not None else m | {"uuid": new_id()} for m in members]
+    return rest | {"instances": identified}
+
+
+def is_for_a_whole_lease(request: Mapping[str, Any]) -> bool:
+    """Whether a request that names a lease says nothing of which instances it is for."""
+    return all(request.get(key) is None for key in ("flavor", "query", "count", "instances"))
+
+
+def are_alike(instances: Sequence[Instance]) -> bool:
+    """Whether instances of one request ask for the same, whatever their flavors are called."""
+    first = instances[0]
+    return all(
+        (one.demand, one.flavor.extra_specs) == (first.demand, first.flavor.extra_specs)
+        for one in instances
+    )
+
+
+def new_id() -> str:
+    """A random UUID, at half the cost of the `uuid` module's."""
+    x = secrets.token_hex(16)
+    return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[int(x[16], 16) % 4]}{x[17:20]}-{x[20:]}"
+
+
+def _looked_up(flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor]) -> Flavor:
+    if isinstance(flavor, Flavor):
+        return flavor
+    if flavor not in flavors:
+        raise InvalidRequest(f"{field}: no flavor is named {flavor!r}{suggest(flavor, flavors)}")
+    return flavors[flavor]

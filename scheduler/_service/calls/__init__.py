@@ -1,0 +1,43 @@
+"""One module for each family of calls. Importing them declares them."""
+
+from scheduler._service.calls import (
+    candidates,
+    claims,
+    decisions,
+    entries,
+    explaining,
+    hints,
+    host_life,
+    hosts,
+    leases,
+    mirroring,
+    moves,
+    overview,
+    policy,
+    previewing,
+    private,
+    selecting,
+    status,
+    topology,
+)
+
+__all__ = [
+    "candidates",
+    "claims",
+    "decisions",
+    "entries",
+    "explaining",
+    "hints",
+    "host_life",
+    "hosts",
+    "leases",
+    "mirroring",
+    "moves",
+    "overview",
+    "policy",
+    "previewing",
+    "private",
+    "selecting",
+    "status",
+    "topology",
+]

@@ -1,0 +1,107 @@
+"""The calls on claims that exist."""
+
+import itertools
+
+from oslo_log import log
+
+from scheduler._model.claim import Claim, Origin
+from scheduler._model.input.parsing import Limit, Name, Text
+from scheduler._service.access import ANYONE
+from scheduler._service.calls.hosts import named_host
+from scheduler._service.registry import Call, declare
+from scheduler._service.veil import FAULT
+from scheduler._service.views import Json, claim_view, fault_of
+from scheduler.errors import Conflict, Forbidden, NotFound
+
+LOG = log.getLogger(__name__)
+
+
+@declare(ANYONE)
+def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
+    with call.core.lock:
+        with call.transaction() as transaction:
+            own = own_claims(call, instance_uuid)
+            claim = next((claim for claim in own if claim_id in (None, claim.id)), None)
+            if claim is None:
+                raise no_claim(instance_uuid, claim_id)
+            check_devices(call, claim)
+            if claim.state == "pending":
+                if claim.overstays:
+                    raise Conflict(f"instance {instance_uuid!r} cannot start: its lease has ended")
+                transaction.changes.activated.append(claim.id)
+        LOG.info("Instance %s is confirmed on %s", instance_uuid, claim.host)
+        return claim_view(call.core.replica, claim.activated())
+
+
+@declare(ANYONE)
+def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
+    """The instance has stopped, so in a move either claim's id ends both."""
+    with call.core.lock, call.transaction() as transaction:
+        own = own_claims(call, instance_uuid)
+        ended = own if any(claim_id in (None, claim.id) for claim in own) else []
+        transaction.changes.ended += [claim.id for claim in ended]
+    for claim in ended:
+        LOG.info("Instance %s is released from %s", instance_uuid, claim.host)
+    return {"instance_uuid": instance_uuid, "released": bool(ended)}
+
+
+@declare(ANYONE, reads=True, paged_by="claim_id")
+def list_claims(
+    call: Call,
+    host: Name | None = None,
+    project_id: Name | None = None,
+    orphans: bool = False,
+    after: Text | None = None,
+    limit: Limit | None = None,
+) -> list[Json]:
+    """By host; or with `after` or `limit`, by id."""
+    replica = call.core.replica
+    if host is not None:
+        call.access.let_name_hosts()
+    project_id = call.access.visible_project(project_id)
+    with call.core.lock:
+        hosts = replica.table.hosts if host is None else [named_host(call, host)]
+        claims = {key: c for one in hosts for key, c in (one.claims | one.holds).items()}
+        if after is None and limit is None:
+            ordered = sorted(claims.values(), key=_by_place)
+        else:
+            ordered = [claims[key] for key in sorted(claims) if key > (after or "")]
+        views = (
+            claim_view(replica, claim)
+            for claim in ordered
+            if project_id in (None, claim.project_id)
+        )
+        return list(itertools.islice((v for v in views if v["orphan"] or not orphans), limit))
+
+
+def own_claims(call: Call, instance_uuid: str) -> list[Claim]:
+    """An instance's claim, and then its destination if it is moving."""
+    claims = call.core.replica.claims_of(instance_uuid)
+    if claims and not call.access.acts_for(claims[0].project_id):
+        raise Forbidden(f"instance {instance_uuid!r} belongs to another project")
+    return claims
+
+
+def required_claims(call: Call, instance_uuid: str, claim_id: str | None = None) -> list[Claim]:
+    """As `own_claims`, for a call that moves one. `claim_id` is only for the error."""
+    claims = own_claims(call, instance_uuid)
+    if not claims:
+        raise no_claim(instance_uuid, claim_id)
+    if Origin.of(claims[0]).instance.mirrored:
+        raise Conflict(f"instance {instance_uuid!r} is mirrored: move it where it is owned")
+    return claims
+
+
+def check_devices(call: Call, claim: Claim) -> None:
+    if failure := fault_of(call.core.replica, claim):
+        cause = failure if call.access.sees_hosts else FAULT
+        raise Conflict(f"instance {claim.instance_uuid!r} cannot start: {cause}")
+
+
+def no_claim(instance_uuid: str, claim_id: str | None) -> NotFound:
+    which = f"no claim {claim_id!r}" if claim_id else "no claim"
+    return NotFound(f"instance {instance_uuid!r} has {which}: any that it had has ended")
+
+
+def _by_place(claim: Claim) -> tuple[str, str, str, float]:
+    return claim.host, claim.instance_uuid, claim.move or "", claim.starts_at

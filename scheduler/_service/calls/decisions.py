@@ -1,0 +1,98 @@
+"""Shows decisions that were made."""
+
+from scheduler._model.decision import Attempt, Choices, Decision
+from scheduler._model.input.parsing import Cursor, Limit, Name
+from scheduler._service.access import ANYONE
+from scheduler._service.registry import Call, declare
+from scheduler._service.times import iso_time
+from scheduler._service.views import Json
+from scheduler.errors import InvalidRequest, NotFound
+
+_EARLIER_SHOWN = 10
+# Each is read whole, with its request, while other calls wait.
+_MOST_LISTED = 2000
+
+
+@declare(ANYONE, reads=True)
+def why(call: Call, id: Name) -> Json:
+    """The last decision for an instance, or the one with a request id."""
+    replica, project_id = call.core.replica, call.access.visible_project(None)
+    with call.core.lock, replica.ledger.session() as session:
+        decisions = replica.decisions(session)
+        found = decisions.about(id, 1 + _EARLIER_SHOWN, project_id)
+        choices = decisions.choices_of(found[0]) if found else {}
+    if not choices:
+        settings = replica.settings
+        raise NotFound(
+            f"no decision is on record for the instance or request {id!r}; the last "
+            f"{settings.max_decisions:,} are kept, for {settings.decision_retention:,.0f} s"
+        )
+    view = _view(found[0], choices, id, call.access.sees_hosts and call.access.allows("explain"))
+    return view | {"earlier": [_headline(decision) for decision in found[1:]]}
+
+
+@declare(ANYONE, reads=True, paged_by="cursor")
+def list_decisions(
+    call: Call,
+    project_id: Name | None = None,
+    refused: bool = False,
+    after: Cursor | None = None,
+    limit: Limit = 50,
+) -> list[Json]:
+    """Newest first, so those `after` a cursor are older. `why` has more of each."""
+    replica, project_id = call.core.replica, call.access.visible_project(project_id)
+    if limit > _MOST_LISTED:
+        raise InvalidRequest(f"limit: must be at most {_MOST_LISTED:,}")
+    with call.core.lock, replica.ledger.session() as session:
+        found = replica.decisions(session).latest(project_id, refused, after, limit)
+    return [_summary(decision) | {"cursor": number} for number, decision in found.items()]
+
+
+def _summary(decision: Decision) -> Json:
+    instances = decision.request["instances"]
+    flavor = decision.request.get("flavor")
+    return _headline(decision) | {
+        "project_id": decision.project_id,
+        "instance_uuid": instances[0]["uuid"],
+        "count": len(instances),
+        "flavor": flavor.get("name") if isinstance(flavor, dict) else flavor,
+        "aggregate": decision.aggregate,
+        "refusal": decision.refusal,
+    }
+
+
+def _headline(decision: Decision) -> Json:
+    return {
+        "request_id": decision.request_id,
+        "call": decision.call,
+        "decided_at": iso_time(decision.decided_at),
+        "outcome": "refused" if decision.refusal else "placed",
+    }
+
+
+def _view(decision: Decision, choices: Choices, asked: str, sees_hosts: bool) -> Json:
+    uuids = [m["uuid"] for m in decision.request["instances"] if m["uuid"] in choices]
+    uuid = asked if asked in choices else uuids[0]
+    choice = choices[uuid]
+    return _headline(decision) | {
+        "project_id": decision.project_id,
+        "policy_version": decision.policy_version,
+        "request": decision.request,
+        "tried": [_attempt_view(attempt, sees_hosts) for attempt in decision.tried],
+        "refusal": decision.refusal,
+        "aggregate": decision.aggregate,
+        "stack": decision.stack,
+        "instance_uuid": uuid,
+        "host": choice and choice["host"],
+        "funnel": choice["funnel"] if choice else [],
+        "ranked": choice["ranked"] if choice and sees_hosts else [],
+        "hints": decision.hints,
+        "warnings": list(decision.warnings),
+    }
+
+
+def _attempt_view(attempt: Attempt, sees_hosts: bool) -> Json:
+    view = {key: value for key, value in attempt.items() if key not in ("for_hints", "is_doubtful")}
+    if (miss := attempt["nearest_miss"]) and not sees_hosts:
+        view["nearest_miss"] = {"relax": miss["relax"]}
+    return view

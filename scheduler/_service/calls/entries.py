@@ -1,0 +1,210 @@
+"""The calls on one aggregate, stack or flavor of the policy."""
+
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from scheduler._engine.fleet.membership import is_pattern
+from scheduler._model.input.parsing import Name, suggest, without_nulls
+from scheduler._model.policy import Patterns, Policy, not_for_an_edit
+from scheduler._service.access import ANYONE, OPERATOR
+from scheduler._service.policy.editing import Edit, edit, read_fleet
+from scheduler._service.registry import Call, declare
+from scheduler._service.views import Json
+from scheduler.errors import Conflict, InvalidPolicy, NotFound
+
+Hosts = Annotated[Patterns, Field(min_length=1)]
+
+
+@declare(OPERATOR)
+def create_aggregate(call: Call, name: Name, aggregate: Any = None) -> Json:
+    return _create(call, "aggregates", name, aggregate)
+
+
+@declare(OPERATOR, reads=True)
+def list_aggregates(call: Call) -> list[Json]:
+    with call.core.lock:
+        table = call.core.replica.table
+        return [
+            _aggregate_view(table.policy, name) | {"host_count": int(table.members(name).sum())}
+            for name in sorted(table.policy.aggregate_names)
+        ]
+
+
+@declare(OPERATOR, reads=True)
+def get_aggregate(call: Call, name: Name) -> Json:
+    with call.core.lock:
+        table = call.core.replica.table
+        _check_exists(table.policy, "aggregates", name)
+        members = [table.hosts[row].name for row in table.rows(table.members(name))]
+        return _aggregate_view(table.policy, name) | {"members": members}
+
+
+@declare(OPERATOR)
+def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> Json:
+    """Each key given replaces the aggregate's, and null removes it. Metadata merges by key."""
+
+    def change(entry: Json) -> Json:
+        changed = entry | changes
+        if isinstance(changes.get("metadata"), Mapping):
+            changed["metadata"] = without_nulls(entry["metadata"] | changes["metadata"])
+        return changed
+
+    return _update(call, "update_aggregate", name, change)
+
+
+@declare(OPERATOR)
+def add_hosts(call: Call, aggregate: Name, hosts: Hosts) -> Json:
+    def change(entry: Json) -> Json:
+        return entry | {"hosts": list(dict.fromkeys([*entry["hosts"], *hosts]))}
+
+    return _update(call, "add_hosts", aggregate, change)
+
+
+@declare(OPERATOR)
+def remove_hosts(call: Call, aggregate: Name, hosts: Hosts) -> Json:
+    def change(entry: Json) -> Json:
+        listed, leaving = set(entry["hosts"]), set(hosts)
+        left = [host for host in entry["hosts"] if host not in leaving]
+        patterns = list(filter(is_pattern, left))
+        for host in hosts:
+            if pattern := next((p for p in patterns if fnmatchcase(host, p)), None):
+                raise InvalidPolicy(
+                    f"{host} is in aggregate {aggregate!r} by the pattern {pattern!r}: change that"
+                )
+            if host not in listed:
+                raise NotFound(
+                    f"aggregate {aggregate!r} does not list {host!r}{suggest(host, left)}"
+                )
+        return entry | {"hosts": left}
+
+    return _update(call, "remove_hosts", aggregate, change)
+
+
+@declare(OPERATOR)
+def delete_aggregate(call: Call, name: Name) -> Json:
+    return _delete(call, "aggregates", name)
+
+
+@declare(OPERATOR)
+def create_stack(call: Call, name: Name, stack: Any = None) -> Json:
+    return _create(call, "stacks", name, stack)
+
+
+@declare(OPERATOR, reads=True)
+def list_stacks(call: Call) -> list[Json]:
+    policy = _policy(call)
+    return [_stack_view(policy, name) for name in sorted(policy.stack_names)]
+
+
+@declare(OPERATOR, reads=True)
+def get_stack(call: Call, name: Name) -> Json:
+    policy = _policy(call)
+    _check_exists(policy, "stacks", name)
+    return _stack_view(policy, name)
+
+
+@declare(OPERATOR)
+def delete_stack(call: Call, name: Name) -> Json:
+    return _delete(call, "stacks", name)
+
+
+@declare(OPERATOR)
+def create_flavor(call: Call, name: Name, flavor: Any = None) -> Json:
+    return _create(call, "flavors", name, flavor)
+
+
+@declare(ANYONE, reads=True)
+def list_flavors(call: Call) -> list[Json]:
+    return [flavor.model_dump(mode="json") for _, flavor in sorted(_policy(call).flavors.items())]
+
+
+@declare(ANYONE, reads=True)
+def get_flavor(call: Call, name: Name) -> Json:
+    policy = _policy(call)
+    _check_exists(policy, "flavors", name)
+    return policy.flavors[name].model_dump(mode="json")
+
+
+@declare(OPERATOR)
+def delete_flavor(call: Call, name: Name) -> Json:
+    return _delete(call, "flavors", name)
+
+
+def _policy(call: Call) -> Policy:
+    with call.core.lock:
+        return call.core.replica.policy
+
+
+def _aggregate_view(policy: Policy, name: str) -> Json:
+    aggregate = policy.aggregate(name)
+    accepts = aggregate.accepts and aggregate.accepts.model_dump(mode="json", exclude_defaults=True)
+    governs = policy.governs(name)
+    return {
+        "name": name,
+        "governs": governs,
+        **aggregate.model_dump(mode="json"),
+        "stack": policy.stack_of(name)[0] if governs else None,
+        "accepts": accepts,
+        "private": name in policy.private,
+    }
+
+
+def _stack_view(policy: Policy, name: str) -> Json:
+    return {"name": name, **policy.stack(name).written(), "aggregates": policy.users_of(name)}
+
+
+def _create(call: Call, section: str, name: str, entry: object) -> Json:
+    kind, fleet = section[:-1], read_fleet(call, {section: {name: {} if entry is None else entry}})
+
+    def propose(policy: Policy) -> Edit:
+        # The same entry again is a repeat of this call.
+        if name in _names(policy, section) and policy.updated(fleet, ()) != policy:
+            raise Conflict(
+                f"{kind} {name!r} exists already: use apply, or --replace, to replace it"
+            )
+        return Edit(fleet)
+
+    return edit(call, f"create_{kind}", propose)
+
+
+def _update(call: Call, action: str, name: str, change: Callable[[Json], Json]) -> Json:
+    def propose(policy: Policy) -> Edit:
+        _check_exists(policy, "aggregates", name)
+        entry = change(before := policy.aggregate(name).model_dump(mode="json"))
+        for key in ("hosts", "accepts") if name in policy.private else ():
+            # In a fleet file these may be left out, but here that is meant to remove them.
+            if before[key] and not entry[key]:
+                raise not_for_an_edit(name, key)
+        return Edit(read_fleet(call, {"aggregates": {name: entry}}))
+
+    return edit(call, action, propose)
+
+
+def _delete(call: Call, section: str, name: str) -> Json:
+    kind = section[:-1]
+
+    def propose(policy: Policy) -> Edit:
+        _check_exists(policy, section, name)
+        if section == "aggregates" and name in policy.private:
+            raise InvalidPolicy(f"aggregate {name!r} is private: release its hosts instead")
+        if section == "aggregates" and name in policy.mirrored:
+            raise InvalidPolicy(f"aggregate {name!r} is mirrored: delete it where it is owned")
+        if name not in getattr(policy, section):
+            raise InvalidPolicy(f"the {kind} {name!r} is built in, and cannot be deleted")
+        return Edit(dropped={(section, name)})
+
+    return edit(call, f"delete_{kind}", propose)
+
+
+def _names(policy: Policy, section: str) -> set[str]:
+    built_in = {"aggregates": policy.aggregate_names, "stacks": policy.stack_names}
+    return built_in.get(section) or set(policy.flavors)
+
+
+def _check_exists(policy: Policy, section: str, name: str) -> None:
+    known = _names(policy, section)
+    if name not in known:
+        raise NotFound(f"no {section[:-1]} is named {name!r}{suggest(name, known)}")

@@ -1,0 +1,132 @@
+"""The calls by which a gateway copies hosts and aggregates from the system that owns them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated
+
+from oslo_log import log
+
+from scheduler._model.flavor import Flavor
+from scheduler._model.input.parsing import Name, Names, NotBoolean, suggest
+from scheduler._model.mirror import UNISOLATED, MirroredAggregate, MirroredHost
+from scheduler._model.policy import DEFAULT, AggregateName, Policy
+from scheduler._model.records import Changes
+from scheduler._model.request import Image, Request
+from scheduler._service.access import OPERATOR
+from scheduler._service.calls.hosts import named_host
+from scheduler._service.hosts.settling import Settlement
+from scheduler._service.policy.editing import Edit, edit
+from scheduler._service.registry import Call, declare
+from scheduler._service.replica import Replica
+from scheduler._service.stacks.nova_names import short_name
+from scheduler._service.views import Json
+from scheduler.errors import InvalidRequest
+
+LOG = log.getLogger(__name__)
+
+_ISOLATING = (
+    "AggregateImagePropertiesIsolation",
+    "AggregateInstanceExtraSpecsFilter",
+    "AggregateMultiTenancyIsolation",
+    "AggregateTypeAffinityFilter",
+    "IsolatedHostsFilter",
+)
+
+
+@declare(OPERATOR, reads=True)
+def mirror_state(call: Call, hosts: Names | None = None) -> Json:
+    """To be called before the hosts are read, and passed on with what was read."""
+    with call.core.lock:
+        table = call.core.replica.table
+        found = table.hosts if hosts is None else filter(None, map(table.get, hosts))
+        active = {
+            host.name: [
+                claim.id
+                for claim in host.claims.values()
+                if claim.state == "active" and claim.host == host.name
+            ]
+            for host in found
+            if host.record.mirror
+        }
+        return {"revision": call.core.replica.revision, "claims": active}
+
+
+@declare(OPERATOR)
+def mirror_hosts(call: Call, hosts: list[MirroredHost], as_of: Annotated[int, NotBoolean]) -> Json:
+    replica = call.core.replica
+    if len({one.report.name for one in hosts}) < len(hosts):
+        raise InvalidRequest("hosts: one is listed twice")
+    with call.core.lock:
+        # Most readings are no news, and should not keep other workers from the ledger.
+        stale = _settle(replica, changes := Changes(replica.revision + 1), hosts, as_of)
+        if changes:
+            with call.transaction() as transaction:
+                stale = _settle(replica, changes := transaction.changes, hosts, as_of)
+    if changes.claimed or changes.ended:
+        counts = len(changes.claimed), len(changes.ended)
+        LOG.info("Mirrored hosts: %d claims are adopted, and %d have ended", *counts)
+    return {"stale": stale}
+
+
+@declare(OPERATOR)
+def mirror_aggregates(call: Call, aggregates: dict[AggregateName, MirroredAggregate]) -> Json:
+    """These are all that there are."""
+
+    def propose(policy: Policy) -> Edit:
+        wanted, warnings = dict(aggregates), list(_without_effect(policy, aggregates))
+        # Its owner cannot be refused, and all its other changes would wait behind this one.
+        for name in {lease.aggregate for lease in call.core.replica.book.leases.values()}:
+            entry = wanted.get(name) or MirroredAggregate()
+            if policy.mirrored.get(name) and not entry.stack:
+                wanted[name] = entry.model_copy(update={"stack": policy.aggregate(name).stack})
+                warnings.append(f"aggregate {name!r} keeps its stack while it has leases")
+        proposal = Edit(mirrored=wanted)
+        return replace(proposal, warnings=[*warnings, *_unisolated(proposal.applied_to(policy))])
+
+    return edit(call, "mirror_aggregates", propose)
+
+
+@declare(OPERATOR, reads=True)
+def check_image(call: Call, host: Name, image: Image) -> Json:
+    """For a rebuild: the instance stays where it is, whatever else would now keep it off."""
+    (instance,) = Request(flavor=Flavor(), image=image).identified().resolve({}, {})
+    with call.core.lock:
+        table, refusals = call.core.replica.table, []
+        row = table.row(found := named_host(call, host))
+        governing = table.aggregates_of(found) & table.policy.governing
+        for aggregate in sorted(governing & table.policy.private.keys() or governing):
+            stack = call.core.stacks.serving(table.policy, aggregate)
+            judges = tuple(part for part in stack.column_filters if part.plugin.judges_image)
+            checks = replace(stack, filters=judges).checks(table, instance)
+            rows = table.rows(table.named([host]))
+            causes = (f"{c.cause_for(rows)} ({by})" for by, c in checks if not c.passes[row])
+            refusals.append(next(causes, None))
+    return {"refusal": refusals[0] if refusals and all(refusals) else None}
+
+
+def _settle(replica: Replica, changes: Changes, hosts: list[MirroredHost], as_of: int) -> list[str]:
+    """Return the names of those that another reading has changed since these were begun."""
+    held = {one.report.name: replica.record(one.report.name).mirror for one in hosts}
+    stale = {name for name, mirror in held.items() if mirror and mirror.revision > as_of}
+    Settlement(replica, changes).settle([one for one in hosts if one.report.name not in stale])
+    return sorted(stale)
+
+
+def _unisolated(policy: Policy) -> Iterator[str]:
+    def filters_of(aggregate: str) -> set[str]:
+        return {short_name(entry.name) for entry in policy.stack_of(aggregate)[1].filters}
+
+    for name in sorted(policy.governing & policy.mirrored.keys()):
+        if lost := sorted(filters_of(DEFAULT).intersection(_ISOLATING) - filters_of(name)):
+            yield f"aggregate {name!r} {UNISOLATED} {', '.join(lost)}, which its stack lacks"
+
+
+def _without_effect(policy: Policy, aggregates: dict[str, MirroredAggregate]) -> Iterator[str]:
+    for name, aggregate in aggregates.items():
+        if policy.is_reserved(name):
+            yield f"aggregate {name!r} is not mirrored: the name is taken"
+        elif aggregate.stack and aggregate.stack not in policy.stack_names:
+            yield (
+                f"aggregate {name!r} keeps its stack until one is named {aggregate.stack!r}"
+                + suggest(aggregate.stack, policy.stack_names)
+            )

@@ -1,0 +1,145 @@
+"""The whole fleet at a glance. These are polled, so only hosts that have changed are read again."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.table import HostTable
+from scheduler._model.amounts import PGPU, units
+from scheduler._service.access import OPERATOR
+from scheduler._service.registry import Call, declare
+from scheduler._service.times import iso_time
+from scheduler._service.views import Json
+
+_STATES = _UP, _FAULTY, _DISABLED, _DOWN = "up", "faulty", "disabled", "down"
+
+
+class _Amounts(NamedTuple):
+    capacity: int
+    used: int
+    free: int
+
+
+class _Glance(NamedTuple):
+    """A host at this moment: reservations that have not begun take nothing."""
+
+    amounts: tuple[tuple[str, _Amounts], ...]
+    has_fault: bool
+    is_pool: bool
+    #: The percentage in use of its GPUs, or if it has none of whatever is fullest.
+    use: int
+
+
+@declare(OPERATOR, reads=True)
+def summarize_fleet(call: Call) -> Json:
+    replica = call.core.replica
+    with call.core.lock:
+        table, policy, now = replica.table, replica.policy, replica.clock()
+        rows = list(zip(map(table.aggregates_of, table.hosts), *_look(table), strict=True))
+        queued = Counter(replica.book.leases[key].aggregate for key in replica.book.queued)
+        at_risk = sum(bool(lease.at_risk) for lease in replica.book.leases.values())
+    fleet = Counter[tuple[str, _Glance]]()
+    members: dict[str, Counter[tuple[str, _Glance]]] = defaultdict(Counter)
+    for (aggregates, state, glance), count in Counter(rows).items():
+        fleet[state, glance] += count
+        # A private host stays in its other aggregates, which cannot reach it.
+        owners = aggregates & policy.private.keys()
+        for name in aggregates:
+            is_lent = owners and name not in owners
+            members[name][state, _with_none_free(glance) if is_lent else glance] += count
+    aggregates_shown = [
+        {
+            "name": name,
+            "stack": policy.stack_of(name)[0] if policy.governs(name) else None,
+            "queued": queued[name],
+            **_totals(members[name]),
+        }
+        for name in sorted(policy.aggregate_names)
+    ]
+    whole = {"now": iso_time(now), "queued": queued.total(), "at_risk": at_risk}
+    return whole | _totals(fleet) | {"aggregates": aggregates_shown}
+
+
+@declare(OPERATOR, reads=True)
+def map_fleet(call: Call) -> list[Json]:
+    with call.core.lock:
+        table = call.core.replica.table
+        levels = [level for level in table.hierarchy if level in table.levels]
+        # A chassis is too small to be worth a box of its own.
+        levels = levels[: levels.index("rack") + 1] if "rack" in levels else levels
+        rows = list(zip(table.hosts, *_look(table), strict=True))
+    racks: dict[tuple[str, ...], list[tuple[str, str, int]]] = defaultdict(list)
+    for host, state, glance in rows:
+        if not glance.is_pool:
+            place = tuple([host.topology.get(level, "") for level in levels])
+            racks[place].append((host.name, state, glance.use))
+    return [
+        {
+            "topology": {level: name for level, name in zip(levels, place, strict=True) if name},
+            "hosts": list(map(list, sorted(hosts))),
+        }
+        for place, hosts in sorted(racks.items())
+    ]
+
+
+@declare(OPERATOR, reads=True)
+def get_counters(call: Call) -> Json:
+    """Those of each worker that is up, as of its last announcement."""
+    replica = call.core.replica
+    with call.core.lock:
+        now, workers = replica.clock(), replica.workers()
+    counted = {worker.name: worker.samples for worker in workers if worker.is_up(now)}
+    if call.bus is None:
+        counted["this process"] = call.core.meter.samples()
+    return {
+        worker: [[name, list(labels), value] for name, labels, value in samples]
+        for worker, samples in counted.items()
+    }
+
+
+def _look(table: HostTable) -> tuple[list[str], list[_Glance]]:
+    """Each host's state and glance."""
+    glances = table.objects("glance", _glance).tolist()
+    marks = zip(table.up().tolist(), table.enabled().tolist(), glances, strict=True)
+    states = [
+        _DOWN if not is_up else _DISABLED if not is_enabled else _FAULTY if one.has_fault else _UP
+        for is_up, is_enabled, one in marks
+    ]
+    return states, glances
+
+
+def _glance(host: Host) -> _Glance:
+    totals: dict[str, _Amounts] = {}
+    for stock in host.stocks_now():
+        capacity, used, free = totals.get(stock.resource_class, (0, 0, 0))
+        totals[stock.resource_class] = _Amounts(
+            capacity + stock.capacity, used + stock.used, free + stock.free
+        )
+    shares = {name: one.used / one.capacity for name, one in totals.items() if one.capacity}
+    use = shares.get(PGPU, max(shares.values(), default=0))
+    return _Glance(
+        tuple(totals.items()),
+        any(stock.fault for stock in host.stocks.values()),
+        host.shares_with is not None,
+        min(100, round(100 * use)),
+    )
+
+
+def _with_none_free(glance: _Glance) -> _Glance:
+    return glance._replace(amounts=tuple((n, one._replace(free=0)) for n, one in glance.amounts))
+
+
+def _totals(tally: Counter[tuple[str, _Glance]]) -> Json:
+    hosts = dict.fromkeys(_STATES, 0)
+    capacity, used, free = Counter[str](), Counter[str](), Counter[str]()
+    for (state, glance), count in tally.items():
+        hosts[state] += 0 if glance.is_pool else count
+        for name, amounts in glance.amounts:
+            capacity[name] += count * amounts.capacity
+            used[name] += count * amounts.used
+            free[name] += count * amounts.free if state in (_UP, _FAULTY) else 0
+    resources = {
+        name: {"capacity": units(total), "used": units(used[name]), "free": units(free[name])}
+        for name, total in sorted(capacity.items())
+    }
+    return {"hosts": hosts, "resources": resources}

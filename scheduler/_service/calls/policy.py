@@ -1,0 +1,91 @@
+"""The calls on the policy as a whole: a fleet file in or out, and its versions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from scheduler._model.history import HostEdits, differences
+from scheduler._model.input.parsing import Limit
+from scheduler._model.policy import Fleet, Policy
+from scheduler._service.access import OPERATOR
+from scheduler._service.policy.advice import some
+from scheduler._service.policy.editing import Edit, edit, read_fleet
+from scheduler._service.registry import Call, declare
+from scheduler._service.times import iso_time
+from scheduler._service.views import Json, difference_views
+from scheduler.errors import NotFound
+
+
+@declare(OPERATOR)
+def apply(call: Call, fleet: Any, prune: bool = False, if_version: Limit | None = None) -> Json:
+    return edit(call, "apply", applying(read_fleet(call, fleet), prune), if_version)
+
+
+@declare(OPERATOR, reads=True)
+def export(call: Call) -> Json:
+    with call.core.lock:
+        policy = call.core.replica.policy
+        entries = [host.record.declared for host in call.core.replica.table.hosts]
+    hosts = [entry.written() for entry in entries if entry]
+    return policy.written() | {"hosts": sorted(hosts, key=lambda entry: entry["name"])}
+
+
+@declare(OPERATOR, reads=True)
+def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
+    with call.core.lock, call.core.replica.ledger.session() as session:
+        versions = session.policies.history(limit)
+    return [
+        {"version": number, "applied_at": iso_time(at), "author": by.author, "summary": by.summary}
+        for number, at, by in versions
+    ]
+
+
+@declare(OPERATOR, reads=True)
+def policy_diff(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
+    after = _version(call, new)
+    before = _version(call, max(0, after.version - 1) if old is None else old)
+    return difference_views(differences(before, after, _host_edits(call, before, after)))
+
+
+@declare(OPERATOR)
+def rollback(call: Call, version: Limit, if_version: Limit | None = None) -> Json:
+    """A host that was disabled for repair must not come back with an old stack."""
+    old = _version(call, version)
+    fleet = Fleet(stacks=old.stacks, aggregates=old.aggregates, flavors=old.flavors)
+
+    edits = _host_edits(call, old, _version(call, None))
+    redescribed = sorted(name for name, (before, after) in edits.items() if before and after)
+
+    def propose(policy: Policy) -> Edit:
+        left_alone = {
+            "enables and disables no host": sorted(policy.disabled.keys() ^ old.disabled.keys()),
+            "restores no entry under hosts": redescribed,
+        }
+        warnings = [
+            f"a rollback {what}, so these stay as they are: {some(hosts)}"
+            for what, hosts in left_alone.items()
+            if hosts
+        ]
+        return Edit(fleet, policy.entries(), warnings=warnings)
+
+    return edit(call, f"rollback to {version}", propose, if_version)
+
+
+def applying(fleet: Fleet, prune: bool) -> Callable[[Policy], Edit]:
+    return lambda policy: Edit(fleet, policy.entries() if prune else ())
+
+
+def _host_edits(call: Call, before: Policy, after: Policy) -> HostEdits:
+    with call.core.lock, call.core.replica.ledger.session() as session:
+        return session.policies.host_edits(before.version, after.version)
+
+
+def _version(call: Call, version: int | None) -> Policy:
+    with call.core.lock:
+        newest = call.core.replica.policy
+        if version is None:
+            return newest
+        with call.core.replica.ledger.session() as session:
+            policy = session.policies.as_of(version)
+    if policy is None and version:
+        raise NotFound(f"the policy has no version {version}: its newest is {newest.version}")
+    return policy or Policy()

@@ -1,0 +1,149 @@
+"""The calls on private aggregates: whole hosts that one project has to itself."""
+
+import re
+
+from scheduler._leases import resizing, steps
+from scheduler._leases.planner import Planner
+from scheduler._leases.whole_hosts import about_hosts
+from scheduler._model.durations import Duration
+from scheduler._model.flavor import Flavor
+from scheduler._model.host_query import Capabilities, HostQuery
+from scheduler._model.input.parsing import CommaList, Name, suggest
+from scheduler._model.lease import Lease, Private
+from scheduler._model.policy import Aggregate, AggregateName, Fleet, Policy, PrivateAggregate
+from scheduler._model.request import Count, Request, new_id
+from scheduler._service.access import ANYONE
+from scheduler._service.calls.entries import Hosts
+from scheduler._service.leases.booking import Terms, make_lease
+from scheduler._service.leases.owned import change_if_live, forward_if_unserved, view_after_change
+from scheduler._service.leases.views import lease_view
+from scheduler._service.placing.admission import check_conditions
+from scheduler._service.placing.orders import as_meant
+from scheduler._service.policy.advice import some
+from scheduler._service.policy.editing import Edit, edit
+from scheduler._service.registry import Call, declare
+from scheduler._service.times import NOW
+from scheduler._service.views import Json
+from scheduler.errors import Conflict, Forbidden, NotFound, NoValidHost
+
+
+@declare(ANYONE)
+def allocate_hosts(
+    call: Call,
+    name: AggregateName,
+    project_id: Name,
+    count: Count,
+    aggregate: Name | None = None,
+    capabilities: Capabilities | None = None,
+    traits: CommaList = (),
+    topology: dict[Name, Name] | None = None,
+    stack: Name | None = None,
+    start: Name = NOW,
+    duration: Duration | None = None,
+) -> Json:
+    wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
+    check_conditions(wanted)
+    private = Private(name, wanted, stack)
+    # A name can be used again, and an id cannot.
+    lease_id = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:40]}.{new_id()[-12:]}"
+    terms = Terms(id=lease_id, start=start.strip(), duration=duration, private=private)
+    request = Request(flavor=Flavor(), count=count, project_id=project_id, aggregate=aggregate)
+    return _after(call, make_lease(call, as_meant(call, request), terms))
+
+
+@declare(ANYONE, reads=True)
+def list_private_aggregates(call: Call) -> list[Json]:
+    with call.core.lock:
+        policy, book = call.core.replica.policy, call.core.replica.book
+        return [
+            _view(policy, lease_view(book.leases[one.lease_id], book.instances(one.lease_id)))
+            for _, one in sorted(policy.private.items())
+            if call.access.acts_for(one.project_id)
+        ]
+
+
+@declare(ANYONE)
+def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
+    """It grows by hosts like those that were first asked for, and shrinks by empty ones."""
+
+    def resize(planner: Planner, lease: Lease) -> None:
+        busy = sorted({claim.host for claim in planner.draft.inside(lease)})
+        if count < len(busy):
+            which = f": {some(busy)}" if call.access.sees_hosts else ""
+            raise Conflict(f"{len(busy)} of its hosts have instances{which}")
+        if count <= len(lease.members):
+            resizing.shrink(planner.draft, lease, count)
+        elif refusal := resizing.grow(planner, lease, count):
+            raise NoValidHost(f"aggregate {lease.aggregate!r}: {about_hosts(refusal.text)}")
+
+    lease_id = _own(call, name).lease_id
+    if theirs := forward_if_unserved(
+        call, lease_id, "resize_private_aggregate", name=name, count=count
+    ):
+        return dict(theirs)
+    change_if_live(call, lease_id, resize)
+    return _after(call, lease_id)
+
+
+@declare(ANYONE)
+def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
+    """Give back these hosts, or all. With its last host the aggregate goes."""
+    if hosts:
+        call.access.let_name_hosts()
+
+    def release(planner: Planner, lease: Lease) -> None:
+        housed = {hold.host: hold.uuid for hold in lease.holds}
+        if strangers := [host for host in hosts or () if host not in housed]:
+            slip = suggest(strangers[0], housed)
+            raise NotFound(f"aggregate {name!r} does not have {some(strangers)}{slip}")
+        inside = planner.draft.inside(lease)
+        if staying := sorted({c.instance_uuid for c in inside if not hosts or c.host in hosts}):
+            raise Conflict(f"instances are in the way: release or move {some(staying)}")
+        if hosts and (left := set(lease.members) - {housed[host] for host in hosts}):
+            resizing.keep(planner.draft, lease, left)
+        else:
+            steps.finish(planner.draft, lease)
+
+    lease_id = _own(call, name).lease_id
+    change_if_live(call, lease_id, release)
+    return _after(call, lease_id)
+
+
+@declare(ANYONE)
+def assign_stack(call: Call, name: Name, stack: Name) -> Json:
+    lease_id = _own(call, name).lease_id
+
+    def propose(policy: Policy) -> Edit:
+        if name not in policy.private or policy.private[name].lease_id != lease_id:
+            raise NotFound(f"aggregate {name!r} has just been given back")
+        return Edit(Fleet(aggregates={name: Aggregate(stack=stack)}))
+
+    edit(call, "assign_stack", propose)
+    return _after(call, lease_id)
+
+
+def _own(call: Call, name: str) -> PrivateAggregate:
+    with call.core.lock:
+        policy = call.core.replica.policy
+    if not (private := policy.private.get(name)):
+        own = [key for key, one in policy.private.items() if call.access.acts_for(one.project_id)]
+        raise NotFound(f"no private aggregate is named {name!r}{suggest(name, own)}")
+    if not call.access.acts_for(private.project_id):
+        raise Forbidden(f"aggregate {name!r} belongs to another project")
+    return private
+
+
+def _after(call: Call, lease_id: str) -> Json:
+    lease = view_after_change(call, lease_id)
+    with call.core.lock:
+        return _view(call.core.replica.policy, lease)
+
+
+def _view(policy: Policy, lease: Json) -> Json:
+    private = policy.private.get(lease["private"])
+    return {
+        "name": lease["private"],
+        "hosts": sorted(one["host"] for one in lease["selections"]) if private else [],
+        "stack": private.stack if private else None,
+        "lease_id": lease["id"],
+    } | {key: lease[key] for key in ("project_id", "aggregate", "state", "start", "end", "at_risk")}

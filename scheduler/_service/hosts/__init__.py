@@ -1,0 +1,1 @@
+"""A report's way into the ledger, and a mirror's."""

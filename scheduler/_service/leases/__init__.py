@@ -1,0 +1,1 @@
+"""A lease's way into the ledger, and its events' way out."""

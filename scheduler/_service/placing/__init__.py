@@ -1,0 +1,1 @@
+"""A request's way from a call to its claims."""

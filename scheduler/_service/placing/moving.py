@@ -1,0 +1,96 @@
+"""What a move asks for, given what its instance was placed with."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from scheduler._engine.judging.hints import OVERRIDES
+from scheduler._model.claim import Claim, Origin
+from scheduler._model.flavor import Flavor
+from scheduler._model.input.parsing import Properties, Value, parse, without_nulls
+from scheduler._model.policy import Policy
+from scheduler._model.request import Count, Instance, Request
+from scheduler.errors import InvalidRequest
+
+
+class _Arguments(Value):
+    request: Request
+
+
+class _Changes(Value, extra="allow"):
+    """The keys of a move's request that are not simply those of any request."""
+
+    #: What changes in the flavor that the instance has.
+    resize: Properties | None = None
+    hints: Properties = Field(default_factory=dict)
+    count: Count = 1
+    instances: tuple[dict[str, Any], ...] = ({},)
+
+
+def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Request:
+    """The request for a move. What `given` leaves out stays as it was."""
+    was = Origin.of(source).instance
+    changes = parse(_Changes, given, lambda problem: InvalidRequest(f"request.{problem}"))
+    if changes.count != 1 or len(changes.instances) != 1:
+        raise InvalidRequest("request: a move is for one instance")
+    rest, member = without_nulls(changes.model_extra or {}), without_nulls(changes.instances[0])
+    has_flavor = "flavor" in rest or "flavor" in member
+    if changes.resize and has_flavor:
+        raise InvalidRequest("request: give flavor or resize, not both")
+    query = rest.get("query", None if has_flavor else was.query)
+    if changes.resize and query:
+        raise InvalidRequest(
+            "request.resize: a query gives the instance's amounts; give a new query"
+        )
+    hints = {name: value for name, value in was.hints.items() if name not in OVERRIDES}
+    kept = {
+        "flavor": _resized(was.flavor, changes.resize) if changes.resize else was.flavor,
+        "query": query,
+        "image": {"id": was.image_id, "properties": was.image_properties},
+        "project_id": was.project_id,
+        "availability_zone": was.availability_zone,
+        "group": was.group,
+        "hints": hints | changes.hints,
+        "strict_hints": was.strict_hints,
+        "mirrored": was.mirrored,
+        "instances": [{"uuid": was.uuid, "properties": was.properties} | member],
+    }
+    # Another flavor, or a chosen host, may well belong in another aggregate.
+    is_other = has_flavor or "query" in rest or rest.get("force_hosts")
+    if not is_other and was.aggregate in policy.aggregate_names:
+        kept["aggregate"] = was.aggregate
+    if source.within and source.aggregate in policy.private:
+        kept["aggregate"] = source.aggregate
+    if source.within and was.lease and "aggregate" not in rest:
+        kept |= {"lease": was.lease, "aggregate": was.aggregate}
+    request = parse(_Arguments, {"request": kept | rest}, InvalidRequest).request
+    if request.instances and request.instances[0].uuid != was.uuid:
+        raise InvalidRequest(f"request.instances[0].uuid: is not {was.uuid!r}, which is to move")
+    if request.mirrored != was.mirrored:
+        raise InvalidRequest("request.mirrored: a move cannot change it")
+    if was.project_id and request.project_id != was.project_id:
+        raise InvalidRequest("request.project_id: a move cannot change it")
+    return request
+
+
+def given_up(instance: Instance, source: Claim) -> list[str]:
+    """A flavor is whole, so one that names only what grows asks for none of the rest."""
+    lost = sorted(Origin.of(source).instance.demand.keys() - instance.demand.keys())
+    return [f"the new flavor has no {', '.join(lost)}, which the instance has now"] if lost else []
+
+
+def leaving(instance: Instance, source: Claim) -> Instance:
+    """An instance that keeps its flavor is migrating, so its own host will not do unless forced."""
+    both = instance, Origin.of(source).instance
+    new, old = ((one.flavor.model_copy(update={"name": None}), one.query) for one in both)
+    is_migration = new == old and not instance.force_hosts
+    return replace(instance, leaves=source.host) if is_migration else instance
+
+
+def _resized(flavor: Flavor, changes: Mapping[str, Any]) -> dict[str, Any]:
+    resized = flavor.model_dump() | without_nulls(changes)
+    if isinstance(specs := changes.get("extra_specs"), Mapping):
+        resized["extra_specs"] = without_nulls(flavor.extra_specs | dict(specs))
+    return resized

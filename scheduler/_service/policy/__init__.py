@@ -1,0 +1,1 @@
+"""Changes to the policy: checked, committed, and warned of."""

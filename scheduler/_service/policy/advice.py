@@ -1,0 +1,215 @@
+"""Warns of what is valid in a fleet file, but may not be what its author meant."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence, Set
+from fnmatch import fnmatchcase
+
+from scheduler._engine.fleet import metadata
+from scheduler._engine.fleet.membership import Membership, is_pattern
+from scheduler._engine.fleet.readings import COMPUTED
+from scheduler._model.amounts import Countable
+from scheduler._model.input.parsing import suggest
+from scheduler._model.policy import Fleet, Policy
+from scheduler._model.records import HostRecord
+from scheduler._model.report import Report
+from scheduler._model.stacks import StackSpec
+from scheduler._service.stacks.nova_names import short_name
+
+_NAMES_SHOWN = 5
+_ISOLATION = "AggregateMultiTenancyIsolation"
+#: The metadata that does nothing unless a stack lists the plugin that reads it.
+_READ_BY = {
+    metadata.TENANTS_KEY: _ISOLATION,
+    "instance_type": "AggregateTypeAffinityFilter",
+    "max_instances_per_host": "AggregateNumInstancesFilter",
+    "max_io_ops_per_host": "AggregateIoOpsFilter",
+    "cpu_weight_multiplier": "CPUWeigher",
+    "disk_weight_multiplier": "DiskWeigher",
+    "gpu_weight_multiplier": "GPUWeigher",
+    "io_ops_weight_multiplier": "IoOpsWeigher",
+    "num_instances_weight_multiplier": "NumInstancesWeigher",
+    "ram_weight_multiplier": "RAMWeigher",
+}
+
+
+def advise(
+    fleet: Fleet, before: Policy, after: Policy, known: Sequence[HostRecord], countable: Countable
+) -> list[str]:
+    """`known` are the hosts that there were before the file."""
+    names = {record.name for record in known}
+    hosts = names | {entry.name for entry in fleet.hosts}
+    reports = [
+        *fleet.hosts,
+        *(one for r in known for one in (r.declared, r.report, r.source) if one),
+    ]
+    return [
+        *_unknown_hosts(fleet, before, hosts),
+        *_unknown_aggregates(fleet, after),
+        *_overruled(fleet, after),
+        *_odd_metadata(fleet, after),
+        *_labels_with_queues(fleet, after),
+        *_odd_stacks(fleet, reports, countable),
+        *_cut_off_from_pools(before, after, known),
+        *_consequences(before, after, names, hosts),
+    ]
+
+
+def _overruled(fleet: Fleet, after: Policy) -> Iterator[str]:
+    for name in sorted(fleet.aggregates.keys() & after.mirrored.keys()):
+        given, kept = fleet.aggregates[name], after.aggregates[name]
+        for key in ("hosts", "metadata", "stack"):
+            if getattr(given, key) and getattr(given, key) != getattr(kept, key):
+                yield f"aggregates.{name}.{key}: has no effect, since it is mirrored"
+
+
+def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[str]:
+    folded = {name.lower() for name in known}
+    lists = {f"aggregates.{name}.hosts": a.hosts for name, a in fleet.aggregates.items()}
+    lifted = {name for name in before.disabled if fleet.disabled.get(name, "") is None}
+    disabled = tuple(name for name in fleet.disabled if name not in lifted)
+    for field, entries in (lists | {"disabled": disabled}).items():
+        unknown = [
+            entry
+            for entry in entries
+            if entry not in known
+            and not (
+                field in lists and is_pattern(entry) and any(fnmatchcase(h, entry) for h in known)
+            )
+        ]
+        if unknown:
+            slips = [entry for entry in unknown if entry.lower() in folded]
+            first = slips + [entry for entry in unknown if entry.lower() not in folded]
+            yield f"{field}: not known yet: {some(first)}{suggest(first[0], known)}"
+
+
+def _unknown_aggregates(fleet: Fleet, policy: Policy) -> Iterator[str]:
+    known = policy.aggregate_names
+    for entry in fleet.hosts:
+        for name in entry.shares_with or ():
+            if name not in known:
+                slip = suggest(name, known)
+                yield f"{entry.name}.shares_with: no aggregate is named {name!r} yet{slip}"
+
+
+def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
+    meaningful = [*_READ_BY, *metadata.RATIO_KEYS]
+    for name, aggregate in fleet.aggregates.items():
+        own = metadata.pooled(policy, [name])
+        for key, value in aggregate.metadata.items():
+            field = f"aggregates.{name}.metadata.{key}"
+            if key == "availability_zone":
+                yield f"{field}: makes no zone here; a host's zone is in its topology"
+            elif _family(key) not in meaningful:
+                if slip := suggest(key, meaningful, cutoff=0.9):
+                    yield f"{field}: has no meaning of its own{slip}"
+            elif metadata.is_numeric(key) and math.isnan(metadata.smallest(own, key, math.nan)):
+                yield (
+                    f"{field}: {value!r} is not a usable number, "
+                    "so no aggregate sets that for its hosts"
+                )
+            elif metadata.is_numeric(key) and "," in value:
+                yield f"{field}: {value!r} is a list, whose smallest counts; a decimal needs a dot"
+
+
+def _labels_with_queues(fleet: Fleet, policy: Policy) -> Iterator[str]:
+    for name, aggregate in fleet.aggregates.items():
+        written = aggregate.model_dump(include={"backfill", "preemption"}, exclude_defaults=True)
+        for key in () if policy.governs(name) else written:
+            yield f"aggregates.{name}.{key}: has no effect on a label; give it a stack"
+
+
+def _odd_stacks(fleet: Fleet, reports: Sequence[Report], countable: Countable) -> Iterator[str]:
+    for name, stack in fleet.stacks.items():
+        if stack.driver.name == "chance" and stack.weighers:
+            yield f"stacks.{name}.weighers: the driver chance pays no heed to them"
+        for plugin, options in _plugins(stack):
+            if plugin.startswith("NumericCapability") and reports:
+                known = {*COMPUTED, *countable, *(k for one in reports for k in one.capabilities)}
+                key = str(options.get("capability")).partition(":")[0]
+                if key not in known:
+                    yield f"stacks.{name}: no host reports {key!r} yet{suggest(key, known)}"
+
+
+def _cut_off_from_pools(
+    before: Policy, after: Policy, known: Sequence[HostRecord]
+) -> Iterator[str]:
+    pools = {record.name: record.shares_with for record in known if record.shares_with is not None}
+    if not pools or before.aggregates == after.aggregates:
+        return
+    was, now = Membership(before), Membership(after)
+    hosts = sorted(record.name for record in known if record.name not in pools)
+    moved = [host for host in hosts if was.of(host) != now.of(host)]
+    for pool, served in sorted(pools.items()):
+        if lost := [host for host in moved if served & was.of(host) and not served & now.of(host)]:
+            yield f"the pool {pool} no longer serves {some(lost)}"
+
+
+def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str]) -> Iterator[str]:
+    if (before.aggregates, before.stacks) == (after.aggregates, after.stacks):
+        return
+    was, now = _Effects(before), _Effects(after)
+    opened = [host for host in sorted(known) if not _covers(was.reach(host), now.reach(host))]
+    if opened:
+        yield f"more projects can now reach {some(opened)}"
+    unread: dict[str, list[str]] = {}
+    for host in sorted(hosts):
+        for key in now.unread(host) - was.unread(host):
+            unread.setdefault(key, []).append(host)
+    for key, names in sorted(unread.items()):
+        yield f"{key} needs {_READ_BY[key]} in the stack of {some(names)}"
+
+
+class _Effects:
+    """What one policy comes to for a host."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._membership = Membership(policy)
+        self._listed = {
+            name: {plugin for plugin, _ in _plugins(policy.stack_of(name)[1])}
+            for name in policy.governing
+        }
+
+    def reach(self, host: str) -> set[str]:
+        """Patterns for the projects that can reach it."""
+        reach: set[str] = set()
+        for name in self._governing(host):
+            accepts = self._policy.aggregate(name).accepts
+            patterns = {"*"} if not accepts or accepts.projects is None else set(accepts.projects)
+            tenants = metadata.tenants(self._metadata(host))
+            if tenants and _ISOLATION in self._listed[name]:
+                patterns = {one for one in tenants if _covers(patterns, {one})}
+            reach |= patterns
+        return reach
+
+    def unread(self, host: str) -> set[str]:
+        """The keys of its metadata that one of its stacks lacks the plugin for."""
+        keys = _READ_BY.keys() & map(_family, self._metadata(host))
+        stacks = [self._listed[name] for name in self._governing(host)]
+        return {key for key in keys if any(_READ_BY[key] not in listed for listed in stacks)}
+
+    def _governing(self, host: str) -> frozenset[str]:
+        return self._membership.of(host).intersection(self._listed)
+
+    def _metadata(self, host: str) -> metadata.Metadata:
+        return self._membership.metadata(self._membership.of(host))
+
+
+def _plugins(stack: StackSpec) -> list[tuple[str, Mapping[str, object]]]:
+    """Each filter and weigher, with its options."""
+    filters = [(entry.name, entry.options) for entry in stack.filters]
+    weighers = [(entry.plugin or key, entry.options) for key, entry in stack.weighers.items()]
+    return [(short_name(name), options) for name, options in filters + weighers]
+
+
+def _family(key: str) -> str:
+    return metadata.TENANTS_KEY if key.startswith(metadata.TENANTS_KEY) else key
+
+
+def _covers(old: set[str], new: set[str]) -> bool:
+    return all(any(fnmatchcase(pattern, wide) for wide in old) for pattern in new - old)
+
+
+def some(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

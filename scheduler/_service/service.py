@@ -1,0 +1,170 @@
+"""The service as its hosts see it: calls in, reports in, and upkeep between them."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from oslo_log import log
+
+from scheduler._ledger.ledger import Ledger
+from scheduler._model.context import Context
+from scheduler._model.request import new_id
+from scheduler._model.settings import Settings
+from scheduler._model.workers import ANNOUNCE_EVERY_S, WorkerRecord
+from scheduler._service import calls as calls  # declares them
+from scheduler._service.access import Access, Rules
+from scheduler._service.core import Core
+from scheduler._service.registry import CALLS, Call, Forward
+from scheduler.errors import InvalidRequest, Unavailable
+
+LOG = log.getLogger(__name__)
+
+_PAUSE_S = 0.02
+# Batches of contacts in one round of upkeep. On a slow ledger more would fall due without end.
+_MOST_SAVES = 20
+
+
+class Service:
+    """Safe to use from several threads."""
+
+    methods: Collection[str] = CALLS.keys()
+
+    def __init__(
+        self,
+        connection: str,
+        settings: Settings,
+        access_rules: Mapping[str, str],
+        *,
+        clock: Callable[[], float] | None = None,
+        seed: str | None = None,
+        aggregates: Collection[str] = (),
+        bus: Forward | None = None,
+    ) -> None:
+        self._rules = _rules(access_rules)
+        self._ledger = Ledger(connection)
+        clock = clock or self._ledger.clock
+        self._core = Core(
+            self._ledger, settings, clock, aggregates, seed or new_id(), is_worker=bus is not None
+        )
+        self._bus = bus
+        self._announced: WorkerRecord | None = None
+        self.meter = self._core.meter
+        self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
+
+    def call(
+        self,
+        context: Mapping[str, Any],
+        aggregate: str | None,
+        method: str,
+        arguments: Mapping[str, Any],
+    ) -> Any:
+        """Answer a call that came on the topic of `aggregate`, or on none."""
+        caller = Context.of(context)
+        access = Access(self._rules, caller, context)
+        call = Call(self._core, caller, access, aggregate, context, self._bus)
+        return CALLS[method].run(call, arguments)
+
+    def now(self) -> float:
+        return self._core.replica.clock()
+
+    def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
+        """Take in reports as decoded from JSON. If no others were waiting, say as of when."""
+        core, reports, problems = self._core, [], []
+        for raw in broadcasts:
+            try:
+                reports.append(core.intake.parse_broadcast(raw))
+            except InvalidRequest as problem:
+                problems.append(str(problem))
+        for cause in problems:
+            LOG.error("Dropping a bad %s", cause)
+            core.meter.count("dropped_broadcasts", "invalid")
+        with core.lock:
+            if reports:
+                core.replica.catch_up()
+                core.intake.receive_each(reports)
+            if listened_until is not None:
+                core.contacts.listened(listened_until)
+
+    def stop_listening(self) -> None:
+        """Broadcasts are being missed, so silence means nothing until `hear` says otherwise."""
+        with self._core.lock:
+            self._core.contacts.listened(None)
+
+    def tend(self) -> set[str]:
+        """Do what falls due between calls, and return the aggregates to serve now."""
+        core = self._core
+        with core.lock:
+            core.refresh()
+            core.replica.table.refresh()
+            served = {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
+        for _ in range(_MOST_SAVES):
+            if not self._save_contacts():
+                break
+            time.sleep(_PAUSE_S)  # for a whole call, so that none waits for several batches
+        return served
+
+    def _save_contacts(self) -> bool:
+        with self._core.lock:
+            return self._core.contacts.save_some()
+
+    def keep_time(self) -> float:
+        """Do what is due, and say when more will be for any lease."""
+        with self._core.lock:
+            self._core.refresh()
+            return self._core.next_due()
+
+    def send_events(self, send: Callable[[Mapping[str, Any]], None]) -> bool:
+        """Send some that no worker has sent yet, and say whether there were any."""
+        core = self._core
+        with core.lock:
+            events = core.outbox.take()
+        for event in events:
+            send(event)
+        if events:
+            with core.lock:
+                core.outbox.mark_sent(events[-1]["cursor"])
+        return bool(events)
+
+    def complaints(self) -> dict[str, int]:
+        """What is amiss with the aggregates served, each with its log level."""
+        core = self._core
+        with core.lock:
+            policy, problems = core.replica.policy, core.review()
+            warnings = [
+                f"aggregate {name!r} does not exist yet"
+                for name in core.aggregates - policy.aggregate_names
+            ]
+            warnings += self._rules.misspelt_hints(core.stacks.hint_names())
+        return dict.fromkeys(problems.values(), log.ERROR) | dict.fromkeys(warnings, log.WARNING)
+
+    def announce(self, name: str, topics: Collection[str]) -> None:
+        """Tell `status` that this worker listens for these aggregates, if that is news or due."""
+        core, replica, last = self._core, self._core.replica, self._announced
+        with core.lock:
+            now, version = replica.clock(), replica.policy.version
+            worker = WorkerRecord(name, version, tuple(sorted(topics)), core.review(), now)
+            if last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
+                with replica.transaction() as transaction:
+                    transaction.session.workers.put(replace(worker, samples=core.meter.samples()))
+                self._announced = worker
+
+    def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:
+        self._rules = _rules(access_rules)
+        with self._core.lock:
+            self._core.reconfigure(settings)
+
+    def close(self) -> None:
+        with self._core.lock:
+            try:
+                self._core.contacts.save_all()
+                if self._announced:
+                    with self._core.replica.transaction() as transaction:
+                        transaction.session.workers.remove(self._announced.name)
+            except Unavailable as problem:
+                LOG.warning("Could not save when hosts were last heard: %s", problem)
+            self._ledger.close()
+
+
+def _rules(replaced: Mapping[str, str]) -> Rules:
+    return Rules({name: call.rule for name, call in CALLS.items() if call.rule}, replaced)

@@ -1,0 +1,1 @@
+"""From the names in a stack to plugins that are ready to run."""

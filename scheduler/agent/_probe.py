@@ -1,0 +1,101 @@
+"""What a probe is, and how the configured ones are found."""
+
+import abc
+import importlib.metadata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from oslo_log import log
+
+from scheduler._model.input.parsing import suggest
+from scheduler.agent._fragment import Fragment
+from scheduler.agent._state import State
+from scheduler.agent._sysfs import Sysfs
+from scheduler.errors import InvalidConfig
+
+LOG = log.getLogger(__name__)
+
+
+class ProbeError(Exception):
+    """A failure whose message says it all."""
+
+
+class Warnings:
+    """Logs each once, for as long as every round repeats it."""
+
+    def __init__(self) -> None:
+        self._old: set[str] = set()
+        self._new: set[str] = set()
+
+    def begin_round(self) -> None:
+        self._old, self._new = self._new, set()
+
+    def warn(self, message: str) -> None:
+        if message not in self._old and message not in self._new:
+            LOG.warning("%s", message)
+        self._new.add(message)
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    #: The `[agent]` options, as attributes.
+    options: Any
+    sysfs: Sysfs
+    state: State
+    #: The classes that have a configured count.
+    counted: frozenset[str]
+
+
+class Probe(abc.ABC):
+    """Looks at one part of the machine, on a thread of its own."""
+
+    #: Whether a look costs so little that it may be taken every second.
+    is_cheap: ClassVar[bool] = False
+    #: Whether its fragments have `instances`, as can be known before it has ever answered.
+    lists_instances: ClassVar[bool] = False
+    #: The class whose configured count is void once it finds devices, or cannot tell.
+    device_class: ClassVar[str | None] = None
+    #: Tells it from others of its kind.
+    label = ""
+    #: Tells it from them across a restart, if its label may by then be another's.
+    identity = ""
+    #: The providers that it last reported, even if that was before a restart.
+    last = Fragment()
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @classmethod
+    def configured(cls, node: Node) -> Sequence[Self]:
+        """The probes of this kind that the options call for."""
+        return [cls(node)]
+
+    def take_over(self, predecessor: Self) -> None:
+        """Keep what must outlast a reload."""
+        self.last = predecessor.last
+
+    @abc.abstractmethod
+    def look(self) -> Mapping[str, Any]:
+        """A fragment of a report. If it cannot tell, it raises."""
+
+
+def load_probes(node: Node) -> Iterator[tuple[str, Probe]]:
+    """Each with its kind, in the order of `[agent] probes`."""
+    installed = importlib.metadata.entry_points(group="scheduler.probes")
+    for kind in dict.fromkeys(node.options.probes):
+        if kind not in installed.names:
+            hint = suggest(kind, installed.names)
+            raise InvalidConfig(f"[agent] probes: no probe {kind!r} is installed{hint}")
+        try:
+            plugin = installed[kind].load()
+            if not (isinstance(plugin, type) and issubclass(plugin, Probe)):
+                raise TypeError("is not a subclass of Probe")
+            probes = plugin.configured(node)
+        except InvalidConfig:
+            raise
+        except Exception as problem:
+            raise InvalidConfig(f"[agent] probes: {kind}: {problem}") from None
+        for probe in probes:
+            yield kind, probe

@@ -1,0 +1,125 @@
+"""CPUs, memory and disk: on the NUMA nodes where there are several, and otherwise on the host."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+
+from scheduler._model.amounts import CPU_UNITS, DISK_GB, MEMORY_MB, VCPU
+from scheduler._model.input.parsing import parse
+from scheduler._model.report import Inventory
+from scheduler.agent._probe import Node, Probe
+from scheduler.agent._sysfs import number
+from scheduler.agent._usage import apportion
+from scheduler.errors import InvalidConfig
+
+_HOST = ""
+_MB, _GB = 2**20, 2**30
+# Use flickers all the time. Only a move of this much of the total counts as a change.
+_NOTICEABLE = 0.02
+# Where drivers give the base frequency, and how many of its unit make a MHz.
+_BASE_FREQUENCIES = {"cpufreq/base_frequency": 1000, "acpi_cppc/nominal_freq": 1}
+
+
+class CpuProbe(Probe):
+    is_cheap = True
+    _speed: int | None = None
+
+    def look(self) -> Mapping[str, Any]:
+        options = self.node.options
+        totals = {node.name: node.cpus for node in self.node.sysfs.numa_nodes().values()}
+        totals = totals or {_HOST: psutil.cpu_count() or 1}
+        stocks = _stocks(VCPU, totals, options.reserved_cpus, options.cpu_allocation_ratio)
+        if self._speed is None:
+            given = options.cpu_units_per_cpu
+            self._speed = self._base_mhz() if given is None else given
+        providers: dict[str, Any] = {name: {"inventory": {}} for name in totals}
+        for name, stock in stocks.items():
+            providers[name]["inventory"][VCPU] = stock
+            if self._speed:
+                units = (stock.total - stock.reserved) * self._speed
+                providers[name]["inventory"][CPU_UNITS] = units
+        speed = {"cpu_units_per_cpu": self._speed} if self._speed else {}
+        return _fragment(providers) | {"capabilities": speed}
+
+    def _base_mhz(self) -> int:
+        """The slowest CPU's, since a guarantee must hold on any of them. 0 if it is not known."""
+        for attribute, per_mhz in _BASE_FREQUENCIES.items():
+            files = self.node.sysfs.root.glob(f"devices/system/cpu/cpu[0-9]*/{attribute}")
+            if speeds := list(filter(None, map(number, files))):
+                return min(speeds) // per_mhz
+        return 0
+
+
+class _MeasuringProbe(Probe):
+    is_cheap = True
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._last_seen: dict[str, int] = {}
+
+    def _measured(
+        self, resource_class: str, sizes: Mapping[str, tuple[int, int]], reserved: int, ratio: float
+    ) -> dict[str, Any]:
+        """The fragment for providers that each have a total, and so much of it available."""
+        totals = {name: total for name, (total, _) in sizes.items()}
+        stocks = _stocks(resource_class, totals, reserved, ratio)
+        # The reserve is there to cover the host's own use, on whichever node that lies.
+        over = [stock.total - sizes[name][1] - stock.reserved for name, stock in stocks.items()]
+        uses = apportion(max(0, sum(over)), [max(0, amount) for amount in over])
+        providers = {}
+        for (name, stock), use in zip(stocks.items(), uses, strict=True):
+            if abs(use - self._last_seen.setdefault(name, use)) > _NOTICEABLE * stock.total:
+                self._last_seen[name] = use
+            providers[name] = {
+                "inventory": {resource_class: stock},
+                "used": {resource_class: self._last_seen[name]},
+            }
+        return _fragment(providers)
+
+
+class MemoryProbe(_MeasuringProbe):
+    def look(self) -> Mapping[str, Any]:
+        options, nodes = self.node.options, self.node.sysfs.numa_nodes()
+        sizes = {node.name: (node.memory_mb, node.available_mb) for node in nodes.values()}
+        if not sizes:
+            memory = psutil.virtual_memory()
+            sizes = {_HOST: (memory.total // _MB, memory.available // _MB)}
+        reserved, ratio = options.reserved_memory_mb, options.ram_allocation_ratio
+        return self._measured(MEMORY_MB, sizes, reserved, ratio)
+
+
+class DiskProbe(_MeasuringProbe):
+    def look(self) -> Mapping[str, Any]:
+        options = self.node.options
+        try:
+            disk = psutil.disk_usage(options.disk_path)
+        except OSError as problem:
+            raise InvalidConfig(f"[agent] disk_path: {problem}") from None
+        sizes = {_HOST: (disk.total // _GB, disk.free // _GB)}
+        reserved, ratio = options.reserved_disk_gb, options.disk_allocation_ratio
+        return self._measured(DISK_GB, sizes, reserved, ratio)
+
+
+def _stocks(
+    resource_class: str, totals: Mapping[str, int], reserved: int, ratio: float
+) -> dict[str, Inventory]:
+    """An inventory for each provider that has any, with its part of the reserve."""
+    whole = parse(
+        Inventory,
+        {"total": sum(totals.values()), "reserved": reserved, "allocation_ratio": ratio},
+        lambda cause: InvalidConfig(f"the [agent] options make a bad {resource_class}: {cause}"),
+    )
+    reserves = apportion(reserved, list(totals.values()))
+    return {
+        name: whole.model_copy(update={"total": total, "reserved": reserve})
+        for (name, total), reserve in zip(totals.items(), reserves, strict=True)
+        if total or name == _HOST
+    }
+
+
+def _fragment(providers: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    if _HOST in providers:
+        return providers[_HOST]
+    nodes = [{"name": name, "traits": ["HW_NUMA_ROOT"]} | node for name, node in providers.items()]
+    return {"children": nodes}

@@ -1,0 +1,173 @@
+"""NVIDIA cards and their MIG slices, each a provider."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from scheduler._model.amounts import PGPU
+from scheduler.agent._probe import Node, Probe, Warnings
+from scheduler.agent._probes.cards import DRIVER, FILE, Card, Known, Survey, provider_name, updated
+from scheduler.agent._sysfs import PciDevice, text
+from scheduler.errors import InvalidConfig
+
+_UNKNOWN_PROCESS = ""
+
+
+class GpuProbe(Probe):
+    device_class = PGPU
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        #: The cards with lasting faults that are not on disk yet.
+        self._unsaved: dict[str, Card] = {}
+        self._has_written = False
+        self._warnings = Warnings()
+
+    def take_over(self, predecessor: Self) -> None:
+        super().take_over(predecessor)
+        self._unsaved = predecessor._unsaved
+
+    def look(self) -> Mapping[str, Any]:
+        self._warnings.begin_round()
+        sysfs = self.node.sysfs
+        before = sysfs.nvidia_cards()
+        survey = self._survey()
+        bus = sysfs.nvidia_cards()
+        cards, trouble = self._record(survey, before, bus)
+        placed = {card.address: (uuid, card) for uuid, card in cards.items() if card.address}
+        shown = {reading.card.address for reading in survey.readings.values()}
+        unread = {a for a, device in bus.items() if not device.is_for_vms and a not in shown}
+        if unread and survey.trouble:
+            addresses = ", ".join(sorted(unread))
+            self._warnings.warn(f"Cannot read the NVIDIA cards at {addresses}: {survey.trouble}")
+        was_shown = any(uuid != a or card.model for a, (uuid, card) in placed.items())
+        is_nvml_absent = not (survey.is_open or was_shown)
+        is_counted = PGPU in self.node.counted
+        if is_counted and is_nvml_absent and any(bus[a].driver == DRIVER for a in unread):
+            # Only the configured count covers all the cards, though some may be with VMs just now.
+            busy = [a for a, (_, card) in placed.items() if card.fault or _is_in_a_vm(bus.get(a))]
+            return {"used": {PGPU: len(busy)}}
+        if not placed:
+            # The configured count must not stand in for cards that were found, and have gone.
+            had_cards = self.node.state.path(FILE).exists()
+            return {"inventory": {PGPU: 0}} if is_counted and had_cards else {}
+        providers, usable = [], {}
+        for address, (uuid, card) in sorted(placed.items()):
+            provider = self._provider(uuid, card, survey, bus.get(address))
+            provider["fault"] = provider["fault"] or trouble
+            providers.append((card.numa_node, provider))
+            # One of which nothing is known is not given out, so it need not blur the others.
+            if uuid != address or address not in unread:
+                usable[uuid] = card
+        return {"children": sysfs.under_nodes(providers), "capabilities": _capabilities(usable)}
+
+    def _survey(self) -> Survey:
+        try:
+            from scheduler.agent._probes.nvml import survey_cards
+        except ImportError:
+            trouble = "nvidia-ml-py is missing: install aggregate-scheduler[nvidia]"
+            return Survey(is_open=False, trouble=trouble, is_conclusive=False)
+        return survey_cards(self._cgroup)
+
+    def _record(
+        self, survey: Survey, before: dict[str, PciDevice], after: dict[str, PciDevice]
+    ) -> tuple[dict[str, Card], str]:
+        """All known cards, and what keeps them from being written down, if anything does."""
+        state = self.node.state
+        with state.locked():
+            known = state.read(FILE, Known).cards
+            cards = updated(known | self._unsaved, survey, before, after)
+            for uuid, card in cards.items():
+                if card.fault and card.address:
+                    self._warnings.warn(
+                        f"{provider_name(card.address)} ({uuid}) has failed: {card.fault}"
+                    )
+            try:
+                # Written once in any case: a card must not serve where its fault cannot be kept.
+                if cards != known or (cards and not self._has_written):
+                    state.write(FILE, Known(cards=cards))
+            except InvalidConfig as problem:
+                self._has_written = False
+                self._unsaved |= {uuid: card for uuid, card in cards.items() if card.fault}
+                self._warnings.warn(
+                    f"No GPU is offered, since a restart would forget its faults: {problem}"
+                )
+                return cards, str(problem)
+        self._has_written = True
+        self._unsaved.clear()
+        return cards, ""
+
+    def _provider(
+        self, uuid: str, card: Card, survey: Survey, device: PciDevice | None
+    ) -> dict[str, Any]:
+        name = provider_name(card.address or "")
+        is_for_vms = bool(device and device.is_for_vms)
+        if reading := survey.readings.get(uuid):
+            trouble = reading.trouble
+        elif is_for_vms:
+            trouble = ""
+        elif survey.trouble:
+            trouble = f"cannot be read: {survey.trouble}"
+        else:
+            trouble = "is neither shown by NVML nor bound to vfio-pci"
+            self._warnings.warn(f"{name} {trouble}")
+
+        def cgroups(uuid: str) -> list[str]:
+            if (found := reading.cgroups.get(uuid, []) if reading else []) is None:
+                self._warnings.warn(f"{name} will not list its processes, so it counts as used")
+                return [_UNKNOWN_PROCESS]
+            return found
+
+        provider = {"name": name, "traits": _traits(card), "fault": card.fault or trouble}
+        # A VM gets a card whole, whatever slices or shares the host made of it.
+        if card.slices is None or is_for_vms:
+            step = 0.001 if self.node.options.gpu_shares and not is_for_vms else 1
+            stock = {PGPU: {"total": 1, "step_size": step}}
+            # Only one VM can hold it open, so that is no stranger beside the card's holder.
+            used = {PGPU: 1} if _is_in_a_vm(device) else {}
+            return provider | {"inventory": stock, "used": used, "cgroups": cgroups(uuid)}
+        slices = [
+            {
+                "name": part.name,
+                "inventory": {_custom(f"MIG {part.profile}"): 1},
+                "cgroups": cgroups(part.uuid),
+            }
+            for part in card.slices
+        ]
+        return provider | {"children": slices}
+
+    def _cgroup(self, pid: int) -> str:
+        """Under cgroup v1 a process has several, which are joined."""
+        lines = text(Path(self.node.options.proc_root, str(pid), "cgroup")).splitlines()
+        return "".join(line.split(":", 2)[-1] for line in lines)
+
+
+def _is_in_a_vm(device: PciDevice | None) -> bool:
+    return device is not None and device.is_for_vms and device.is_enabled
+
+
+def _capabilities(cards: Mapping[str, Card]) -> dict[str, Any]:
+    """They must hold for whichever card a flavor is given."""
+    uuids = {}
+    for uuid, card in cards.items():
+        if card.address and uuid != card.address:
+            uuids[provider_name(card.address)] = uuid
+        uuids |= {part.name: part.uuid for part in card.slices or ()}
+    models = {card.model for card in cards.values()}
+    return {
+        "gpu_model": "mixed" if len(models) > 1 else "".join(models) or None,
+        "gpu_memory_mb": min((card.memory_mb for card in cards.values()), default=0) or None,
+        "gpu_uuids": uuids,
+    }
+
+
+def _traits(card: Card) -> list[str]:
+    traits = [f"GPU {card.model}"] if card.model else []
+    traits += [f"GPU MEMORY {math.ceil(card.memory_mb / 1024)}GB"] if card.memory_mb else []
+    return [_custom(trait) for trait in traits]
+
+
+def _custom(words: str) -> str:
+    return "_".join(["CUSTOM", *re.findall("[A-Z0-9]+", words.upper())])

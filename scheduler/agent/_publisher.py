@@ -1,0 +1,129 @@
+"""Publishes a machine's report: at once when it changes, and otherwise on an interval."""
+
+import itertools
+import random
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, Self
+
+from oslo_log import log
+
+from scheduler import _config
+from scheduler._client import Client
+from scheduler._model.input.parsing import Value, parse
+from scheduler.agent._fragment import Instances
+from scheduler.agent._machine import Machine
+from scheduler.agent._whereabouts import Whereabouts
+from scheduler.errors import InvalidRequest, SchedulerError
+
+LOG = log.getLogger(__name__)
+
+_LOOK_EVERY_S = 1.0
+# Lets `publish` and `reload` have the lock while the first looks are awaited.
+_LEAST_PAUSE_S = 0.01
+_FIRST_WAIT_S = 1.0
+_RETRY_S = 5.0
+
+
+class _Defined(Value):
+    instances: Instances
+
+
+class Publisher:
+    """Reports this machine through `client`. Keyword arguments set `[agent]` options."""
+
+    def __init__(self, client: Client, *, config_file: _config.Files = (), **options: Any) -> None:
+        self._client = client
+        self._config_file, self._options = config_file, options
+        self._boot_id = uuid.uuid4().hex
+        self._seq = itertools.count(1)
+        self._instances: Instances | None = None
+        self._whereabouts = Whereabouts(client)
+        # Looking and numbering go together, or an older look could get the higher number.
+        self._publishing = threading.Lock()
+        self._wake = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._sent: dict[str, Any] | None = None
+        self._configure(None)
+
+    def reload(self) -> None:
+        """Read the configuration again. If it is bad, raise and keep the old."""
+        with self._publishing:
+            self._configure(self._machine)
+        self._wake.set()
+
+    def set_instances(self, instances: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
+        """Say what is defined here, running or stopped: each instance's id and `allocations`."""
+        self._instances = parse(_Defined, {"instances": instances}, InvalidRequest).instances
+        self._wake.set()
+
+    def publish(self) -> None:
+        """Run every probe, and send one report now."""
+        with self._publishing:
+            self._machine.look()
+            self._send(self._machine.take_stock(self._instances, self._whereabouts))
+
+    def start(self) -> None:
+        """Keep publishing from a thread, through any outage, until `stop`."""
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="publisher", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        self._wake.set()
+        if thread:
+            thread.join()
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _configure(self, predecessor: Machine | None) -> None:
+        conf = _config.load(self._config_file)
+        _config.override(conf, "agent", self._options)
+        self._machine: Machine = Machine(conf, predecessor)
+        self._interval: float = conf.agent.report_interval
+
+    def _send(self, report: dict[str, Any]) -> None:
+        self._client.update_capabilities(
+            report | {"boot_id": self._boot_id, "seq": next(self._seq)}
+        )
+        self._sent = report
+
+    def _send_news(self, even_if_none: bool) -> bool:
+        """Whether a report went. None does until each probe has answered, or run out of time."""
+        with self._publishing:
+            if not self._machine.glance():
+                return False
+            report = self._machine.take_stock(self._instances, self._whereabouts, is_hurried=True)
+            if report == self._sent and not even_if_none:
+                return False
+            self._send(report)
+            return True
+
+    def _run(self) -> None:
+        LOG.info("Reports of %s go to %s", self._machine.name, self._client)
+        due, wait = 0.0, _FIRST_WAIT_S
+        while self._thread is threading.current_thread():
+            failure = None
+            try:
+                if self._send_news(even_if_none=time.monotonic() >= due):
+                    # Waits start short and double: a broadcast is lost if no worker is there yet.
+                    due = time.monotonic() + min(wait, self._interval) * random.uniform(0.75, 1)
+                    wait = min(2 * wait, self._interval)
+                pause = min(_LOOK_EVERY_S, max(_LEAST_PAUSE_S, due - time.monotonic()))
+            except Exception as problem:  # nobody watches this thread, so it must not end
+                failure = problem
+                due, wait = 0.0, _FIRST_WAIT_S
+                pause = min(_RETRY_S, self._interval) * random.uniform(0.5, 1)
+            if failure:
+                defect = None if isinstance(failure, SchedulerError | OSError) else failure
+                LOG.warning("Cannot report, retrying: %s", failure, exc_info=defect)
+            self._wake.wait(pause)
+            self._wake.clear()

@@ -1,0 +1,56 @@
+"""One instance takes the whole of the smallest node that fits."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from scheduler._engine.fleet.columns import Numbers, Rows
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.pools import pooled
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.conditions import enough
+from scheduler._engine.judging.driver import ColumnDriver
+from scheduler._engine.judging.plugins import Check
+from scheduler._engine.judging.ties import Lots
+from scheduler._model.amounts import SIZE_PARTS, Amounts, size_of
+from scheduler._model.request import Instance
+
+
+class BareMetalDriver(ColumnDriver):
+    takes_whole_hosts = True
+    #: The classes of which a node may report use, and still be empty.
+    tolerated: tuple[str, ...] = ()
+
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+    ) -> list[int]:
+        sizes = [
+            table.numbers(("size", part), partial(_size, part)).take(rows)
+            for part in range(SIZE_PARTS)
+        ]
+        turns: list[int] = np.lexsort((lots.all(), -scores, *reversed(sizes))).tolist()
+        return turns
+
+    def room(self, table: HostTable, demand: Amounts) -> Iterator[Check]:
+        for name, amount in demand.items():
+            column = table.numbers(("physical", name), partial(_has, name))
+            yield enough(table, name, amount, column + pooled(table, table.free(name)), "in all")
+        occupant = partial(Host.occupant, tolerated=self.tolerated)
+        in_use = table.numbers(("in use", self.tolerated), lambda host: bool(occupant(host)))
+        yield Check(in_use == 0, "in use", lambda host: f"in use: {occupant(host)}", "whole node")
+
+
+def _physical(host: Host) -> Amounts:
+    amounts: Amounts = {}
+    for stock in host.stocks.values():
+        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + stock.usable
+    return amounts
+
+
+def _has(resource_class: str, host: Host) -> int:
+    return _physical(host).get(resource_class, 0)
+
+
+def _size(part: int, host: Host) -> int:
+    return size_of(_physical(host))[part]

@@ -1,0 +1,84 @@
+"""Filters on what hosts report: by a flavor's extra specs, or by the operator's bounds."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.readings import Reading
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._model.input.limits import MAX_COLUMNS
+from scheduler._model.input.parsing import Name, Number
+from scheduler._model.request import Instance
+from scheduler._model.specs import parse_requirement, to_number
+from scheduler.errors import InvalidRequest
+
+
+class ComputeCapabilitiesFilter(ColumnFilter):
+    """Reads `capabilities:a:b` specs, and an unscoped one once any host reports its key."""
+
+    def reads_extra_spec(self, key: str, table: HostTable) -> bool:
+        return key.startswith("capabilities:") or (":" not in key and Reading(table, key).is_known)
+
+    def is_steady(self, table: HostTable, instance: Instance) -> bool:
+        keys = instance.flavor.compared_specs(table.countable)
+        return not any(Reading(table, key.removeprefix("capabilities:")).is_live for key in keys)
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        specs = instance.flavor.compared_specs(table.countable)
+        keys = [key for key in specs if self.reads_extra_spec(key, table)]
+        if len(keys) > MAX_COLUMNS:
+            raise InvalidRequest(f"request.flavor: compares more than {MAX_COLUMNS} capabilities")
+        for key in keys:
+            reading, spec = Reading(table, key.removeprefix("capabilities:")), specs[key]
+            yield Check(
+                reading.matching(spec),
+                f"without {reading.name} {spec!r}",
+                _Mismatch(reading, repr(spec), parse_requirement(spec).is_numeric),
+                reading.name,
+            )
+
+
+class NumericCapabilityFilter(ColumnFilter):
+    """Passes hosts whose `capability` lies within the bounds, which are inclusive."""
+
+    def __init__(
+        self,
+        capability: Name,
+        min: Number | None = None,
+        max: Number | None = None,
+        if_missing: Literal["fail", "pass"] = "fail",
+    ) -> None:
+        self._capability = capability
+        self._least = -np.inf if min is None else min
+        self._most = np.inf if max is None else max
+        self._missing_passes = if_missing == "pass"
+        bounds = {"at least": min, "at most": max}
+        self._wanted = " and ".join(f"{word} {n:g}" for word, n in bounds.items() if n is not None)
+        if not self._wanted:
+            raise ValueError("needs min, max or both")
+        if self._least > self._most:
+            raise ValueError(f"min ({min:g}) exceeds max ({max:g})")
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        reading = Reading(table, self._capability)
+        values = reading.numbers()
+        passes = (values >= self._least) & (values <= self._most)
+        if self._missing_passes:
+            passes |= np.isnan(values)
+        why = _Mismatch(reading, self._wanted, is_numeric=True)
+        yield Check(passes, f"without {reading.name} {self._wanted}", why, reading.name)
+
+
+class _Mismatch:
+    def __init__(self, reading: Reading, wanted: str, is_numeric: bool) -> None:
+        self._reading, self._wanted, self._is_numeric = reading, wanted, is_numeric
+
+    def __call__(self, host: Host) -> str:
+        name, value = self._reading.name, self._reading.text(host)
+        if value is None:
+            return f"does not report {name} (wanted {self._wanted})"
+        odd = ", not a number" if self._is_numeric and to_number(value) is None else ""
+        return f"{name} is {value!r}{odd} (wanted {self._wanted})"

@@ -1,0 +1,54 @@
+"""Filters that cap how many instances, or how many I/O operations, a host may have."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.metadata import smallest
+from scheduler._engine.fleet.readings import Reading
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._model.amounts import Whole
+from scheduler._model.request import Instance
+
+
+class _Cap(ColumnFilter):
+    counts: ClassVar[str]
+    option: ClassVar[str]
+    #: Whether metadata under the option's name replaces the option.
+    by_aggregate: ClassVar[bool] = False
+    cap: int
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        reading = Reading(table, self.counts)
+        caps = table.setting(self.option, self.cap) if self.by_aggregate else self.cap
+
+        def why(host: Host) -> str:
+            cap = smallest(host.metadata, self.option, self.cap) if self.by_aggregate else self.cap
+            return f"{self.counts} is {reading.of(host)}, and {self.option} is {cap:g}"
+
+        yield Check(reading.numbers() < caps, f"at {self.option}", why)
+
+
+class NumInstancesFilter(_Cap):
+    counts = "num_instances"
+    option = "max_instances_per_host"
+
+    def __init__(self, max_instances_per_host: Whole = 50) -> None:
+        self.cap = max_instances_per_host
+
+
+class AggregateNumInstancesFilter(NumInstancesFilter):
+    by_aggregate = True
+
+
+class IoOpsFilter(_Cap):
+    counts = "num_io_ops"
+    option = "max_io_ops_per_host"
+
+    def __init__(self, max_io_ops_per_host: Whole = 8) -> None:
+        self.cap = max_io_ops_per_host
+
+
+class AggregateIoOpsFilter(IoOpsFilter):
+    by_aggregate = True

@@ -1,0 +1,68 @@
+"""Weighers on what a host has left. A positive multiplier spreads, and a negative one packs."""
+
+import abc
+from typing import ClassVar
+
+from scheduler._engine.fleet.columns import Numbers, Rows
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.stock import Stock
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.plugins import ColumnWeigher, of_largest
+from scheduler._model.amounts import DISK_GB, MEMORY_MB, ONE, PGPU, VCPU
+from scheduler._model.request import Instance
+
+
+class _HeadroomWeigher(ColumnWeigher):
+    """Weighs a host by its headroom as a fraction of the largest."""
+
+    resource_class: ClassVar[str]
+
+    @abc.abstractmethod
+    def headroom(self, stock: Stock) -> float: ...
+
+    def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
+        return of_largest(table.numbers(type(self), self._of_host).take(rows))
+
+    def _of_host(self, host: Host) -> float:
+        stocks = host.stocks_in(self.resource_class)
+        return max(0, sum(self.headroom(stock) for stock in stocks if not stock.fault))
+
+
+class _PhysicalWeigher(_HeadroomWeigher):
+    """As in Nova, overcommit does not count."""
+
+    def headroom(self, stock: Stock) -> float:
+        return stock.physical - stock.used
+
+
+class RAMWeigher(_PhysicalWeigher):
+    resource_class = MEMORY_MB
+    multiplier_key = "ram_weight_multiplier"
+
+
+class DiskWeigher(_PhysicalWeigher):
+    resource_class = DISK_GB
+    multiplier_key = "disk_weight_multiplier"
+
+
+class CPUWeigher(_HeadroomWeigher):
+    """Free vCPUs. As in Nova, overcommit applies before the reserve is taken off."""
+
+    resource_class = VCPU
+    multiplier_key = "cpu_weight_multiplier"
+
+    def headroom(self, stock: Stock) -> float:
+        inventory = stock.inventory
+        return (
+            inventory.total * inventory.allocation_ratio - inventory.reserved
+        ) * ONE - stock.used
+
+
+class GPUWeigher(_HeadroomWeigher):
+    """Free GPUs."""
+
+    resource_class = PGPU
+    multiplier_key = "gpu_weight_multiplier"
+
+    def headroom(self, stock: Stock) -> float:
+        return stock.free
