@@ -12,7 +12,8 @@ from scheduler._model.input.limits import MAX_REPORT_SIZE
 from scheduler._model.report import Inventory, parse_broadcast
 from scheduler.agent import _usage
 from scheduler.agent._fragment import Allocations, Fragment, Instances
-from scheduler.agent._probe import Node, Warnings, load_probes
+from scheduler.agent._loading import load_probes
+from scheduler.agent._probe import Node, Warnings
 from scheduler.agent._state import State
 from scheduler.agent._sysfs import Sysfs
 from scheduler.agent._tree import Tree

@@ -1,18 +1,15 @@
-"""What a probe is, and how the configured ones are found."""
+"""A probe as the agent runs it, and what it is told of the node."""
 
 import abc
-import importlib.metadata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from oslo_log import log
 
-from scheduler._model.input.parsing import suggest
 from scheduler.agent._fragment import Fragment
 from scheduler.agent._state import State
 from scheduler.agent._sysfs import Sysfs
-from scheduler.errors import InvalidConfig
 
 LOG = log.getLogger(__name__)
 
@@ -48,11 +45,11 @@ class Node:
     counted: frozenset[str]
 
 
-class Probe(abc.ABC):
+class BaseProbe(abc.ABC):
     """Looks at one part of the machine, on a thread of its own."""
 
     #: Whether a look costs so little that it may be taken every second.
-    is_cheap: ClassVar[bool] = False
+    is_cheap = False
     #: Whether its fragments have `instances`, as can be known before it has ever answered.
     lists_instances: ClassVar[bool] = False
     #: The class whose configured count is void once it finds devices, or cannot tell.
@@ -79,23 +76,3 @@ class Probe(abc.ABC):
     @abc.abstractmethod
     def look(self) -> Mapping[str, Any]:
         """A fragment of a report. If it cannot tell, it raises."""
-
-
-def load_probes(node: Node) -> Iterator[tuple[str, Probe]]:
-    """Each with its kind, in the order of `[agent] probes`."""
-    installed = importlib.metadata.entry_points(group="scheduler.probes")
-    for kind in dict.fromkeys(node.options.probes):
-        if kind not in installed.names:
-            hint = suggest(kind, installed.names)
-            raise InvalidConfig(f"[agent] probes: no probe {kind!r} is installed{hint}")
-        try:
-            plugin = installed[kind].load()
-            if not (isinstance(plugin, type) and issubclass(plugin, Probe)):
-                raise TypeError("is not a subclass of Probe")
-            probes = plugin.configured(node)
-        except InvalidConfig:
-            raise
-        except Exception as problem:
-            raise InvalidConfig(f"[agent] probes: {kind}: {problem}") from None
-        for probe in probes:
-            yield kind, probe

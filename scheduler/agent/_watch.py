@@ -8,7 +8,7 @@ from oslo_log import log
 
 from scheduler._model.input.parsing import parse
 from scheduler.agent._fragment import Fragment
-from scheduler.agent._probe import Probe, ProbeError
+from scheduler.agent._probe import BaseProbe, ProbeError
 from scheduler.errors import InvalidConfig, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -21,7 +21,7 @@ _LONGEST_CAUSE = 300
 class _Look(threading.Thread):
     """A daemon, since a call into a stuck driver can be neither cancelled nor waited for."""
 
-    def __init__(self, name: str, probe: Probe) -> None:
+    def __init__(self, name: str, probe: BaseProbe) -> None:
         super().__init__(name=f"probe {name}", daemon=True)
         self._probe = probe
         self._timeout = probe.node.options.probe_timeout
@@ -41,7 +41,7 @@ class _Look(threading.Thread):
 
 
 class Watch:
-    def __init__(self, kind: str, probe: Probe, earlier: "list[Watch]") -> None:
+    def __init__(self, kind: str, probe: BaseProbe, earlier: "list[Watch]") -> None:
         """`earlier` are the watches from before a reload."""
         self.name, self.probe = f"{kind} {probe.label}".strip(), probe
         #: Of the latest look that has ended, or is overdue.

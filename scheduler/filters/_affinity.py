@@ -4,9 +4,10 @@ import ipaddress
 from collections.abc import Iterator
 from typing import Any
 
+from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, ColumnFilter, HostView
+from scheduler._engine.judging.plugins import Check, ColumnFilter
 from scheduler._model.input.parsing import split_at_commas
 from scheduler._model.request import Instance
 from scheduler.errors import InvalidRequest
@@ -64,7 +65,7 @@ class SimpleCIDRAffinityFilter(ColumnFilter):
             },
         ]
 
-    def honors(self, hint: str, host: HostView, instance: Instance) -> bool:
+    def meets(self, hint: str, table: HostTable, host: Host, instance: Instance) -> bool:
         # A size alone places nothing.
         return bool(instance.hints.get("build_near_host_ip"))
 

@@ -32,11 +32,20 @@ def test_a_veto_changes_no_score():
     assert explanation["rejected"]["vetoed"]["by"] == f"{MODULE}.RoleFilter"
 
 
-def test_a_filter_cannot_alter_a_host():
+def test_a_filter_can_alter_neither_a_host_nor_a_request():
     simulation = stacked([host("a", capabilities={"tags": ["x"]})], filters=[f"{MODULE}.Vandal"])
-    select(simulation)
+    simulation.create_flavor("m1", {"vcpus": 1, "extra_specs": {"os": "linux"}})
+    answer = simulation.select_destinations({"flavor": "m1", "hints": {"floor": 2}})
+    assert answer["hints"] == {"floor": "ignored"}
+    assert simulation.get_flavor("m1")["extra_specs"] == {"os": "linux"}
     assert simulation.get_host("a")["capabilities"] == {"tags": ["x"]}
     assert free(simulation, "a", "VCPU") == 63
+
+
+def test_a_plugin_may_use_any_name_that_the_docs_do_not():
+    wordy = f"{MODULE}.Wordy"
+    simulation = stacked([host("a"), host("b")], driver=wordy, filters=[wordy], weighers=[wordy])
+    assert select(simulation)["allocations"] == {"b": {"VCPU": 1, "MEMORY_MB": 1024}}
 
 
 def test_a_plugin_that_raises_fails_the_call_by_name_and_leaves_nothing_claimed():

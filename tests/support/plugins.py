@@ -63,7 +63,24 @@ class Vandal(HostFilter):
     def host_passes(self, host, instance):
         host.capabilities["tags"].clear()
         host.free["VCPU"] = 0
+        for mapping in (instance.hints, instance.properties, instance.flavor.extra_specs):
+            mapping.clear()
         return True
+
+
+class Wordy(HostFilter, HostWeigher, Driver):
+    """Has attributes of its own under names that the engine also uses."""
+
+    meets = room = turns = weights = favours = takes_whole_hosts = multiplier_key = "mine"
+
+    def host_passes(self, host, instance):
+        return True
+
+    def weigh(self, host, instance):
+        return host.name == "b"
+
+    def order(self, hosts, instance):
+        return hosts
 
 
 class Broken(HostFilter):

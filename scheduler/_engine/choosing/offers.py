@@ -45,8 +45,7 @@ def _depends_on_claims(search: Search, instance: Instance) -> bool:
     return bool(
         (group and not group.is_soft)
         or stack.takes_whole_hosts
-        or stack.host_filters
-        or stack.driver.plugin.is_selective
+        or stack.may_veto
         or not stack.is_steady(search.table, instance)
     )
 

@@ -113,8 +113,7 @@ class Ranking:
 
     def survey(self, limit: int | None) -> list[Candidate]:
         """The best, having also found every veto below them."""
-        stack = self.search.stack
-        if stack.host_filters or stack.driver.plugin.is_selective or self.instance.strict_hints:
+        if self.search.stack.may_veto or self.instance.strict_hints:
             return list(self.best())[:limit]
         if not self._all_fit:
             self._sift_all()

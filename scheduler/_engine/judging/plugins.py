@@ -1,4 +1,4 @@
-"""What a filter or a weigher is. Plugins only read and answer.
+"""Filters and weighers as the engine runs them, on whole columns. They only read and answer.
 
 A stack's options for a plugin are the keyword arguments of its constructor, and are checked
 against their annotations.
@@ -6,73 +6,30 @@ against their annotations.
 
 import abc
 from collections.abc import Callable, Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
-
-import numpy as np
 
 from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.metadata import Metadata
 from scheduler._engine.fleet.table import HostTable
-from scheduler._model.amounts import in_units
 from scheduler._model.request import Instance
 
 
-class HostView:
-    """A host as a per-host plugin sees it: copies, so that no plugin can alter the host."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self.name = host.name
-
-    @cached_property
-    def instances(self) -> frozenset[str]:
-        return frozenset(self._host.instances)
-
-    @cached_property
-    def capabilities(self) -> Mapping[str, Any]:
-        return self._host.capabilities()
-
-    @cached_property
-    def free(self) -> Mapping[str, float]:
-        return in_units(self._host.free_amounts())
-
-    @cached_property
-    def topology(self) -> Mapping[str, str]:
-        return dict(self._host.topology)
-
-    @cached_property
-    def metadata(self) -> Metadata:
-        return dict(self._host.metadata)
-
-
 class Plugin:
-    #: Glob patterns for the extra specs that it reads. The reply warns of any other.
-    extra_spec_keys: ClassVar[tuple[str, ...]] = ()
-
     def describe_hints(self) -> Iterable[Mapping[str, Any]]:
         """The hints that it acts on, each with a `name`, a `description` and a JSON `schema`."""
         return []
 
-    def honors(self, hint: str, host: HostView, instance: Instance) -> bool:
+    def meets(self, hint: str, table: HostTable, host: Host, instance: Instance) -> bool:
         """Whether placing on `host` meets one of its hints. For a soft hint it must be defined."""
         return True
 
-    def meets(self, hint: str, table: HostTable, host: Host, instance: Instance) -> bool:
-        """`honors`, for a built-in plugin that needs the table."""
-        return self.honors(hint, HostView(host), instance)
+    @property
+    def judges_hints(self) -> bool:
+        return type(self).meets is not Plugin.meets
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
-        return any(fnmatchcase(key, pattern) for pattern in self.extra_spec_keys)
-
-
-class HostFilter(Plugin, abc.ABC):
-    """Judges one host at a time. It is asked about the best hosts only, as far down as needed."""
-
-    @abc.abstractmethod
-    def host_passes(self, host: HostView, instance: Instance) -> bool: ...
+        """The reply warns of a spec that no plugin reads."""
+        return False
 
 
 class Check(NamedTuple):
@@ -125,19 +82,6 @@ class ColumnWeigher(Plugin, abc.ABC):
     def favours(self, table: HostTable, host: Host, instance: Instance) -> Collection[str]:
         """The paths that the instance had best take on the host that was chosen."""
         return ()
-
-
-class HostWeigher(ColumnWeigher):
-    """Weighs one host at a time. The lowest number counts as 0 and the highest as 1."""
-
-    @abc.abstractmethod
-    def weigh(self, host: HostView, instance: Instance) -> float: ...
-
-    def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        raw = np.array([float(self.weigh(HostView(table.hosts[row]), instance)) for row in rows])
-        if not np.isfinite(raw).all():
-            raise ValueError("weigh() must return a finite number")
-        return of_range(raw)
 
 
 def of_range(values: Numbers) -> Numbers:

@@ -11,15 +11,13 @@ import numpy as np
 from scheduler._engine.fleet.columns import Numbers, Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.driver import ColumnDriver, Driver
+from scheduler._engine.judging.adapters import Adapter, DriverAdapter, FilterAdapter
+from scheduler._engine.judging.driver import ColumnDriver
 from scheduler._engine.judging.hints import HONORED, IGNORED, MISSED, OVERRIDES, Hint
 from scheduler._engine.judging.plugins import (
     Check,
     ColumnFilter,
     ColumnWeigher,
-    HostFilter,
-    HostView,
-    HostWeigher,
     Plugin,
 )
 from scheduler._engine.judging.ties import Lots
@@ -50,7 +48,7 @@ _OWN = Part("scheduler", Plugin(), tuple(OVERRIDES.values()))
 class Stack:
     name: str
     driver: Part[ColumnDriver]
-    filters: tuple[Part[ColumnFilter | HostFilter], ...]
+    filters: tuple[Part[ColumnFilter | FilterAdapter], ...]
     weighers: tuple[tuple[Part[ColumnWeigher], float], ...]
 
     @cached_property
@@ -62,13 +60,18 @@ class Stack:
         return self._filters_of(ColumnFilter)
 
     @cached_property
-    def host_filters(self) -> list[Part[HostFilter]]:
-        return self._filters_of(HostFilter)
+    def host_filters(self) -> list[Part[FilterAdapter]]:
+        return self._filters_of(FilterAdapter)
 
     @cached_property
     def asks_host_by_host(self) -> bool:
         """Whether it has plugins whose time grows with the fleet, and may be any length."""
-        return any(isinstance(p.plugin, HostFilter | HostWeigher | Driver) for p in self.parts)
+        return any(isinstance(part.plugin, Adapter) for part in self.parts)
+
+    @cached_property
+    def may_veto(self) -> bool:
+        """Whether it can turn down a host that has passed the columns, and that has room."""
+        return bool(self.host_filters) or isinstance(self.driver.plugin, DriverAdapter)
 
     @property
     def takes_whole_hosts(self) -> bool:
@@ -113,7 +116,7 @@ class Stack:
         """The per-host filters that turn the host down, each asked only when it is reached."""
         for part in self.host_filters:
             with part.blame:
-                passes = bool(part.plugin.host_passes(HostView(host), instance))
+                passes = part.plugin.passes(host, instance)
             if not passes:
                 yield part.name
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from scheduler._engine.fleet.columns import Recent
 from scheduler._engine.judging.hints import FILTERS, STACK
+from scheduler._engine.judging.plugins import ColumnWeigher
 from scheduler._engine.judging.stack import Part, Stack
 from scheduler._model.input.parsing import parse, suggest
 from scheduler._model.policy import Policy
@@ -73,28 +74,30 @@ class Stacks:
     def _parts(self, kind: str, entry: PluginEntry) -> list[Part[Any]]:
         """The entry's plugin, or nothing if its work is always done."""
         found = loading.find(kind, entry.name, self._plugin_modules)
-        return _created(found, entry.name, entry.options)
+        return _created(kind, found, entry.name, entry.options)
 
     def _weighers(self, key: str, entry: WeigherEntry) -> list[tuple[Part[Any], float]]:
         found = loading.find("weigher", entry.plugin or key, self._plugin_modules)
         options, multiplier = dict(entry.options), entry.multiplier
-        if found and found.multiplier_key in options:  # as nova.conf names it
+        if (
+            found and issubclass(found, ColumnWeigher) and found.multiplier_key in options
+        ):  # as nova.conf names it
             if multiplier is not None:
                 raise InvalidPolicy(f"has both multiplier and {found.multiplier_key}")
             raw = {"multiplier": options.pop(found.multiplier_key)}
             multiplier = parse(WeigherEntry, raw, InvalidPolicy).multiplier
         return [
             (part, part.plugin.default_multiplier if multiplier is None else multiplier)
-            for part in _created(found, key, options)
+            for part in _created("weigher", found, key, options)
         ]
 
 
-def _created(found: Any, name: str, options: Mapping[str, Any]) -> list[Part[Any]]:
+def _created(kind: str, found: Any, name: str, options: Mapping[str, Any]) -> list[Part[Any]]:
     if found is None:
         if options:
             raise InvalidPolicy("takes no options: its work is done in every stack")
         return []
-    plugin = loading.create(found, options)
+    plugin = loading.create(kind, found, options)
     return [Part(name, plugin, loading.hints_of(plugin, name))]
 
 

@@ -5,17 +5,25 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from scheduler._engine.judging.adapters import DriverAdapter, FilterAdapter, WeigherAdapter
 from scheduler._engine.judging.driver import ColumnDriver
 from scheduler._engine.judging.hints import OVERRIDES, Hint
-from scheduler._engine.judging.plugins import ColumnFilter, ColumnWeigher, HostFilter, Plugin
+from scheduler._engine.judging.plugins import ColumnFilter, ColumnWeigher, Plugin
+from scheduler._engine.judging.site_plugins import Driver, HostFilter, HostWeigher, SitePlugin
 from scheduler._model.input.parsing import parse, schema_of, suggest
 from scheduler._service.stacks import nova_names
 from scheduler.errors import InvalidPolicy
 
-_BASES: dict[str, tuple[str, tuple[type[Plugin], ...]]] = {
-    "driver": ("Driver", (ColumnDriver,)),
-    "filter": ("HostFilter", (HostFilter, ColumnFilter)),
-    "weigher": ("HostWeigher", (ColumnWeigher,)),
+#: The base of a site's plugins of each kind, and that of the built-in ones.
+_BASES: dict[str, tuple[type[SitePlugin], type[Plugin]]] = {
+    "driver": (Driver, ColumnDriver),
+    "filter": (HostFilter, ColumnFilter),
+    "weigher": (HostWeigher, ColumnWeigher),
+}
+_ADAPTERS: dict[str, Any] = {
+    "driver": DriverAdapter,
+    "filter": FilterAdapter,
+    "weigher": WeigherAdapter,
 }
 
 # Listing entry points reads every installed package, so it is done again only for a new name.
@@ -48,13 +56,13 @@ def find(kind: str, name: str, plugin_modules: Collection[str]) -> Any:
         if attribute not in classes:
             raise InvalidPolicy(f"{module} has no such class{suggest(attribute, classes)}")
         plugin = classes[attribute]
-    base, bases = _BASES[kind]
-    if not (isinstance(plugin, type) and issubclass(plugin, bases)):
-        raise InvalidPolicy(f"is not a subclass of {base}")
+    public, built_in = _BASES[kind]
+    if not (isinstance(plugin, type) and issubclass(plugin, (public, built_in))):
+        raise InvalidPolicy(f"is not a subclass of {public.__name__}")
     return plugin
 
 
-def create(plugin: type[Plugin], options: Mapping[str, Any]) -> Any:
+def create(kind: str, plugin: type[Plugin | SitePlugin], options: Mapping[str, Any]) -> Any:
     parameters = inspect.signature(plugin, eval_str=True).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option in options:
@@ -63,7 +71,8 @@ def create(plugin: type[Plugin], options: Mapping[str, Any]) -> Any:
     typed = {name: p for name, p in parameters.items() if _is_typed(p)}
     given = {name: value for name, value in options.items() if name in typed}
     checked = parse(schema_of(plugin.__name__, typed.values()), given, InvalidPolicy)
-    return plugin(**{**options, **dict(checked)})
+    created = plugin(**{**options, **dict(checked)})
+    return _ADAPTERS[kind](created) if isinstance(created, SitePlugin) else created
 
 
 def hints_of(plugin: Plugin, name: str) -> tuple[Hint, ...]:
@@ -76,8 +85,7 @@ def hints_of(plugin: Plugin, name: str) -> tuple[Hint, ...]:
             raise InvalidPolicy(f"describe_hints(): {problem}") from None
         if hint.name in OVERRIDES:
             raise InvalidPolicy(f"describe_hints(): the name {hint.name!r} is reserved")
-        judges = type(plugin).honors, type(plugin).meets
-        if hint.kind == "soft" and judges == (Plugin.honors, Plugin.meets):
+        if hint.kind == "soft" and not plugin.judges_hints:
             raise InvalidPolicy(f"has the soft hint {hint.name!r}, so it must define honors()")
         hints.append(hint)
     return tuple(hints)

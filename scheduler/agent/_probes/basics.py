@@ -8,7 +8,7 @@ import psutil
 from scheduler._model.amounts import CPU_UNITS, DISK_GB, MEMORY_MB, VCPU
 from scheduler._model.input.parsing import parse
 from scheduler._model.report import Inventory
-from scheduler.agent._probe import Node, Probe
+from scheduler.agent._probe import BaseProbe, Node
 from scheduler.agent._sysfs import number
 from scheduler.agent._usage import apportion
 from scheduler.errors import InvalidConfig
@@ -21,7 +21,7 @@ _NOTICEABLE = 0.02
 _BASE_FREQUENCIES = {"cpufreq/base_frequency": 1000, "acpi_cppc/nominal_freq": 1}
 
 
-class CpuProbe(Probe):
+class CpuProbe(BaseProbe):
     is_cheap = True
     _speed: int | None = None
 
@@ -51,7 +51,7 @@ class CpuProbe(Probe):
         return 0
 
 
-class _MeasuringProbe(Probe):
+class _MeasuringProbe(BaseProbe):
     is_cheap = True
 
     def __init__(self, node: Node) -> None:

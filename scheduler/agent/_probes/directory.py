@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from scheduler._model.input.documents import load_json
-from scheduler.agent._probe import Node, Probe, ProbeError
+from scheduler.agent._probe import BaseProbe, Node, ProbeError
 
 
-class DirectoryProbe(Probe):
+class DirectoryProbe(BaseProbe):
     is_cheap = True
     lists_instances = True
 

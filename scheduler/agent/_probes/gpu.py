@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from scheduler._model.amounts import PGPU
-from scheduler.agent._probe import Node, Probe, Warnings
+from scheduler.agent._probe import BaseProbe, Node, Warnings
 from scheduler.agent._probes.cards import DRIVER, FILE, Card, Known, Survey, provider_name, updated
 from scheduler.agent._sysfs import PciDevice, text
 from scheduler.errors import InvalidConfig
@@ -15,7 +15,7 @@ from scheduler.errors import InvalidConfig
 _UNKNOWN_PROCESS = ""
 
 
-class GpuProbe(Probe):
+class GpuProbe(BaseProbe):
     device_class = PGPU
 
     def __init__(self, node: Node) -> None:

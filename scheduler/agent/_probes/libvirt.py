@@ -12,7 +12,7 @@ import tenacity
 
 from scheduler._model.amounts import MEMORY_MB, PGPU, VCPU
 from scheduler.agent._command import CommandFailed, output_of
-from scheduler.agent._probe import Node, Probe, ProbeError
+from scheduler.agent._probe import BaseProbe, Node, ProbeError
 from scheduler.agent._probes.cards import provider_name
 
 
@@ -20,7 +20,7 @@ class _DomainLeft(ProbeError):
     pass
 
 
-class LibvirtProbe(Probe):
+class LibvirtProbe(BaseProbe):
     lists_instances = True
 
     @classmethod

@@ -6,13 +6,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from scheduler.agent._probe import Probe
+from scheduler.agent._probe import BaseProbe
 from scheduler.agent._sysfs import is_virtual_function, number, text
 
 _CLASSES = ("NET_BW_EGR_KILOBIT_PER_SEC", "NET_BW_IGR_KILOBIT_PER_SEC")
 
 
-class NicProbe(Probe):
+class NicProbe(BaseProbe):
     is_cheap = True
 
     def look(self) -> Mapping[str, Any]:

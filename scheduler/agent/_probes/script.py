@@ -10,11 +10,11 @@ from typing import Any, Self
 
 from scheduler._model.input.documents import load_json
 from scheduler.agent._command import output_of
-from scheduler.agent._probe import Node, Probe, ProbeError
+from scheduler.agent._probe import BaseProbe, Node, ProbeError
 from scheduler.errors import InvalidConfig
 
 
-class ScriptProbe(Probe):
+class ScriptProbe(BaseProbe):
     def __init__(self, node: Node, command: list[str], label: str) -> None:
         super().__init__(node)
         self._command, self.label = command, label
