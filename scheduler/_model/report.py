@@ -118,14 +118,14 @@ class Provider(Value):
         # pydantic's own takes far longer, most of all to say no.
         return type(other) is type(self) and self.__dict__ == other.__dict__
 
-    def has_the_shape_of(self, other: "Provider") -> bool:
+    def has_the_classes_of(self, other: "Provider") -> bool:
         """Whether the two have the same classes on the same paths, listed in the same order."""
         if self.name != other.name or self.inventory.keys() != other.inventory.keys():
             return False
         if (ours := self.children) is (theirs := other.children):
             return True
         return len(ours) == len(theirs) and all(
-            one is two or one.has_the_shape_of(two) for one, two in zip(ours, theirs, strict=True)
+            one is two or one.has_the_classes_of(two) for one, two in zip(ours, theirs, strict=True)
         )
 
     def is_built_like(self, other: "Provider") -> bool:

@@ -1,41 +1,13 @@
 import contextlib
 import threading
 
-import httpx
 import pytest
 import yaml
 
 from scheduler import Simulation, _config
 from scheduler._api.server import Server
 from tests.support.cloud import write_config
-from tests.support.shapes import host
-
-HOLDERS = {
-    "operator-token-0123": {"user": "ops", "roles": ["admin"]},
-    "tenant-token-ml-0123": {"user": "u-17", "project": "ml"},
-    "tenant-token-web-0123": {"user": "u-18", "project": "web"},
-}
-OPERATOR, ML, WEB = HOLDERS
-
-
-def gpu_host(name, **rest):
-    cards = [{"name": f"gpu{n}", "inventory": {"PGPU": 1}} for n in range(2)]
-    return host(name, children=[{"name": "numa0", "children": cards}], **rest)
-
-
-class Api(httpx.Client):
-    def call(self, name, /, token=None, **arguments):
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        return self.post(f"/v1/{name}", json=arguments, headers=headers)
-
-    def answer(self, name, /, token=None, **arguments):
-        response = self.call(name, token, **arguments)
-        assert response.status_code == 200, response.text
-        return response.json()
-
-
-def failure(response):
-    return response.status_code, response.json()["error"]["code"]
+from tests.support.http import HOLDERS, Api, gpu_host
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import openapi_spec_validator
 import pytest
 
 from scheduler import Client, errors
-from tests.api.conftest import OPERATOR, failure
+from tests.support.http import OPERATOR, failure
 from tests.support.shapes import ask, start
 
 JSON = {"Content-Type": "application/json"}

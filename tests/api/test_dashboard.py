@@ -6,8 +6,8 @@ import pytest
 from playwright import sync_api
 from playwright.sync_api import expect
 
-from tests.api.conftest import ML, OPERATOR, gpu_host
 from tests.support.cloud import SCHEDULER, Process
+from tests.support.http import ML, OPERATOR, gpu_host
 from tests.support.servers import find_program
 from tests.support.shapes import ask, refusal, start
 

@@ -9,11 +9,10 @@ import pytest
 import trustme
 
 from scheduler import errors
-from tests.api.conftest import ML, OPERATOR, WEB, Api, failure, gpu_host
-from tests.policy.test_access import OPEN_TO_ALL
 from tests.support.cloud import SCHEDULER, Process, write_config
 from tests.support.documents import example
-from tests.support.shapes import ask
+from tests.support.http import ML, OPERATOR, WEB, Api, failure, gpu_host
+from tests.support.shapes import OPEN_TO_ALL, ask
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.api.conftest import gpu_host
+from tests.support.http import gpu_host
 from tests.support.scraping import Scrape
 from tests.support.shapes import ROOT, ask, refusal, select, start
 

@@ -1,5 +1,5 @@
-from tests.product.test_commands import assert_tells_the_story
 from tests.support.shapes import host
+from tests.support.story import assert_tells_the_story
 
 
 def test_the_demo_runs_as_processes_on_a_broker_and_leaves_the_real_ledger_alone(cloud, tmp_path):

@@ -2,10 +2,10 @@
 
 import time
 
-from tests.slurm.test_hooks import Cluster
 from tests.support.cloud import write_config
 from tests.support.oned import A100, SESSION, Oned
 from tests.support.shapes import host
+from tests.support.slurm import Cluster
 from tests.support.waiting import wait_until
 
 

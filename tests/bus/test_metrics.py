@@ -2,8 +2,8 @@
 
 import re
 
-from tests.api.conftest import ML, Api
 from tests.support.cloud import write_config
+from tests.support.http import ML, Api
 from tests.support.scraping import Scrape
 from tests.support.shapes import ask, host
 from tests.support.waiting import wait_until

@@ -7,36 +7,7 @@ from scheduler import Client, _config, errors
 from scheduler._service.registry import CALLS
 from scheduler._service.service import Service
 from tests.support.cloud import write_config
-from tests.support.shapes import TENANT, ask, host, select
-
-OPEN_TO_ALL = {
-    "allocate_hosts",
-    "assign_stack",
-    "begin_move",
-    "cancel_lease",
-    "claim_alternate",
-    "confirm",
-    "confirm_move",
-    "create_lease",
-    "describe_hints",
-    "end_lease",
-    "extend_lease",
-    "get_flavor",
-    "get_lease",
-    "list_claims",
-    "list_decisions",
-    "list_events",
-    "list_flavors",
-    "list_leases",
-    "list_private_aggregates",
-    "list_topology",
-    "release",
-    "release_hosts",
-    "resize_private_aggregate",
-    "revert_move",
-    "select_destinations",
-    "why",
-}
+from tests.support.shapes import OPEN_TO_ALL, TENANT, ask, host, select
 
 
 @pytest.fixture

@@ -73,3 +73,32 @@ def refusal(client, request, error=errors.NoValidHost):
 
 
 TENANT = {"project_id": "ml", "user_id": "u-17", "roles": ["member"]}
+#: The calls that a tenant may make.
+OPEN_TO_ALL = {
+    "allocate_hosts",
+    "assign_stack",
+    "begin_move",
+    "cancel_lease",
+    "claim_alternate",
+    "confirm",
+    "confirm_move",
+    "create_lease",
+    "describe_hints",
+    "end_lease",
+    "extend_lease",
+    "get_flavor",
+    "get_lease",
+    "list_claims",
+    "list_decisions",
+    "list_events",
+    "list_flavors",
+    "list_leases",
+    "list_private_aggregates",
+    "list_topology",
+    "release",
+    "release_hosts",
+    "resize_private_aggregate",
+    "revert_move",
+    "select_destinations",
+    "why",
+}

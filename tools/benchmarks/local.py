@@ -11,13 +11,14 @@ from tools.benchmarks.shapes import Json
 
 #: No instance is started and few hosts report, so neither timer may run out during a section.
 PATIENT = {"host_timeout": 3600, "claim_timeout": 3600}
-#: The default one, with Nova's second weigher.
+#: What Nova is timed with. Its other two filters, on services and on groups, are built in.
 NOVA_STACK = {
     "filters": [
         "ComputeCapabilitiesFilter",
         "ImagePropertiesFilter",
         "SameHostFilter",
         "DifferentHostFilter",
+        "AggregateInstanceExtraSpecsFilter",
     ],
     "weighers": {"RAMWeigher": 1.0, "CPUWeigher": 1.0},
 }

@@ -127,7 +127,7 @@ def _capacity(listed: list[Claim], wanted: str, free: int) -> int:
 
 def _has_same_stocks(one: Report, other: Report, countable: Countable) -> bool:
     has_same_counts = counts_of(one, countable).keys() == counts_of(other, countable).keys()
-    return has_same_counts and one.has_the_shape_of(other)
+    return has_same_counts and one.has_the_classes_of(other)
 
 
 def _dated(old: HostRecord, new: HostRecord, countable: Countable, revision: int) -> HostRecord:

@@ -10,11 +10,20 @@ from scheduler._integrations.nova.api import Json
 from scheduler._integrations.nova.survey import Lists, Survey
 from scheduler.errors import SchedulerError, Unavailable
 
+# So that a request which waits for a round does not wait for a backlog.
+MOST_IN_A_ROUND = 16
+
 
 class Poll(NamedTuple):
     lists: Lists
     #: For a sweep: the ids of the active claims on each mirrored host.
     claims: dict[str, list[str]] | None
+
+
+class Done(NamedTuple):
+    #: After a sweep: the trees that may change without a sign.
+    doubtful: set[str]
+    has_backlog: bool
 
 
 class Copier:
@@ -29,8 +38,8 @@ class Copier:
         self._scribe = Scribe(client, "Placement")
 
     def load(self) -> None:
-        self.take_in(self.poll(is_sweep=True))
-        self.copy(self.survey.changed)
+        self._take_in(self.poll(is_sweep=True))
+        self._copy(self.survey.changed)
 
     def poll(self, is_sweep: bool) -> Poll:
         """It changes nothing in the survey or the ledger, so another thread may call it."""
@@ -41,7 +50,29 @@ class Copier:
         self.poll_seconds = time.monotonic() - began
         return Poll(lists, claims)
 
-    def take_in(self, poll: Poll) -> set[str]:
+    def make_a_round(
+        self, awaited: set[str], due: Iterable[str], poll: Poll | None, wants_aggregates: bool
+    ) -> Done:
+        """Copy the trees that are `awaited`, and a few of the others that have changed."""
+        changed, doubtful = self.survey.changed, set[str]()
+        changed.update(awaited, due)
+        before = set(changed)
+        if poll:
+            doubtful = self._take_in(poll)
+        elif wants_aggregates:
+            self.survey.read_aggregates()
+            self._copy_aggregates()
+        # A change of zone must not wait behind the backlog, and what a poll found comes next.
+        urgent = awaited | (changed - before if wants_aggregates else set())
+        backlog = [*(changed - before - urgent), *(before - urgent)]
+        if roots := urgent.union(backlog[:MOST_IN_A_ROUND]):
+            self._copy(roots)
+        # Another gateway got in between, and what it wrote may be older than what was asked for.
+        if again := urgent & changed:
+            self._copy(again)
+        return Done(doubtful, has_backlog=len(backlog) > MOST_IN_A_ROUND)
+
+    def _take_in(self, poll: Poll) -> set[str]:
         """A sweep doubts the ledger too, and returns the trees that may change without a sign."""
         survey, (lists, claims) = self.survey, poll
         if claims is not None:
@@ -62,11 +93,7 @@ class Copier:
             if claims.get(name) or survey.consumers_on(root) or survey.trees[root].is_pool
         }
 
-    def refresh_aggregates(self) -> None:
-        self.survey.read_aggregates()
-        self._copy_aggregates()
-
-    def copy(self, roots: Iterable[str]) -> None:
+    def _copy(self, roots: Iterable[str]) -> None:
         survey, wanted = self.survey, set(roots)
         if self._aggregates is None:
             self._copy_aggregates()  # or a new host could be outside its policy

@@ -14,14 +14,12 @@ from dataclasses import dataclass, field
 from oslo_log import log
 
 from scheduler._integrations.nova.agenda import Agenda
-from scheduler._integrations.nova.copier import Copier, Poll
+from scheduler._integrations.nova.copier import MOST_IN_A_ROUND, Copier, Poll
 from scheduler._integrations.nova.settings import Settings
 from scheduler.errors import SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
 
-# So that a request which waits for a round does not wait for a backlog.
-_MOST_IN_A_ROUND = 16
 _LONGEST_WAIT_S = 10
 # A refusal waits for a poll only if that takes no longer than this.
 _QUICK_POLL_S = 1
@@ -97,7 +95,7 @@ class Mirror:
     def catch_up(self, at_any_cost: bool = False) -> None:
         """Read the hosts that were last at work, and poll if that is quick."""
         with self._lock:
-            followed, awaited = self._agenda.followed(_MOST_IN_A_ROUND), []
+            followed, awaited = self._agenda.followed(MOST_IN_A_ROUND), []
             if at_any_cost or self._outage or self._copier.poll_seconds < _QUICK_POLL_S:
                 awaited.append(self._next_poll)
                 self._poll_is_wanted.set()
@@ -127,25 +125,13 @@ class Mirror:
                 stop.wait(_PAUSE_S)
 
     def _do(self, asked: _Round) -> None:
-        changed, now = self.survey.changed, time.monotonic()
+        now = time.monotonic()
         with self._lock:
-            changed.update(asked.roots, self._agenda.take_due(now))
-        before = set(changed)
-        if asked.poll:
-            doubtful = self._copier.take_in(asked.poll)
-            with self._lock:
-                self._agenda.spread(doubtful, now, self._settings.sweep_interval)
-        elif asked.wants_aggregates:
-            self._copier.refresh_aggregates()
-        # A change of zone must not wait behind the backlog, and what a poll found comes next.
-        urgent = asked.roots | (changed - before if asked.wants_aggregates else set())
-        backlog = [*(changed - before - urgent), *(before - urgent)]
-        if roots := urgent.union(backlog[:_MOST_IN_A_ROUND]):
-            self._copier.copy(roots)
-        # Another gateway got in between, and what it wrote may be older than what was asked for.
-        if again := urgent & changed:
-            self._copier.copy(again)
-        if backlog[_MOST_IN_A_ROUND:]:
+            due = self._agenda.take_due(now)
+        done = self._copier.make_a_round(asked.roots, due, asked.poll, asked.wants_aggregates)
+        with self._lock:
+            self._agenda.spread(done.doubtful, now, self._settings.sweep_interval)
+        if done.has_backlog:
             self._round_is_wanted.set()
 
     def _keep_polling(self, stop: threading.Event) -> None:

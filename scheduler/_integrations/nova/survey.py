@@ -39,7 +39,7 @@ class Survey:
         self.roots: dict[str, str] = {}
         #: Mirrored hosts that Placement has, but the compute API has not shown to this gateway.
         self.unconfirmed: frozenset[str] = frozenset()
-        #: The trees to be mirrored again. Whoever does so takes them out.
+        #: The trees to be mirrored again. The copier takes them out.
         self.changed: set[str] = set()
         #: The consumers of each provider as it was listed then, by root.
         self._consumers: dict[str, dict[Listed, Holdings]] = {}

@@ -1,8 +1,8 @@
 """The request for a job's VMs: one for each of its nodes."""
 
-import re
 from collections.abc import Mapping
 
+import os_traits
 from oslo_config import cfg
 
 from scheduler._client import Json
@@ -25,7 +25,7 @@ def node_of(instance: str) -> str:
 def _flavor(run: Run, share: Share, options: cfg.ConfigOpts.GroupAttr) -> Json:
     specs: Json = {"gpus": share.gpus[""]} if share.gpus[""] else {}
     for number, kind in enumerate(filter(None, share.gpus.elements()), 1):
-        usual = "CUSTOM_GPU_" + re.sub("[^A-Z0-9]+", "_", kind.upper())
+        usual = os_traits.normalize_name(f"GPU {kind}")
         specs[f"resources{number}:PGPU"] = 1
         specs[f"trait{number}:{options.gpu_traits.get(kind, usual)}"] = "required"
         specs["group_policy"] = "none"

@@ -1,10 +1,11 @@
 """NVIDIA cards and their MIG slices, each a provider."""
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
+
+import os_traits
 
 from scheduler._model.amounts import PGPU
 from scheduler.agent._probe import BaseProbe, Node, Warnings
@@ -131,7 +132,7 @@ class GpuProbe(BaseProbe):
         slices = [
             {
                 "name": part.name,
-                "inventory": {_custom(f"MIG {part.profile}"): 1},
+                "inventory": {os_traits.normalize_name(f"MIG {part.profile}"): 1},
                 "cgroups": cgroups(part.uuid),
             }
             for part in card.slices
@@ -166,8 +167,4 @@ def _capabilities(cards: Mapping[str, Card]) -> dict[str, Any]:
 def _traits(card: Card) -> list[str]:
     traits = [f"GPU {card.model}"] if card.model else []
     traits += [f"GPU MEMORY {math.ceil(card.memory_mb / 1024)}GB"] if card.memory_mb else []
-    return [_custom(trait) for trait in traits]
-
-
-def _custom(words: str) -> str:
-    return "_".join(["CUSTOM", *re.findall("[A-Z0-9]+", words.upper())])
+    return [os_traits.normalize_name(trait) for trait in traits]

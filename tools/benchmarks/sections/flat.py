@@ -8,14 +8,10 @@ from tools.benchmarks.remote import Remote
 from tools.benchmarks.results import median
 
 _BULK = 100
-#: Nova's other two filters, on services and on groups, are built in.
-_AS_THE_PEERS = NOVA_STACK | {
-    "filters": [*NOVA_STACK["filters"], "AggregateInstanceExtraSpecsFilter"]
-}
 
 
 def _local(bench: Bench, *peers: Remote) -> Local:
-    local = Local(bench, Fleet(shapes.flat, bench.scaled(10_000, least=1000)), _AS_THE_PEERS)
+    local = Local(bench, Fleet(shapes.flat, bench.scaled(10_000, least=1000)), NOVA_STACK)
     local.share(*peers)
     return local
 
