@@ -105,13 +105,18 @@ def sqlite_ledger(tmp_path):
 
 
 @pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
-def ledger(request, sqlite_ledger):
-    """The URL of an empty ledger, on each kind of database."""
+def empty(request, sqlite_ledger):
+    """The URL of a database with no tables, of each kind."""
     is_sqlite = request.param == "sqlite"
-    url = sqlite_ledger if is_sqlite else request.getfixturevalue(request.param).new_database()
-    with contextlib.closing(Database(url)) as database:
+    return sqlite_ledger if is_sqlite else request.getfixturevalue(request.param).new_database()
+
+
+@pytest.fixture
+def ledger(empty):
+    """The URL of an empty ledger, on each kind of database."""
+    with contextlib.closing(Database(empty)) as database:
         upgrade(database)
-    return url
+    return empty
 
 
 @pytest.fixture

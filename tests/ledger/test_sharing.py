@@ -1,11 +1,9 @@
 """Several processes' worth of memory on one ledger, on each database."""
 
 import contextlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -20,12 +18,10 @@ from scheduler._ledger.upgrade import upgrade
 from tests.support import plugins
 from tests.support.ledgers import execute
 from tests.support.shapes import (
-    ROOT,
     ask,
     free,
     governed,
     host,
-    hosts_of,
     in_order,
     passing,
     select,
@@ -247,74 +243,3 @@ def test_the_record_of_decisions_is_bounded(ledger, connect):
         client.why("u6-9")
     counts = [execute(ledger, f"SELECT count(*) FROM {name}") for name in ("decisions", "choices")]
     assert counts == [[(3,)], [(30,)]]
-
-
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
-def upgraded(request, sqlite_ledger):
-    """Gives the URL of a ledger that an earlier commit wrote in this format."""
-
-    def upgraded(number):
-        url = (
-            sqlite_ledger
-            if request.param == "sqlite"
-            else request.getfixturevalue(request.param).new_database()
-        )
-        with contextlib.closing(Database(url)) as database:
-            upgrade(database, to=number)
-            with database.connect(writing=True) as connection:
-                connection.execute(sa.text("DELETE FROM head"))
-                for line in (
-                    (ROOT / f"tests/ledger/kept/format-{number}.jsonl").read_text().splitlines()
-                ):
-                    table, row = json.loads(line).values()
-                    connection.execute(sa.table(table, *map(sa.column, row)).insert().values(row))
-                connection.commit()
-            assert upgrade(database) == (number, schema.FORMAT)
-        return url
-
-    return upgraded
-
-
-def test_a_ledger_of_format_1_opens_whole(upgraded, connect):
-    client = connect(upgraded(1), host_timeout=10**9)
-    claims = [(c["instance_uuid"], c["host"], c["state"]) for c in client.list_claims()]
-    assert claims == [("waiting", "cpu-01", "pending"), ("running", "gpu-01", "active")]
-    assert client.get_host("gpu-01")["free"] == {"PGPU": 1, "VCPU": 5}
-    assert [(entry["version"], entry["author"]) for entry in client.policy_history()] == [
-        (2, None),
-        (1, None),
-    ]
-    assert client.export()["disabled"] == {"cpu-02": "fan repair"}
-    shares = client.explain(ask(aggregate="gpu", ram=0))["shares"]
-    assert shares == {"gpu-01": {"GPUWeigher": -1, "RAMWeigher": 0}}
-    repeat = client.select_destinations({"flavor": "m1", "instances": [{"uuid": "waiting"}]})
-    assert repeat["selections"][0]["claim_id"] == client.list_claims()[0]["claim_id"]
-    bigger = {"flavor": {"vcpus": 7, "extra_specs": {"gpus": 1}}}
-    assert client.begin_move("running", bigger)["hints"] == {"different_host": "honored"}
-
-
-def test_a_ledger_of_format_2_opens_whole_and_shuts_out_its_old_workers(upgraded, connect):
-    url = upgraded(2)
-    client = connect(url)
-    assert execute(url, "SELECT oldest_usable_format FROM head") == [(schema.FORMAT,)]
-    assert [claim["move"] for claim in client.list_claims()] == [None, "source", "destination"]
-    assert client.why("w1")["host"] == "a"
-    client.confirm_move("w2")
-    assert select(client, ram=0, group={"name": "web", "policy": "anti-affinity"})["host"] == "b"
-    # That spec was ignored then. Its flavor still opens, and is refused only on use.
-    assert client.get_flavor("odd")["extra_specs"] == {"resources:VGPU": "some"}
-    with pytest.raises(errors.InvalidRequest, match="resources:VGPU: must be a whole number"):
-        client.select_destinations({"flavor": "odd"})
-
-
-def test_a_ledger_of_format_3_opens_whole_and_takes_leases(upgraded, connect):
-    url = upgraded(3)
-    client = connect(url)
-    assert execute(url, "SELECT oldest_usable_format FROM head") == [(schema.FORMAT,)]
-    (claim,) = client.list_claims()
-    assert claim["allocations"] == {"a": {"VCPU": 6}, "ceph": {"DISK_GB": 40}}
-    assert (claim["state"], claim["lease_id"], claim["overstays"]) == ("active", None, False)
-    web = {"name": "web", "policy": "anti-affinity", "level": "rack"}
-    lease = client.create_lease(ask(ram=0, group=web, project_id="ml"), "now", "1h")
-    assert hosts_of(connect(url).get_lease(lease["id"])) == ["b"]
-    assert [event["cursor"] for event in client.list_events()] == [1]

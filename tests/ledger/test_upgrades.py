@@ -24,12 +24,6 @@ LAST_RELEASED = 4
 NEXT = schema.FORMAT + 1
 
 
-@pytest.fixture(params=["sqlite", "postgresql", "mariadb"])
-def empty(request, sqlite_ledger):
-    is_sqlite = request.param == "sqlite"
-    return sqlite_ledger if is_sqlite else request.getfixturevalue(request.param).new_database()
-
-
 @pytest.fixture
 def next_migration(tmp_path, monkeypatch):
     """Makes up the migration to the format NEXT."""

@@ -20,7 +20,7 @@ _PRUNE_EVERY = 10
 HOST = Codec(HostRecord)
 _TEXT = Codec(str)
 #: The kinds of entry that are lists in `Changes`.
-_LISTS: dict[str, Codec[Any]] = {
+LISTS: dict[str, Codec[Any]] = {
     "hosts": HOST,
     "claimed": CLAIM,
     "amended": CLAIM,
@@ -62,7 +62,7 @@ class Bookmark(NamedTuple):
 
 def entries_of(revision: Changes) -> Entries:
     entries = {"policy": [POLICY.encode(revision.policy)]} if revision.policy else {}
-    for kind, codec in _LISTS.items():
+    for kind, codec in LISTS.items():
         if items := getattr(revision, kind):
             entries[kind] = list(map(codec.encode, items))
     return entries
@@ -104,8 +104,8 @@ class Log:
                 marks[number] = body
             elif kind == "policy":
                 revisions[number].policy = POLICY.decode(body)
-            elif kind in _LISTS:  # a later release may log more kinds
-                getattr(revisions[number], kind).append(_LISTS[kind].decode(body))
+            elif kind in LISTS:  # a later release may log more kinds
+                getattr(revisions[number], kind).append(LISTS[kind].decode(body))
         is_whole = {seen.revision + 1, at_least} <= revisions.keys() | {seen.revision}
         if marks.get(seen.revision) != seen.mark or not is_whole:
             return None

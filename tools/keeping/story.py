@@ -1,0 +1,227 @@
+"""A morning in a small cloud, in which everything that can be stored is stored."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from scheduler import errors
+from scheduler._model.context import ABANDONED
+from tests.support import plugins
+from tests.support.kept import Witness
+from tests.support.shapes import ask, host
+
+Json = dict[str, Any]
+#: A call's name and its arguments.
+Question = tuple[str, Json]
+
+BEGINNING = 1_800_000_000.0
+
+_CARD = {"total": 1, "step_size": 0.001}
+_RULES = {"total": 64, "reserved": 2, "allocation_ratio": 2.0, "min_unit": 1, "max_unit": 32}
+_FLEET: Json = {
+    "stacks": {
+        "careful": {
+            "filters": ["DifferentHostFilter", {"name": "IoOpsFilter", "max_io_ops_per_host": 4}],
+            "weighers": {
+                "ProximityWeigher": 2,
+                "quiet": {"plugin": "NumericCapabilityWeigher", "capability": "load"},
+            },
+        },
+        "metal": {"driver": "baremetal"},
+    },
+    "aggregates": {
+        "gpu": {
+            "hosts": ["gpu-*"],
+            "stack": "careful",
+            "accepts": {"projects": ["ml"], "flavors": ["g*"], "extra_specs": {"gpus": "*"}},
+            "metadata": {"ssd": "true"},
+            "priority": 10,
+        },
+        "batch": {
+            "hosts": ["batch-*"],
+            "stack": "default",
+            "accepts": {"projects": ["batch"]},
+            "backfill": "conservative",
+            "preemption": True,
+        },
+        "metal": {"hosts": ["metal-*"], "stack": "metal", "accepts": {"projects": ["hpc"]}},
+        "spare": {"hosts": ["spare-*"], "stack": "default", "backfill": "off"},
+    },
+    "flavors": {
+        "g1": {"vcpus": 2, "memory_mb": 512, "root_gb": 5, "ephemeral_gb": 1, "swap": 512}
+        | {"extra_specs": {"gpus": "= 0.5"}}
+    },
+    "hosts": [
+        *(host(f"cpu-{n}", topology={"zone": "z1", "rack": f"r{n}"}) for n in (1, 2, 3)),
+        *(host(name, gpus=2) for name in ("batch-1", "batch-2", "metal-1")),
+        *(host(f"spare-{n}", capabilities={"os": "linux"}, topology={"row": "a"}) for n in (1, 2)),
+        {"name": "ceph", "shares_with": ["gpu"], "inventory": {"DISK_GB": 1000}},
+    ],
+}
+
+
+def tell(cloud: Witness) -> list[Question]:
+    """Returns the calls that may be repeated at the end, for the same answer."""
+    _set_up(cloud)
+    repeats = [*_mirror(cloud), *_place(cloud), *_lease(cloud)]
+    cloud.service.send_events(lambda _: None)
+    _let_time_pass(cloud)
+    repeats += _leave_unfinished(cloud)
+    _work(cloud)
+    return repeats
+
+
+def questions(cloud: Witness) -> Iterator[Question]:
+    """Between them they show all that is stored."""
+    for call in ("export", "policy_history", "list_claims", "list_events", "list_hosts"):
+        yield call, {}
+    for call in ("list_private_aggregates", "list_aggregates", "mirror_state", "status"):
+        yield call, {}
+    yield "list_leases", {"finished": 100}
+    yield "list_decisions", {"limit": 1000}
+    yield from (("get_host", {"name": one["name"]}) for one in cloud.list_hosts())
+    yield from (("why", {"id": one["request_id"]}) for one in cloud.list_decisions(limit=1000))
+    yield from (("policy_diff", {"new": one["version"]}) for one in cloud.policy_history())
+
+
+def _set_up(cloud: Witness) -> None:
+    cloud.acting_as({"user_id": "ops", "roles": ["admin"]}).apply(_FLEET)
+    _broadcast(cloud, "first", cards=1)
+    cloud.service.hear([host("counter", capabilities={"gpus": 2})], cloud.now)
+    cloud.update_capabilities(host("silent", used={"VCPU": 1}, traits=["HW_CPU_X86_AVX2"]))
+    cloud.service.hear([host("sick", fault="overheated")], cloud.now)
+    cloud.apply({"disabled": {one["name"]: False for one in cloud.list_hosts()}})
+    cloud.apply({"hosts": [host("doomed"), host("new")]})
+    cloud.delete_host("doomed")
+    cloud.disable_host("counter", "fan repair")
+
+
+def _broadcast(cloud: Witness, boot: str, cards: int, fault: str = "") -> None:
+    gpus = [{"name": f"gpu{n}", "inventory": {"PGPU": _CARD}} for n in range(cards)]
+    gpus[-1] |= {"traits": ["CUSTOM_H100"], "fault": fault}
+    socket = {"name": "numa0", "inventory": {"VCPU": _RULES, "MEMORY_MB": 8192}, "children": gpus}
+    report = {
+        "name": "gpu-1",
+        "boot_id": boot,
+        "seq": int(cloud.now - BEGINNING) + 1,
+        "topology": {"zone": "z1", "rack": "r7"},
+        "capabilities": {"load": 1.5, "cpu_info": {"features": ["aes"]}},
+        "instances": ["stranger"],
+        "children": [socket | {"used": {"MEMORY_MB": 1024}}],
+    }
+    cloud.service.hear([report], cloud.now)
+
+
+def _mirror(cloud: Witness) -> Iterator[Question]:
+    cloud.mirror_aggregates({"theirs": {"hosts": ["cmp-1", "cmp-2"], "stack": "default"}})
+    consumers = [{"id": "adopted", "allocations": {"cmp-1": {"VCPU": 2}}}]
+    hosts = [
+        {"report": host("cmp-1"), "consumers": consumers},
+        {"report": host("cmp-2"), "down": True, "disabled": "by its owner"},
+    ]
+    cloud.mirror_hosts(hosts, cloud.mirror_state()["revision"])
+    cloud.enable_host("cmp-1")
+    yield _start(cloud, ask("mirrored", mirrored=True))
+
+
+def _place(cloud: Witness) -> Iterator[Question]:
+    yield _start(cloud, ask("whole", project_id="hpc"))
+    yield _start(cloud, {"query": "resources=VCPU:1", "instances": [{"uuid": "queried"}]})
+    yield _start(
+        cloud,
+        {
+            "flavor": "g1",
+            "instances": [{"uuid": "orphan", "properties": {"role": "db"}}, {"uuid": "second"}],
+            "image": {"id": "img-7", "properties": {"os": "linux"}},
+            "project_id": "ml",
+            "aggregate": "gpu",
+            "availability_zone": "z1",
+            "hints": {"different_host": ["whole"]},
+            "strict_hints": True,
+            "ignore_hosts": ["cpu-1"],
+            "force_hosts": ["gpu-1"],
+        },
+    )
+    for policy in ("affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity"):
+        group = {"name": policy, "policy": policy, "level": "rack", "members": ["elsewhere"]}
+        group |= {"max_per_domain": 2} if policy == "anti-affinity" else {}
+        yield _start(cloud, ask(policy, group=group, specs={"colour:of": "red"}))
+    for name in ("moved", "stayed", "swapped", "gone"):
+        _start(cloud, ask(name, force_hosts=["cpu-1", "cpu-2"], hints={"floor": 2}))
+    for name, finish in (("moved", cloud.confirm_move), ("stayed", cloud.revert_move)):
+        cloud.begin_move(name)
+        finish(name)
+    (there,) = (one["host"] for one in cloud.list_claims() if one["instance_uuid"] == "swapped")
+    cloud.claim_alternate("swapped", "cpu-2" if there == "cpu-1" else "cpu-1")
+    cloud.confirm("swapped")
+    cloud.release("gone")
+    for refused in (ask("huge", vcpus=1000), ask("picky", hints={"floor": 2}, strict_hints=True)):
+        with contextlib.suppress(errors.NoValidHost, errors.HintNotHonored):
+            cloud.select_destinations(refused)
+
+
+def _lease(cloud: Witness) -> Iterator[Question]:
+    def lease(name: str, start: str, duration: str, count: int = 1, **terms: Any) -> Question:
+        request = ask(*(f"{name}-{n}" for n in range(count)), gpus=2, project_id="batch")
+        arguments = {"request": request | {"aggregate": "batch"}, "id": name, **terms}
+        cloud.create_lease(**(arguments := arguments | {"start": start, "duration": duration}))
+        return "create_lease", arguments
+
+    lease("overstayed", "now", "100")
+    cloud.select_destinations({"lease": "overstayed"})
+    cloud.confirm("overstayed-0")
+    yield lease("victim", "now", "1h", preemptible=True)
+    lease("evicted", "+2h", "1h", preemptible=True, count=2)
+    lease("withdrawn", "+9h", "1h")
+    cloud.cancel_lease("withdrawn")
+    cloud.create_lease(ask(group={"name": "web", "policy": "affinity"}), "now", "2h", id="running")
+    cloud.extend_lease("running", "1h", token="more")
+    cloud.create_lease(ask(specs={"colour:of": "red"}), "now", "450", id="ending")
+    cloud.create_lease(ask(force_hosts=["silent", "cpu-3"]), "+1h", "1h", id="moving")
+    cloud.create_lease(ask(force_hosts=["silent"]), "+1h", "1h", id="risky")
+    yield lease("evictor", "+300", "5m", count=2)
+    yield lease("later", "+2h", "1h", count=2)
+    yield lease("waiting", "best-effort", "1h", priority=5)
+    kind = {"capabilities": {"os": "linux"}, "traits": ["!CUSTOM_H100"], "topology": {"row": "a"}}
+    arguments = {"name": "team", "project_id": "ml", "count": 1, "aggregate": "spare", **kind}
+    cloud.allocate_hosts(**arguments)
+    yield "allocate_hosts", arguments
+    _start(cloud, ask("at-home", project_id="ml", aggregate="team"))
+
+
+def _let_time_pass(cloud: Witness) -> None:
+    for step in range(8):
+        _broadcast(cloud, "second", cards=3, fault="fell off the bus")
+        cloud.now += 50
+        cloud.service.keep_time()
+        if step == 0:
+            cloud.disable_host(cloud.get_lease("moving")["selections"][0]["host"], "draining")
+    _broadcast(cloud, "second", cards=3, fault="fell off the bus")
+
+
+def _leave_unfinished(cloud: Witness) -> Iterator[Question]:
+    cloud.acting_as({ABANDONED: ["lost-send"]}).status()
+    yield _start(cloud, {"lease": "running", **ask("inside")})
+    cloud.select_destinations(request := ask("pending"))
+    yield "select_destinations", {"request": request}
+    cloud.begin_move("queried")
+    yield "begin_move", {"instance_uuid": "queried"}
+    yield "extend_lease", {"id": "running", "duration": "1h", "token": "more"}
+
+
+def _work(cloud: Witness) -> None:
+    """As a worker that lacks a plugin, and that is killed while it sends events."""
+    with Witness(cloud.ledger, cloud.now, plugin_modules=[plugins.MODULE]) as other:
+        other.create_stack("site", {"filters": [f"{plugins.MODULE}.Anything"]})
+        other.create_aggregate("site", {"stack": "site"})
+    cloud.service.tend()
+    cloud.service.announce("worker-1", ["default", "gpu"])
+    with contextlib.suppress(SystemExit):
+        cloud.service.send_events(sys.exit)
+
+
+def _start(cloud: Witness, request: Json) -> Question:
+    for selection in cloud.select_destinations(request)["selections"]:
+        cloud.confirm(selection["instance_uuid"])
+    return "select_destinations", {"request": request}
