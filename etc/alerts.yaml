@@ -17,7 +17,12 @@ groups:
         expr: max(scheduler_fleet_hosts{state="down"}) > 0.05 * sum(max by (state) (scheduler_fleet_hosts))
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "{{ $value }} hosts are down, which is over 5%."}
+        annotations: {summary: "Over 5% of the hosts are down: see scheduler host list --state down."}
+      - alert: HostsFaulty
+        expr: max(scheduler_fleet_hosts{state="faulty"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} hosts have a failed device: see scheduler host list --state faulty."}
       - alert: BroadcastsLate
         expr: max by (worker) (scheduler_broadcast_lag_seconds) > 30
         for: 2m
@@ -49,12 +54,12 @@ groups:
         labels: {severity: info}
         annotations: {summary: "Under 5% of the GPUs of {{ $labels.aggregate }} are free."}
       - alert: LongQueue
-        expr: max by (aggregate) (scheduler_queued_leases) > 100
+        expr: max by (aggregate) (scheduler_aggregate_queued_leases) > 100
         for: 1h
         labels: {severity: info}
         annotations: {summary: "{{ $value }} leases wait in {{ $labels.aggregate }}."}
       - alert: LeasesAtRisk
-        expr: max(scheduler_leases_at_risk) > 0
+        expr: max(scheduler_fleet_leases_at_risk) > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $value }} leases may not get their room: see scheduler lease list."}

@@ -1,6 +1,7 @@
 """Says what to install when a feature's libraries are missing."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 
 from scheduler.errors import InvalidConfig
@@ -15,5 +16,5 @@ def needed_by(feature: str, extra: str) -> Iterator[None]:
         library = (problem.name or "a library").partition(".")[0]
         raise InvalidConfig(
             f"{feature} needs {library}, which the extra [{extra}] installs: "
-            f"run pip install '.[{extra}]' in a clone"
+            f"in a clone, run {sys.executable} -m pip install '.[{extra}]'"
         ) from None

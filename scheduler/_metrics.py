@@ -63,9 +63,9 @@ def of_fleet(summary: _Json, status: _Json) -> Iterator[Metric]:
     aggregates = {(one["name"],): one for one in summary["aggregates"]}
     yield from _totals("aggregate", ["aggregate"], aggregates)
     queued = {key: one["queued"] for key, one in aggregates.items()}
-    yield _gauge("queued_leases", "Leases that wait.", ["aggregate"], queued)
+    yield _gauge("aggregate_queued_leases", "Leases that wait.", ["aggregate"], queued)
     at_risk = {(): summary["at_risk"]}
-    yield _gauge("leases_at_risk", "Leases that may not get their room.", [], at_risk)
+    yield _gauge("fleet_leases_at_risk", "Leases that may not get their room.", [], at_risk)
     unserved = {(one["name"],): one["name"] in status["unserved"] for one in status["aggregates"]}
     yield _gauge("aggregate_unserved", "1 if no worker serves it.", ["aggregate"], unserved)
 

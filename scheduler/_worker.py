@@ -106,10 +106,10 @@ class Worker:
     @contextlib.contextmanager
     def scraped_at(self, bind: str | None) -> Iterator[None]:
         """Offer this worker's metrics on an address, if there is one."""
-        if bind is None:
+        if not (bind := bind or self._conf.scheduler.metrics_bind):
             yield
             return
-        with needed_by("--metrics-bind", "metrics"):
+        with needed_by("serving metrics", "metrics"):
             from scheduler import _metrics
 
         def of_fleet() -> list[Any]:
@@ -138,6 +138,7 @@ class Worker:
         fixed: dict[str, Callable[[cfg.ConfigOpts], object]] = {
             "transport_url": lambda c: c.transport_url,
             "[database] connection": lambda c: c.database.connection,
+            "[scheduler] metrics_bind": lambda c: c.scheduler.metrics_bind,
             "[scheduler] event_topics": lambda c: c.scheduler.event_topics,
             "[scheduler] broadcast_queue_length": lambda c: c.scheduler.broadcast_queue_length,
         }

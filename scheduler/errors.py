@@ -2,6 +2,19 @@
 
 import re
 
+__all__ = [
+    "Conflict",
+    "Forbidden",
+    "HintNotHonored",
+    "InvalidConfig",
+    "InvalidPolicy",
+    "InvalidRequest",
+    "NoValidHost",
+    "NotFound",
+    "SchedulerError",
+    "Unavailable",
+]
+
 
 class SchedulerError(Exception):
     """The base of them all. Raised itself when a plugin or the scheduler breaks."""

@@ -3,13 +3,16 @@ import json
 import os
 from pathlib import Path
 
+import amqp
 import pytest
 
 from scheduler import Client
+from scheduler._bus.guard import QUEUE
 from scheduler._cli.app import main
 from scheduler._ledger.databases.database import Database
 from scheduler._ledger.upgrade import upgrade
 from tests.support import plugins, servers
+from tests.support.cloud import Cloud
 from tests.support.furnished import FurnishedRabbitMQ
 from tests.support.world import World
 
@@ -126,6 +129,29 @@ def connect():
         yield lambda url, **options: opened.enter_context(
             Client(connection=url, plugin_modules=[plugins.MODULE], **options)
         )
+
+
+@pytest.fixture
+def cloud_on(tmp_path, rabbitmq):
+    clouds = []
+
+    def create(ledger, url=None):
+        clouds.append(Cloud(tmp_path, rabbitmq, ledger, url))
+        return clouds[-1]
+
+    yield create
+    for cloud in clouds:
+        cloud.close()
+    # The next test has another ledger, and need not wait for the broker to miss this one's workers.
+    # Nor must it hear the events of this one's leases.
+    for queue in (QUEUE, "scheduler-events.info"):
+        with rabbitmq.connect() as connection, contextlib.suppress(amqp.NotFound):
+            connection.channel().queue_delete(queue)
+
+
+@pytest.fixture
+def cloud(cloud_on, sqlite_ledger):
+    return cloud_on(sqlite_ledger)
 
 
 @pytest.fixture

@@ -50,4 +50,6 @@ def response_to(problem: Exception, request_id: str, is_trusted: bool) -> JSONRe
             what = "is unavailable; repeat the call" if code == "Unavailable" else "failed"
             message = f"the scheduler {what}. Its log has the cause, under {request_id}"
     error = {"code": code, "message": message.encode(errors="replace").decode()}
+    if isinstance(problem, errors.NoValidHost) and problem.earliest_start:
+        error["earliest_start"] = problem.earliest_start
     return JSONResponse({"error": error | {"request_id": request_id}}, STATUSES[code], headers)

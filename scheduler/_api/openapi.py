@@ -76,6 +76,7 @@ def _answers() -> Json:
         "and for a call that takes no `after`.",
     }
     error = _object(code=_TEXT | {"enum": sorted(STATUSES)}, message=_TEXT, request_id=_TEXT)
+    error["properties"]["earliest_start"] = _TEXT | {"description": "For a lease that is refused."}
     return {
         "Page": _object(items={"type": "array", "items": {"type": "object"}}, next=cursor),
         "Failure": _object(error=error),

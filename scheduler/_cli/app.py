@@ -1,9 +1,9 @@
 """The application: its global options, and how it reports a mistake."""
 
 import argparse
-import difflib
 import importlib.metadata
 import logging
+import os
 import sys
 import warnings
 from typing import Any
@@ -11,9 +11,20 @@ from typing import Any
 from cliff.app import App
 from cliff.commandmanager import CommandManager
 
+from scheduler import errors
+from scheduler._cli import help
 from scheduler._cli.commands import COMMANDS
 from scheduler._cli.text import escape_logs, printable
-from scheduler.errors import SchedulerError
+
+#: Any other failure is 1. A script can tell its own mistake from a full cloud, and from an outage.
+_STATUSES: dict[type[BaseException], int] = {
+    errors.InvalidRequest: 2,
+    errors.InvalidPolicy: 2,
+    errors.InvalidConfig: 2,
+    errors.NoValidHost: 3,
+    errors.HintNotHonored: 3,
+    errors.Unavailable: 4,
+}
 
 
 class Scheduler(App):
@@ -22,6 +33,7 @@ class Scheduler(App):
     LOG = logging.getLogger("scheduler._cli")
 
     def __init__(self) -> None:
+        self._status = 0
         commands = CommandManager()
         for name, command in COMMANDS.items():
             commands.add_command(name, command)
@@ -37,7 +49,7 @@ class Scheduler(App):
     ) -> argparse.ArgumentParser:
         parser = argparse.ArgumentParser(
             self.NAME,
-            usage="%(prog)s [options] COMMAND ...",
+            usage="%(prog)s [options] [--config-file PATH]... COMMAND ...",
             description=description,
             add_help=False,
             allow_abbrev=False,
@@ -58,6 +70,10 @@ class Scheduler(App):
                 f"warning: {printable(str(message))}\n"
             )
 
+    def print_help_if_requested(self) -> None:
+        if self.options.deferred_help:
+            self.parser.exit(self.run_subcommand(["help"]))
+
     def interact(self) -> None:
         self.run_subcommand(["help"])
 
@@ -67,15 +83,27 @@ class Scheduler(App):
         while argv and argv[0].partition("=")[0] == "--config-file":
             taken = 1 if "=" in argv[0] else 2
             ahead, argv = [*ahead, *argv[:taken]], argv[taken:]
+        name = argv[1:] if argv[:1] == ["help"] else argv
         try:
-            self.command_manager.find_command(argv)
+            self.command_manager.find_command(name)
         except ValueError:
-            self._complain(f"no command is named {' '.join(argv[:2])!r}; {_way_out(argv)}")
+            return self._list_commands(name, wants_help=argv[:1] == ["help"])
+        status = super().run_subcommand([*argv, *ahead])
+        return self._status or status or 0
+
+    def _list_commands(self, words: list[str], wants_help: bool) -> int:
+        if wants_help and not words:
+            print(self.parser.format_help() + help.overview(), file=self.stdout)
+        elif wants_help and not words[1:] and (family := help.of_family(words[0])):
+            print(family, file=self.stdout)
+        else:
+            self._complain(f"no command is named {' '.join(words[:2])!r}; {help.way_out(words)}")
             return 2
-        return super().run_subcommand([*argv, *ahead]) or 0
+        return 0
 
     def clean_up(self, cmd: object, result: int, err: BaseException | None) -> None:
-        if isinstance(err, SchedulerError):
+        if isinstance(err, errors.SchedulerError):
+            self._status = _STATUSES.get(type(err), 1)
             self._complain(f"{type(err).__name__}: {err}")
         elif isinstance(err, Exception) and not isinstance(err, BrokenPipeError):
             self._complain(f"{type(err).__name__}: {err} (--debug shows the traceback)")
@@ -84,14 +112,11 @@ class Scheduler(App):
         print(f"{self.NAME}: {printable(' '.join(message.splitlines()))}", file=self.stderr)
 
 
-def _way_out(argv: list[str]) -> str:
-    family = [name for name in COMMANDS if name.split()[:1] == argv[:1]]
-    typed = (" ".join(argv[:words]) for words in (3, 2, 1) if not family or 1 < words <= len(argv))
-    for words in typed:
-        if close := difflib.get_close_matches(words, family or COMMANDS, n=1, cutoff=0.8):
-            return f"did you mean {close[0]!r}?"
-    return f"there are {', '.join(map(repr, family))}" if family else "see --help"
-
-
 def main(argv: list[str] | None = None) -> int:
-    return Scheduler().run((sys.argv[1:] if argv is None else argv) or ["help"])
+    status = Scheduler().run((sys.argv[1:] if argv is None else argv) or ["help"])
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has had enough, as `head` does. Python would complain as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status

@@ -1,5 +1,7 @@
 """How a table shows nested values, and how each format shows text."""
 
+import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,34 +11,60 @@ from scheduler._cli.text import for_format, printable
 
 #: Writes one entry of a list.
 Line = Callable[[Any], str]
+#: Gives what a table shows in a value's place.
+Words = Callable[[Any], object]
 
 
-class _Nested(columns.FormattableColumn[Any]):
-    def __init__(self, value: object, line: Line) -> None:
+class _InATable(columns.FormattableColumn[Any]):
+    """It is sorted by its value, and not by its words."""
+
+    def __init__(self, value: object, words: Words | None, line: Line) -> None:
         super().__init__(value)
-        self._line = line
+        self._words, self._line = words, line
+
+    def __lt__(self, other: Any) -> bool:
+        ours = self.machine_readable()
+        theirs = other.machine_readable() if isinstance(other, _InATable) else other
+        return ours is not None and (theirs is None or bool(ours < theirs))
 
     def human_readable(self) -> str:
-        value = _printable(self.machine_readable())
+        if (value := _printable(self.machine_readable())) is None:
+            return ""
+        value = self._words(value) if self._words else value
         if isinstance(value, Mapping):
             return "\n".join(f"{key}: {inline(entry)}" for key, entry in value.items())
-        if isinstance(value, list):
-            return "\n".join(map(self._line, value))
-        return ""
+        return "\n".join(map(self._line, value)) if isinstance(value, list) else str(value)
 
 
-def cell(value: object, line: Line | None = None) -> object:
-    is_nested = value is None or isinstance(value, Mapping | list)
-    return _Nested(value, line or inline) if is_nested else value
-
-
-def as_text(value: object, output_format: str) -> object:
-    """A cell that stays text for whatever reads this format."""
+def cell(
+    value: object, output_format: str, words: Words | None = None, line: Line | None = None
+) -> object:
+    """A value that stays text for whatever reads this format."""
     if output_format in ("json", "yaml"):
         return value
-    if isinstance(value, columns.FormattableColumn) and output_format != "table":
-        value = str(value.machine_readable())
+    if output_format == "table" and (words or not isinstance(value, int | float)):
+        return _InATable(value, words, line or inline)
+    if value is None or isinstance(value, Mapping | list):
+        value = "" if value is None else json.dumps(value, ensure_ascii=False)
     return for_format(value, output_format) if isinstance(value, str) else value
+
+
+def is_blank(value: object) -> bool:
+    return value is None or value is False or value in ("", [], {})
+
+
+def duration(seconds: float) -> str:
+    from scheduler._model.durations import written
+
+    return written(seconds)
+
+
+def totals(allocations: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Each class's amount, over all providers."""
+    amounts = Counter[str]()
+    for some in allocations.values():
+        amounts.update(some)
+    return {name: round(amount, 3) for name, amount in sorted(amounts.items())}
 
 
 def _printable(value: Any) -> Any:

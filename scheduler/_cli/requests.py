@@ -4,7 +4,8 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 
-from scheduler._cli.base import Json, given, grouped, names, once_each, pair
+from scheduler._cli.arguments import given, grouped, names, once_each, pair
+from scheduler._cli.base import Json
 from scheduler._cli.files import File
 from scheduler.errors import InvalidRequest
 
@@ -29,7 +30,7 @@ def add_flavor_arguments(parser: argparse.ArgumentParser) -> None:
     add("--memory-mb", metavar="N")
     add("--root-gb", metavar="N")
     add("--ephemeral-gb", metavar="N")
-    add("--swap", metavar="MB")
+    add("--swap-mb", dest="swap", metavar="N")
     add("--extra-spec", type=pair, action="append", metavar="KEY=VALUE", help="as in gpus=1")
 
 
@@ -52,6 +53,8 @@ def add_request_arguments(
         add("--lease", metavar="ID", help="start inside this lease; alone, all of its instances")
     add("--aggregate", metavar="NAME", help="go only there; the default is the usual route")
     add("--availability-zone", metavar="NAME", help="only hosts with this topology zone")
+    add("--image", metavar="ID", help="the image that it is to run")
+    add("--image-property", type=pair, action="append", metavar="KEY=VALUE", help="repeatable")
     add("--hint", type=pair, action="append", metavar="KEY=VALUE", help="repeat a key for a list")
     add(
         "--strict-hints",
@@ -83,7 +86,9 @@ def add_request_arguments(
         help="affinity, anti-affinity, soft-affinity, soft-anti-affinity or same-rack",
     )
     add("--group-level", metavar="LEVEL", help="a topology level, such as rack; host by default")
-    add("--max-per-domain", dest="group_max_per_domain", metavar="N", help="for anti-affinity")
+    add(
+        "--group-max-per-domain", dest="group_max_per_domain", metavar="N", help="for anti-affinity"
+    )
     add_flavor_arguments(parser)
 
 
@@ -116,6 +121,14 @@ def _with_options(from_file: Json, args: argparse.Namespace, for_a_move: bool) -
     if group := given(args, _OF_THE_GROUP):
         keys = {name.removeprefix("group_"): value for name, value in group.items()}
         request["group"] = _merged(request.get("group"), keys)
+    if args.image or args.image_property:
+        image = request.get("image")
+        changes: Json = {"id": args.image} if args.image else {}
+        properties = image.get("properties") if isinstance(image, dict) else None
+        changes["properties"] = _merged(
+            properties, once_each(args.image_property, "--image-property")
+        )
+        request["image"] = _merged(image, changes)
     if args.hint:
         hints = {
             key: some if len(some) > 1 else some[0] for key, some in grouped(args.hint).items()

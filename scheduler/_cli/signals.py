@@ -7,13 +7,8 @@ import queue
 import signal
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from scheduler.errors import InvalidConfig, SchedulerError
-
-if TYPE_CHECKING:
-    pass
-
 
 LOG = logging.getLogger(__name__)
 

@@ -14,10 +14,11 @@ from scheduler._bus.broker import Broker
 from scheduler._client.backends import Backend, InProcess, OverTheBus
 from scheduler._client.caller import Json
 from scheduler._client.hosts import HostCalls
-from scheduler._client.leases import LeaseCalls, PrivateCalls
+from scheduler._client.leases import LeaseCalls
 from scheduler._client.mirrors import MirrorCalls
 from scheduler._client.placing import PlacingCalls
 from scheduler._client.policy import PolicyCalls
+from scheduler._client.private import PrivateCalls
 from scheduler._model.context import LOGIN, new_request_id
 from scheduler.errors import InvalidConfig
 

@@ -13,6 +13,7 @@ class HostCalls(Caller):
     def list_hosts(
         self,
         *,
+        state: str | None = None,
         capabilities: Mapping[str, Any] | None = None,
         traits: Sequence[str] = (),
         aggregate: str | None = None,
@@ -25,6 +26,7 @@ class HostCalls(Caller):
         return list(
             self._call(
                 "list_hosts",
+                state=state,
                 capabilities=capabilities,
                 traits=traits,
                 aggregate=aggregate,

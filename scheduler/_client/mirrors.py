@@ -7,13 +7,13 @@ from scheduler._client.caller import Caller, Json
 
 
 class MirrorCalls(Caller):
-    def mirror_state(self, hosts: Sequence[str] | None = None) -> Json:
+    def get_mirror_state(self, hosts: Sequence[str] | None = None) -> Json:
         """The ledger's revision, and the ids of the active claims on each mirrored host."""
-        return dict(self._call("mirror_state", hosts=hosts))
+        return dict(self._call("get_mirror_state", hosts=hosts))
 
-    def mirror_hosts(self, hosts: Sequence[Mapping[str, Any]], as_of: int) -> Json:
-        """Make hosts and their claims as they were read elsewhere, after revision `as_of`."""
-        return dict(self._call("mirror_hosts", hosts=hosts, as_of=as_of))
+    def mirror_hosts(self, hosts: Sequence[Mapping[str, Any]], revision: int) -> Json:
+        """Make hosts and their claims as they were read elsewhere, after revision `revision`."""
+        return dict(self._call("mirror_hosts", hosts=hosts, revision=revision))
 
     def mirror_aggregates(self, aggregates: Mapping[str, Any]) -> Json:
         """Replace all mirrored aggregates. What an operator has given them here stays."""

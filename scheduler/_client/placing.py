@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from scheduler._client.caller import Caller, Json
+from scheduler._client.caller import Caller, Json, Time, plain_time
 from scheduler._model.request import with_ids
 
 
@@ -42,14 +42,17 @@ class PlacingCalls(Caller):
         self,
         host: str | None = None,
         *,
+        instance_uuid: str | None = None,
         project_id: str | None = None,
         orphans: bool = False,
+        faulty: bool = False,
         after: str | None = None,
         limit: int | None = None,
     ) -> list[Json]:
         """The claims that hold capacity."""
-        which = {"host": host, "project_id": project_id, "orphans": orphans}
-        return list(self._call("list_claims", **which, after=after, limit=limit))
+        whose = {"host": host, "instance_uuid": instance_uuid, "project_id": project_id}
+        which = {"orphans": orphans, "faulty": faulty}
+        return list(self._call("list_claims", **whose, **which, after=after, limit=limit))
 
     def explain(self, request: Mapping[str, Any], limit: int | None = None) -> Json:
         """The hosts that a request could get, best first, and why not the others."""
@@ -68,12 +71,15 @@ class PlacingCalls(Caller):
         *,
         project_id: str | None = None,
         refused: bool = False,
+        since: Time | None = None,
+        until: Time | None = None,
         after: int | None = None,
         limit: int | None = None,
     ) -> list[Json]:
-        """The last decisions, or only refusals, newest first."""
+        """The last decisions, newest first. A time is ISO 8601, or how long ago, as in `1d`."""
+        when = {"since": plain_time(since), "until": plain_time(until)}
         which = {"project_id": project_id, "refused": refused}
-        return list(self._call("list_decisions", **which, after=after, limit=limit))
+        return list(self._call("list_decisions", **which, **when, after=after, limit=limit))
 
     def describe_hints(
         self, aggregate: str | None = None, request: Mapping[str, Any] | None = None

@@ -23,17 +23,17 @@ class PolicyCalls(Caller):
         """The policy and the declared hosts, as a fleet file."""
         return dict(self._call("export"))
 
-    def policy_history(self, limit: int | None = None) -> list[Json]:
+    def list_policy_versions(self, *, limit: int | None = None) -> list[Json]:
         """Who made each version and when, newest first."""
-        return list(self._call("policy_history", limit=limit))
+        return list(self._call("list_policy_versions", limit=limit))
 
-    def policy_diff(self, old: int | None = None, new: int | None = None) -> list[Json]:
+    def diff_policy(self, old: int | None = None, new: int | None = None) -> list[Json]:
         """By default `new` is the current version, and `old` the one before `new`."""
-        return list(self._call("policy_diff", old=old, new=new))
+        return list(self._call("diff_policy", old=old, new=new))
 
-    def rollback(self, version: int, *, if_version: int | None = None) -> Json:
+    def rollback_policy(self, version: int, *, if_version: int | None = None) -> Json:
         """Make a new version with an old one's stacks, aggregates and flavors."""
-        return dict(self._call("rollback", version=version, if_version=if_version))
+        return dict(self._call("rollback_policy", version=version, if_version=if_version))
 
     def status(self) -> Json:
         """Which workers serve which aggregates, and which aggregates have none."""
@@ -56,11 +56,11 @@ class PolicyCalls(Caller):
         """Set the keys given, such as `stack`. None removes one, and `metadata` merges by key."""
         return dict(self._call("update_aggregate", name=name, changes=changes))
 
-    def add_hosts(self, aggregate: str, hosts: Sequence[str]) -> Json:
-        return dict(self._call("add_hosts", aggregate=aggregate, hosts=hosts))
+    def add_aggregate_hosts(self, name: str, hosts: Sequence[str]) -> Json:
+        return dict(self._call("add_aggregate_hosts", name=name, hosts=hosts))
 
-    def remove_hosts(self, aggregate: str, hosts: Sequence[str]) -> Json:
-        return dict(self._call("remove_hosts", aggregate=aggregate, hosts=hosts))
+    def remove_aggregate_hosts(self, name: str, hosts: Sequence[str]) -> Json:
+        return dict(self._call("remove_aggregate_hosts", name=name, hosts=hosts))
 
     def delete_aggregate(self, name: str) -> Json:
         return dict(self._call("delete_aggregate", name=name))

@@ -88,6 +88,11 @@ SCHEDULER = [
         "notifications. Each has a queue that fills until somebody listens. Leave it empty to "
         "send none. Give all workers the same value.",
     ),
+    cfg.StrOpt(
+        "metrics_bind",
+        help="The address and port on which a worker answers Prometheus's scrapes, with no token. "
+        "Workers on one machine each need their own. By default it does not.",
+    ),
     cfg.IntOpt(
         "broadcast_queue_length",
         default=20_000,
@@ -239,7 +244,7 @@ NOVA = [
         "gives no sign when one is deleted, and Nova does not always say so.",
     ),
     cfg.FloatOpt(
-        "outage_patience",
+        "outage_timeout",
         default=30,
         min=0,
         help="Seconds for which a step of a request is tried again, while the workers or "
@@ -295,7 +300,7 @@ OPENNEBULA = [
         "call_timeout", default=30, min=0.05, max=3600, help="Seconds that oned has to answer."
     ),
     cfg.FloatOpt(
-        "lead_time",
+        "lease_lead_time",
         default=30,
         min=0,
         help="Seconds before its lease ends, or is preempted, at which a VM is shut down or "

@@ -49,6 +49,8 @@ def check_value(conf: cfg.ConfigOpts, section: str, name: str) -> None:
 def _bad(section: str, name: str, problem: Exception) -> str:
     is_dollar = isinstance(problem, cfg.NoSuchOptError)
     cause = BARE_DOLLAR if is_dollar else str(problem).rpartition("is not valid: ")[2]
+    if found := re.fullmatch("(?:invalid literal for (int)|could not convert).*: ('.*')", cause):
+        cause = f"must be a {'whole ' * bool(found[1])}number, not {found[2]}"
     return f"[{section}] {name}: {cause}"
 
 

@@ -40,13 +40,13 @@ class Scribe:
         self._client, self._owner = client, owner
         self._complaints: set[str] = set()
 
-    def write_hosts(self, hosts: list[Json], as_of: int) -> list[str]:
+    def write_hosts(self, hosts: list[Json], revision: int) -> list[str]:
         """Returns the names of the stale ones. One bad host does not keep the others out."""
         try:
-            return list(self._client.mirror_hosts(hosts, as_of)["stale"])
+            return list(self._client.mirror_hosts(hosts, revision)["stale"])
         except InvalidRequest as problem:
             if len(hosts) > 1:
-                return [name for host in hosts for name in self.write_hosts([host], as_of)]
+                return [name for host in hosts for name in self.write_hosts([host], revision)]
             self._complain(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
             return []
 

@@ -29,6 +29,15 @@ def seconds_in(raw: object) -> int:
     return math.ceil(round(seconds, 6))
 
 
+def written(seconds: float) -> str:
+    """As in `1d12h`, which `seconds_in` reads back."""
+    parts, left = [], int(seconds)
+    for unit, size in _UNITS.items():
+        count, left = divmod(left, size)
+        parts += [f"{count}{unit}"] * bool(count)
+    return "".join(parts) or "0s"
+
+
 def _duration(raw: object) -> int:
     if (seconds := seconds_in(raw)) <= 0:
         raise ValueError(f"must be more than zero, not {raw!r}")

@@ -284,5 +284,6 @@ def _looked_up(flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor]) 
     if isinstance(flavor, Flavor):
         return flavor
     if flavor not in flavors:
-        raise InvalidRequest(f"{field}: no flavor is named {flavor!r}{suggest(flavor, flavors)}")
+        hint = suggest(flavor, flavors) if flavors else "; there are none yet: apply a fleet file"
+        raise InvalidRequest(f"{field}: no flavor is named {flavor!r}{hint}")
     return flavors[flavor]

@@ -129,7 +129,7 @@ class _Playback:
 
     def _read_events(self) -> None:
         while True:
-            events = self._simulation.list_events(self._cursor, _EVENTS_AT_ONCE)
+            events = self._simulation.list_lease_events(after=self._cursor, limit=_EVENTS_AT_ONCE)
             for event in events:
                 self._cursor = event["cursor"]
                 self._note(event)

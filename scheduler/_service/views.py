@@ -7,6 +7,7 @@ from scheduler._engine.fleet.table import HostTable
 from scheduler._model.amounts import Allocations, in_units, units
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.history import Difference
+from scheduler._service.hosts.states import State
 from scheduler._service.replica import Replica
 from scheduler._service.times import iso_time
 
@@ -55,19 +56,23 @@ def difference_views(differences: list[Difference]) -> list[Json]:
     return [{"path": ".".join(path), "before": old, "after": new} for path, old, new in differences]
 
 
-def host_summary(table: HostTable, host: Host, report_age: float | None) -> Json:
+def host_summary(table: HostTable, host: Host, state: State, report_age: float | None) -> Json:
     return {
         "name": host.name,
+        "state": state,
         "up": not host.record.is_down,
         "disabled": table.why_disabled(host),
+        "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},
         "report_age": None if report_age is None else int(report_age),
         "aggregates": sorted(table.aggregates_of(host)),
+        "topology": dict(host.topology),
+        "unclaimed": host.unclaimed(),
         "free": in_units(dict(sorted(host.free_amounts().items()))),
         "free_now": in_units(dict(sorted(host.free_now().items()))),
     }
 
 
-def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
+def host_detail(table: HostTable, host: Host, state: State, report_age: float | None) -> Json:
     providers: dict[str, Json] = {}
     for stock, now in zip(host.stocks.values(), host.stocks_now(), strict=True):
         providers.setdefault(stock.path, {})[stock.resource_class] = {
@@ -77,14 +82,12 @@ def host_detail(table: HostTable, host: Host, report_age: float | None) -> Json:
             "foreign": units(stock.foreign),
             "free": units(stock.free),
         }
-    return host_summary(table, host, report_age) | {
+    return host_summary(table, host, state, report_age) | {
         "leases": sorted({hold.lease_id for hold in host.holds.values() if hold.lease_id}),
         "capabilities": host.capabilities(),
         "traits": sorted(host.traits()),
         "metadata": {key: sorted(values) for key, values in host.metadata.items()},
-        "topology": dict(host.topology),
         "providers": providers,
-        "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},
         "affected": sorted({c.instance_uuid for c in host.claims.values() if host.failure(c)}),
         "mirrored": bool(host.record.mirror),
         "is_pool": host.shares_with is not None,

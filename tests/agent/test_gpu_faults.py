@@ -12,6 +12,7 @@ import pytest
 from scheduler import errors
 from scheduler._cli.app import main
 from scheduler.agent._state import State
+from tests.support.console import follow
 from tests.support.hardware import CONFIGURED, A, B
 from tests.support.shapes import ask, refusal, select, start
 from tests.support.waiting import wait_until
@@ -159,7 +160,7 @@ def test_a_damaged_state_file_clears_no_fault(node, capsys):
     assert "gpus.json is damaged; mend or remove it" in node.start()["faults"][A]
     (node.state / "last-gpu.json").write_text("{")
     assert "PGPU" not in node.start(**CONFIGURED)["free"]
-    assert agent(node, "--clear-fault", A) == 1
+    assert agent(node, "--clear-fault", A) == 2
     assert "cards: must be a mapping" in capsys.readouterr().err
 
 
@@ -296,3 +297,14 @@ def test_faults_are_written_under_a_lock_so_that_clearing_one_loses_none(node, m
     node.start()
     agent(node, "--clear-fault", A)
     assert locked == ["gpus", "gpus"]
+
+
+def test_the_command_of_the_docs(node, run):
+    card = node.plug("GPU-a", "17", ecc_errors=2)
+    assert node.start()["faults"]
+    card.ecc_errors = 0
+    as_root = "sudo env XDG_STATE_HOME=/var/lib/scheduler scheduler agent"
+    follow(
+        run, "docs/agent.md", changes=[(as_root, f"scheduler agent --config-file={node.config()}")]
+    )
+    assert node.look()["faults"] == {}

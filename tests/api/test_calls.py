@@ -5,8 +5,10 @@ import openapi_spec_validator
 import pytest
 
 from scheduler import Client, errors
+from tests.support.console import follow
 from tests.support.http import OPERATOR, failure
-from tests.support.shapes import ask, start
+from tests.support.servers import find_program
+from tests.support.shapes import ROOT, ask, start
 
 JSON = {"Content-Type": "application/json"}
 
@@ -61,7 +63,7 @@ def test_a_get_changes_nothing(api, cloud):
         ("list_hosts", "name"),
         ("list_claims", "claim_id"),
         ("list_leases", "id"),
-        ("list_events", "cursor"),
+        ("list_lease_events", "cursor"),
         ("list_decisions", "cursor"),
     ],
 )
@@ -121,3 +123,19 @@ def test_an_outage_shows_in_health_and_names_no_server(cloud, serve, tokens_file
     response = api.call("status", OPERATOR)
     assert failure(response) == (503, "Unavailable")
     assert "db.internal" not in response.text
+
+
+def test_the_commands_of_the_docs(run, serve, connect, sqlite_ledger, tmp_path, monkeypatch):
+    find_program("curl", "curl")
+    monkeypatch.setenv("OS_DATABASE__CONNECTION", sqlite_ledger)
+    monkeypatch.setenv("no_proxy", "*")
+    (tmp_path / "etc").symlink_to(ROOT / "etc")
+    port = serve(connect(sqlite_ledger)).base_url.port
+    follow(run, "docs/http.md", changes=[("8780", str(port))])
+
+
+def test_a_refused_lease_gives_its_earliest_start(api):
+    everything = {"flavor": {"extra_specs": {"gpus": 2}}, "count": 4}
+    held = api.answer("create_lease", request=everything, start="now", duration="1h")
+    refused = api.call("create_lease", request=everything, start="now", duration="1h")
+    assert refused.json()["error"]["earliest_start"] == held["end"]

@@ -94,7 +94,8 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
     as_ml("select_destinations", request=ask("inside", aggregate="pool"))
     as_ml("release_hosts", 409, name="pool")
     as_ml("resize_private_aggregate", 409, name="pool", count=9)
-    as_ml("assign_stack", name="pool", stack="gpu-packing")
+    as_ml("get_private_aggregate", name="pool")
+    as_ml("update_private_aggregate", name="pool", stack="gpu-packing")
     as_ml("extend_lease", id="own", duration=1)
     refusal = as_ml("select_destinations", 409, request=ask(gpus=9))
     as_ml("why", id=refusal["error"]["request_id"])
@@ -105,7 +106,7 @@ def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
     as_ml("why", id="mine")
     as_ml("get_lease", id="own")
     assert as_ml("describe_hints")["items"]
-    for name in ("claims", "leases", "events", "decisions", "private_aggregates", "topology"):
+    for name in ("claims", "leases", "lease_events", "decisions", "private_aggregates", "topology"):
         assert as_ml(f"list_{name}")["items"]
     as_ml("end_lease", id="own"), as_ml("cancel_lease", id="own")
     as_ml("release", instance_uuid="mine")

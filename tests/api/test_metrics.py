@@ -31,7 +31,7 @@ def test_decisions_and_the_fleet_are_counted(api, cloud):
     assert total("fleet_hosts", state="down") == 1
     gpus = [total(f"fleet_{kind}", resource_class="PGPU") for kind in ("capacity", "used", "free")]
     assert gpus == [8, 2, 4]
-    assert total("queued_leases", aggregate="default") == 1
+    assert total("aggregate_queued_leases", aggregate="default") == 1
 
 
 def test_private_hosts_are_free_only_to_their_project(api, cloud):
@@ -47,7 +47,7 @@ def test_a_lease_at_risk_is_counted(api, cloud):
     cloud.create_lease(ask(gpus=2, count=4), "+1h", "1h")
     cloud.disable_host("secret-0", "fan")
     cloud.advance(1)
-    assert Scrape(api.get("/metrics")).total("leases_at_risk") == 1
+    assert Scrape(api.get("/metrics")).total("fleet_leases_at_risk") == 1
 
 
 def test_the_alerts_use_metrics_that_exist(api):
@@ -71,5 +71,5 @@ def test_a_missing_extra_says_what_to_install(arguments, library, extra):
     done = subprocess.run(
         [sys.executable, "-c", without, *arguments], capture_output=True, text=True
     )
-    assert done.returncode == 1
-    assert done.stderr.endswith(f"pip install '.[{extra}]' in a clone\n")
+    assert done.returncode == 2
+    assert done.stderr.endswith(f"in a clone, run {sys.executable} -m pip install '.[{extra}]'\n")

@@ -14,12 +14,12 @@ def test_the_demo_keeps_off_a_bus_that_is_in_use(cloud):
     cloud.seed({"hosts": [host("real")]})
     cloud.worker()
     demo = cloud.spawn("demo")
-    assert demo.wait(120) == 1
+    assert demo.wait(120) == 2
     assert "give the demo another virtual host" in demo.log
     assert [entry["name"] for entry in cloud.client.list_hosts()] == ["real"]
 
 
 def test_the_demo_names_a_wrong_password(cloud):
     demo = cloud.spawn("demo", "--transport-url", cloud.broker.url.replace(":guest", ":wrong"))
-    assert demo.wait(120) == 1
+    assert demo.wait(120) == 4
     assert "ACCESS_REFUSED" in demo.log

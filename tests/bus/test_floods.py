@@ -72,7 +72,7 @@ def test_scenario_16_a_frozen_worker_takes_only_a_few_calls_from_the_others(clou
 
 def test_scenario_16_a_worker_that_is_stuck_turns_calls_away_until_it_is_not(cloud, gate):
     impatient = (
-        "from scheduler import worker; worker._STALLED_AFTER_S = 2; import scheduler.__main__"
+        "from scheduler import _worker; _worker._STALLED_AFTER_S = 2; import scheduler.__main__"
     )
     cloud.run(sys.executable, "-c", impatient, "worker", f"--config-file={cloud.config}").wait_for(
         "Serving"

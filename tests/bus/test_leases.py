@@ -23,7 +23,9 @@ def test_events_go_out_although_workers_die(cloud):
         sys.executable, "-c", example("docs/bus.md", "A listener"), cloud.broker.url
     )
     listener.wait_for("lease.end second")
-    events = [(event["id"], event["type"], event["lease"]["id"]) for event in client.list_events()]
+    events = [
+        (event["id"], event["type"], event["lease"]["id"]) for event in client.list_lease_events()
+    ]
     assert [(name, kind) for _, kind, name in events] == [
         (name, f"lease.{kind}")
         for name in ("first", "second")

@@ -40,9 +40,8 @@ def test_a_worker_and_the_api_give_the_same_counts(cloud):
 
 def test_lost_reports_and_unserved_aggregates_are_counted(cloud):
     cloud.seed({"aggregates": {"gpu": {"stack": "default"}}})
-    options = "--aggregate=default", "--metrics-bind=127.0.0.1:0"
-    process = cloud.spawn("worker", *options)
-    worker = client_of(cloud, process)
+    cloud.configure(metrics_bind="127.0.0.1:0")
+    worker = client_of(cloud, cloud.spawn("worker", "--aggregate=default"))
     cloud.broadcast(host("h", boot_id="b", seq=1))
     cloud.broadcast(host("h", boot_id="b", seq=4))
     total = Scrape(worker.get("/metrics")).total

@@ -63,6 +63,6 @@ def test_a_wrong_password_for_novas_broker_is_named(cloud, openstack, tmp_path):
     cloud.worker()
     cloud.config = configure(openstack, tmp_path, novas, DEFAULT={"transport_url": cloud.url})
     gateway = cloud.spawn("nova")
-    assert gateway.wait() == 1
+    assert gateway.wait() == 2
     assert "InvalidConfig: Nova's broker at 127.0.0.1" in gateway.log
     assert "sesame" not in gateway.log

@@ -43,7 +43,7 @@ def test_a_wrong_password_and_a_dead_host_are_reported_without_it(
     addresses = relay().address, f"127.0.0.1:{rabbitmq.port}"
     cloud = cloud_on(sqlite_ledger, rabbitmq.url_of(*addresses, login=(USER, PASSWORD + "x")))
     processes = [cloud.spawn(name, *talkative) for name in ("worker", "agent", "status")]
-    assert processes[-1].wait(60) == 1
+    assert processes[-1].wait(60) == 4
     assert "Traceback" in processes[-1].log
     for process in processes:
         assert "hush" not in process.wait_for("ACCESS_REFUSED").log

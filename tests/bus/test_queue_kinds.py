@@ -26,7 +26,7 @@ def strict(rabbitmq):
 def last_words(cloud, url):
     file = write_config(cloud.folder / f"{uuid.uuid4()}.conf", DEFAULT={"transport_url": url})
     worker = cloud.spawn("worker", f"--config-file={file}")
-    assert worker.wait(60) == 1
+    assert worker.wait(60) == 2
     assert "Traceback" not in worker.log
     return worker.log.splitlines()[-1]
 

@@ -108,7 +108,7 @@ def test_a_worker_with_another_ledger_refuses_to_serve(cloud, tmp_path):
         tmp_path / "other.conf", database={"connection": f"sqlite:///{tmp_path}/2"}
     )
     second = cloud.spawn("worker", f"--config-file={other}")
-    assert second.wait(60) == 1
+    assert second.wait(60) == 2
     assert "refusing to serve: this bus belongs to another ledger" in second.log.splitlines()[-1]
     assert "Traceback" not in second.log
     assert "Serving" not in second.log

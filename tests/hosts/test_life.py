@@ -49,9 +49,9 @@ def test_a_drain_says_where_each_would_fit_counting_the_others_and_moves_nothing
     before = simulation.list_claims()
     rows = {row.pop("instance_uuid"): row for row in simulation.drain_host("a")["instances"]}
     assert [rows[uuid]["fits_on"] for uuid in ("too", "two", "one")] == ["b", "c", None]
-    assert "2 short of PGPU" in rows["one"]["why_not"]
-    assert rows["leaving"]["why_not"].startswith("is moving to b")
-    assert rows["stranger"]["why_not"].startswith("has no claim here")
+    assert "2 short of PGPU" in rows["one"]["refusal"]
+    assert rows["leaving"]["refusal"].startswith("is moving to b")
+    assert rows["stranger"]["refusal"].startswith("has no claim here")
     assert (simulation.list_claims(), reasons(simulation)["a"]) == (before, "draining")
     assert simulation.begin_move("too")["host"] == "b"
 
@@ -151,7 +151,7 @@ def test_the_directory(directory, conditions, expected):
     ("conditions", "cause"),
     [
         ({"capabilities": {"load": "< low"}}, "needs a number"),
-        ({"aggregate": "bak"}, "did you mean 'back'"),
+        ({"state": "sick"}, "must be 'up', 'faulty', 'disabled' or 'down'"),
         ({"free": {"gpus": 1}}, "a resource class is written in A-Z"),
     ],
 )
@@ -166,3 +166,44 @@ def test_the_directory_shows_the_age_of_each_report(directory):
         directory.advance(seconds)
     ages = [(entry["report_age"], entry["up"]) for entry in directory.list_hosts()]
     assert ages == [(107, False), (7, True), (None, True)]
+
+
+def test_an_aggregate_that_is_not_there_is_not_found(directory):
+    with pytest.raises(errors.NotFound, match="did you mean 'back'"):
+        directory.list_hosts(aggregate="bak")
+
+
+def test_a_host_is_in_the_worst_state_that_applies():
+    broken = {"children": [{"name": "gpu0", "inventory": {"PGPU": 1}, "fault": "hot"}]}
+    pool = {"name": "ceph", "shares_with": ["default"]}
+    hosts = [host("up"), host("faulty", **broken), host("disabled", **broken), pool]
+    cloud = Simulation({"hosts": hosts, "disabled": {"disabled": "fan", "down": "fan"}})
+    cloud.update_capabilities(host("down", **broken))
+    cloud.advance(90)
+    for state in ("faulty", "disabled", "down"):
+        assert [(h["name"], h["state"]) for h in cloud.list_hosts(state=state)] == [(state, state)]
+    assert cloud.status()["hosts"] == {"up": 1, "faulty": 1, "disabled": 1, "down": 1}
+    assert cloud.summarize_fleet()["hosts"] == cloud.status()["hosts"]
+
+
+def test_a_fault_is_logged_once_when_it_comes_and_once_when_it_goes(caplog):
+    caplog.set_level("INFO")
+    cloud = Simulation()
+    for load, fault in enumerate(["", "hot", "hot", ""]):
+        card = {"name": "gpu0", "inventory": {"PGPU": 1}, "fault": fault}
+        cloud.update_capabilities(host("h", children=[card], capabilities={"load": load}))
+    assert [line for line in caplog.messages if "gpu0" in line] == [
+        "h/gpu0 has failed: hot",
+        "h/gpu0 is no longer faulty",
+    ]
+
+
+def test_a_drain_tells_an_instance_that_has_moved_from_a_stranger():
+    cloud = Simulation({"hosts": [host("b")]})
+    cloud.update_capabilities(host("a", instances=["moved", "stranger"]))
+    select(cloud, "moved", force_hosts=["b"], project_id="ml")
+    assert cloud.get_host("a")["unclaimed"] == ["moved", "stranger"]
+    assert [(one["project_id"], one["refusal"]) for one in cloud.drain_host("a")["instances"]] == [
+        ("ml", "has its claim on b, but is still listed here"),
+        (None, "has no claim here, so its size is unknown"),
+    ]

@@ -16,7 +16,7 @@ def reading(name, vcpus=8, **consumers):
 
 
 def submit(client, *hosts, state=None):
-    state = state or client.mirror_state()
+    state = state or client.get_mirror_state()
     known = [h | {"known_claims": state["claims"].get(h["report"]["name"], [])} for h in hosts]
     return client.mirror_hosts(known, state["revision"])["stale"]
 
@@ -42,7 +42,7 @@ def client():
 
 def test_a_reading_cannot_end_a_claim_that_was_confirmed_after_it_began(client):
     place(client)
-    state = client.mirror_state()
+    state = client.get_mirror_state()
     client.confirm("vm")
     submit(client, reading("a"), state=state)
     assert homes(client) == {"vm": "a"}
@@ -51,7 +51,7 @@ def test_a_reading_cannot_end_a_claim_that_was_confirmed_after_it_began(client):
 
 
 def test_a_reading_cannot_replace_one_that_came_in_between(client):
-    state = client.mirror_state()
+    state = client.get_mirror_state()
     submit(client, reading("a", new=2))
     assert submit(client, reading("a", old=1), reading("b", other=1), state=state) == ["a"]
     assert homes(client) == {"new": "a", "other": "b"}
@@ -59,9 +59,9 @@ def test_a_reading_cannot_replace_one_that_came_in_between(client):
 
 def test_a_reading_that_is_no_news_writes_nothing(client):
     submit(client, reading("a", vm=1))
-    state = client.mirror_state()
+    state = client.get_mirror_state()
     submit(client, reading("a", vm=1))
-    assert client.mirror_state() == state
+    assert client.get_mirror_state() == state
 
 
 def test_an_instance_changes_hosts_in_one_call_whatever_their_order(client):
@@ -98,7 +98,7 @@ def test_a_newcomer_reads_the_same_from_the_ledger(connect, ledger):
     submit(first, reading("a", vm=3) | {"down": True, "disabled": "fan"})
     second = connect(ledger)
     assert second.get_host("a") == first.get_host("a")
-    assert second.mirror_state() == first.mirror_state()
+    assert second.get_mirror_state() == first.get_mirror_state()
     assert second.get_host("a")["disabled"] == "fan"
     second.apply({}, prune=True)
     assert second.get_aggregate("rack")["members"] == ["a"]
@@ -164,7 +164,7 @@ def test_no_edit_takes_hosts_or_metadata_from_a_mirrored_aggregate(client):
     answer = client.apply({"aggregates": {"kept": {"hosts": ["b"], "stack": "gpu-packing"}}})
     assert "aggregates.kept.hosts: has no effect, since it is mirrored" in answer["warnings"]
     assert client.get_aggregate("kept")["stack"] == "gpu-packing"
-    client.rollback(0)
+    client.rollback_policy(0)
     kept = client.get_aggregate("kept")
     assert (kept["members"], kept["metadata"]) == (["a"], {"filter_tenant_id": "ml"})
     with pytest.raises(errors.InvalidPolicy, match="is mirrored"):
@@ -203,4 +203,4 @@ def test_a_client_may_act_as_a_user_with_no_more_than_a_users_rights(client):
     place(user)
     assert client.list_claims()[0]["project_id"] == "ml"
     with pytest.raises(errors.Forbidden):
-        user.mirror_state()
+        user.get_mirror_state()

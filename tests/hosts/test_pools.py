@@ -84,7 +84,10 @@ def test_a_host_that_became_a_pool_can_be_deleted_under_a_move():
 
 
 def test_an_edit_that_cuts_hosts_off_from_a_pool_gets_a_warning(cloud):
-    assert "the pool ceph no longer serves b" in cloud.remove_hosts("east", ["b"])["warnings"]
+    assert (
+        "the pool ceph no longer serves b"
+        in cloud.remove_aggregate_hosts("east", ["b"])["warnings"]
+    )
 
 
 def test_a_pool_that_is_silent_disabled_or_faulty_takes_nothing_new(cloud):

@@ -90,7 +90,7 @@ def test_each_fault_in_a_json_file_has_its_line(run):
         ("explain file --vcpus=2", "file: line 3: request.flavor.swap: must be"),
         ("lease create file --duration=1h", "file: line 3: request.flavor.swap: must be"),
         ("hints --request=file", "file: line 3: request.flavor.swap: must be"),
-        ("select file --swap=y", "request.flavor.swap: must be a valid integer, not 'y'"),
+        ("select file --swap-mb=y", "request.flavor.swap: must be a valid integer, not 'y'"),
         ("select --extra-spec=a=1 --extra-spec=a=2", "--extra-spec: a is given twice"),
         ("aggregate create a --metadata=a=1 --metadata=a=2", "--metadata: a is given twice"),
     ],
@@ -102,7 +102,7 @@ def test_a_fault_in_a_request_is_blamed_on_the_file_or_on_the_option(run, comman
 
 def test_a_fault_in_the_file_of_a_stack_or_a_replay(run):
     Path("stack").write_text("driver: filter\nfilers: []\n")
-    assert "stack: line 2: stacks.s.filers" in run("stack", "create", "s", "--file=stack")[2]
+    assert "stack: line 2: stacks.s.filers" in run("stack", "create", "s", "stack")[2]
     Path("trace").write_text("{}")
     assert "stack: line 1: driver: unknown key" in run("replay", "trace", "--fleet=stack")[2]
 
@@ -164,7 +164,10 @@ def test_a_trace_drops_no_repeated_or_misspelt_key(tmp_path, read, text, expecte
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        (b"[scheduler]\n\nhost_timeout = soon", r"line 3: \[scheduler\] host_timeout: could not"),
+        (
+            b"[scheduler]\n\nhost_timeout = soon",
+            r"line 3: \[scheduler\] host_timeout: must be a number, not 'soon'",
+        ),
         (b"\xef\xbb\xbf[scheduler]", "line 1: save it as UTF-8, without a byte-order mark"),
         (b"[database]\nconnection sqlite://", r"line 2: \[database\] connection: needs an ="),
         (b"[database]\nconnection = sqlite:///a # b", "line 2: .*a comment needs a line of its"),

@@ -174,7 +174,7 @@ def test_times_and_durations(simulation, start, duration, is_start):
     with answered_or_refused():
         terms = (start, "1h") if is_start else ("now", duration)
         lease = simulation.create_lease(ask(), *terms)
-        simulation.cancel_lease(lease["id"])
+        simulation.end_lease(lease["id"])
         assert lease["start"] < lease["end"]
 
 

@@ -52,7 +52,9 @@ def test_names_that_a_database_could_confuse(connect, ledger):
         claims = reader.list_claims(project_id=name)
         assert [c["host"] for c in claims if not c["lease_id"]] == [name] * (name != "ab")
         tenant = connect(ledger, context={"project_id": name}) if name == "a%" else None
-        assert not tenant or {e["lease"]["id"] for e in tenant.list_events()} == {f"l{number}"}
+        assert not tenant or {e["lease"]["id"] for e in tenant.list_lease_events()} == {
+            f"l{number}"
+        }
     assert reader.export()["disabled"] == {"other": free_text}
     with pytest.raises(errors.InvalidRequest, match="printable"):
         reader.why("a\0")
@@ -92,7 +94,7 @@ def test_a_shell_runs_nothing_of_what_it_evaluates(run):
         run("host", "show", "h", "-f", "shell")[1] + 'printf "%s\\n" "$disabled" "$capabilities"'
     )
     shown = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True)
-    assert shown.stdout.splitlines() == [reason, str({"note": reason})]
+    assert shown.stdout.splitlines() == [reason, json.dumps({"note": reason})]
 
 
 def test_a_spreadsheet_takes_no_cell_for_a_formula(run):

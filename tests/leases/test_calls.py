@@ -68,10 +68,10 @@ def test_an_id_makes_creating_safe_to_repeat():
 def test_a_misspelt_name_is_pointed_out():
     site = Site()
     site.lease("train", "now", 5)
-    for ask_about in (site.get_lease, lambda name: site.list_events(lease_id=name)):
+    for ask_about in (site.get_lease, lambda name: site.list_lease_events(lease_id=name)):
         with pytest.raises(errors.NotFound, match="did you mean 'train'"):
             ask_about("trian")
-    with pytest.raises(errors.InvalidRequest, match="did you mean 'default'"):
+    with pytest.raises(errors.NotFound, match="did you mean 'default'"):
         site.list_leases(aggregate="defualt")
     with pytest.raises(errors.InvalidRequest, match="id: must be up to 64 letters"):
         site.lease("my/job", "now", 5)
@@ -110,7 +110,7 @@ def test_a_tenant_has_only_its_own(connect, sqlite_ledger):
     operator.create_lease(ask(project_id="other"), "now", "1h", priority=5, id="theirs")
     tenant.create_lease(ask(), "now", "1h", priority=-1, id="ours")
     assert [lease["id"] for lease in tenant.list_leases()] == ["ours"]
-    assert [event["lease"]["id"] for event in tenant.list_events()] == ["ours"]
+    assert [event["lease"]["id"] for event in tenant.list_lease_events()] == ["ours"]
     for forbidden in (
         lambda: tenant.get_lease("theirs"),
         lambda: tenant.end_lease("theirs"),
@@ -135,10 +135,10 @@ def test_the_commands(run, as_json, tmp_path):
     assert as_json(*create, "first")["state"] == "active"
     assert as_json(*create, "second", "--start", "best-effort", "--priority", "3")["position"] == 1
     status, _, complaint = run(*create, "third")
-    assert status == 1 and "the earliest start that would fit is" in complaint
-    assert as_json("select", "--lease", "first")[0]["host"] == "a"
+    assert status == 3 and "the earliest start that would fit is" in complaint
+    assert as_json("select", "--lease", "first")["selections"][0]["host"] == "a"
     assert as_json("lease", "cancel", "second")["state"] == "cancelled"
-    assert as_json("lease", "extend", "first", "30m")["duration"] == 5400
+    assert as_json("lease", "extend", "first", "--duration=30m")["duration"] == 5400
     assert as_json("lease", "end", "first")["overstaying"]
     assert [row["id"] for row in as_json("lease", "list")] == ["first"]
     assert [row["type"] for row in as_json("lease", "events", "first", "--after", "1")] == [
@@ -171,3 +171,22 @@ def test_one_project_cannot_use_anothers_instance_id():
         site.lease("running", 60, 5, project_id="b")
     refusal(site, ask("booked-0", project_id="b"), errors.Conflict)
     assert site.lease("running", 60, 5, project_id="a")
+
+
+def test_a_lease_that_has_started_is_not_cancelled():
+    site = Site()
+    site.lease("l", 10, 30)
+    site.advance(600)
+    with pytest.raises(errors.Conflict, match="has started: to give up its room, end it"):
+        site.cancel_lease("l")
+    assert site.get_lease("l")["state"] == "active"
+
+
+def test_more_time_or_more_hosts_are_refused_on_the_record():
+    site = Site([host("a", gpus=1), host("b")])
+    site.lease("l", "now", 30), site.lease("next", 30, 30), site.allocate_hosts("mine", "ml", 1)
+    for call, *arguments in ("extend_lease", "l", "1m"), ("resize_private_aggregate", "mine", 2):
+        with pytest.raises(errors.NoValidHost) as refused:
+            getattr(site, call)(*arguments)
+        decision = site.why(refused.value.request_id)
+        assert decision["call"] == call and str(refused.value).startswith(decision["refusal"])

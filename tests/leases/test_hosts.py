@@ -19,7 +19,7 @@ def test_a_reservation_moves_off_a_host_that_goes_down():
     site.until(61)
     assert site.where("r") == ["spare", "steady"]
     assert site.story("r") == [("move", 1.5), ("start", 60)]
-    assert site.list_events()[0]["reason"] == "a host is down"
+    assert site.list_lease_events()[0]["reason"] == "a host is down"
 
 
 @pytest.mark.parametrize(

@@ -202,8 +202,8 @@ def test_a_conductor_acts_on_events_however_often_they_come():
     seen, cursor = [], 0
     for minute in range(80):
         site.until(minute)
-        while events := site.list_events(cursor):
-            for event in [*events, *site.list_events()]:
+        while events := site.list_lease_events(after=cursor):
+            for event in [*events, *site.list_lease_events()]:
                 act_on(
                     site,
                     event,
@@ -221,11 +221,13 @@ def test_a_conductor_acts_on_events_however_often_they_come():
 def test_a_conductor_does_not_rebuild_for_a_move_or_stumble_on_a_repeat():
     site, built = Site(3), []
     site.lease("l", "now", 60, count=2)
-    (started,) = site.list_events()
+    (started,) = site.list_lease_events()
     act_on(site, started, built.append, None)
     site.release("l-0")
     site.disable_host(built[0]["host"], "repair")
-    assert [act_on(site, event, built.append, None) for event in site.list_events(1)] == [[]]
+    assert [
+        act_on(site, event, built.append, None) for event in site.list_lease_events(after=1)
+    ] == [[]]
     site.enable_host(built[0]["host"])
     site.begin_move("l-1", {"aggregate": "default"})
     site.confirm_move("l-1")
@@ -289,7 +291,7 @@ def test_stopping_on_the_notice_makes_a_clean_handover():
     site.lease("b", 5, 5)
     for minute in range(11):
         site.until(minute)
-        for event in site.list_events(cursor):
+        for event in site.list_lease_events(after=cursor):
             act_on(site, event, lambda _: None, stopped.append, stop_on_notice=True)
             cursor = event["cursor"]
     assert stopped == ["a-0", "b-0"]

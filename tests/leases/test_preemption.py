@@ -31,7 +31,10 @@ def test_a_victim_gets_notice_and_comes_back_for_the_time_that_it_has_left():
         ("notice", 89),
         ("end", 90),
     ]
-    assert [e["reason"] for e in site.list_events(lease_id="job")][1::3] == ["preemption", "end"]
+    assert [e["reason"] for e in site.list_lease_events(lease_id="job")][1::3] == [
+        "preemption",
+        "end",
+    ]
     assert site.starts()["demo"] == 20
 
 
@@ -42,15 +45,15 @@ def test_scenario_20_nothing_for_the_impossible_and_then_the_fewest_once():
     for name, sizes in (("h0", [1, 1, 1, 1]), ("h1", [2, 2]), ("h2", [3, 1])):
         for at, gpus in enumerate(sizes):
             site.queue(f"{name}.{at}", 600, gpus=gpus, preemptible=True, force_hosts=[name])
-    before = site.list_leases(), site.list_events()
+    before = site.list_leases(), site.list_lease_events()
     site.refused(30, 60, specs={"gpu_arch": "hopper"})
     site.refused(30, 60, gpus=4, count=4)
-    assert (site.list_leases(), site.list_events()) == before
+    assert (site.list_leases(), site.list_lease_events()) == before
 
     for _ in range(2):
         site.create_lease({"query": "resources=PGPU:3"}, "+30m", "1h", id="feasible")
     site.until(89)
-    evicted = [e["lease"]["id"] for e in site.list_events() if e["type"] == "lease.preempt"]
+    evicted = [e["lease"]["id"] for e in site.list_lease_events() if e["type"] == "lease.preempt"]
     assert (evicted, site.starts()["feasible"]) == (["h2.0"], 30)
 
 

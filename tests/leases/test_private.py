@@ -126,11 +126,11 @@ def test_growing_shrinking_and_giving_back(site):
 def test_it_has_its_own_stack_which_no_prune_or_rollback_takes(site):
     site.resize_private_aggregate("mine", 2)
     site.create_stack("pack", {"weighers": {"CPUWeigher": -1}})
-    assert site.assign_stack("mine", "pack")["stack"] == "pack"
+    assert site.update_private_aggregate("mine", "pack")["stack"] == "pack"
     site.apply({"aggregates": {"gpu": governed("h*")}}, prune=True)
-    site.rollback(1)
+    site.rollback_policy(1)
     assert hosts_of(site.select_destinations(ask(project_id="ml", count=3))) == ["h0"] * 3
-    with pytest.raises(errors.InvalidPolicy, match="still in use, by mine"):
+    with pytest.raises(errors.Conflict, match="still in use, by mine"):
         site.delete_stack("pack")
     assert "mine" not in site.export()["aggregates"]
 
@@ -139,8 +139,8 @@ def test_an_edit_can_set_its_stack_and_nothing_else(site):
     site.apply({"stacks": {"own": {}}, "aggregates": {"mine": {"stack": "own"}}})
     site.update_aggregate("mine", {"stack": "gpu-packing"})
     for edit in (
-        lambda: site.add_hosts("mine", ["h1"]),
-        lambda: site.remove_hosts("mine", ["h0"]),
+        lambda: site.add_aggregate_hosts("mine", ["h1"]),
+        lambda: site.remove_aggregate_hosts("mine", ["h0"]),
         lambda: site.update_aggregate("mine", {"accepts": {"projects": ["*"]}}),
         lambda: site.delete_aggregate("mine"),
     ):
@@ -185,18 +185,18 @@ def test_a_tenant_manages_only_its_own(connect, sqlite_ledger):
     operator.apply({"hosts": [host("a"), host("b")]})
     operator.allocate_hosts("theirs", "other", 1)
     tenant.allocate_hosts("ours", "ml", 1)
-    tenant.assign_stack("ours", "gpu-packing")
+    tenant.update_private_aggregate("ours", "gpu-packing")
     assert [one["name"] for one in tenant.list_private_aggregates()] == ["ours"]
     for forbidden in (
         lambda: tenant.allocate_hosts("x", "other", 1),
         lambda: tenant.release_hosts("theirs"),
         lambda: tenant.resize_private_aggregate("theirs", 2),
-        lambda: tenant.assign_stack("theirs", "default"),
+        lambda: tenant.update_private_aggregate("theirs", "default"),
     ):
         with pytest.raises(errors.Forbidden):
             forbidden()
-    assert [entry["summary"] for entry in operator.policy_history(2)] == [
-        "assign_stack: private.ours",
+    assert [entry["summary"] for entry in operator.list_policy_versions(limit=2)] == [
+        "update_private_aggregate: private.ours",
         "private.ours",
     ]
 
@@ -208,7 +208,8 @@ def test_the_commands(run, as_json, connect, tmp_path):
     (tmp_path / "fleet.json").write_text(hosts)
     run("apply", "fleet.json")
     as_json("private", "allocate", "mine", "--project", "ml", "--count", "1", "--trait", "X")
-    assert as_json("private", "resize", "mine", "2")["hosts"] == ["a", "b"]
+    assert as_json("private", "resize", "mine", "--count=2")["hosts"] == ["a", "b"]
+    assert [as_json("private", "show", "mine")] == as_json("private", "list")
     as_json("private", "set", "mine", "--stack", "gpu-packing")
     as_json("private", "release", "mine", "a")
     assert [(r["hosts"], r["stack"]) for r in as_json("private", "list")] == [

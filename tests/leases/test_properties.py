@@ -154,7 +154,7 @@ def test_nothing_is_over_capacity_and_no_reservation_is_late_without_cause(seed,
 
     kept = 0
     for key, start in walk.promised.items():
-        events = [e for e in walk.site.list_events(lease_id=key) if e["type"] != "lease.move"]
+        events = [e for e in walk.site.list_lease_events(lease_id=key) if e["type"] != "lease.move"]
         if any(e["type"] == "lease.start" and e["at"] == start for e in events):
             kept += 1
         elif events[0]["type"] != "lease.cancel":

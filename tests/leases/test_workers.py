@@ -69,7 +69,7 @@ def at_once(workers, action):
 
 
 def happened(client):
-    return [(event["lease"]["id"], event["type"][6:]) for event in client.list_events()]
+    return [(event["lease"]["id"], event["type"][6:]) for event in client.list_lease_events()]
 
 
 def test_racing_workers_book_an_hour_once_and_start_it_once(ledger, worker, clock):
@@ -80,7 +80,7 @@ def test_racing_workers_book_an_hour_once_and_start_it_once(ledger, worker, cloc
     for _ in range(10):
         clock[0] += HOUR
         at_once(workers, lambda w: w.list_leases())
-    events = worker(ledger).list_events()
+    events = worker(ledger).list_lease_events()
     assert [event["type"][6:] for event in events] == ["start", "end"] * 5
     assert [event["cursor"] for event in events] == list(range(1, 11))
     assert events[0]["lease"]["id"] == lease["id"] and len({e["id"] for e in events}) == 10
@@ -211,7 +211,7 @@ def test_everything_survives_a_restart(ledger, worker, clock):
     before.select_destinations({"lease": "victim"})
     before.create_lease(ask(gpus=1), "+2m", "1m", id="reserved")
     after = worker(ledger)
-    for listing in ("list_leases", "list_claims", "list_events", "list_private_aggregates"):
+    for listing in ("list_leases", "list_claims", "list_lease_events", "list_private_aggregates"):
         assert getattr(after, listing)() == getattr(before, listing)()
     clock[0] += 120
     assert worker(ledger).get_lease("victim")["overstaying"] == ["victim"]
@@ -238,7 +238,7 @@ def test_any_worker_starts_and_ends_but_only_its_own_plans(sqlite_ledger, worker
     for _ in range(2):
         clock[0] += HOUR
         assert stranger.tend() == {"other"}
-    assert [e["type"] for e in stranger.call({}, None, "list_events", {})] == [
+    assert [e["type"] for e in stranger.call({}, None, "list_lease_events", {})] == [
         "lease.start",
         "lease.end",
     ]
@@ -268,7 +268,7 @@ def test_events_are_sent_again_if_their_sender_fails(sqlite_ledger, worker, serv
     client.end_lease("a")
     first.tend()
     assert first.send_events(sent.append)
-    assert sent == [client.list_events()[at] for at in (0, 0, 1, 2)]
+    assert sent == [client.list_lease_events()[at] for at in (0, 0, 1, 2)]
 
 
 def test_old_leases_and_events_are_pruned_and_cursors_go_on(ledger, worker, clock):
@@ -279,10 +279,10 @@ def test_old_leases_and_events_are_pruned_and_cursors_go_on(ledger, worker, cloc
     client.select_destinations({"lease": "overstayed"})
     client.confirm("overstayed")
     clock[0] += HOUR
-    assert [event["cursor"] for event in client.list_events(1, 2)] == [2, 3]
+    assert [event["cursor"] for event in client.list_lease_events(after=1, limit=2)] == [2, 3]
     clock[0] += DAY + 1
     client.create_lease(ask(), "now", "1h")
-    assert [event["cursor"] for event in client.list_events()] == [4, 5]
+    assert [event["cursor"] for event in client.list_lease_events()] == [4, 5]
     assert client.get_lease("overstayed")["state"] == "ended"
-    with pytest.raises(errors.NotFound, match="is kept 1 days"):
+    with pytest.raises(errors.NotFound, match="is kept for 1d"):
         client.get_lease("gone")

@@ -34,7 +34,7 @@ def refuses(run, tmp_path):
         configure(tmp_path, url)
         for command in commands:
             status, output, message = run(*command.split())
-            assert (status, output, message.count("\n")) == (1, "", 1)
+            assert (status, output, message.count("\n")) == (4, "", 1)
             assert message.startswith("scheduler: Unavailable: the ledger at ")
             assert [word for word in (url.rpartition("/")[2], *words) if word not in message] == []
 
@@ -279,7 +279,7 @@ def test_a_worker_does_not_start_on_a_ledger_that_is_too_new(file, sqlite_ledger
     execute(sqlite_ledger, "UPDATE head SET oldest_usable_format = 99")
     command = [*SCHEDULER, "worker", configure(tmp_path, sqlite_ledger)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    assert (done.returncode, "Traceback" in done.stderr) == (1, False)
+    assert (done.returncode, "Traceback" in done.stderr) == (4, False)
     assert "needs a newer release" in done.stderr.splitlines()[-1]
 
 
@@ -318,3 +318,10 @@ def test_a_file_that_is_away_at_a_reconnection_is_only_an_outage(mariadb, connec
         with pytest.raises(errors.Unavailable, match=r"ca\.pem"):
             client.list_hosts()
     assert client.list_hosts() == []
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_in_another_encoding_is_refused(postgresql, encoding):
+    postgresql.execute(f"CREATE DATABASE {encoding} ENCODING '{encoding}' TEMPLATE template0")
+    with pytest.raises(errors.Unavailable, match=f"its encoding is {encoding}; create it with"):
+        migrate(f"{postgresql.url}/{encoding.lower()}")

@@ -13,7 +13,7 @@ from tests.support.ledgers import server_of
 from tests.support.shapes import free, host, select, start
 from tests.support.waiting import wait_until
 
-on_servers = pytest.mark.parametrize("ledger", ["postgresql", "mariadb"], indirect=True)
+on_servers = pytest.mark.parametrize("empty", ["postgresql", "mariadb"], indirect=True)
 
 
 @contextlib.contextmanager

@@ -70,7 +70,7 @@ def test_a_ledger_of_format_1_opens_whole(upgraded, connect):
     claims = [(c["instance_uuid"], c["host"], c["state"]) for c in client.list_claims()]
     assert claims == [("waiting", "cpu-01", "pending"), ("running", "gpu-01", "active")]
     assert client.get_host("gpu-01")["free"] == {"PGPU": 1, "VCPU": 5}
-    assert [(entry["version"], entry["author"]) for entry in client.policy_history()] == [
+    assert [(entry["version"], entry["author"]) for entry in client.list_policy_versions()] == [
         (2, None),
         (1, None),
     ]
@@ -107,4 +107,4 @@ def test_a_ledger_of_format_3_opens_whole_and_takes_leases(upgraded, connect):
     web = {"name": "web", "policy": "anti-affinity", "level": "rack"}
     lease = client.create_lease(ask(ram=0, group=web, project_id="ml"), "now", "1h")
     assert hosts_of(connect(url).get_lease(lease["id"])) == ["b"]
-    assert [event["cursor"] for event in client.list_events()] == [1]
+    assert [event["cursor"] for event in client.list_lease_events()] == [1]

@@ -109,7 +109,7 @@ def test_a_collector_that_was_off_stays_off():
         gc.enable()
 
 
-@pytest.mark.parametrize("ledger", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("empty", ["postgresql"], indirect=True)
 def test_the_answer_to_an_interrupted_call_reaches_no_other(ledger, connect, monkeypatch):
     client = connect(ledger)
     client.apply({"hosts": [host("h", gpus=1)]})
@@ -131,7 +131,7 @@ def test_large_requests_push_out_small_ones_as_fast_as_they_come(ledger, connect
         assert count(ledger, "choices") == 120
 
 
-@pytest.mark.parametrize("ledger", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("empty", ["postgresql"], indirect=True)
 def test_a_server_that_ends_a_transaction_is_quoted(ledger, connect):
     connect(ledger)
     others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"

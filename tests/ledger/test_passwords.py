@@ -109,5 +109,5 @@ def test_the_right_password_and_a_wrong_one_with_debug(login, tmp_path):
     status, output = debug("db", "upgrade")
     assert (status, ":***@" in output) == (0, True)
     status, output = debug("worker", configure(tmp_path, login("wrong")))
-    assert (status, "Traceback" in output) == (1, True)
+    assert (status, "Traceback" in output) == (4, True)
     assert "authentication failed" in output or "Access denied" in output

@@ -1,45 +1,17 @@
 """Backups as the docs take them, and a ledger that goes back under running workers."""
 
 import contextlib
-import re
-import shlex
-import subprocess
-from pathlib import Path
 
 import pytest
-import sqlalchemy as sa
 
 from scheduler import _config, errors
 from scheduler._ledger import schema
 from scheduler._ledger.databases.database import Database
 from scheduler._service.service import Service
 from tests.support import plugins
+from tests.support.documents import run_as_documented
 from tests.support.ledgers import contents, fill, server_of
-from tests.support.servers import find_program
-from tests.support.shapes import ROOT, ask, free, host, in_order, refusal, select, start
-
-
-def run_as_documented(heading, url, folder):
-    """Runs the command under a heading, on the server and the database of `url`."""
-    url = sa.make_url(url)
-    kind, page = url.drivername, (ROOT / "docs/ledger.md").read_text()
-    line = re.search(rf"(?si)## {heading}\n.*?\| {kind} \| `(.*?)`", page)[1]
-    program, arguments = line.split(" ", 1)
-    if kind == "sqlite":
-        command = [find_program(program, "sqlite3")]
-    else:
-        arguments = re.sub(r"\b(scheduler|restored)\b", url.database, arguments)
-        newest_first = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-        command = [find_program(program, f"{kind}-client", *newest_first)]
-        command += ["--no-defaults", "-P"] if kind == "mariadb" else ["-p"]
-        command += [
-            str(url.port),
-            "-h",
-            url.host,
-            "-u" if kind == "mariadb" else "-U",
-            url.username,
-        ]
-    subprocess.run(f"{shlex.join(command)} {arguments}", shell=True, check=True, cwd=folder)
+from tests.support.shapes import ask, free, host, in_order, refusal, select, start
 
 
 def test_a_backup_of_a_ledger_in_use_is_restored_whole(ledger, connect, request, tmp_path):
@@ -57,7 +29,7 @@ def test_a_backup_of_a_ledger_in_use_is_restored_whole(ledger, connect, request,
     assert contents(restored) == backed_up
     start(restored, "RUNNING", gpus=1)
     restored.end_lease("active")
-    assert [event["cursor"] for event in restored.list_events()] == [1, 2]
+    assert [event["cursor"] for event in restored.list_lease_events()] == [1, 2]
 
 
 @pytest.fixture

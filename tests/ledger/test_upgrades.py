@@ -33,7 +33,7 @@ def next_migration(tmp_path, monkeypatch):
         (folder / "versions/next.py").write_text(
             "import sqlalchemy as sa\n"
             "from alembic import op\n"
-            "from scheduler.ledger.migrations.tables import *\n"
+            "from scheduler._ledger.migrations.tables import *\n"
             f"revision, down_revision = '{NEXT:04}', '{schema.FORMAT:04}'\n"
             f"def upgrade():\n{textwrap.indent(textwrap.dedent(steps), '    ')}\n"
         )

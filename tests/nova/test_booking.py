@@ -79,7 +79,7 @@ def test_a_gpu_that_fails_before_the_confirmation_is_given_back(nodes, gateway):
 
 
 def test_a_write_whose_answer_is_lost_is_not_made_twice(nodes, gateway):
-    desk = gateway(outage_patience=30)
+    desk = gateway(outage_timeout=30)
     nodes.after = on_writes(Failure(504))
     assert desk.boot() == "cmp1"
     assert desk.claims() == nodes.allocations == {"vm": {"cmp1": SMALL}}

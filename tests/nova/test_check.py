@@ -3,6 +3,7 @@ import yaml
 
 from scheduler import Simulation
 from tests.support.cloud import write_config
+from tests.support.console import follow
 from tests.support.nova.desk import configure
 from tests.support.nova.imitation import PASSWORD
 
@@ -133,7 +134,7 @@ def test_bad_credentials_are_named_and_not_shown(nodes, run, tmp_path, change, w
     given = {key: value for key, value in (nodes.credentials() | change).items() if value}
     own = write_config(tmp_path / "own.conf", placement=given)
     status, _, errors = run("nova", "--check", f"--config-file={own}")
-    assert status == 1
+    assert status == (4 if words.startswith("Unavailable") else 2)
     assert words in errors
     assert PASSWORD not in errors
 
@@ -141,6 +142,16 @@ def test_bad_credentials_are_named_and_not_shown(nodes, run, tmp_path, change, w
 def test_a_missing_nova_conf_is_named(run, tmp_path):
     own = write_config(tmp_path / "own.conf", nova={"config_files": tmp_path / "absent.conf"})
     status, _, errors = run("nova", "--check", f"--config-file={own}")
-    assert status == 1
+    assert status == 2
     assert "[nova] config_files" in errors
     assert "absent.conf" in errors
+
+
+def test_the_command_of_the_docs(nodes, run, tmp_path):
+    nodes.flavors = [
+        flavor("pinned", **{"hw:cpu_policy": "dedicated"}),
+        flavor("huge") | {"vcpus": 5000},
+    ]
+    option = f"--check --config-file={configure(nodes, tmp_path, None, {})}"
+    follow(run, "docs/nova.md", changes=[("--check", option)])
+    assert run("apply", "fleet.yaml")[0] == 0

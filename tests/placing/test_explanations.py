@@ -1,5 +1,7 @@
 """The funnel, the nearest miss, `why`, and previews."""
 
+from datetime import timedelta
+
 import pytest
 
 from scheduler import Simulation, errors
@@ -175,7 +177,7 @@ def test_a_decision_is_kept_for_the_stated_time():
     simulation.advance(3600)
     assert simulation.why("u1")["host"] == "a"
     simulation.advance(1)
-    with pytest.raises(errors.NotFound, match="the last 100,000 are kept, for 3,600 s"):
+    with pytest.raises(errors.NotFound, match="the last 100,000 are kept, for 1h"):
         simulation.why("u1")
 
 
@@ -201,7 +203,12 @@ def test_a_preview_of_what_makes_no_difference_shows_none(spread):
 
 def test_a_preview_shows_what_would_land_elsewhere_and_changes_nothing(spread):
     def everything():
-        return spread.export(), spread.policy_history(), spread.list_claims(), spread.why("u3")
+        return (
+            spread.export(),
+            spread.list_policy_versions(),
+            spread.list_claims(),
+            spread.why("u3"),
+        )
 
     before, real = everything(), {c["instance_uuid"]: c["host"] for c in spread.list_claims()}
     preview = spread.preview({"stacks": {"default": {"weighers": {"RAMWeigher": -1}}}})
@@ -273,3 +280,20 @@ def test_a_preview_checks_the_file_as_apply_does(spread):
     with pytest.raises(errors.InvalidPolicy, match="did you mean 'JsonFilter'"):
         spread.preview({"stacks": {"s": {"filters": ["JsonFiltr"]}}})
     assert "did you mean 'a'" in spread.preview({"disabled": {"A": "fan"}})["warnings"][0]
+
+
+def test_decisions_are_found_by_time():
+    cloud = Simulation({"hosts": [host("h")]})
+    for day in ("mon", "tue", "wed"):
+        select(cloud, day)
+        cloud.advance(86_400)
+
+    def found(**times):
+        return [one["instance_uuid"] for one in cloud.list_decisions(**times)]
+
+    assert found(since="2d") == found(since=timedelta(days=2)) == ["wed", "tue"]
+    assert found(since="2d", until="1d") == ["tue"]
+    assert found(until=cloud.now - timedelta(days=2)) == ["mon"]
+    for text, cause in {"yesterday": "must be how long ago", "2030-01-31": "no time zone"}.items():
+        with pytest.raises(errors.InvalidRequest, match=f"^since: .*{cause}"):
+            found(since=text)

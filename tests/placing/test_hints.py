@@ -61,7 +61,7 @@ def test_hints_are_listed_for_an_aggregate_a_label_a_request_or_everywhere(simul
         "kind": "soft",
         "aggregates": ["default"],
     }
-    with pytest.raises(errors.InvalidRequest, match="did you mean 'net'"):
+    with pytest.raises(errors.NotFound, match="did you mean 'net'"):
         simulation.describe_hints("nett")
 
 
@@ -117,7 +117,7 @@ def test_strict_hints_make_a_soft_hint_hard(simulation):
         ({"floor": -1}, "floor: -1 is less than the minimum of 0"),
         ({"floor": "top"}, "floor: 'top' is not of type 'integer'"),
         ({"same_host": ["a", ["b"]]}, r"same_host\[1\]: \['b'\] is not of type"),
-        ({"stack": "pak"}, "stack: none is named 'pak'; did you mean 'pack'"),
+        ({"stack": "pak"}, "stack: no stack is named 'pak'; did you mean 'pack'"),
         ({"stack": ["pack"]}, "stack: .* is not of type 'string'"),
         ({"filters": ["JsonFiltr"]}, "filters.JsonFiltr: .* did you mean 'JsonFilter'"),
         ({"filters": {"a": 1}}, "filters: "),

@@ -23,8 +23,8 @@ def simulation():
 def test_an_aggregate_from_creation_to_deletion(simulation):
     simulation.create_stack("pack", PACK)
     simulation.create_aggregate("gpu", {"hosts": ["gpu01"], "metadata": {"a": 1, "b": 2}})
-    simulation.add_hosts("gpu", ["gpu02", "cpu01", "gpu01"])
-    simulation.remove_hosts("gpu", ["cpu01"])
+    simulation.add_aggregate_hosts("gpu", ["gpu02", "cpu01", "gpu01"])
+    simulation.remove_aggregate_hosts("gpu", ["cpu01"])
     assert select(simulation, aggregate="gpu")["host"] == "gpu01"
     simulation.update_aggregate("gpu", {"stack": "pack", "metadata": {"a": None, "c": True}})
     assert select(simulation, aggregate="gpu")["host"] == "gpu02"
@@ -66,7 +66,7 @@ def test_a_flavor_from_creation_to_deletion(simulation):
 def test_deleting_a_redefined_default_stack_brings_back_the_built_in_one(simulation):
     simulation.apply({"stacks": {"default": PACK}})
     assert select(simulation)["host"] == "cpu01"
-    lost = simulation.policy_diff()[0]
+    lost = simulation.diff_policy()[0]
     assert (lost["path"], len(lost["before"]), lost["after"]) == ("stacks.default.filters", 4, [])
     simulation.delete_stack("default")
     assert select(simulation)["host"] == "gpu01"
@@ -75,7 +75,7 @@ def test_deleting_a_redefined_default_stack_brings_back_the_built_in_one(simulat
 @pytest.mark.parametrize(
     ("call", "arguments", "error", "cause"),
     [
-        ("delete_stack", ["pack"], errors.InvalidPolicy, "'pack' is still in use, by gpu, lab"),
+        ("delete_stack", ["pack"], errors.Conflict, "'pack' is still in use, by gpu, lab"),
         ("delete_stack", ["default"], errors.InvalidPolicy, "is built in"),
         ("delete_aggregate", ["gpuu"], errors.NotFound, "did you mean 'gpu'"),
         ("get_flavor", ["default"], errors.NotFound, "no flavor is named"),
@@ -87,19 +87,18 @@ def test_deleting_a_redefined_default_stack_brings_back_the_built_in_one(simulat
         ("create_flavor", ["f", {"vcpu": 1}], errors.InvalidPolicy, "did you mean 'vcpus'"),
         ("update_aggregate", ["gpu", {"stak": "x"}], errors.InvalidPolicy, "did you mean 'stack'"),
         ("update_aggregate", ["gpu", {"metadata": 1}], errors.InvalidPolicy, "must be a mapping"),
-        ("add_hosts", ["new", ["gpu01"]], errors.NotFound, "no aggregate is named 'new'"),
-        ("remove_hosts", ["gpu", ["gpu01"]], errors.InvalidPolicy, r"by the pattern 'gpu\*'"),
-        ("remove_hosts", ["lab", ["cpu01", "x"]], errors.NotFound, "does not list 'x'"),
-        ("rollback", [9], errors.NotFound, "no version 9: its newest is 2"),
+        ("add_aggregate_hosts", ["new", ["gpu01"]], errors.NotFound, "no aggregate is named 'new'"),
+        ("remove_aggregate_hosts", ["lab", ["cpu01", "x"]], errors.NotFound, "does not list 'x'"),
+        ("rollback_policy", [9], errors.NotFound, "no version 9: its newest is 2"),
     ],
 )
 def test_a_bad_edit_changes_nothing(simulation, call, arguments, error, cause):
     users = {"gpu": governed("gpu*", stack="pack"), "lab": governed("cpu01", stack="pack")}
     simulation.apply({"stacks": {"pack": PACK}, "aggregates": users})
-    before = simulation.export(), simulation.policy_history()
+    before = simulation.export(), simulation.list_policy_versions()
     with pytest.raises(error, match=cause):
         getattr(simulation, call)(*arguments)
-    assert (simulation.export(), simulation.policy_history()) == before
+    assert (simulation.export(), simulation.list_policy_versions()) == before
 
 
 def test_scenario_12_a_plain_request_is_kept_off_the_gpu_hosts_when_the_rest_are_full(simulation):
@@ -112,7 +111,7 @@ def test_scenario_12_a_plain_request_is_kept_off_the_gpu_hosts_when_the_rest_are
 
 def test_scenario_13_a_host_in_the_wrong_case_is_never_a_silent_ghost(simulation):
     simulation.create_aggregate("gpu", {"hosts": [f"on-order-{n}" for n in range(9)]})
-    (warning,) = simulation.add_hosts("gpu", ["GPU01"])["warnings"]
+    (warning,) = simulation.add_aggregate_hosts("gpu", ["GPU01"])["warnings"]
     assert warning.startswith("aggregates.gpu.hosts: not known yet: GPU01, ")
     assert warning.endswith("did you mean 'gpu01'?")
 
@@ -123,14 +122,16 @@ def test_two_operators_at_once_lose_no_edit(ledger, connect):
     def operate(name):
         client = connect(ledger)
         for number in range(10):
-            client.add_hosts("pool", [f"{name}{number}"])
+            client.add_aggregate_hosts("pool", [f"{name}{number}"])
             client.update_aggregate("pool", {"metadata": {f"{name}{number}": "x"}})
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(operate, "ab"))
     aggregate = connect(ledger).get_aggregate("pool")
     assert len(aggregate["hosts"]) == len(aggregate["metadata"]) == 20
-    assert [entry["version"] for entry in connect(ledger).policy_history()] == [*range(41, 0, -1)]
+    assert [entry["version"] for entry in connect(ledger).list_policy_versions()] == [
+        *range(41, 0, -1)
+    ]
 
 
 def test_a_stack_is_not_deleted_under_an_operator_who_is_assigning_it(connect, sqlite_ledger):
@@ -154,17 +155,17 @@ def test_the_history_says_who_changed_what_and_when(connect, sqlite_ledger, monk
     connect(sqlite_ledger).apply({"hosts": [host("h")], "flavors": {"m1": {}}})
     service = connect(sqlite_ledger, context={"user_id": "u-17", "roles": ["admin"]})
     service.disable_host("h", "fan")
-    newest, oldest = service.policy_history()
+    newest, oldest = service.list_policy_versions()
     assert (newest["author"], newest["summary"]) == ("u-17", "disable_host: disabled.h")
     assert oldest["author"].startswith("operator@")
     assert oldest["summary"] == "apply: flavors.m1, hosts.h"
-    assert service.policy_history(limit=1) == [newest]
+    assert service.list_policy_versions(limit=1) == [newest]
 
 
 def test_versions_are_dated(simulation):
     simulation.advance(86_400 * 366)
     simulation.create_flavor("m1")
-    newer, older = (entry["applied_at"] for entry in simulation.policy_history())
+    newer, older = (entry["applied_at"] for entry in simulation.list_policy_versions())
     assert int(newer[:4]) > int(older[:4])
 
 
@@ -176,12 +177,12 @@ def test_a_diff_names_each_change(simulation):
             "aggregates": {"a": {"hosts": ["y", "z"]}},
         }
     )
-    assert [tuple(entry.values()) for entry in simulation.policy_diff()] == [
+    assert [tuple(entry.values()) for entry in simulation.diff_policy()] == [
         ("stacks.s.weighers.RAMWeigher", -1, 2),
         ("aggregates.a.hosts", ["x"], ["z"]),
     ]
-    assert [entry["after"] for entry in simulation.policy_diff(2, 1)] == [None, None]
-    assert simulation.policy_diff(3) == []
+    assert [entry["after"] for entry in simulation.diff_policy(2, 1)] == [None, None]
+    assert simulation.diff_policy(3) == []
 
 
 def test_a_replaced_host_entry_shows_in_a_preview_and_a_diff_and_a_rollback_warns(simulation):
@@ -190,12 +191,12 @@ def test_a_replaced_host_entry_shows_in_a_preview_and_a_diff_and_a_rollback_warn
     assert [entry["path"] for entry in preview] == ["hosts.cpu01.inventory", "hosts.cpu01.topology"]
     simulation.apply({"hosts": [host("cpu01", vcpus=1)]})
     simulation.apply(bare)
-    assert simulation.policy_diff(1) == preview
-    assert simulation.policy_diff(3, 1)[0]["before"] == {"rack": "r9"}
-    (warning,) = simulation.rollback(1)["warnings"]
+    assert simulation.diff_policy(1) == preview
+    assert simulation.diff_policy(3, 1)[0]["before"] == {"rack": "r9"}
+    (warning,) = simulation.rollback_policy(1)["warnings"]
     assert warning == "a rollback restores no entry under hosts, so these stay as they are: cpu01"
     assert simulation.delete_host("cpu01")["warnings"] == []
-    assert [(one["path"], one["after"]) for one in simulation.policy_diff()] == [
+    assert [(one["path"], one["after"]) for one in simulation.diff_policy()] == [
         ("hosts.cpu01", None)
     ]
 
@@ -232,12 +233,12 @@ def test_a_rollback_is_a_new_version_and_enables_no_host(simulation):
     simulation.create_flavor("old")
     simulation.apply({"stacks": {"default": PACK}, "flavors": {"new": {}}}, prune=True)
     simulation.disable_host("gpu01", "fan")
-    answer = simulation.rollback(2)
+    answer = simulation.rollback_policy(2)
     assert answer["version"] == 5
     assert answer["warnings"][0].endswith("these stay as they are: gpu01")
-    assert [entry["path"] for entry in simulation.policy_diff(2)] == ["disabled.gpu01"]
+    assert [entry["path"] for entry in simulation.diff_policy(2)] == ["disabled.gpu01"]
     assert select(simulation)["host"] == "gpu02"
-    assert simulation.policy_history(1)[0]["summary"].startswith("rollback to 2: ")
+    assert simulation.list_policy_versions(limit=1)[0]["summary"].startswith("rollback to 2: ")
 
 
 def test_apply_reads_an_export_back_unchanged():
@@ -293,3 +294,36 @@ JSON = st.recursive(
 def test_what_is_written_as_yaml_reads_back_the_same_here_and_elsewhere(document):
     text = dump_document(document)
     assert repr(load_document(text.encode())) == repr(yaml.safe_load(text)) == repr(document)
+
+
+def test_hosts_are_carved_out_of_a_pattern_and_put_back():
+    hosts = [host(name) for name in ("g10", "g11", "g20")]
+    cloud = Simulation({"hosts": hosts, "aggregates": {"gpu": {"hosts": "g*", "stack": "default"}}})
+
+    def standing():
+        aggregate = cloud.get_aggregate("gpu")
+        return aggregate["hosts"], aggregate["members"]
+
+    assert cloud.remove_aggregate_hosts("gpu", ["g1*"])["warnings"] == []
+    assert standing() == (["g*", "!g1*"], ["g20"])
+    assert cloud.get_host("g10")["aggregates"] == ["default"]
+    assert cloud.remove_aggregate_hosts("gpu", ["g1*"])["changed"] is None
+    with pytest.raises(errors.Conflict, match=r"g10 is kept out of 'gpu' by '!g1\*'"):
+        cloud.add_aggregate_hosts("gpu", ["g10"])
+    assert cloud.add_aggregate_hosts("gpu", ["g1*"])["changed"] == "aggregates.gpu"
+    assert standing() == (["g*"], ["g10", "g11", "g20"])
+
+
+def test_a_teams_hosts_that_others_reach_are_warned_of():
+    shared = {"hosts": "g*", "stack": "default"}
+    cloud = Simulation({"hosts": [host("g1"), host("g2")], "aggregates": {"gpu": shared}})
+    (warning,) = cloud.create_aggregate("ml", {"hosts": "g1", "accepts": {"projects": "ml"}})[
+        "warnings"
+    ]
+    assert warning.startswith("aggregate 'ml' is not for its projects alone: others reach g1 ")
+    assert cloud.create_aggregate("also", {"hosts": "g2", "stack": "default"})["warnings"] == []
+
+
+def test_a_report_is_not_taken_for_a_fleet():
+    with pytest.raises(errors.InvalidPolicy, match="list it under hosts"):
+        Simulation(host("h"))

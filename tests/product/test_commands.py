@@ -23,15 +23,15 @@ def test_the_demo(run, tmp_path, monkeypatch):
 
 
 def test_an_instances_life(as_json, run, tmp_path):
-    assert as_json("apply", FLEET) == {"version": 1}
+    assert as_json("apply", FLEET)["version"] == 1
     assert (tmp_path / "state/aggregate-scheduler/ledger.db").exists()
     assert as_json("explain", "--flavor=cg1.small", "--limit=1")["ranked"][0]["host"] == "gpu-02"
-    (selection,) = as_json("select", "--flavor=cg1.small", "--instance=u1")
+    (selection,) = as_json("select", "--flavor=cg1.small", "--instance=u1")["selections"]
     assert selection["allocations"]["gpu-02"]["PGPU"] == 1
     assert as_json("confirm", "u1", f"--claim-id={selection['claim_id']}")["state"] == "active"
     assert [claim["host"] for claim in as_json("claim", "list")] == ["gpu-02"]
     assert as_json("host", "show", "gpu-02")["capabilities"]["gpus"] == 1
-    assert "gpu-02: PGPU=1 VCPU=2 MEMORY_MB=2048 DISK_GB=10" in run("claim", "list")[1]
+    assert "gpu-02: PGPU=1 VCPU=2 MEMORY_MB=2048" in run("claim", "list", "--long")[1]
     assert as_json("release", "u1")["released"]
     assert {h["name"]: h["free"].get("PGPU") for h in as_json("host", "list")}["gpu-02"] == 2
 
@@ -89,6 +89,9 @@ def test_db_upgrade_is_safe_to_repeat(run):
         ("host", "", "there are 'host delete', 'host disable', "),
         ("select --extra-spec gpus>=1", "", "an operator goes after KEY="),
         ("select --colour red", "", "unrecognized arguments: --colour"),
+        ("select --vcpu 1", "", "unrecognized arguments: --vcpu"),
+        ("host lsit --help", "", "did you mean 'host list'?"),
+        ("select --flavor m1", "", "there are none yet: apply a fleet file"),
         ("select", "", "InvalidRequest: request: flavor: is required"),
         ("select --vcpus many", "", "request.flavor.vcpus: must be a valid integer, not 'many'"),
         ("select --flavor m1 --vcpus 1", "", "by name, or by --vcpus"),
@@ -103,7 +106,7 @@ def test_db_upgrade_is_safe_to_repeat(run):
         (
             "host list --config-file file",
             "[scheduler]\nhost_timeout = x",
-            "[scheduler] host_timeout: could not convert",
+            "[scheduler] host_timeout: must be a number",
         ),
         (
             "host list --config-file file",
@@ -120,7 +123,8 @@ def test_a_mistake_gives_one_clear_line(tmp_path, arguments, content, expected):
     done = subprocess.run(
         [*SCHEDULER, *arguments.split()], capture_output=True, text=True, cwd=tmp_path
     )
-    assert done.returncode in (1, 2)
+    statuses = {"NotFound": 1, "NoValidHost": 3, "Unavailable": 4}
+    assert done.returncode == statuses.get(done.stderr.split(": ")[1], 2)
     assert done.stdout == ""
     (line,) = done.stderr.splitlines()
     assert expected in line
@@ -145,7 +149,7 @@ def test_editing_the_policy(run, as_json, tmp_path):
 
     ok(f"apply {FLEET}")
     ok("stack create s --filter RamFilter,JsonFilter --weigher RAMWeigher=-2,CPUWeigher")
-    ok("flavor create m2 --vcpus 2 --swap 512 --extra-spec gpus=1")
+    ok("flavor create m2 --vcpus 2 --swap-mb 512 --extra-spec gpus=1")
     ok("aggregate create lab --host cpu-01 --metadata a=1 --metadata b=2")
     assert "did you mean 'gpu-01'" in ok("aggregate add host lab GPU-01")
     ok("aggregate remove host lab GPU-01")
@@ -165,7 +169,11 @@ def test_editing_the_policy(run, as_json, tmp_path):
 
     (tmp_path / "saved.yaml").write_text(saved := run("export")[1])
     assert saved.startswith("# Version 8 of")
-    assert as_json("apply", "saved.yaml", "--prune") == {"version": 8}
+    assert as_json("apply", "saved.yaml", "--prune") == {
+        "version": 8,
+        "changed": None,
+        "warnings": [],
+    }
     ok("stack create s --driver chance --replace")
     assert "Conflict" in run("apply", "saved.yaml", "--if-version=8")[2]
     ok("aggregate unset lab --stack --accepts")
@@ -182,7 +190,7 @@ def test_editing_the_policy(run, as_json, tmp_path):
 def test_a_hosts_life_and_a_move(run, as_json):
     run("apply", FLEET)
     run("select", "--flavor=cg1.small", "--instance=u1", "--project=ml")
-    assert [row["fits_on"] for row in as_json("host", "drain", "gpu-02")] == ["gpu-01"]
+    assert as_json("host", "drain", "gpu-02", "-c", "fits_on") == [{"fits_on": "gpu-01"}]
     assert "has claims" in run("host", "delete", "gpu-02")[2]
     for finish, left in {"revert": "gpu-02", "confirm": "gpu-01"}.items():
         assert as_json("move", "begin", "u1")["host"] == "gpu-01"
@@ -222,7 +230,7 @@ def test_the_tables_that_explain(run, tmp_path):
     for command, shown in {
         f"why {refusal.split()[-1].rstrip(')')}": "nearest miss: capacity: PGPU; gpu-01: short of",
         "why u1": "gpu-01: -1.1 (GPUWeigher=-1 RAMWeigher=-0.1)",
-        "explain --flavor cg1.small": "2 left after disabled (-1)",
+        "explain --flavor cg1.small": "1 dropped (disabled), 2 left",
         "apply new.yaml --preview": "u1: gpu-02 -> gpu-01",
         "hints default": "different_host",
         "status": "this process: version 1, serves default, gpu",
@@ -234,9 +242,14 @@ def test_the_tables_that_explain(run, tmp_path):
 def test_queries_groups_and_the_topology(as_json):
     as_json("apply", FLEET)
     listed = as_json("candidates", "resources_a=PGPU:1&resources_b=PGPU:1", "--limit=2")
-    assert [len(row["allocations"]) for row in listed] == [2, 2]
-    apart = "--group=g", "--group-policy=anti-affinity", "--group-level=rack", "--max-per-domain=2"
+    assert list(map(len, listed)) == [2, 2]
+    apart = (
+        "--group=g",
+        "--group-policy=anti-affinity",
+        "--group-level=rack",
+        "--group-max-per-domain=2",
+    )
     request = "--query=resources=PGPU:1", *apart
-    assert len(as_json("select", *request, "--count=2")) == 2
+    assert len(as_json("select", *request, "--count=2")["selections"]) == 2
     assert "in a rack with 2 members" in as_json("explain", *request)["refusal"]
-    assert {"level": "rack", "name": "r7", "within": "z1", "host_count": 2} in as_json("topology")
+    assert {"name": "r7", "within": "z1"} in as_json("topology", "-c", "name", "-c", "within")

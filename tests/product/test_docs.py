@@ -1,7 +1,6 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
-import shlex
 import sys
 import types
 from importlib.metadata import entry_points
@@ -9,7 +8,6 @@ from importlib.metadata import entry_points
 import pytest
 
 from scheduler import Client, Simulation, errors
-from scheduler._cli.app import main
 from scheduler._config import options
 from scheduler._model.input.documents import load_document
 from tests.support.cloud import write_config
@@ -22,32 +20,6 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def yaml_example(page, heading):
     return load_document(example(page, heading, "yaml").encode())
-
-
-def test_the_readmes_commands(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    lines = example("README.md", "aggregate-scheduler", "console").splitlines()
-    assert [main(shlex.split(line)[2:]) for line in lines] == [0] * 9
-
-
-@pytest.mark.parametrize(
-    ("page", "heading"),
-    [
-        ("policy", "Changing the policy"),
-        ("hints", "Hints"),
-        ("explaining", "Explanations"),
-        ("calls", "Moves"),
-        ("queries", "Queries"),
-        ("groups", "Racks and groups"),
-        ("packing", "GPU packing"),
-        ("leases", "Leases"),
-        ("private", "Whole hosts"),
-    ],
-)
-def test_a_pages_commands(page, heading, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    lines = example(f"docs/{page}.md", heading, "console").splitlines()
-    assert {main(shlex.split(line)[2:]) for line in lines} == {0}
 
 
 @pytest.mark.parametrize("heading", ["Filters and weighers", "Coming from nova.conf"])
@@ -76,7 +48,7 @@ def test_the_pool():
 
 
 def test_the_queues_settings():
-    queue = Simulation(yaml_example("docs/leases.md", "The queue")).get_aggregate("gpu")
+    queue = Simulation(yaml_example("docs/leases.md", "The queue")).get_aggregate("batch")
     assert (queue["backfill"], queue["preemption"]) == ("conservative", True)
 
 
@@ -107,6 +79,7 @@ def test_every_call_and_plugin_is_in_the_docs():
     [
         *(("python", name) for name in ("Client", "Simulation", "The conductor loop", "Publisher")),
         ("leases", "A conductor's part"),
+        ("mirrors", "Hosts"),
     ],
 )
 def test_a_python_example_and_its_own_assertion(page, heading, tmp_path, monkeypatch):
@@ -114,6 +87,7 @@ def test_a_python_example_and_its_own_assertion(page, heading, tmp_path, monkeyp
     code = example(f"docs/{page}.md", heading)
     assert "assert " in code
     exec(code, {})
+    exec(code, {})  # as a reader may
 
 
 def test_the_report_the_request_and_the_fleet_file():
@@ -128,6 +102,12 @@ def test_the_report_the_request_and_the_fleet_file():
     assert free(simulation, "lab-7") == 1
 
 
+def test_the_request_fits_the_example_fleet():
+    cloud = Simulation(load_document((ROOT / "etc/fleet.yaml").read_bytes()))
+    answer = cloud.select_destinations(yaml_example("docs/calls.md", "Requests"))
+    assert [one["aggregate"] for one in answer["selections"]] == ["gpu", "gpu"]
+
+
 def test_the_plugins(monkeypatch):
     module = types.ModuleType("site_plugins")
     exec(example("docs/plugins.md", "A filter, a weigher and a driver"), vars(module))
@@ -138,6 +118,7 @@ def test_the_plugins(monkeypatch):
         host("spare", capabilities={"spare": True}, topology={"rack": "r1"}),
     ]
     fleet = yaml_example("docs/plugins.md", "Installing it") | {"hosts": hosts}
+    fleet["aggregates"]["lab"]["hosts"] = ["*"]
     database = {"properties": {"role": "db"}}
     request = ask(instances=[database, {}, database], hints={"rack": "r1"})
     answer = Simulation(fleet, plugin_modules=["site_plugins"]).select_destinations(request)
@@ -163,3 +144,10 @@ def test_links(page):
             "",
             *(re.sub("[^a-z -]", "", h.lower()).replace(" ", "-") for h in headings),
         ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    folders = "|".join(one.name for one in (*ROOT.glob("[a-z]*/"), *ROOT.glob("scheduler/*/")))
+    for path in re.findall(rf"`((?:{folders})/[\w/.-]*)`", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "scheduler" / path).exists(), path

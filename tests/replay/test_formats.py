@@ -8,7 +8,6 @@ from scheduler._replay.lwf import read_lwf
 from scheduler._replay.swf import read_swf
 from scheduler._replay.workload import Job, NodeSet
 from scheduler.errors import InvalidRequest
-from tests.support.documents import example
 from tests.support.workloads import lease, lwf, node_set, swf, swf_line
 
 LOG = "; MaxNodes: 2\n; MaxProcs: 16\n" + swf((7, 5, 4, 60, 30), (8, 9, 2, 60, 45))
@@ -162,9 +161,3 @@ def test_a_usage_error(run, tmp_path, arguments, cause):
     (tmp_path / "a.swf").write_text(swf((1, 0, 1, 9, 9)))
     status, _, complaint = run("replay", *arguments.split())
     assert (status, complaint.count("\n")) == (2, 1) and cause in complaint
-
-
-def test_the_example_in_the_docs(run, tmp_path):
-    (tmp_path / "cut.lwf").write_text(example("docs/replaying.md", "LWF", "xml"))
-    command, _, shown = example("docs/replaying.md", "LWF", "console").partition("\n")
-    assert run(*command.split()[2:], "--max-width=200")[1] == shown

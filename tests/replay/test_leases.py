@@ -233,16 +233,16 @@ def test_the_configured_notice_decides_whether_now_can_preempt(replay, tmp_path)
     assert runs(timeline) == [minutes((0, 5), (15, 40)), minutes((5, 15))]
 
 
-def test_a_table_shows_hours_and_what_was_skipped_is_said(run, tmp_path):
+def test_a_table_shows_durations_and_what_was_skipped_is_said(run, tmp_path):
     (tmp_path / "a.swf").write_text(swf((1, 0, 1, 99_999, 90_061), (2, 0, 1, 9, -1)))
     status, table, remarks = run("replay", "a.swf", "--hosts=1", "--timeline", "--max-width=200")
-    assert (status, table.count(" 25:01:01 ")) == (0, 3)
+    assert (status, table.count(" 1d1h1m1s ")) == (0, 3)
     assert "warning: jobs skipped for no run time: 1" in remarks and remarks.count("100%") == 3
 
 
 def test_only_the_first_jobs(run, as_json, tmp_path):
     line = "{0} {0} -1 10 1 -1 -1 1 10 -1 1 -1 -1 -1 -1 -1 -1 -1\n"
     (tmp_path / "jobs.swf").write_text("".join(map(line.format, (3, 1, 2))))
-    replay = "replay", "jobs.swf", "--hosts", "1", "--backfill", "off", "--timeline", "--jobs"
+    replay = "replay", "jobs.swf", "--hosts", "1", "--backfill", "off", "--timeline", "--limit"
     assert [row["job"] for row in as_json(*replay, "2")] == ["1", "2"]
     assert run(*replay, "0")[0] == 2

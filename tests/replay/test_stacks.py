@@ -105,7 +105,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(files, as_json, encoding):
 )
 def test_a_mistake_is_named_before_anything_runs(files, run, pods, option, cause):
     status, _, complaint = run(*files(pods), option)
-    assert (status, complaint.count("\n")) == (1, 1) and cause in complaint
+    assert (status, complaint.count("\n")) == (2, 1) and cause in complaint
 
 
 def test_a_plot_without_its_extra_says_what_to_install(files, run, monkeypatch):

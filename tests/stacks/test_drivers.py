@@ -99,7 +99,7 @@ def test_a_migration_stays_on_its_kind_of_host_unless_it_is_sent(metal):
     with pytest.raises(errors.NoValidHost, match="gives out whole hosts, and the instance shares"):
         metal.begin_move("vm")
     (row,) = metal.drain_host("m-gpu")["instances"]
-    assert "gives out shares, and the instance has a whole host" in row["why_not"]
+    assert "gives out shares, and the instance has a whole host" in row["refusal"]
     assert metal.begin_move("node", {"aggregate": "default"})["host"] == "kvm"
 
 

@@ -55,11 +55,13 @@ class Site(Simulation):
         return sorted(one["host"] for one in self.get_lease(name)["selections"])
 
     def story(self, name, *kinds):
-        events = [(e["type"][6:], self.minute(e["at"])) for e in self.list_events(lease_id=name)]
+        events = [
+            (e["type"][6:], self.minute(e["at"])) for e in self.list_lease_events(lease_id=name)
+        ]
         return [event for event in events if not kinds or event[0] in kinds]
 
     def starts(self):
-        events = (event for event in self.list_events() if event["type"] == "lease.start")
+        events = (event for event in self.list_lease_events() if event["type"] == "lease.start")
         return {event["lease"]["id"]: self.minute(event["at"]) for event in events}
 
 

@@ -49,5 +49,5 @@ def fill(client):
 
 
 def contents(client):
-    calls = ("list_claims", "list_leases", "list_events", "export", "policy_history")
+    calls = ("list_claims", "list_leases", "list_lease_events", "export", "list_policy_versions")
     return [client.why("running"), *(getattr(client, call)() for call in calls)]

@@ -76,7 +76,7 @@ TENANT = {"project_id": "ml", "user_id": "u-17", "roles": ["member"]}
 #: The calls that a tenant may make.
 OPEN_TO_ALL = {
     "allocate_hosts",
-    "assign_stack",
+    "update_private_aggregate",
     "begin_move",
     "cancel_lease",
     "claim_alternate",
@@ -88,9 +88,10 @@ OPEN_TO_ALL = {
     "extend_lease",
     "get_flavor",
     "get_lease",
+    "get_private_aggregate",
     "list_claims",
     "list_decisions",
-    "list_events",
+    "list_lease_events",
     "list_flavors",
     "list_leases",
     "list_private_aggregates",

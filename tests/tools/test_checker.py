@@ -77,7 +77,7 @@ class Story:
         view = lease(*terms) | {"state": "ended" if kind == "end" else "active"}
         event = {"type": f"lease.{kind}", "at": iso(at + skew), "lease": view}
         self.events.append(event | {"cursor": cursor or after + 1})
-        self.call(at, "list_events", self.events[-1:], after=after)
+        self.call(at, "list_lease_events", self.events[-1:], after=after)
 
     def sing(self, at, host, size):
         answer = {"selections": [room("song", host) | {"allocations": {host: {CANARY: size}}}]}

@@ -147,7 +147,7 @@ def audit(cloud: Cloud, client: Client, operator: Recorder) -> None:
     operator.note("settled")
     for _ in cloud.workers:  # the broker gives them turns
         operator.call("list_claims")
-    operator.call("list_events", after=0, limit=10**6)
+    operator.call("list_lease_events", after=0, limit=10**6)
     with cloud.open_ledger() as newcomer:
         Recorder(cloud.folder, "ledger", newcomer).call("list_claims")
 

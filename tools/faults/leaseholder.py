@@ -44,7 +44,7 @@ class Leaseholder:
             self._running[lease_id] = []
 
     def _follow(self) -> None:
-        for event in self._call("list_events", after=self._cursor) or ():
+        for event in self._call("list_lease_events", after=self._cursor) or ():
             self._cursor = event["cursor"]
             if event["lease"]["id"] in self._running:
                 self._act_on(event["type"], event["lease"])

@@ -74,15 +74,21 @@ def tell(cloud: Witness) -> list[Question]:
 
 def questions(cloud: Witness) -> Iterator[Question]:
     """Between them they show all that is stored."""
-    for call in ("export", "policy_history", "list_claims", "list_events", "list_hosts"):
+    for call in (
+        "export",
+        "list_policy_versions",
+        "list_claims",
+        "list_lease_events",
+        "list_hosts",
+    ):
         yield call, {}
-    for call in ("list_private_aggregates", "list_aggregates", "mirror_state", "status"):
+    for call in ("list_private_aggregates", "list_aggregates", "get_mirror_state", "status"):
         yield call, {}
     yield "list_leases", {"finished": 100}
     yield "list_decisions", {"limit": 1000}
     yield from (("get_host", {"name": one["name"]}) for one in cloud.list_hosts())
     yield from (("why", {"id": one["request_id"]}) for one in cloud.list_decisions(limit=1000))
-    yield from (("policy_diff", {"new": one["version"]}) for one in cloud.policy_history())
+    yield from (("diff_policy", {"new": one["version"]}) for one in cloud.list_policy_versions())
 
 
 def _set_up(cloud: Witness) -> None:
@@ -120,7 +126,7 @@ def _mirror(cloud: Witness) -> Iterator[Question]:
         {"report": host("cmp-1"), "consumers": consumers},
         {"report": host("cmp-2"), "down": True, "disabled": "by its owner"},
     ]
-    cloud.mirror_hosts(hosts, cloud.mirror_state()["revision"])
+    cloud.mirror_hosts(hosts, cloud.get_mirror_state()["revision"])
     cloud.enable_host("cmp-1")
     yield _start(cloud, ask("mirrored", mirrored=True))
 

@@ -6,14 +6,10 @@ import json
 import logging
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from scheduler._cli.daemon import Daemon
 from scheduler._cli.signals import Signals
 from scheduler._cli.text import escape_logs
-
-if TYPE_CHECKING:
-    pass
 
 
 class Agent(Daemon):

@@ -1,24 +1,18 @@
 """The `aggregate` commands."""
 
 import argparse
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import (
-    Edit,
-    Json,
-    Lister,
-    ShowOne,
-    given,
-    grouped,
-    names,
-    once_each,
-    pair,
-)
+from scheduler._cli.arguments import given, grouped, names, once_each, pair
+from scheduler._cli.base import Json
 from scheduler._cli.commands.entries import Create, Named
+from scheduler._cli.showing import Edit, Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
+
+
+_CAN_BE_UNSET = ("stack", "accepts", "priority", "backfill")
 
 
 def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +28,9 @@ def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     )
     about = "Each takes a glob pattern, and can be repeated. Together they are the whole rule."
     add = parser.add_argument_group("the requests that it accepts", about).add_argument
-    add("--accept-project", dest="projects", type=names, action="extend", metavar="ID")
-    add("--accept-flavor", dest="flavors", type=names, action="extend", metavar="NAME")
-    add("--accept-extra-spec", type=pair, action="append", metavar="KEY=VALUE")
+    add("--accept-project", dest="projects", type=names, action="extend", metavar="PATTERN")
+    add("--accept-flavor", dest="flavors", type=names, action="extend", metavar="PATTERN")
+    add("--accept-extra-spec", type=pair, action="append", metavar="KEY=PATTERN")
 
 
 def _aggregate_of(args: argparse.Namespace) -> Json:
@@ -74,7 +68,7 @@ class ListAggregates(Lister):
 
     keys = ("name", "stack", "host_count", "accepts", "priority", "metadata")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         return client.list_aggregates()
 
 
@@ -86,30 +80,30 @@ class ShowAggregate(Named, ShowOne):
 
 
 class SetAggregate(Named, Edit):
-    """Assign a stack to an aggregate, or set its metadata, its queue or what it accepts."""
+    """Set an aggregate's stack, metadata, queue or what it accepts."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         _add_aggregate_arguments(parser)
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         if not (changes := _aggregate_of(args)):
             self.usage_error("give something to set")
         return client.update_aggregate(args.name, changes)
 
 
 class UnsetAggregate(Named, Edit):
-    """Take away an aggregate's stack, metadata, or limits on what it accepts."""
+    """Take away what was set on an aggregate."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         add = parser.add_argument
-        add("--stack", action="store_true")
-        add("--accepts", action="store_true")
+        for key in _CAN_BE_UNSET:
+            add(f"--{key}", action="store_true")
         add("--metadata", action="append", metavar="KEY", help="repeatable")
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
-        changes: Json = {key: None for key in ("stack", "accepts") if getattr(args, key)}
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        changes: Json = {key: None for key in _CAN_BE_UNSET if getattr(args, key)}
         if args.metadata:
             changes["metadata"] = dict.fromkeys(args.metadata)
         if not changes:
@@ -119,26 +113,26 @@ class UnsetAggregate(Named, Edit):
 
 class _OnHosts(Edit):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("name", metavar="AGGREGATE")
+        parser.add_argument("name", metavar="NAME")
         parser.add_argument("hosts", nargs="+", metavar="HOST", help="a name or a glob pattern")
 
 
 class AddHosts(_OnHosts):
     """Add hosts to an aggregate."""
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.add_hosts(args.name, args.hosts)
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.add_aggregate_hosts(args.name, args.hosts)
 
 
 class RemoveHosts(_OnHosts):
     """Take hosts out of an aggregate. They keep their claims."""
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.remove_hosts(args.name, args.hosts)
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.remove_aggregate_hosts(args.name, args.hosts)
 
 
 class DeleteAggregate(Named, Edit):
     """Delete an aggregate. Its hosts stay, with their claims."""
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.delete_aggregate(args.name)

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import Json, Lister
+from scheduler._cli.base import Json
+from scheduler._cli.showing import Lister
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -19,6 +20,8 @@ class Candidates(Lister):
         parser.add_argument("query", metavar="QUERY", help="as in 'resources=VCPU:2,PGPU:1'")
         parser.add_argument("--limit", metavar="N", help="list no more than this many")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        found = client.candidates(args.query, args.limit)
-        return [{"number": number, "allocations": one} for number, one in enumerate(found, 1)]
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.candidates(args.query, args.limit)
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        return [{"number": number, "allocations": one} for number, one in enumerate(answer, 1)]

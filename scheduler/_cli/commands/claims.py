@@ -4,7 +4,9 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import Json, Lister, ShowOne
+from scheduler._cli.base import Json
+from scheduler._cli.cells import totals
+from scheduler._cli.showing import Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -31,6 +33,9 @@ class Release(OnAClaim):
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.release(args.instance, args.claim_id)
 
+    def remarks(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return [] if answer["released"] else [f"instance {args.instance!r} had no such claim"]
+
 
 class ListClaims(Lister):
     """List the claims that hold capacity."""
@@ -44,6 +49,7 @@ class ListClaims(Lister):
         "claimed_at",
         "expires_at",
         "project_id",
+        "amounts",
         "allocations",
         "lease_id",
         "ends_at",
@@ -53,13 +59,31 @@ class ListClaims(Lister):
         "vanished",
         "fault",
     )
+    brief = (
+        *("instance_uuid", "host", "state", "project_id", "amounts", "lease_id"),
+        *("overstays", "move", "orphan", "vanished", "fault"),
+    )
+    paged_by = "claim_id"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--host", help="only those on this host")
+        parser.add_argument("--host", metavar="HOST", help="only those on this host")
+        parser.add_argument("--instance", metavar="ID", help="only this instance's")
         parser.add_argument("--project", metavar="ID", help="only this project's")
         parser.add_argument(
             "--orphans", action="store_true", help="only those that their node keeps leaving out"
         )
+        parser.add_argument("--faulty", action="store_true", help="only those on a failed device")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.list_claims(args.host, project_id=args.project, orphans=args.orphans)
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.list_claims(
+            args.host,
+            instance_uuid=args.instance,
+            project_id=args.project,
+            orphans=args.orphans,
+            faulty=args.faulty,
+            after=args.after,
+            limit=args.limit,
+        )
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        return [claim | {"amounts": totals(claim["allocations"])} for claim in answer]

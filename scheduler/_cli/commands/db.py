@@ -2,12 +2,8 @@
 
 import argparse
 import contextlib
-from typing import TYPE_CHECKING
 
 from scheduler._cli.base import Command
-
-if TYPE_CHECKING:
-    pass
 
 
 class UpgradeLedger(Command):

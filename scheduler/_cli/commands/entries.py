@@ -4,12 +4,9 @@ import abc
 import argparse
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.base import (
-    Command,
-    Edit,
-    Json,
-)
+from scheduler._cli.base import Command, Json
 from scheduler._cli.files import File
+from scheduler._cli.showing import Edit
 from scheduler.errors import InvalidPolicy
 
 if TYPE_CHECKING:
@@ -31,7 +28,7 @@ class Create(Named, Edit):
         super().add_arguments(parser)
         parser.add_argument("--replace", action="store_true", help="replace it whole if it exists")
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         file = File(getattr(args, "file", None), InvalidPolicy)
         entry = file.value | self.entry(args)
         with file.blamed(f"{self.section}s.{args.name}", entry):

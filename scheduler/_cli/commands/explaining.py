@@ -1,22 +1,30 @@
 """`explain`, `why` and `decision list`."""
 
 import argparse
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.base import Json, Lister, ShowOne
+from scheduler._cli.arguments import given
+from scheduler._cli.base import Json
 from scheduler._cli.cells import Line, inline
 from scheduler._cli.requests import add_request_arguments, request_of
+from scheduler._cli.showing import Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 
-def _stage(stage: Json) -> str:
-    if stage["stage"] == "aggregate":
-        return f"{stage['left']} in the aggregate"
-    dropped = f" (-{stage['dropped']})" if stage["dropped"] else ""
-    return f"{stage['left']} left after {stage['stage']}{dropped}"
+_HOSTS_SHOWN = 10
+
+
+def _funnel(stages: list[Json]) -> list[str]:
+    """Without the stages that dropped no host."""
+    return [
+        f"{stage['left']} in the aggregate"
+        if stage["stage"] == "aggregate"
+        else f"{stage['dropped']} dropped ({stage['stage']}), {stage['left']} left"
+        for stage in stages
+        if stage["dropped"] or stage["stage"] == "aggregate"
+    ]
 
 
 def _leader(leader: Json) -> str:
@@ -26,40 +34,52 @@ def _leader(leader: Json) -> str:
 
 def _attempt(attempt: Json) -> str:
     lines = [f"aggregate {attempt['aggregate']}, stack {attempt['stack']}"]
-    lines += map(_stage, attempt["funnel"])
+    lines += _funnel(attempt["funnel"])
     if miss := attempt["nearest_miss"]:
         where = f"; {miss['host']}: {miss['why']}" if "host" in miss else ""
         lines.append(f"nearest miss: {miss['relax']}{where}")
     return "\n- ".join(lines)
 
 
+def _counted(request: Json) -> Json:
+    """The ids of many instances say little."""
+    if not request["instances"][1:]:
+        return request
+    rest = {key: value for key, value in request.items() if key != "instances"}
+    return rest | {"count": len(request["instances"])}
+
+
 class Explain(ShowOne):
     """Show where a request would go and why not elsewhere, claiming nothing."""
 
-    hides_empty = True
-    lines: ClassVar[dict[str, Line]] = {"funnel": _stage, "ranked": _leader}
+    lines: ClassVar[dict[str, Line]] = {"ranked": _leader}
+    words: ClassVar = {"funnel": _funnel}
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         add_request_arguments(parser)
         parser.add_argument(
-            "--limit", type=int, metavar="N", help="show at most N ranked and N rejected hosts"
+            "--limit",
+            type=int,
+            metavar="N",
+            help=f"at most N ranked and N rejected hosts; in a table, {_HOSTS_SHOWN} by default",
         )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         with request_of(args) as request:
-            return client.explain(request, args.limit)
+            is_cut = args.limit is None and args.formatter == "table"
+            return client.explain(request, _HOSTS_SHOWN if is_cut else args.limit)
 
 
 class Why(ShowOne):
     """Show the decision that was made for an instance, or for a request that was refused."""
 
-    hides_empty = True
     lines: ClassVar[dict[str, Line]] = {
-        "funnel": _stage,
         "ranked": _leader,
         "tried": _attempt,
         "earlier": lambda decision: " ".join(decision.values()),
     }
+    words: ClassVar = {"request": _counted, "funnel": _funnel}
+    warns = False
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID", help="an instance's id, or a refusal's req-...")
@@ -82,14 +102,17 @@ class ListDecisions(Lister):
         "outcome",
         "aggregate",
         "refusal",
+        "cursor",
     )
+    brief = ("decided_at", "request_id", "project_id", "count", "flavor", "aggregate", "refusal")
+    paged_by, page = "cursor", 50
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--project", metavar="ID", help="only this project's")
         parser.add_argument("--refused", action="store_true", help="only refusals")
-        parser.add_argument("--limit", type=int, metavar="N", help="the default is 50")
+        for edge in ("--since", "--until"):
+            parser.add_argument(edge, metavar="TIME", help="how long ago, like 1d; or ISO 8601")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.list_decisions(
-            project_id=args.project, refused=args.refused, limit=args.limit
-        )
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        which = given(args, ("refused", "since", "until", "after", "limit"))
+        return client.list_decisions(project_id=args.project, **which)

@@ -1,17 +1,12 @@
 """The `flavor` commands."""
 
 import argparse
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import (
-    Edit,
-    Json,
-    Lister,
-    ShowOne,
-)
+from scheduler._cli.base import Json
 from scheduler._cli.commands.entries import Create, Named
 from scheduler._cli.requests import add_flavor_arguments, flavor_of
+from scheduler._cli.showing import Edit, Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -35,7 +30,7 @@ class ListFlavors(Lister):
 
     keys = ("name", "vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         return client.list_flavors()
 
 
@@ -49,5 +44,5 @@ class ShowFlavor(Named, ShowOne):
 class DeleteFlavor(Named, Edit):
     """Delete a flavor. Instances of it keep their claims."""
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.delete_flavor(args.name)

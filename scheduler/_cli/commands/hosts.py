@@ -3,19 +3,12 @@
 import argparse
 import re
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.base import (
-    Command,
-    Edit,
-    Json,
-    Lister,
-    ShowOne,
-    grouped,
-    names,
-    once_each,
-    pair,
-)
+from scheduler._cli.arguments import given, grouped, names, once_each, pair
+from scheduler._cli.base import Command, Json
+from scheduler._cli.cells import duration, inline
+from scheduler._cli.showing import Edit, Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -63,7 +56,7 @@ class FindsHosts(Command):
             metavar="[!]TRAIT",
             help="on any provider",
         )
-        add("--aggregate", metavar="NAME")
+        add("--aggregate", metavar="NAME", help="in this one")
         add("--topology", type=pair, action="append", metavar="LEVEL=NAME", help="as in rack=r7")
         return add
 
@@ -82,10 +75,18 @@ class FindsHosts(Command):
 class ListHosts(FindsHosts, Lister):
     """List the hosts that meet all of the conditions given, and what is free on each."""
 
-    keys = ("name", "up", "disabled", "report_age", "aggregates", "free", "free_now")
+    keys = (
+        *("name", "state", "up", "report_age", "aggregates", "topology", "free", "free_now"),
+        *("disabled", "faults", "unclaimed"),
+    )
+    brief = ("name", "state", "report_age", "aggregates", "free", "disabled", "faults")
+    words: ClassVar = {"report_age": duration}
+    paged_by = "name"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        self.add_conditions(parser)(
+        add = self.add_conditions(parser)
+        add("--state", metavar="STATE", help="up, faulty, disabled or down")
+        add(
             "--free",
             type=_at_least,
             action="append",
@@ -93,8 +94,9 @@ class ListHosts(FindsHosts, Lister):
             help="at least; as in PGPU=2",
         )
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.list_hosts(**self.conditions(args), free=once_each(args.free, "--free"))
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        which = self.conditions(args) | given(args, ("state", "after", "limit"))
+        return client.list_hosts(**which, free=once_each(args.free, "--free"))
 
 
 class _OnAHost(Command):
@@ -102,8 +104,18 @@ class _OnAHost(Command):
         parser.add_argument("name", metavar="HOST")
 
 
+def _stocks(providers: Json) -> list[str]:
+    return [
+        f"{path} {name}: {inline({k: n for k, n in stock.items() if n or k == 'free'})}"
+        for path, stocks in providers.items()
+        for name, stock in stocks.items()
+    ]
+
+
 class ShowHost(_OnAHost, ShowOne):
     """Show a host's capabilities and providers."""
+
+    words: ClassVar = {"report_age": duration, "providers": _stocks}
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.get_host(args.name)
@@ -114,31 +126,32 @@ class DisableHost(_OnAHost, Edit):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("--reason", required=True, metavar="TEXT")
+        parser.add_argument("--reason", required=True, metavar="TEXT", help="for others to read")
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.disable_host(args.name, args.reason)
 
 
 class EnableHost(_OnAHost, Edit):
     """Let a disabled host, or a new one, take instances."""
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.enable_host(args.name)
 
 
 class DrainHost(_OnAHost, Lister):
     """Disable a host, and list its instances with where each would fit. None is moved."""
 
-    keys = ("instance_uuid", "fits_on", "aggregate", "why_not")
+    keys = ("instance_uuid", "project_id", "fits_on", "aggregate", "refusal")
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument("--reason", metavar="TEXT", help="by default it keeps any that it has")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        answer = client.drain_host(args.name, args.reason)
-        self.warn(answer["warnings"])
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.drain_host(args.name, args.reason)
+
+    def rows(self, answer: Json) -> Iterable[Json]:
         return list(answer["instances"])
 
 
@@ -151,5 +164,5 @@ class DeleteHost(_OnAHost, Edit):
             "--release-claims", action="store_true", help="end its claims, rather than refuse"
         )
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.delete_host(args.name, args.release_claims)

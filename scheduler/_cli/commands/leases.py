@@ -1,13 +1,13 @@
 """The `lease` commands."""
 
-import abc
 import argparse
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.base import Json, Lister, ShowOne
-from scheduler._cli.cells import Line, inline
+from scheduler._cli.base import Json
+from scheduler._cli.cells import Line, duration, inline, totals
 from scheduler._cli.requests import add_request_arguments, request_of
+from scheduler._cli.showing import Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -16,19 +16,14 @@ START_HELP = "now (the default), best-effort, +90m, or like 2030-01-31T09:00Z"
 DURATION_HELP = "seconds, or like 90m, 2h or 1d12h"
 
 
+def _room(selection: Json) -> str:
+    amounts = inline(totals(selection["allocations"]))
+    return f"{selection['instance_uuid']} on {selection['host']}: {amounts}"
+
+
 class _ShowsALease(ShowOne):
-    hides_empty = True
-    lines: ClassVar[Mapping[str, Line]] = {
-        "selections": lambda one: f"{one['instance_uuid']}: {inline(one['allocations'])}"
-    }
-
-    @abc.abstractmethod
-    def lease(self, client: "Client", args: argparse.Namespace) -> Json: ...
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        lease = self.lease(client, args)
-        self.warn(lease.pop("warnings"))
-        return lease
+    lines: ClassVar[Mapping[str, Line]] = {"selections": _room}
+    words: ClassVar = {"duration": duration, "owed": lambda owed: owed and duration(owed)}
 
 
 class _OnALease(_ShowsALease):
@@ -45,10 +40,10 @@ class CreateLease(_ShowsALease):
         add("--duration", required=True, help=DURATION_HELP)
         add("--preemptible", action="store_true", help="a reservation may evict it")
         add("--priority", default=0, metavar="N", help="in the queue, the highest goes first")
-        add("--id", help="a name for it, which also makes the command safe to repeat")
+        add("--id", metavar="ID", help="a name for it, which also makes the command safe to repeat")
         add_request_arguments(parser, for_a_lease=True)
 
-    def lease(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         terms = args.start, args.duration, args.preemptible
         with request_of(args) as request:
             return client.create_lease(request, *terms, priority=args.priority, id=args.id)
@@ -57,7 +52,7 @@ class CreateLease(_ShowsALease):
 class ShowLease(_OnALease):
     """Show a lease, its room and its instances."""
 
-    def lease(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.get_lease(args.id)
 
 
@@ -66,23 +61,23 @@ class ExtendLease(_OnALease):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("duration", metavar="DURATION", help=f"to add: {DURATION_HELP}")
+        parser.add_argument("--duration", required=True, help=f"to add: {DURATION_HELP}")
 
-    def lease(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.extend_lease(args.id, args.duration)
 
 
 class EndLease(_OnALease):
     """End a lease now. Its instances overstay until they are released."""
 
-    def lease(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.end_lease(args.id)
 
 
 class CancelLease(_OnALease):
     """Withdraw a lease that is reserved or queued."""
 
-    def lease(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.cancel_lease(args.id)
 
 
@@ -103,22 +98,31 @@ class ListLeases(Lister):
         "at_risk",
         "overstaying",
     )
+    paged_by = "id"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
-        add("--state", help="only queued, reserved, active, ended or cancelled ones")
+        add(
+            "--state",
+            metavar="STATE",
+            help="only queued, reserved, active, ended or cancelled ones",
+        )
         add("--project", metavar="ID", help="only this project's")
         add("--aggregate", metavar="NAME", help="only those in this aggregate")
         add("--finished", metavar="N", help="also the last N that ended or were cancelled")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        leases = client.list_leases(
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.list_leases(
             state=args.state,
             project_id=args.project,
             aggregate=args.aggregate,
             finished=args.finished,
+            after=args.after,
+            limit=args.limit,
         )
-        for lease in leases:
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        for lease in answer:
             yield lease | {
                 "count": lease["request"].get("count") or len(lease["request"]["instances"])
             }
@@ -128,13 +132,14 @@ class ListEvents(Lister):
     """List what has befallen leases, oldest first."""
 
     keys = ("cursor", "at", "type", "lease_id", "reason", "id")
+    brief = keys[:-1]
+    paged_by, page = "cursor", 1000
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add = parser.add_argument
-        add("lease", nargs="?", metavar="ID", help="only this lease's")
-        add("--after", default=0, metavar="CURSOR", help="only those after this one")
-        add("--limit", metavar="N", help="at most this many; 1,000 by default")
+        parser.add_argument("lease", nargs="?", metavar="ID", help="only this lease's")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        events = client.list_events(args.after, args.limit, lease_id=args.lease)
-        return [event | {"lease_id": event["lease"]["id"]} for event in events]
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.list_lease_events(after=args.after, limit=args.limit, lease_id=args.lease)
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        return [event | {"lease_id": event["lease"]["id"]} for event in answer]

@@ -1,14 +1,10 @@
 """`opennebula`."""
 
 import argparse
-from typing import TYPE_CHECKING
 
 from scheduler._cli.daemon import Daemon
 from scheduler._cli.signals import Signals
 from scheduler._extras import needed_by
-
-if TYPE_CHECKING:
-    pass
 
 
 class OpenNebula(Daemon):

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import Command, Json, Lister, ShowOne
+from scheduler._cli.base import Json
 from scheduler._cli.commands.claims import OnAClaim
 from scheduler._cli.requests import add_request_arguments, request_of
+from scheduler._cli.showing import Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -20,9 +21,15 @@ class Select(Lister):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         add_request_arguments(parser)
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         with request_of(args) as request:
-            return list(_warned(self, client.select_destinations(request))["selections"])
+            return client.select_destinations(request)
+
+    def rows(self, answer: Json) -> Iterable[Json]:
+        return list(answer["selections"])
+
+    def remarks(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return _missed_hints(answer)
 
 
 class BeginMove(ShowOne):
@@ -34,7 +41,10 @@ class BeginMove(ShowOne):
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         with request_of(args, for_a_move=True) as request:
-            return _warned(self, client.begin_move(args.instance, request))
+            return client.begin_move(args.instance, request)
+
+    def remarks(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return _missed_hints(answer)
 
 
 class _OnAMove(OnAClaim):
@@ -55,10 +65,6 @@ class RevertMove(_OnAMove):
         return client.revert_move(args.instance, args.claim_id)
 
 
-def _warned(command: Command, answer: Json) -> Json:
-    command.warn(answer.pop("warnings"))
-    hints = answer.pop("hints")
-    command.warn(
-        f"the hint {name!r} was {fate}" for name, fate in hints.items() if fate != "honored"
-    )
-    return answer
+def _missed_hints(answer: Json) -> list[str]:
+    fates = answer["hints"].items()
+    return [f"the hint {name!r} was {fate}" for name, fate in fates if fate != "honored"]

@@ -2,12 +2,13 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections import Counter
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.base import Command, Edit, Json, Lister
+from scheduler._cli.base import Command, Json
 from scheduler._cli.cells import Line, inline
 from scheduler._cli.files import File
+from scheduler._cli.showing import Edit, Lister
 from scheduler.errors import InvalidPolicy
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Apply(Edit):
         add("--limit", type=int, metavar="N", help="with --preview, the last N requests, not 500")
         _add_if_version(parser)
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         if args.limit is not None and not args.preview:
             self.usage_error("--limit goes with --preview")
         if args.if_version is not None and args.preview:
@@ -66,6 +67,12 @@ class Apply(Edit):
             if args.preview:
                 return client.preview(fleet.value, args.prune, limit=args.limit)
             return client.apply(fleet.value, args.prune, if_version=args.if_version)
+
+    def fields(self, answer: Json, args: argparse.Namespace) -> Json:
+        if not args.preview:
+            return super().fields(answer, args)
+        outcomes = Counter(change["outcome"] for change in answer["changes"])
+        return answer | {"diff": answer["diff"] or "nothing", "in all": dict(outcomes)}
 
 
 class Export(Command):
@@ -79,7 +86,9 @@ class Export(Command):
 
         with self.client(parsed_args) as client:
             # Read first, so that after an edit in between, --if-version refuses the file.
-            version = max((entry["version"] for entry in client.policy_history(1)), default=0)
+            version = max(
+                (entry["version"] for entry in client.list_policy_versions(limit=1)), default=0
+            )
             fleet = client.export()
         if parsed_args.format == "json":
             print(json.dumps(fleet, indent=2), file=self.app.stdout)
@@ -95,8 +104,8 @@ class History(Lister):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--limit", type=int, metavar="N", help="only the last N")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.policy_history(args.limit)
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.list_policy_versions(limit=args.limit)
 
 
 class Diff(Lister):
@@ -108,8 +117,8 @@ class Diff(Lister):
         parser.add_argument("old", nargs="?", type=int, metavar="OLD")
         parser.add_argument("new", nargs="?", type=int, metavar="NEW", help="by default the newest")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return client.policy_diff(args.old, args.new)
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.diff_policy(args.old, args.new)
 
 
 class Rollback(Edit):
@@ -119,5 +128,5 @@ class Rollback(Edit):
         parser.add_argument("to", type=int, metavar="VERSION")
         _add_if_version(parser)
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.rollback(args.to, if_version=args.if_version)
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.rollback_policy(args.to, if_version=args.if_version)

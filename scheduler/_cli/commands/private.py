@@ -1,20 +1,18 @@
 """The `private` commands, on whole hosts that one project has to itself."""
 
 import argparse
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import Json, Lister, ShowOne
+from scheduler._cli.base import Json
 from scheduler._cli.commands.hosts import FindsHosts
 from scheduler._cli.commands.leases import DURATION_HELP, START_HELP
+from scheduler._cli.showing import Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 
 class _Named(ShowOne):
-    hides_empty = True
-
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("name", metavar="NAME", help="the private aggregate")
 
@@ -44,12 +42,21 @@ class Allocate(FindsHosts, _Named):
         )
 
 
+class ShowPrivate(_Named):
+    """Show a private aggregate."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.get_private_aggregate(args.name)
+
+
 class Resize(_Named):
     """Take more hosts of the same kind, or give back empty ones."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
-        parser.add_argument("count", metavar="COUNT", help="how many hosts it is to have")
+        parser.add_argument(
+            "--count", required=True, metavar="N", help="how many hosts it is to have"
+        )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.resize_private_aggregate(args.name, args.count)
@@ -74,7 +81,7 @@ class SetStack(_Named):
         parser.add_argument("--stack", required=True, metavar="NAME")
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.assign_stack(args.name, args.stack)
+        return client.update_private_aggregate(args.name, args.stack)
 
 
 class ListPrivate(Lister):
@@ -82,5 +89,5 @@ class ListPrivate(Lister):
 
     keys = ("name", "project_id", "state", "hosts", "stack", "start", "end", "lease_id", "at_risk")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         return client.list_private_aggregates()

@@ -1,17 +1,12 @@
 """The `stack` commands."""
 
 import argparse
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import (
-    Edit,
-    Json,
-    Lister,
-    ShowOne,
-    given,
-)
+from scheduler._cli.arguments import given
+from scheduler._cli.base import Json
 from scheduler._cli.commands.entries import Create, Named
+from scheduler._cli.showing import Edit, Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -25,7 +20,12 @@ class CreateStack(Create):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         add = parser.add_argument
-        add("--file", metavar="FILE", help="the stack as in a fleet file; options override it")
+        add(
+            "file",
+            nargs="?",
+            metavar="FILE",
+            help="the stack as in a fleet file; options override it",
+        )
         add("--driver", metavar="NAME", help="filter (the default), chance, baremetal or a plugin")
         add("--filter", action="append", metavar="NAME[,NAME...]", help="repeatable")
         add("--weigher", action="append", metavar="NAME[=MULTIPLIER][,...]", help="repeatable")
@@ -54,7 +54,7 @@ class ListStacks(Lister):
 
     keys = ("name", "driver", "filters", "weighers", "aggregates")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         return client.list_stacks()
 
 
@@ -68,5 +68,5 @@ class ShowStack(Named, ShowOne):
 class DeleteStack(Named, Edit):
     """Delete a stack that no aggregate uses."""
 
-    def edit(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.delete_stack(args.name)

@@ -1,10 +1,12 @@
 """`status`."""
 
 import argparse
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.base import Json, ShowOne
-from scheduler._cli.cells import Line
+from scheduler._cli.base import Json
+from scheduler._cli.cells import Line, duration, inline
+from scheduler._cli.showing import ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
 
 def _worker(worker: Json) -> str:
     if not worker["up"]:
-        return f"{worker['name']}: silent for {worker['seen_ago']} s"
+        return f"{worker['name']}: silent for {duration(worker['seen_ago'])}"
     serves = ", ".join(worker["aggregates"]) or "nothing"
     lines = [f"{worker['name']}: version {worker['policy_version']}, serves {serves}"]
     return "\n- ".join(lines + worker["problems"])
@@ -27,11 +29,13 @@ def _aggregate(aggregate: Json) -> str:
 
 
 class Status(ShowOne):
-    """Show which workers serve which aggregates, at which version of the policy."""
+    """Show how the hosts stand, and which workers serve which aggregates."""
 
     lines: ClassVar[dict[str, Line]] = {"workers": _worker, "aggregates": _aggregate}
+    words: ClassVar = {"hosts": inline}
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        status = client.status()
-        self.warn(f"nobody serves aggregate {name!r}" for name in status["unserved"])
-        return status
+        return client.status()
+
+    def remarks(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return [f"nobody serves aggregate {name!r}" for name in answer["unserved"]]

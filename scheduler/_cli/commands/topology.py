@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from scheduler._cli.base import Json, Lister
+from scheduler._cli.base import Json
+from scheduler._cli.showing import Lister
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -15,8 +16,11 @@ class Topology(Lister):
 
     keys = ("level", "name", "within", "host_count")
 
-    def rows(self, client: "Client", args: argparse.Namespace) -> Iterable[Json]:
-        return list(_flat(client.list_topology(), ()))
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.list_topology()
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        return _flat(answer, ())
 
 
 def _flat(domains: list[Json], above: tuple[str, ...]) -> Iterator[Json]:

@@ -2,14 +2,9 @@
 
 import argparse
 import gc
-from typing import TYPE_CHECKING
 
 from scheduler._cli.daemon import Daemon
 from scheduler._cli.signals import Signals
-
-if TYPE_CHECKING:
-    pass
-
 
 # Python's own is 10. Each stands for about 8,000 more objects made than freed.
 _YOUNG_COLLECTIONS_PER_FULL = 200
@@ -27,7 +22,7 @@ class Worker(Daemon):
             help="serve this one; repeatable. The default is all of them, as they come and go",
         )
         parser.add_argument(
-            "--metrics-bind", metavar="ADDRESS:PORT", help="answer Prometheus's scrapes here"
+            "--metrics-bind", metavar="ADDRESS:PORT", help="the default is [scheduler] metrics_bind"
         )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:

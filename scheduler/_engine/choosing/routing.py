@@ -12,7 +12,7 @@ from scheduler._model.flavor import counted_class
 from scheduler._model.input.parsing import suggest
 from scheduler._model.policy import Policy
 from scheduler._model.request import Instance
-from scheduler.errors import InvalidRequest
+from scheduler.errors import InvalidRequest, NotFound
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +81,13 @@ def route(
     return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
 
 
-def check_aggregate(policy: Policy, name: str, field: str) -> None:
+def check_aggregate(policy: Policy, name: str, field: str | None = None) -> None:
+    """As a `field` of a request, a name that does not exist makes that invalid."""
     if name not in policy.aggregate_names:
         # The name of a private one is its project's business.
         slip = suggest(name, policy.aggregate_names - policy.private.keys())
-        raise InvalidRequest(f"{field}: no aggregate is named {name!r}{slip}")
+        cause = f"no aggregate is named {name!r}{slip}"
+        raise InvalidRequest(f"{field}: {cause}") if field else NotFound(cause)
 
 
 def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:

@@ -104,6 +104,10 @@ class Host:
         """The claims and the holds that count."""
         return [*self.claims.values(), *(() if self.is_private else self.holds.values())]
 
+    def unclaimed(self) -> list[str]:
+        """The instances that it lists, and that have no claim here."""
+        return sorted(self.instances.keys() - {claim.instance_uuid for claim in self.binding()})
+
     def vouches_for(self, instance: str) -> bool:
         """Whether it has the instance's claim, and no list of instances that leaves it out."""
         listed = self.record.listed

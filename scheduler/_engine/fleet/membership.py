@@ -7,6 +7,9 @@ from collections import defaultdict
 from scheduler._engine.fleet.metadata import Metadata, pooled
 from scheduler._model.policy import DEFAULT, Policy
 
+#: Before an entry of `hosts`, it keeps out what the others would let in.
+EXCEPT = "!"
+
 
 def is_pattern(entry: str) -> bool:
     return any(character in entry for character in "*?[")
@@ -26,21 +29,30 @@ class Membership:
         self.turns = sorted(self._governing, key=lambda name: _turn(policy, name))
         self._named: dict[str, set[str]] = defaultdict(set)
         self._patterns: dict[str, re.Pattern[str]] = {}
+        self._exceptions: dict[str, re.Pattern[str]] = {}
         self._known: dict[str, frozenset[str]] = {}
         self._keys = {key for aggregate in policy.aggregates.values() for key in aggregate.metadata}
         self._pools: dict[frozenset[str], Metadata] = {}
         #: The private aggregate of each host that is in one.
         self.private = {host: name for name, one in policy.private.items() for host in one.hosts}
         for name, aggregate in policy.aggregates.items():
+            globs, exceptions = [], []
             for entry in aggregate.hosts:
+                if entry.startswith(EXCEPT) and name not in policy.mirrored:
+                    exceptions.append(fnmatch.translate(entry[1:]))
+                    continue
                 self._named[entry].add(name)
-            if globs := [fnmatch.translate(e) for e in aggregate.hosts if is_pattern(e)]:
-                self._patterns[name] = re.compile("|".join(globs))
+                if is_pattern(entry):
+                    globs.append(fnmatch.translate(entry))
+            for kept, found in ((self._patterns, globs), (self._exceptions, exceptions)):
+                if found:
+                    kept[name] = re.compile("|".join(found))
 
     def of(self, host: str) -> frozenset[str]:
         if host not in self._known:
             names = {name for name, pattern in self._patterns.items() if pattern.match(host)}
             names.update(self._named.get(host, ()))
+            names -= {name for name, barred in self._exceptions.items() if barred.match(host)}
             if names.isdisjoint(self._governing):
                 names.add(DEFAULT)
             # It stays in the others for their metadata and pools, though they cannot reach it.

@@ -44,7 +44,7 @@ class Copier:
     def poll(self, is_sweep: bool) -> Poll:
         """It changes nothing in the survey or the ledger, so another thread may call it."""
         # First, or a host that another gateway adds meanwhile would seem to have gone.
-        claims = self._client.mirror_state()["claims"] if is_sweep else None
+        claims = self._client.get_mirror_state()["claims"] if is_sweep else None
         began = time.monotonic()
         lists = self.survey.fetch_lists()
         self.poll_seconds = time.monotonic() - began
@@ -110,7 +110,7 @@ class Copier:
 
     def _copy_batch(self, roots: Collection[str]) -> None:
         survey = self.survey
-        state = self._client.mirror_state([survey.trees[root].name for root in roots])
+        state = self._client.get_mirror_state([survey.trees[root].name for root in roots])
         survey.changed.difference_update(roots)
         try:
             hosts = [

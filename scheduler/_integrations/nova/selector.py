@@ -224,7 +224,7 @@ class Selector:
         """Ride out the restart of a worker, or of Placement."""
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Unavailable),
-            stop=tenacity.stop_after_delay(self._settings.outage_patience),
+            stop=tenacity.stop_after_delay(self._settings.outage_timeout),
             wait=tenacity.wait_fixed(_PAUSE_S),
             reraise=True,
         )(action, *arguments)

@@ -46,7 +46,7 @@ _OF_NOVA: dict[str | None, list[cfg.Opt]] = {
 class Settings:
     poll_interval: float = 5
     sweep_interval: float = 300
-    outage_patience: float = 30
+    outage_timeout: float = 30
     waived: frozenset[str] = frozenset()
     prefilters: frozenset[str] = frozenset()
     default_zone: str = "nova"
@@ -65,7 +65,7 @@ class Settings:
             return cls(
                 poll_interval=own.nova.poll_interval,
                 sweep_interval=own.nova.sweep_interval,
-                outage_patience=own.nova.outage_patience,
+                outage_timeout=own.nova.outage_timeout,
                 waived=frozenset(own.nova.waive),
                 prefilters=frozenset(name for name in _PREFILTERS if nova.scheduler[name]),
                 default_zone=nova.default_availability_zone,

@@ -60,7 +60,7 @@ class Gateway:
 
     def make_a_round(self, stop: threading.Event | None = None) -> None:
         self._oned.check_account()
-        state = self._client.mirror_state()
+        state = self._client.get_mirror_state()
         cloud = Cloud(self._oned, self._options.zone_id)
         leases = {one["id"]: one for one in self._client.list_leases()}
         has_freed = self._let_go(cloud, leases)
@@ -133,7 +133,7 @@ class Gateway:
                 self._enforce(vm, step)
 
     def _next_step(self, vm: Vm, lease: Json) -> Step | None:
-        return next_step(vm, lease, self._clock(), self._options.lead_time)
+        return next_step(vm, lease, self._clock(), self._options.lease_lead_time)
 
     def _enforce(self, vm: Vm, action: str) -> None:
         if vm.is_locked:

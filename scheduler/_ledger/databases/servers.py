@@ -87,6 +87,13 @@ def _connect(dialect: Any, arguments: Any, options: dict[str, Any], waits: Waits
 
         connection = ImpatientConnection.connect(*arguments, **options)
         connection.patience_s = waits.answer
+        # In another, a name that is not ASCII could fail to be stored, or count as too long.
+        if (encoding := connection.pgconn.parameter_status(b"server_encoding")) != b"UTF8":
+            connection.close()
+            raise Unusable(
+                f"its encoding is {(encoding or b'').decode()}; "
+                "create it with createdb --encoding=UTF8 --template=template0"
+            )
         return connection
     if dialect.driver == "pymysql" and "password" in options:
         # It would encode this as Latin-1, and quote any character that is not.

@@ -1,4 +1,4 @@
-"""Alembic runs this, on the connection that `scheduler.ledger.upgrade` hands it."""
+"""Alembic runs this, on the connection that `scheduler._ledger.upgrade` hands it."""
 
 from alembic import context
 

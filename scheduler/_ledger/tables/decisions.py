@@ -103,11 +103,20 @@ class Decisions:
         return []
 
     def latest(
-        self, project_id: str | None, refused: bool, before: int | None, limit: int
+        self,
+        project_id: str | None,
+        refused: bool,
+        times: tuple[float | None, float | None],
+        before: int | None,
+        limit: int,
     ) -> dict[int, Decision]:
         """By number, newest first."""
-        c = decisions.c
+        c, (since, until) = decisions.c, times
         wanted = [] if before is None else [c.number < before]
+        if since is not None:
+            wanted.append(c.decided_at >= since)
+        if until is not None:
+            wanted.append(c.decided_at < until)
         if project_id is not None:
             wanted.append(c.project_id == project_id)
         if refused:

@@ -7,7 +7,7 @@ from oslo_log import log
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Limit, Name, Text
 from scheduler._service.access import ANYONE
-from scheduler._service.calls.hosts import named_host
+from scheduler._service.naming import named_host
 from scheduler._service.registry import Call, declare
 from scheduler._service.veil import FAULT
 from scheduler._service.views import Json, claim_view, fault_of
@@ -49,8 +49,10 @@ def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
 def list_claims(
     call: Call,
     host: Name | None = None,
+    instance_uuid: Name | None = None,
     project_id: Name | None = None,
     orphans: bool = False,
+    faulty: bool = False,
     after: Text | None = None,
     limit: Limit | None = None,
 ) -> list[Json]:
@@ -70,8 +72,10 @@ def list_claims(
             claim_view(replica, claim)
             for claim in ordered
             if project_id in (None, claim.project_id)
+            if instance_uuid in (None, claim.instance_uuid)
         )
-        return list(itertools.islice((v for v in views if v["orphan"] or not orphans), limit))
+        wanted = (v for v in views if (v["orphan"] or not orphans) and (v["fault"] or not faulty))
+        return list(itertools.islice(wanted, limit))
 
 
 def own_claims(call: Call, instance_uuid: str) -> list[Claim]:

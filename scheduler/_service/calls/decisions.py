@@ -1,10 +1,11 @@
 """Shows decisions that were made."""
 
 from scheduler._model.decision import Attempt, Choices, Decision
+from scheduler._model.durations import written
 from scheduler._model.input.parsing import Cursor, Limit, Name
 from scheduler._service.access import ANYONE
 from scheduler._service.registry import Call, declare
-from scheduler._service.times import iso_time
+from scheduler._service.times import iso_time, past_moment
 from scheduler._service.views import Json
 from scheduler.errors import InvalidRequest, NotFound
 
@@ -25,7 +26,7 @@ def why(call: Call, id: Name) -> Json:
         settings = replica.settings
         raise NotFound(
             f"no decision is on record for the instance or request {id!r}; the last "
-            f"{settings.max_decisions:,} are kept, for {settings.decision_retention:,.0f} s"
+            f"{settings.max_decisions:,} are kept, for {written(settings.decision_retention)}"
         )
     view = _view(found[0], choices, id, call.access.sees_hosts and call.access.allows("explain"))
     return view | {"earlier": [_headline(decision) for decision in found[1:]]}
@@ -36,6 +37,8 @@ def list_decisions(
     call: Call,
     project_id: Name | None = None,
     refused: bool = False,
+    since: Name | None = None,
+    until: Name | None = None,
     after: Cursor | None = None,
     limit: Limit = 50,
 ) -> list[Json]:
@@ -44,7 +47,9 @@ def list_decisions(
     if limit > _MOST_LISTED:
         raise InvalidRequest(f"limit: must be at most {_MOST_LISTED:,}")
     with call.core.lock, replica.ledger.session() as session:
-        found = replica.decisions(session).latest(project_id, refused, after, limit)
+        first = past_moment(since, replica.clock(), "since") if since else None
+        last = past_moment(until, replica.clock(), "until") if until else None
+        found = replica.decisions(session).latest(project_id, refused, (first, last), after, limit)
     return [_summary(decision) | {"cursor": number} for number, decision in found.items()]
 
 

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from scheduler._engine.fleet.membership import is_pattern
+from scheduler._engine.fleet.membership import EXCEPT, is_pattern
 from scheduler._model.input.parsing import Name, suggest, without_nulls
 from scheduler._model.policy import Patterns, Policy, not_for_an_edit
+from scheduler._model.stacks import BUILT_IN
 from scheduler._service.access import ANYONE, OPERATOR
 from scheduler._service.policy.editing import Edit, edit, read_fleet
 from scheduler._service.registry import Call, declare
@@ -56,31 +57,36 @@ def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> Json:
 
 
 @declare(OPERATOR)
-def add_hosts(call: Call, aggregate: Name, hosts: Hosts) -> Json:
+def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
     def change(entry: Json) -> Json:
-        return entry | {"hosts": list(dict.fromkeys([*entry["hosts"], *hosts]))}
+        lifted = {EXCEPT + host for host in hosts}
+        kept = [one for one in entry["hosts"] if one not in lifted]
+        for one in (one for one in kept if one.startswith(EXCEPT)):
+            if barred := [host for host in hosts if fnmatchcase(host, one[1:])]:
+                raise Conflict(f"{barred[0]} is kept out of {name!r} by {one!r}: remove that")
+        patterns = [one for one in kept if is_pattern(one)]
+        new = [h for h in hosts if EXCEPT + h not in entry["hosts"] or not _matches(h, patterns)]
+        return entry | {"hosts": list(dict.fromkeys([*kept, *new]))}
 
-    return _update(call, "add_hosts", aggregate, change)
+    return _update(call, "add_aggregate_hosts", name, change)
 
 
 @declare(OPERATOR)
-def remove_hosts(call: Call, aggregate: Name, hosts: Hosts) -> Json:
+def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
+    """One that a pattern matches is kept out by an exception."""
+
     def change(entry: Json) -> Json:
         listed, leaving = set(entry["hosts"]), set(hosts)
         left = [host for host in entry["hosts"] if host not in leaving]
         patterns = list(filter(is_pattern, left))
         for host in hosts:
-            if pattern := next((p for p in patterns if fnmatchcase(host, p)), None):
-                raise InvalidPolicy(
-                    f"{host} is in aggregate {aggregate!r} by the pattern {pattern!r}: change that"
-                )
-            if host not in listed:
-                raise NotFound(
-                    f"aggregate {aggregate!r} does not list {host!r}{suggest(host, left)}"
-                )
-        return entry | {"hosts": left}
+            if not host.startswith(EXCEPT) and _matches(host, patterns):
+                left.append(EXCEPT + host)
+            elif host not in listed:
+                raise NotFound(f"aggregate {name!r} does not list {host!r}{suggest(host, left)}")
+        return entry | {"hosts": list(dict.fromkeys(left))}
 
-    return _update(call, "remove_hosts", aggregate, change)
+    return _update(call, "remove_aggregate_hosts", name, change)
 
 
 @declare(OPERATOR)
@@ -131,6 +137,10 @@ def get_flavor(call: Call, name: Name) -> Json:
 @declare(OPERATOR)
 def delete_flavor(call: Call, name: Name) -> Json:
     return _delete(call, "flavors", name)
+
+
+def _matches(host: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(host, one) for one in patterns if not one.startswith(EXCEPT))
 
 
 def _policy(call: Call) -> Policy:
@@ -194,6 +204,9 @@ def _delete(call: Call, section: str, name: str) -> Json:
             raise InvalidPolicy(f"aggregate {name!r} is mirrored: delete it where it is owned")
         if name not in getattr(policy, section):
             raise InvalidPolicy(f"the {kind} {name!r} is built in, and cannot be deleted")
+        is_in_use = section == "stacks" and name not in BUILT_IN and policy.users_of(name)
+        if is_in_use:
+            raise Conflict(f"stack {name!r} is still in use, by {', '.join(policy.users_of(name))}")
         return Edit(dropped={(section, name)})
 
     return edit(call, f"delete_{kind}", propose)

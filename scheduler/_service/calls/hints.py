@@ -44,7 +44,7 @@ def _aggregates(call: Call, named: str | None, request: Request | None) -> list[
     with call.core.lock:
         table, policy = call.core.replica.table, call.core.replica.policy
         if named:
-            check_aggregate(policy, named, "aggregate")
+            check_aggregate(policy, named)
         if request:
             return Order.of(table, request, named).route.aggregates
         if named and policy.governs(named):

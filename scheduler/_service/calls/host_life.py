@@ -7,7 +7,7 @@ from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Name, Text
 from scheduler._model.policy import Fleet, Policy
 from scheduler._service.access import OPERATOR
-from scheduler._service.calls.hosts import named_host
+from scheduler._service.naming import named_host
 from scheduler._service.placing.moving import move_request
 from scheduler._service.placing.rehearsal import Rehearsal, Snapshot, handed_over
 from scheduler._service.policy.advice import some
@@ -38,18 +38,23 @@ def drain_host(call: Call, name: Name, reason: Text | None = None) -> Json:
         host = named_host(call, name)
         claims = {claim.instance_uuid: claim for claim in host.claims.values()}
         moves = {uuid: call.core.replica.claims_of(uuid)[1:] for uuid in claims}
-        strangers = sorted(host.instances.keys() - {c.instance_uuid for c in host.binding()})
+        strangers = {uuid: call.core.replica.claims_of(uuid) for uuid in host.unclaimed()}
     if theirs := handed_over(call, snapshot.policy, "drain_host", name=name):
         return dict(theirs)
 
     rehearsal = Rehearsal(snapshot)
     remaining = [
-        _row(uuid, why=f"is moving to {moves[uuid][0].host}: confirm or revert that")
+        _row(uuid, claim, why=f"is moving to {moves[uuid][0].host}: confirm or revert that")
         if moves[uuid]
         else _next_home(rehearsal, claim, draw)
         for uuid, claim in sorted(claims.items(), key=lambda item: _turn(item[1]))
     ]
-    unknown = [_row(uuid, why="has no claim here, so its size is unknown") for uuid in strangers]
+    unknown = [
+        _row(uuid, theirs[0], why=f"has its claim on {theirs[0].host}, but is still listed here")
+        if theirs
+        else _row(uuid, None, why="has no claim here, so its size is unknown")
+        for uuid, theirs in strangers.items()
+    ]
     return answer | {"instances": remaining + unknown}
 
 
@@ -106,12 +111,22 @@ def _next_home(rehearsal: Rehearsal, claim: Claim, draw: str) -> Json:
             move_request(rehearsal.table.policy, claim, {}), draw, claim
         )
     except SchedulerError as problem:
-        return _row(claim.instance_uuid, why=str(problem))
+        return _row(claim.instance_uuid, claim, why=str(problem))
     rehearsal.keep(placements)
-    return _row(claim.instance_uuid, placements[0].host, aggregate)
+    return _row(claim.instance_uuid, claim, placements[0].host, aggregate)
 
 
 def _row(
-    uuid: str, host: str | None = None, aggregate: str | None = None, why: str | None = None
+    uuid: str,
+    claim: Claim | None,
+    host: str | None = None,
+    aggregate: str | None = None,
+    why: str | None = None,
 ) -> Json:
-    return {"instance_uuid": uuid, "fits_on": host, "aggregate": aggregate, "why_not": why}
+    return {
+        "instance_uuid": uuid,
+        "project_id": claim and claim.project_id,
+        "fits_on": host,
+        "aggregate": aggregate,
+        "refusal": why,
+    }

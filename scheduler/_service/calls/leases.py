@@ -22,6 +22,7 @@ from scheduler._service.leases.owned import (
     own_lease,
     view_after_change,
 )
+from scheduler._service.leases.refusals import refusal_recorded
 from scheduler._service.leases.views import event_view, lease_views
 from scheduler._service.placing.admission import admitted
 from scheduler._service.registry import Call, declare
@@ -102,7 +103,7 @@ def list_leases(
             if project_id in (None, lease.project_id)
         ]
         if aggregate and not wanted:
-            check_aggregate(replica.policy, aggregate, "aggregate")
+            check_aggregate(replica.policy, aggregate)
         if after:
             last = _by_arrival(own_lease(call, after))
             wanted = [lease for lease in wanted if _by_arrival(lease) > last]
@@ -129,8 +130,9 @@ def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = 
         call, id, "extend_lease", id=id, duration=duration, token=token
     ):
         return dict(theirs)
-    if not change_if_live(call, id, lengthen):
-        raise Conflict(f"lease {id!r} has finished")
+    with refusal_recorded(call, "extend_lease", id):
+        if not change_if_live(call, id, lengthen):
+            raise Conflict(f"lease {id!r} has finished")
     return view_after_change(call, id)
 
 
@@ -143,13 +145,20 @@ def end_lease(call: Call, id: Name) -> Json:
 
 @declare(ANYONE)
 def cancel_lease(call: Call, id: Name) -> Json:
-    """An active one is ended."""
-    return end_lease(call, id)
+    """Whoever withdraws a lease does not mean to cut off one that has started meanwhile."""
+
+    def cancel(planner: Planner, lease: Lease) -> None:
+        if lease.state == "active":
+            raise Conflict(f"lease {id!r} has started: to give up its room, end it")
+        steps.finish(planner.draft, lease)
+
+    change_if_live(call, id, cancel)
+    return view_after_change(call, id)
 
 
 @declare(ANYONE, reads=True, paged_by="cursor")
-def list_events(
-    call: Call, after: Cursor = 0, limit: Limit = 1000, lease_id: Name | None = None
+def list_lease_events(
+    call: Call, lease_id: Name | None = None, after: Cursor = 0, limit: Limit = 1000
 ) -> list[Json]:
     project_id = call.access.visible_project(None)
     with call.core.lock:

@@ -13,8 +13,8 @@ from scheduler._model.policy import DEFAULT, AggregateName, Policy
 from scheduler._model.records import Changes
 from scheduler._model.request import Image, Request
 from scheduler._service.access import OPERATOR
-from scheduler._service.calls.hosts import named_host
 from scheduler._service.hosts.settling import Settlement
+from scheduler._service.naming import named_host
 from scheduler._service.policy.editing import Edit, edit
 from scheduler._service.registry import Call, declare
 from scheduler._service.replica import Replica
@@ -34,7 +34,7 @@ _ISOLATING = (
 
 
 @declare(OPERATOR, reads=True)
-def mirror_state(call: Call, hosts: Names | None = None) -> Json:
+def get_mirror_state(call: Call, hosts: Names | None = None) -> Json:
     """To be called before the hosts are read, and passed on with what was read."""
     with call.core.lock:
         table = call.core.replica.table
@@ -52,16 +52,18 @@ def mirror_state(call: Call, hosts: Names | None = None) -> Json:
 
 
 @declare(OPERATOR)
-def mirror_hosts(call: Call, hosts: list[MirroredHost], as_of: Annotated[int, NotBoolean]) -> Json:
+def mirror_hosts(
+    call: Call, hosts: list[MirroredHost], revision: Annotated[int, NotBoolean]
+) -> Json:
     replica = call.core.replica
     if len({one.report.name for one in hosts}) < len(hosts):
         raise InvalidRequest("hosts: one is listed twice")
     with call.core.lock:
         # Most readings are no news, and should not keep other workers from the ledger.
-        stale = _settle(replica, changes := Changes(replica.revision + 1), hosts, as_of)
+        stale = _settle(replica, changes := Changes(replica.revision + 1), hosts, revision)
         if changes:
             with call.transaction() as transaction:
-                stale = _settle(replica, changes := transaction.changes, hosts, as_of)
+                stale = _settle(replica, changes := transaction.changes, hosts, revision)
     if changes.claimed or changes.ended:
         counts = len(changes.claimed), len(changes.ended)
         LOG.info("Mirrored hosts: %d claims are adopted, and %d have ended", *counts)
@@ -104,10 +106,12 @@ def check_image(call: Call, host: Name, image: Image) -> Json:
     return {"refusal": refusals[0] if refusals and all(refusals) else None}
 
 
-def _settle(replica: Replica, changes: Changes, hosts: list[MirroredHost], as_of: int) -> list[str]:
+def _settle(
+    replica: Replica, changes: Changes, hosts: list[MirroredHost], revision: int
+) -> list[str]:
     """Return the names of those that another reading has changed since these were begun."""
     held = {one.report.name: replica.record(one.report.name).mirror for one in hosts}
-    stale = {name for name, mirror in held.items() if mirror and mirror.revision > as_of}
+    stale = {name for name, mirror in held.items() if mirror and mirror.revision > revision}
     Settlement(replica, changes).settle([one for one in hosts if one.report.name not in stale])
     return sorted(stale)
 

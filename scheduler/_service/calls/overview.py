@@ -7,11 +7,10 @@ from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._model.amounts import PGPU, units
 from scheduler._service.access import OPERATOR
+from scheduler._service.hosts.states import IN_SERVICE, STATES, states_of
 from scheduler._service.registry import Call, declare
 from scheduler._service.times import iso_time
 from scheduler._service.views import Json
-
-_STATES = _UP, _FAULTY, _DISABLED, _DOWN = "up", "faulty", "disabled", "down"
 
 
 class _Amounts(NamedTuple):
@@ -24,7 +23,6 @@ class _Glance(NamedTuple):
     """A host at this moment: reservations that have not begun take nothing."""
 
     amounts: tuple[tuple[str, _Amounts], ...]
-    has_fault: bool
     is_pool: bool
     #: The percentage in use of its GPUs, or if it has none of whatever is fullest.
     use: int
@@ -99,13 +97,8 @@ def get_counters(call: Call) -> Json:
 
 def _look(table: HostTable) -> tuple[list[str], list[_Glance]]:
     """Each host's state and glance."""
-    glances = table.objects("glance", _glance).tolist()
-    marks = zip(table.up().tolist(), table.enabled().tolist(), glances, strict=True)
-    states = [
-        _DOWN if not is_up else _DISABLED if not is_enabled else _FAULTY if one.has_fault else _UP
-        for is_up, is_enabled, one in marks
-    ]
-    return states, glances
+    states: list[str] = [STATES[at] for at in states_of(table).tolist()]
+    return states, table.objects("glance", _glance).tolist()
 
 
 def _glance(host: Host) -> _Glance:
@@ -119,7 +112,6 @@ def _glance(host: Host) -> _Glance:
     use = shares.get(PGPU, max(shares.values(), default=0))
     return _Glance(
         tuple(totals.items()),
-        any(stock.fault for stock in host.stocks.values()),
         host.shares_with is not None,
         min(100, round(100 * use)),
     )
@@ -130,14 +122,14 @@ def _with_none_free(glance: _Glance) -> _Glance:
 
 
 def _totals(tally: Counter[tuple[str, _Glance]]) -> Json:
-    hosts = dict.fromkeys(_STATES, 0)
+    hosts = dict.fromkeys(map(str, STATES), 0)
     capacity, used, free = Counter[str](), Counter[str](), Counter[str]()
     for (state, glance), count in tally.items():
         hosts[state] += 0 if glance.is_pool else count
         for name, amounts in glance.amounts:
             capacity[name] += count * amounts.capacity
             used[name] += count * amounts.used
-            free[name] += count * amounts.free if state in (_UP, _FAULTY) else 0
+            free[name] += count * amounts.free if state in IN_SERVICE else 0
     resources = {
         name: {"capacity": units(total), "used": units(used[name]), "free": units(free[name])}
         for name, total in sorted(capacity.items())

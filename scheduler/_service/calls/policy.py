@@ -30,7 +30,7 @@ def export(call: Call) -> Json:
 
 
 @declare(OPERATOR, reads=True)
-def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
+def list_policy_versions(call: Call, limit: Limit | None = None) -> list[Json]:
     with call.core.lock, call.core.replica.ledger.session() as session:
         versions = session.policies.history(limit)
     return [
@@ -40,14 +40,14 @@ def policy_history(call: Call, limit: Limit | None = None) -> list[Json]:
 
 
 @declare(OPERATOR, reads=True)
-def policy_diff(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
+def diff_policy(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
     after = _version(call, new)
     before = _version(call, max(0, after.version - 1) if old is None else old)
     return difference_views(differences(before, after, _host_edits(call, before, after)))
 
 
 @declare(OPERATOR)
-def rollback(call: Call, version: Limit, if_version: Limit | None = None) -> Json:
+def rollback_policy(call: Call, version: Limit, if_version: Limit | None = None) -> Json:
     """A host that was disabled for repair must not come back with an old stack."""
     old = _version(call, version)
     fleet = Fleet(stacks=old.stacks, aggregates=old.aggregates, flavors=old.flavors)

@@ -15,7 +15,12 @@ from scheduler._model.request import Count, Request, new_id
 from scheduler._service.access import ANYONE
 from scheduler._service.calls.entries import Hosts
 from scheduler._service.leases.booking import Terms, make_lease
-from scheduler._service.leases.owned import change_if_live, forward_if_unserved, view_after_change
+from scheduler._service.leases.owned import (
+    change_if_live,
+    forward_if_unserved,
+    view_after_change,
+)
+from scheduler._service.leases.refusals import refusal_recorded
 from scheduler._service.leases.views import lease_view
 from scheduler._service.placing.admission import check_conditions
 from scheduler._service.placing.orders import as_meant
@@ -62,6 +67,11 @@ def list_private_aggregates(call: Call) -> list[Json]:
         ]
 
 
+@declare(ANYONE, reads=True)
+def get_private_aggregate(call: Call, name: Name) -> Json:
+    return _after(call, _own(call, name).lease_id)
+
+
 @declare(ANYONE)
 def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
     """It grows by hosts like those that were first asked for, and shrinks by empty ones."""
@@ -81,7 +91,8 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
         call, lease_id, "resize_private_aggregate", name=name, count=count
     ):
         return dict(theirs)
-    change_if_live(call, lease_id, resize)
+    with refusal_recorded(call, "resize_private_aggregate", lease_id):
+        change_if_live(call, lease_id, resize)
     return _after(call, lease_id)
 
 
@@ -110,7 +121,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
 
 
 @declare(ANYONE)
-def assign_stack(call: Call, name: Name, stack: Name) -> Json:
+def update_private_aggregate(call: Call, name: Name, stack: Name) -> Json:
     lease_id = _own(call, name).lease_id
 
     def propose(policy: Policy) -> Edit:
@@ -118,7 +129,7 @@ def assign_stack(call: Call, name: Name, stack: Name) -> Json:
             raise NotFound(f"aggregate {name!r} has just been given back")
         return Edit(Fleet(aggregates={name: Aggregate(stack=stack)}))
 
-    edit(call, "assign_stack", propose)
+    edit(call, "update_private_aggregate", propose)
     return _after(call, lease_id)
 
 

@@ -14,7 +14,7 @@ from scheduler._model.input.parsing import Name
 from scheduler._model.request import Instance, Request
 from scheduler._service.access import ANYONE
 from scheduler._service.calls.claims import no_claim, required_claims
-from scheduler._service.calls.hosts import named_host
+from scheduler._service.naming import named_host
 from scheduler._service.placing import deciding, outcomes
 from scheduler._service.placing.admission import admitted
 from scheduler._service.placing.orders import search_in

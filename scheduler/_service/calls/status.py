@@ -1,7 +1,8 @@
-"""Who serves what."""
+"""Who serves what, and how the hosts stand."""
 
 from scheduler._model.workers import WorkerRecord
 from scheduler._service.access import OPERATOR
+from scheduler._service.hosts.states import count_by_state
 from scheduler._service.registry import Call, declare
 from scheduler._service.views import Json
 
@@ -15,6 +16,7 @@ def status(call: Call) -> Json:
             topics = tuple(policy.aggregate_names)
             workers.append(WorkerRecord("this process", policy.version, topics, core.review(), now))
         counts = {name: int(replica.table.members(name).sum()) for name in policy.governing}
+        hosts = count_by_state(replica.table)
 
     def served_by(worker: WorkerRecord) -> list[str]:
         return sorted(policy.governing.intersection(worker.topics) - worker.problems.keys())
@@ -31,6 +33,7 @@ def status(call: Call) -> Json:
     ]
     return {
         "policy_version": policy.version,
+        "hosts": hosts,
         "workers": [
             {
                 "name": worker.name,

@@ -105,7 +105,7 @@ class Intake:
 
     def _write(self, news: dict[str, list[Arrival]], now: float, direct: bool) -> None:
         replica = self._replica
-        returned = []
+        returned, changed = [], []
         with replica.transaction() as transaction:
             self._contacts.load(transaction.session, news)
             for name, arrivals in news.items():
@@ -125,12 +125,15 @@ class Intake:
                 transaction.changes.activated += confirmed
                 if record is not held:
                     transaction.changes.hosts.append(record)
+                    changed.append((held.report, record.report))
                     if held.down or not held.report:
                         returned.append(name)
         self._contacts.note_saved(transaction.contacts)
         replica.table.refresh()
         for name in returned:
             LOG.info("Host %s is reporting", name)
+        for before, after in changed:
+            _log_faults(before, after)
 
     def _fold(self, held: HostRecord, contact: Contact, arrival: Arrival, now: float) -> HostRecord:
         """The record after a report. If that changes nothing, it is `held` itself."""
@@ -169,3 +172,16 @@ class Intake:
             # An instance that is resized in place is listed in its old size too.
             confirmed += [claim.id for claim in here[:1] if claim.state == "pending"]
         return confirmed
+
+
+def _log_faults(before: Report | None, after: Report | None) -> None:
+    if not after or (before and before.is_built_like(after)):
+        return
+    old, new = (
+        {path: one.fault for path, one, _ in (report.walk() if report else ()) if one.fault}
+        for report in (before, after)
+    )
+    for path, fault in sorted(new.items() - old.items()):
+        LOG.warning("%s has failed: %s", path, fault)
+    for path in sorted(old.keys() - new.keys()):
+        LOG.info("%s is no longer faulty", path)

@@ -129,7 +129,7 @@ def _drawn_up(planner: Planner, order: Order, terms: Terms, aggregate: str) -> L
         stack = private.stack or policy.stack_of(aggregate)[0]
         if stack not in policy.stack_names:
             slip = suggest(stack, policy.stack_names)
-            raise InvalidRequest(f"stack: none is named {stack!r}{slip}")
+            raise InvalidRequest(f"stack: no stack is named {stack!r}{slip}")
         private = replace(private, stack=stack)
     lease = Lease(
         id=terms.id,

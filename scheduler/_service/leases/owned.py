@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from scheduler._leases.planner import Planner
+from scheduler._model.durations import written
 from scheduler._model.input.parsing import suggest
 from scheduler._model.lease import Lease
 from scheduler._service.leases.views import lease_views
@@ -18,7 +19,7 @@ def own_lease(call: Call, lease_id: str) -> Lease:
         own = (
             key for key, one in replica.book.leases.items() if call.access.acts_for(one.project_id)
         )
-        kept = f"; one that has finished is kept {replica.settings.lease_retention / 86_400:g} days"
+        kept = f"; one that has finished is kept for {written(replica.settings.lease_retention)}"
         raise NotFound(f"no lease has the id {lease_id!r}{suggest(lease_id, own) or kept}")
     if not call.access.acts_for(lease.project_id):
         raise Forbidden(f"lease {lease_id!r} belongs to another project")

@@ -108,7 +108,7 @@ def refusal_error(call: Call, record: Decision, request_id: str) -> SchedulerErr
 def _cause(record: Decision, countable: Countable) -> str:
     """What dropped the last hosts of the first aggregate, in words that no caller chooses."""
     if not record.tried:
-        return "routing"
+        return "other" if record.call in ("extend_lease", "resize_private_aggregate") else "routing"
     first = record.tried[0]
     if first["for_hints"]:
         return STRICT_HINTS

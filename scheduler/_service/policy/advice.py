@@ -1,11 +1,12 @@
 """Warns of what is valid in a fleet file, but may not be what its author meant."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet import metadata
-from scheduler._engine.fleet.membership import Membership, is_pattern
+from scheduler._engine.fleet.membership import EXCEPT, Membership, is_pattern
 from scheduler._engine.fleet.readings import COMPUTED
 from scheduler._model.amounts import Countable
 from scheduler._model.input.parsing import suggest
@@ -64,7 +65,10 @@ def _overruled(fleet: Fleet, after: Policy) -> Iterator[str]:
 
 def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[str]:
     folded = {name.lower() for name in known}
-    lists = {f"aggregates.{name}.hosts": a.hosts for name, a in fleet.aggregates.items()}
+    lists = {
+        f"aggregates.{name}.hosts": tuple(entry.removeprefix(EXCEPT) for entry in aggregate.hosts)
+        for name, aggregate in fleet.aggregates.items()
+    }
     lifted = {name for name in before.disabled if fleet.disabled.get(name, "") is None}
     disabled = tuple(name for name in fleet.disabled if name not in lifted)
     for field, entries in (lists | {"disabled": disabled}).items():
@@ -151,6 +155,15 @@ def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str
     opened = [host for host in sorted(known) if not _covers(was.reach(host), now.reach(host))]
     if opened:
         yield f"more projects can now reach {some(opened)}"
+    shared: dict[tuple[str, str], list[str]] = {}
+    for host in sorted(hosts):
+        for pair in now.leaks(host) - was.leaks(host):
+            shared.setdefault(pair, []).append(host)
+    for (narrow, wide), names in sorted(shared.items()):
+        yield (
+            f"aggregate {narrow!r} is not for its projects alone: others reach {some(names)} "
+            f"through {wide!r}, unless you remove them from that"
+        )
     unread: dict[str, list[str]] = {}
     for host in sorted(hosts):
         for key in now.unread(host) - was.unread(host):
@@ -172,21 +185,30 @@ class _Effects:
 
     def reach(self, host: str) -> set[str]:
         """Patterns for the projects that can reach it."""
-        reach: set[str] = set()
-        for name in self._governing(host):
-            accepts = self._policy.aggregate(name).accepts
-            patterns = {"*"} if not accepts or accepts.projects is None else set(accepts.projects)
-            tenants = metadata.tenants(self._metadata(host))
-            if tenants and _ISOLATION in self._listed[name]:
-                patterns = {one for one in tenants if _covers(patterns, {one})}
-            reach |= patterns
-        return reach
+        return {one for name in self._governing(host) for one in self._reach_through(name, host)}
+
+    def leaks(self, host: str) -> set[tuple[str, str]]:
+        """Each of its aggregates that names projects, with each that lets more of them in."""
+        governing = self._governing(host)
+        if len(governing) < 2 or host in self._membership.private:
+            return set()
+        reach = {name: self._reach_through(name, host) for name in governing}
+        pairs = itertools.permutations(governing, 2)
+        return {(one, other) for one, other in pairs if not _covers(reach[one], reach[other])}
 
     def unread(self, host: str) -> set[str]:
         """The keys of its metadata that one of its stacks lacks the plugin for."""
         keys = _READ_BY.keys() & map(_family, self._metadata(host))
         stacks = [self._listed[name] for name in self._governing(host)]
         return {key for key in keys if any(_READ_BY[key] not in listed for listed in stacks)}
+
+    def _reach_through(self, aggregate: str, host: str) -> set[str]:
+        accepts = self._policy.aggregate(aggregate).accepts
+        patterns = {"*"} if not accepts or accepts.projects is None else set(accepts.projects)
+        tenants = metadata.tenants(self._metadata(host))
+        if tenants and _ISOLATION in self._listed[aggregate]:
+            return {one for one in tenants if _covers(patterns, {one})}
+        return patterns
 
     def _governing(self, host: str) -> frozenset[str]:
         return self._membership.of(host).intersection(self._listed)

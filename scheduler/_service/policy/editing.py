@@ -18,6 +18,7 @@ from scheduler._model.input.parsing import parse
 from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.policy import SECTIONS, Fleet, Policy
 from scheduler._model.records import Changes, HostRecord
+from scheduler._model.report import Report
 from scheduler._model.translation import needs_of
 from scheduler._service.policy.advice import advise, some
 from scheduler._service.policy.vetting import check_stacks
@@ -50,6 +51,8 @@ class Edit:
 def read_fleet(call: Call, raw: Any) -> Fleet:
     if not isinstance(raw, dict):
         raise InvalidPolicy("a fleet must be a mapping, with keys such as hosts and aggregates")
+    if "name" in raw and not raw.keys().isdisjoint(Report.model_fields.keys() - {"name"}):
+        raise InvalidPolicy("it is a host's report, and no fleet: list it under hosts")
     fleet = parse(Fleet, raw, InvalidPolicy)
     _check_counts(fleet, call.core.replica.settings.countable_capabilities)
     return fleet
@@ -62,6 +65,7 @@ def edit(
     replica = call.core.replica
     countable = replica.settings.countable_capabilities
     check(call, propose)
+    changed = None
     with call.core.lock:
         with call.transaction() as transaction:
             changes, before = transaction.changes, replica.policy
@@ -77,7 +81,8 @@ def edit(
                 if if_version not in (None, before.version):
                     raise Conflict(f"the policy is at version {before.version}, not {if_version}")
                 changes.policy = policy.model_copy(update={"version": before.version + 1})
-                summary = f"{action}: {_changed(before, policy, changes)}"
+                changed = _changed(before, policy, changes)
+                summary = f"{action}: {changed}"
                 changes.authorship = Authorship(call.context.author, summary)
                 blanks = map(HostRecord, changes.removed)
                 changes.host_edits = host_edits(replica, [*changes.hosts, *blanks])
@@ -88,7 +93,7 @@ def edit(
     if authorship := changes.authorship:
         LOG.info("Policy version %d, by %s: %s", after.version, authorship.author, summary)
     warnings = [*proposal.warnings, *advise(proposal.fleet, before, after, known, countable)]
-    return {"version": after.version, "warnings": warnings}
+    return {"version": after.version, "changed": changed, "warnings": warnings}
 
 
 def check(call: Call, propose: Callable[[Policy], Edit]) -> None:

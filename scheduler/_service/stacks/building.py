@@ -28,7 +28,9 @@ class Stacks:
         is_named = STACK.name in hints
         name = STACK.read(hints[STACK.name]) if is_named else policy.stack_of(aggregate)[0]
         if is_named and name not in policy.stack_names:
-            raise _in_the_hints(f"stack: none is named {name!r}{suggest(name, policy.stack_names)}")
+            raise _in_the_hints(
+                f"stack: no stack is named {name!r}{suggest(name, policy.stack_names)}"
+            )
         spec = policy.stack(name)
         if FILTERS.name in hints:
             return self._with_filters(name, spec, hints[FILTERS.name])

@@ -15,7 +15,7 @@ from tests.support.cloud import write_config
 from tests.support.nova.imitation import uuid_of
 from tests.support.nova.messages import DATA, call_of
 
-_SELDOM = {"poll_interval": 86_400, "sweep_interval": 86_400, "outage_patience": 0}
+_SELDOM = {"poll_interval": 86_400, "sweep_interval": 86_400, "outage_timeout": 0}
 
 
 def configure(openstack, folder, nova_conf=None, options=None, **sections):

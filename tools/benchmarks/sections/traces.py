@@ -18,7 +18,7 @@ def backfilling(bench: Bench) -> None:
     if not bench.options.jobs:
         raise Skipped("give a log of jobs with --jobs")
     for mode in ("off", "aggressive", "conservative"):
-        options = ["--hosts=144", f"--jobs={bench.scaled(1000)}", f"--backfill={mode}"]
+        options = ["--hosts=144", f"--limit={bench.scaled(1000)}", f"--backfill={mode}"]
         seconds, found = _replay(bench, bench.options.jobs, *options)
         waits = [timedelta(seconds=found[f"{which}_wait"]) for which in ("mean", "p95", "longest")]
         bench.row(

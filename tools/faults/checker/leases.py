@@ -44,7 +44,7 @@ def broken(history: History) -> Iterator[str]:
 
 def garbled_events(history: History) -> Iterator[str]:
     first_seen: dict[int, Entry] = {}
-    for call in history.answered("list_events"):
+    for call in history.answered("list_lease_events"):
         for expected, event in enumerate(call.result, call.arguments["after"] + 1):
             if event["cursor"] != expected or first_seen.setdefault(expected, event) != event:
                 yield f"{history.when(call.sent)}, event {expected} is missing or has changed"
@@ -158,7 +158,7 @@ def _withdrawn(history: History) -> dict[str, float]:
 def _stories(history: History) -> defaultdict[str, list[Entry]]:
     """Each lease's events in order, with when each was first `seen`."""
     events: dict[int, Entry] = {}
-    for call in sorted(history.answered("list_events"), key=lambda call: call.answered):
+    for call in sorted(history.answered("list_lease_events"), key=lambda call: call.answered):
         for event in call.result:
             events.setdefault(event["cursor"], event | {"seen": call.answered})
     stories = defaultdict(list)

@@ -74,6 +74,7 @@ def tell(stage: Stage, say: Say) -> None:
 def _describe(client: Client, name: str) -> str:
     host = client.get_host(name)
     capabilities = ", ".join(f"{key}={value}" for key, value in host["capabilities"].items())
+    capabilities = capabilities.replace("gpus=", "free GPUs=")
     return f"{name} in {'/'.join(host['aggregates']):8} {capabilities}"
 
 

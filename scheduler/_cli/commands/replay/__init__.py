@@ -5,14 +5,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from scheduler._cli.base import Table, given
+from cliff import lister
+
+from scheduler._cli.arguments import given
+from scheduler._cli.base import Command
+from scheduler._cli.cells import cell
 
 _BACKFILL_MODES = ("off", "aggressive", "conservative")
 _FOR_REQUESTS = ("nodes", "fleet", "stack", "seeds", "demand", "plot")
-_FOR_LEASES = ("hosts", "jobs", "backfill", "timeline")
+_FOR_LEASES = ("hosts", "limit", "backfill", "timeline")
 
 
-class Replay(Table):
+class Replay(lister.Lister, Command):
     """Run a trace on a simulated fleet, to compare stacks or backfilling modes."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -32,14 +36,23 @@ class Replay(Table):
         add("--plot", metavar="FILE", help="draw the runs in a .png, .svg or .pdf")
         add = parser.add_argument_group("leases: utilisation, waits and slowdown").add_argument
         add("--hosts", type=int, metavar="N", help="identical hosts, in place of the trace's own")
-        add("--jobs", type=int, metavar="N", help="only the first N that can be replayed")
-        add("--backfill", action="append", choices=_BACKFILL_MODES, help="repeatable; all three")
+        add("--limit", type=int, metavar="N", help="only the first N jobs that can be replayed")
+        add(
+            "--backfill",
+            action="append",
+            choices=_BACKFILL_MODES,
+            metavar="MODE",
+            help="off, aggressive or conservative; repeatable. The default is all three",
+        )
         add("--timeline", action="store_true", default=None, help="show when each lease ran")
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
+        names, rows = self._compare(parsed_args)
+        return names, [[cell(value, parsed_args.formatter) for value in row] for row in rows]
+
+    def _compare(self, args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
         from scheduler._cli.commands.replay import leases, stacks
 
-        args = parsed_args
         if read := leases.reader_of(args.trace):
             for name in given(args, _FOR_REQUESTS):
                 self.usage_error(f"--{name} does not apply to a trace of leases")

@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cliff import columns
 from rich.console import Console
 from rich.progress import Progress
 
 from scheduler._cli.base import Command, Json
-from scheduler._cli.cells import cell
+from scheduler._cli.cells import duration
 from scheduler._replay.figures import figures_of
 from scheduler._replay.lwf import read_lwf
 from scheduler._replay.playback import Outcome, play
@@ -21,13 +20,8 @@ from scheduler._replay.workload import MAX_HOSTS, Workload, node_count
 _READERS = {".swf": read_swf, ".lwf": read_lwf}
 
 
-class _Times(columns.FormattableColumn[int | list[int] | None]):
-    """H:MM:SS in a table, and seconds in the other formats."""
-
-    def human_readable(self) -> str:
-        value = self.machine_readable()
-        times = [value] if isinstance(value, int) else value or []
-        return "\n".join(f"{time // 3600}:{time // 60 % 60:02}:{time % 60:02}" for time in times)
+_TIMES = ("mean_wait", "p95_wait", "longest_wait", "makespan", "arrival", "promised")
+_LISTS_OF_TIMES = ("starts", "ends")
 
 
 def reader_of(path: str) -> Callable[[str], Workload] | None:
@@ -39,10 +33,10 @@ def compare(
 ) -> tuple[Sequence[str], list[list[Any]]]:
     if args.hosts is not None:
         workload = workload.on_hosts(args.hosts)
-    if args.jobs is not None:
-        if args.jobs < 1:
-            command.usage_error("--jobs must be at least 1")
-        workload = workload.first(args.jobs)
+    if args.limit is not None:
+        if args.limit < 1:
+            command.usage_error("--limit must be at least 1")
+        workload = workload.first(args.limit)
     if not workload.site:
         command.usage_error(f"{args.trace} does not say what it ran on: give --hosts")
     if not 1 <= (hosts := node_count(workload.site)) <= MAX_HOSTS:
@@ -59,7 +53,14 @@ def compare(
             outcomes = play(workload, mode, options, partial(show, mode))
             found = map(_timeline, outcomes) if args.timeline else [_summary(workload, outcomes)]
             rows += [{"backfill": mode} | row for row in found]
+    if args.formatter == "table":
+        rows = list(map(_with_durations, rows))
     return list(rows[0]), [list(row.values()) for row in rows]
+
+
+def _with_durations(row: Json) -> Json:
+    times: Json = {key: duration(row[key]) for key in _TIMES if row.get(key) is not None}
+    return row | times | {k: list(map(duration, row[k])) for k in _LISTS_OF_TIMES if k in row}
 
 
 def _summary(workload: Workload, outcomes: list[Outcome]) -> Json:
@@ -68,13 +69,13 @@ def _summary(workload: Workload, outcomes: list[Outcome]) -> Json:
         "jobs": len(outcomes) + skipped,
         "skipped": skipped,
         "refused": sum(outcome.refusal is not None for outcome in outcomes),
-        "utilisation_percent": cell(figures.utilisation_percent),
-        "mean_wait": _Times(figures.mean_wait),
-        "p95_wait": _Times(figures.p95_wait),
-        "longest_wait": _Times(figures.longest_wait),
-        "mean_slowdown": cell(figures.mean_slowdown),
+        "utilisation_percent": figures.utilisation_percent,
+        "mean_wait": figures.mean_wait,
+        "p95_wait": figures.p95_wait,
+        "longest_wait": figures.longest_wait,
+        "mean_slowdown": figures.mean_slowdown,
         "preemptions": sum(outcome.preemptions for outcome in outcomes),
-        "makespan": _Times(figures.makespan),
+        "makespan": figures.makespan,
     }
 
 
@@ -82,10 +83,10 @@ def _timeline(outcome: Outcome) -> Json:
     return {
         "job": outcome.job.name,
         "nodes": node_count(outcome.job.nodes),
-        "arrival": _Times(outcome.job.arrival),
-        "promised": _Times(outcome.promised),
-        "starts": _Times(outcome.starts),
-        "ends": _Times(outcome.ends),
+        "arrival": outcome.job.arrival,
+        "promised": outcome.promised,
+        "starts": outcome.starts,
+        "ends": outcome.ends,
         "state": "refused" if outcome.refusal else "ended",
-        "reason": cell(outcome.refusal),
+        "reason": outcome.refusal,
     }

@@ -13,7 +13,6 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from scheduler._cli.base import Command, Json
-from scheduler._cli.cells import cell
 from scheduler._cli.files import File
 from scheduler._replay import traces
 from scheduler._replay.filling import Filling, Run, Source
@@ -67,7 +66,7 @@ def _row(runs: list[Run]) -> list[Any]:
     return [
         runs[0].stack,
         round(statistics.mean(run.allocated for run in runs), 2),
-        cell([round(run.allocated, 2) for run in runs]),
+        [round(run.allocated, 2) for run in runs],
         round(statistics.mean(len(run.curve) for run in runs)),
         round(statistics.mean(run.refused for run in runs)),
     ]

@@ -1,0 +1,23 @@
+"""Leaves a decision when a lease is refused more time or more hosts, as any refusal does."""
+
+import contextlib
+from collections.abc import Iterator
+
+from scheduler._service.leases.owned import own_lease
+from scheduler._service.placing.outcomes import new_decision, refusal_error
+from scheduler._service.registry import Call
+from scheduler.errors import NoValidHost
+
+
+@contextlib.contextmanager
+def refusal_recorded(call: Call, name: str, lease_id: str) -> Iterator[None]:
+    try:
+        yield
+    except NoValidHost as refusal:
+        with call.core.lock:
+            lease = own_lease(call, lease_id)
+            record = new_decision(call, name, lease.project_id, lease.request, refusal=str(refusal))
+            with call.transaction() as transaction:
+                decisions = call.core.replica.decisions(transaction.session)
+                request_id = decisions.add(record, dict.fromkeys(lease.members))
+        raise refusal_error(call, record, request_id) from None

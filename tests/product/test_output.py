@@ -1,0 +1,91 @@
+"""One way to show an answer, whichever command gives it."""
+
+import csv
+import subprocess
+
+import pytest
+import yaml
+
+from scheduler import Client
+from scheduler._cli.commands import COMMANDS
+from scheduler._cli.showing import Lister
+from tests.support.cloud import SCHEDULER
+from tests.support.shapes import ROOT, ask, host, start
+
+
+@pytest.fixture
+def client(connect, sqlite_ledger, monkeypatch):
+    monkeypatch.setenv("OS_DATABASE__CONNECTION", sqlite_ledger)
+    client = connect(sqlite_ledger)
+    client.apply(yaml.safe_load((ROOT / "etc/fleet.yaml").read_text()))
+    start(client, "u1"), start(client, "u2")
+    client.create_lease(ask(), "now", "90m", id="l1"), client.create_lease(ask(), "+1h", 9, id="l2")
+    client.create_lease(ask(), "now", "1h", id="l3")
+    return client
+
+
+@pytest.mark.parametrize(
+    ("command", "call"),
+    [
+        ("aggregate list", Client.list_aggregates),
+        ("claim list", Client.list_claims),
+        ("decision list", Client.list_decisions),
+        ("host list", Client.list_hosts),
+        ("lease events", Client.list_lease_events),
+        ("lease list", Client.list_leases),
+        ("lease show l1", lambda client: client.get_lease("l1")),
+        ("topology", Client.list_topology),
+        ("why u1", lambda client: client.why("u1")),
+    ],
+)
+def test_json_and_yaml_are_the_calls_answer(client, run, as_json, command, call):
+    assert as_json(*command.split()) == call(client)
+    assert yaml.safe_load(run(*command.split(), "-f", "yaml")[1]) == call(client)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, one in COMMANDS.items() if issubclass(one, Lister) and one.paged_by]
+)
+def test_a_list_that_is_cut_says_how_to_go_on(client, run, as_json, name):
+    status, _, remark = run(*name.split(), "--limit=1")
+    assert (status, remark.split()[-2]) == (0, "--after")
+    first, rest = (
+        as_json(*name.split(), o) for o in ("--limit=1", f"--after={remark.split()[-1]}")
+    )
+    assert rest and first + rest == as_json(*name.split(), "--limit=100")
+
+
+def test_a_table_has_a_line_for_each_row_and_no_empty_column(client, run):
+    _, header, _, *rows, _ = run("claim", "list", "--instance=u1")[1].splitlines()
+    assert header.split()[1::2] == ["instance_uuid", "host", "state", "amounts"]
+    assert len(rows) == 1
+    assert "claim_id" in run("claim", "list", "--long")[1]
+    assert " 1h30m " in run("lease", "show", "l1")[1]
+    assert run("claim", "list", "--faulty") == (0, "", "There are none.\n")
+    assert " nothing " in run("host", "enable", "cpu-01")[1]
+    assert run("release", "u9")[2] == "warning: instance 'u9' had no such claim\n"
+
+
+def test_a_table_is_sorted_by_values_and_not_by_their_words(client, run):
+    client.update_capabilities(host("node"))
+    table = run("host", "list", "--sort-column=report_age")[1]
+    assert table.splitlines()[3].startswith("| node ")
+
+
+def test_csv_has_null_as_nothing_and_the_nested_as_json(client, run):
+    first, *_ = csv.DictReader(run("host", "list", "-f", "csv")[1].splitlines())
+    assert (first["disabled"], first["aggregates"]) == ("", '["default"]')
+
+
+def test_a_reader_that_leaves_early_is_no_failure_to_report(client):
+    listing = subprocess.Popen(
+        [*SCHEDULER, "host", "list"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
+    listing.stdout.close()
+    assert listing.communicate()[1] == b""
+
+
+def test_an_image_is_given_by_options(client, as_json):
+    options = "--vcpus=1", "--image=img-7", "--image-property=os=linux", "--instance=u3"
+    as_json("select", *options)
+    assert client.why("u3")["request"]["image"] == {"id": "img-7", "properties": {"os": "linux"}}
