@@ -1,0 +1,105 @@
+"""What is public is just what surface.txt lists. A release's lines are never taken out of it."""
+
+import importlib
+import inspect
+import pkgutil
+from importlib.metadata import distribution
+from pathlib import Path
+
+import scheduler
+from scheduler import Simulation, _metrics
+from scheduler._api.app import make_app
+from scheduler._api.operations import OPERATIONS
+from scheduler._cli.commands import COMMANDS
+from scheduler._config import options
+from scheduler._service.access import Rules
+from tests.support.shapes import ROOT
+from tests.support.surface import parsers
+
+SURFACE = Path(__file__).with_name("surface.txt")
+
+
+def public_modules():
+    found = pkgutil.walk_packages(scheduler.__path__, "scheduler.")
+    return [scheduler, *(importlib.import_module(m.name) for m in found if "._" not in m.name)]
+
+
+def python_names():
+    for module in public_modules():
+        for name in module.__all__:
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def described(name, value):
+    """An argument has a line of its own, so that to add one changes no line."""
+    yield f"python {name}"
+    if inspect.isfunction(value):
+        for at, one in enumerate(inspect.signature(value).parameters.values()):
+            place = at if one.kind is one.POSITIONAL_OR_KEYWORD else one.kind.description
+            default = "" if one.default is one.empty else f" = {one.default!r}"
+            yield from [f"python {name} ({place}) {one.name}{default}"] * (one.name != "self")
+    elif inspect.isclass(value):
+        for base in value.__mro__:
+            is_ours = base.__module__.startswith("scheduler")
+            if is_ours and base is not value and base.__name__ in ("Client", "SchedulerError"):
+                yield f"python {name} is a {base.__name__}"
+                break
+            for key, member in vars(base).items() if is_ours else ():
+                is_built_by_us = name.endswith("View")
+                if not key.startswith("_") or (key == "__init__" and not is_built_by_us):
+                    yield from described(f"{name}.{key}", member)
+
+
+def commands():
+    cliffs = {"--noindent", "--max-width", "--fit-width", "--print-empty", "--quote", "--prefix"}
+    for name, parser in parsers().items():
+        yield f"command {name}"
+        for action in parser._actions:
+            word = max(action.option_strings, key=len, default=action.metavar)
+            is_common = word in ("--help", "--config-file", "--format", "--column", "--variable")
+            if not (is_common or word in cliffs or word.startswith("--sort-")):
+                yield f"command {name} {word}"
+        yield from (f"command {name} -c {key}" for key in getattr(COMMANDS[name], "keys", ()))
+
+
+def the_rest():
+    for name, operation in OPERATIONS.items():
+        yield f"call {name} {' '.join(operation.methods)}"
+        yield from (f"call {name} {key}" for key in operation.declaration.arguments.model_fields)
+    yield from (f"rule {name}" for name in Rules({}, {}).texts)
+    for section, some in options.list_opts():
+        yield from (f"option [{section or 'DEFAULT'}] {option.name}" for option in some)
+    for point in distribution("aggregate-scheduler").entry_points:
+        yield f"plugin {point.group} {point.name}"
+    with Simulation() as cloud:
+        yield from (f"route {route.path}" for route in make_app(cloud, None).routes)
+        of_fleet = _metrics.of_fleet(cloud.summarize_fleet(), cloud.status())
+        yield from (f"metric {one.name}" for one in (*_metrics.of_workers({}), *of_fleet))
+
+
+def test_the_surface_is_as_listed():
+    found, listed = {*python_names(), *commands(), *the_rest()}, SURFACE.read_text().splitlines()
+    assert sorted(set(listed) - found) == [], "these were promised"
+    assert sorted(found - set(listed)) == [], "add these to surface.txt, or make them private"
+
+
+def test_every_public_python_name_is_in_the_docs():
+    docs = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    names = {line.split()[1].rpartition(".")[2] for line in python_names()} - {"__init__"}
+    assert sorted(name for name in names if name not in docs) == []
+
+
+def test_a_call_takes_the_same_arguments_in_python_and_over_rpc():
+    for name, operation in OPERATIONS.items():
+        _, *in_python = inspect.signature(getattr(scheduler.Client, name)).parameters
+        assert set(in_python) == set(operation.declaration.arguments.model_fields), name
+
+
+def test_an_option_means_one_kind_of_value_in_every_command():
+    kinds = {}
+    for name, parser in parsers().items():
+        for action in parser._actions:
+            if action.option_strings and name != "aggregate unset" and action.dest != "formatter":
+                kind = action.metavar or (action.nargs != 0 and action.dest.upper())
+                kinds.setdefault(action.option_strings[-1], set()).add(kind)
+    assert {option for option, some in kinds.items() if len(some) > 1} == {"--after"}
