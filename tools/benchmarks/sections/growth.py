@@ -44,13 +44,14 @@ class Restarted:
 
 
 class _Side:
-    def __init__(self, bench: Bench, hosts: int) -> None:
-        running = asks.plain(gpu_share=0)
-        self.fleet = SettledFleet(bench, shapes.flat, hosts, running, _CLAIMS_ON_A_HOST)
+    def __init__(self, bench: Bench, hosts: int, has_trees: bool = False) -> None:
+        shape = shapes.two_sockets if has_trees else shapes.flat
+        running = asks.on_one_socket(gpus=1) if has_trees else asks.plain(gpu_share=0)
+        self.fleet = SettledFleet(bench, shape, hosts, running, _CLAIMS_ON_A_HOST)
         self.name = f"{hosts:,} hosts and {hosts * _CLAIMS_ON_A_HOST:,} claims"
         self.starts: list[float] = []
         self.calls: list[float] = []
-        self._bench, self._requests = bench, asks.plain()
+        self._bench, self._requests = bench, running if has_trees else asks.plain()
         self.process: Remote | None = None
 
     def restart(self) -> None:
@@ -85,3 +86,15 @@ def growth(bench: Bench) -> None:
     ):
         bench.row(f"{what}, {large.name}", median(ours), (small.name, median(beside)), at_most=12)
     bench.row(f"Peak memory in process, {large.name}", peaks[1], (small.name, peaks[0]), under=2e9)
+    _show_trees(bench, small, peaks[0])
+
+
+def _show_trees(bench: Bench, flat: _Side, its_peak: Figure) -> None:
+    trees = _Side(bench, len(flat.fleet.names), has_trees=True)
+    trees.restart()
+    trees.call(bench.scaled(_CALLS_IN_A_ROUND, least=3))
+    trees.audit()
+    peak, which = Figure(trees.process.peak_memory(), "bytes"), f"{trees.name}, with eight GPUs"
+    bench.row(f"Peak memory in process, {which}", peak, ("Flat hosts", its_peak))
+    beside = "Flat hosts", median(flat.starts)
+    bench.row(f"The first claim after a restart, {which}", median(trees.starts), beside)
