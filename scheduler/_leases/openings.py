@@ -41,7 +41,7 @@ def openings(
 
     supply, below = np.zeros(len(starts)), 0
     follows = np.concatenate([[False], rows[1:] == rows[:-1]])
-    for level in np.unique(copies[copies > 0]):
+    for level in np.unique(copies[copies > 0]).tolist():
         # A host gives this many for a start in any run of such stretches that is long enough.
         enough = copies >= level
         goes_on = enough & follows & np.roll(enough, 1)

@@ -101,7 +101,7 @@ class Sieve:
         assert own, "it has no more than the envelope"
         others = batch.rows.compress(batch.rows != speaker)
         if own.subject == misfit.subject:
-            return [Refused(own, np.concatenate([[speaker], others]))]
+            return [Refused(own, np.insert(others, 0, speaker))]
         return [Refused(own, np.array([speaker])), Refused(misfit, others)]
 
     def _settle(self, rows: Rows) -> None:
