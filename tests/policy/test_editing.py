@@ -327,3 +327,29 @@ def test_a_teams_hosts_that_others_reach_are_warned_of():
 def test_a_report_is_not_taken_for_a_fleet():
     with pytest.raises(errors.InvalidPolicy, match="list it under hosts"):
         Simulation(host("h"))
+
+
+@pytest.mark.parametrize(
+    ("entries", "removed", "left", "members"),
+    [
+        (["g*", "g1"], "g*", [], []),
+        (["g1", "g2", "c1"], "g*", ["c1"], ["c1"]),
+        (["g*"], "*1", ["g*", "!*1"], ["g2"]),
+        (["g*", "g1"], "g1", ["g*", "!g1"], ["g2"]),
+        (["g*", "!g1"], "!g1", ["g*"], ["g1", "g2"]),
+    ],
+)
+def test_no_host_that_is_removed_stays(entries, removed, left, members):
+    hosts = [host(name) for name in ("g1", "g2", "c1")]
+    cloud = Simulation({"hosts": hosts, "aggregates": {"a": {"hosts": entries}}})
+    cloud.remove_aggregate_hosts("a", [removed])
+    assert [cloud.get_aggregate("a")[key] for key in ("hosts", "members")] == [left, members]
+
+
+def test_no_exception_is_kept_for_a_host_that_is_not_there():
+    cloud = Simulation({"hosts": [host("g1")], "aggregates": {"a": {"hosts": "g*, !g1"}}})
+    with pytest.raises(errors.NotFound, match="does not list 'g9'"):
+        cloud.remove_aggregate_hosts("a", ["g9"])
+    assert "exceptions too" in cloud.add_aggregate_hosts("default", ["!g1"])["warnings"][0]
+    cloud.delete_host("g1")
+    assert cloud.get_aggregate("a")["hosts"] == ["g*"]

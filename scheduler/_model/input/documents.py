@@ -99,6 +99,8 @@ def _described(problem: yaml.MarkedYAMLError, text: str) -> str:
         cause = "is indented with a tab, and YAML takes only spaces"
     elif "alias" in (problem.context or ""):
         cause = "put text that starts with * in quotes"
+    elif "tag" in (problem.context or ""):
+        cause = "put text that starts with ! in quotes"
     return f"line {mark.line + 1}: {cause}"
 
 

@@ -1,16 +1,15 @@
 """The calls on one aggregate, stack or flavor of the policy."""
 
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from scheduler._engine.fleet.membership import EXCEPT, is_pattern
 from scheduler._model.input.parsing import Name, suggest, without_nulls
 from scheduler._model.policy import Patterns, Policy, not_for_an_edit
 from scheduler._model.stacks import BUILT_IN
 from scheduler._service.access import ANYONE, OPERATOR
+from scheduler._service.policy import host_lists
 from scheduler._service.policy.editing import Edit, edit, read_fleet
 from scheduler._service.registry import Call, declare
 from scheduler._service.views import Json
@@ -59,32 +58,17 @@ def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> Json:
 @declare(OPERATOR)
 def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
     def change(entry: Json) -> Json:
-        lifted = {EXCEPT + host for host in hosts}
-        kept = [one for one in entry["hosts"] if one not in lifted]
-        for one in (one for one in kept if one.startswith(EXCEPT)):
-            if barred := [host for host in hosts if fnmatchcase(host, one[1:])]:
-                raise Conflict(f"{barred[0]} is kept out of {name!r} by {one!r}: remove that")
-        patterns = [one for one in kept if is_pattern(one)]
-        new = [h for h in hosts if EXCEPT + h not in entry["hosts"] or not _matches(h, patterns)]
-        return entry | {"hosts": list(dict.fromkeys([*kept, *new]))}
+        return entry | {"hosts": host_lists.with_hosts(name, entry["hosts"], hosts)}
 
     return _update(call, "add_aggregate_hosts", name, change)
 
 
 @declare(OPERATOR)
 def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
-    """One that a pattern matches is kept out by an exception."""
-
     def change(entry: Json) -> Json:
-        listed, leaving = set(entry["hosts"]), set(hosts)
-        left = [host for host in entry["hosts"] if host not in leaving]
-        patterns = list(filter(is_pattern, left))
-        for host in hosts:
-            if not host.startswith(EXCEPT) and _matches(host, patterns):
-                left.append(EXCEPT + host)
-            elif host not in listed:
-                raise NotFound(f"aggregate {name!r} does not list {host!r}{suggest(host, left)}")
-        return entry | {"hosts": list(dict.fromkeys(left))}
+        table = call.core.replica.table
+        members = {table.hosts[row].name for row in table.rows(table.members(name))}
+        return entry | {"hosts": host_lists.without_hosts(name, entry["hosts"], hosts, members)}
 
     return _update(call, "remove_aggregate_hosts", name, change)
 
@@ -137,10 +121,6 @@ def get_flavor(call: Call, name: Name) -> Json:
 @declare(OPERATOR)
 def delete_flavor(call: Call, name: Name) -> Json:
     return _delete(call, "flavors", name)
-
-
-def _matches(host: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(host, one) for one in patterns if not one.startswith(EXCEPT))
 
 
 def _policy(call: Call) -> Policy:

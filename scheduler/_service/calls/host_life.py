@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from scheduler._engine.fleet.membership import EXCEPT
 from scheduler._model.amounts import size_of
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Name, Text
@@ -73,12 +74,13 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
                 f"{name} has leases, {some(leases)}: disable it so that they move, "
                 "or use --release-claims"
             )
+        mentions = {name, EXCEPT + name}
         aggregates = {
             key: aggregate.model_copy(
-                update={"hosts": tuple(h for h in aggregate.hosts if h != name)}
+                update={"hosts": tuple(h for h in aggregate.hosts if h not in mentions)}
             )
             for key, aggregate in policy.aggregates.items()
-            if name in aggregate.hosts
+            if not mentions.isdisjoint(aggregate.hosts)
         }
         is_reporting = host.record.report and not host.record.down
         warning = f"{name} was still reporting: if its agent runs on, it returns as a new host"

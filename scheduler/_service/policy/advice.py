@@ -10,7 +10,7 @@ from scheduler._engine.fleet.membership import EXCEPT, Membership, is_pattern
 from scheduler._engine.fleet.readings import COMPUTED
 from scheduler._model.amounts import Countable
 from scheduler._model.input.parsing import suggest
-from scheduler._model.policy import Fleet, Policy
+from scheduler._model.policy import DEFAULT, Fleet, Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.report import Report
 from scheduler._model.stacks import StackSpec
@@ -56,6 +56,10 @@ def advise(
 
 
 def _overruled(fleet: Fleet, after: Policy) -> Iterator[str]:
+    if DEFAULT in fleet.aggregates and any(
+        e.startswith(EXCEPT) for e in after.aggregate(DEFAULT).hosts
+    ):
+        yield f"aggregates.{DEFAULT}.hosts: it has every host that no other governs, exceptions too"
     for name in sorted(fleet.aggregates.keys() & after.mirrored.keys()):
         given, kept = fleet.aggregates[name], after.aggregates[name]
         for key in ("hosts", "metadata", "stack"):

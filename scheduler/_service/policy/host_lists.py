@@ -1,0 +1,52 @@
+"""Edits an aggregate's `hosts`, which has names, glob patterns and exceptions to those."""
+
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+from scheduler._engine.fleet.membership import EXCEPT, is_pattern
+from scheduler._model.input.parsing import suggest
+from scheduler.errors import Conflict, NotFound
+
+
+def with_hosts(aggregate: str, entries: Sequence[str], added: Sequence[str]) -> list[str]:
+    """What is added lifts the exceptions that it covers."""
+    exceptions = [entry[1:] for entry in entries if entry.startswith(EXCEPT)]
+    lifted = {one for host in added for one in _matching(host, exceptions)}
+    for exception in sorted(set(exceptions) - lifted):
+        if barred := _matching(exception, added):
+            raise Conflict(
+                f"{barred[0]} is kept out of {aggregate!r} by {EXCEPT + exception!r}: remove that"
+            )
+    kept = [entry for entry in entries if not (entry.startswith(EXCEPT) and entry[1:] in lifted)]
+    new = [host for host in added if not (host in lifted and _is_let_in(host, kept))]
+    return list(dict.fromkeys([*kept, *new]))
+
+
+def without_hosts(
+    aggregate: str, entries: Sequence[str], removed: Sequence[str], members: Collection[str]
+) -> list[str]:
+    """Any of its `members` that a pattern would still let in are kept out by an exception."""
+    left = dict.fromkeys(entries)
+    for host in dict.fromkeys(removed):
+        names = (one for one in entries if not one.startswith(EXCEPT))
+        listed = _matching(host, list(names)) if is_pattern(host) else []
+        listed += [host] if host in left else []
+        for entry in listed:
+            left.pop(entry, None)
+        if any(_is_let_in(member, left) for member in _matching(host, members)):
+            left[EXCEPT + host] = None
+        elif not listed and host not in entries and EXCEPT + host not in left:
+            slip = suggest(host, [*left, *members])
+            raise NotFound(f"aggregate {aggregate!r} does not list {host!r}{slip}")
+    return list(left)
+
+
+def _matching(pattern: str, names: Collection[str]) -> list[str]:
+    if not is_pattern(pattern):
+        return [pattern] if pattern in names else []
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def _is_let_in(host: str, entries: Collection[str]) -> bool:
+    patterns = (one for one in entries if is_pattern(one) and not one.startswith(EXCEPT))
+    return any(fnmatchcase(host, pattern) for pattern in patterns)
