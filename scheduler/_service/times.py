@@ -28,8 +28,12 @@ def moment(text: str, now: int) -> int:
 
 def past_moment(text: str, now: float, field: str) -> float:
     """The time that ISO 8601 stands for, or a duration such as `1d` before now."""
-    with contextlib.suppress(ValueError):
-        return now - abs(seconds_in(text))
+    if text == NOW:
+        return now
+    # As seconds, 20301231 would pass in silence.
+    if not re.fullmatch("[0-9]{8}", text):
+        with contextlib.suppress(ValueError):
+            return now - abs(seconds_in(text))
     try:
         return _absolute(text, "how long ago, like 2h or 1d")
     except ValueError as problem:

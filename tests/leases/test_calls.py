@@ -189,4 +189,5 @@ def test_more_time_or_more_hosts_are_refused_on_the_record():
         with pytest.raises(errors.NoValidHost) as refused:
             getattr(site, call)(*arguments)
         decision = site.why(refused.value.request_id)
+        assert site.why(arguments[0]) == decision
         assert decision["call"] == call and str(refused.value).startswith(decision["refusal"])

@@ -49,6 +49,8 @@ def list_decisions(
     with call.core.lock, replica.ledger.session() as session:
         first = past_moment(since, replica.clock(), "since") if since else None
         last = past_moment(until, replica.clock(), "until") if until else None
+        if first is not None and last is not None and first > last:
+            raise InvalidRequest("since: is later than until")
         found = replica.decisions(session).latest(project_id, refused, (first, last), after, limit)
     return [_summary(decision) | {"cursor": number} for number, decision in found.items()]
 
@@ -59,7 +61,7 @@ def _summary(decision: Decision) -> Json:
     return _headline(decision) | {
         "project_id": decision.project_id,
         "instance_uuid": instances[0]["uuid"],
-        "count": len(instances),
+        "count": decision.request.get("count") or len(instances),
         "flavor": flavor.get("name") if isinstance(flavor, dict) else flavor,
         "aggregate": decision.aggregate,
         "refusal": decision.refusal,

@@ -130,7 +130,7 @@ def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = 
         call, id, "extend_lease", id=id, duration=duration, token=token
     ):
         return dict(theirs)
-    with refusal_recorded(call, "extend_lease", id):
+    with refusal_recorded(call, "extend_lease", id, key=id, duration=duration):
         if not change_if_live(call, id, lengthen):
             raise Conflict(f"lease {id!r} has finished")
     return view_after_change(call, id)

@@ -84,14 +84,15 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
         if count <= len(lease.members):
             resizing.shrink(planner.draft, lease, count)
         elif refusal := resizing.grow(planner, lease, count):
-            raise NoValidHost(f"aggregate {lease.aggregate!r}: {about_hosts(refusal.text)}")
+            cause = f"aggregate {lease.aggregate!r}: {about_hosts(refusal.text)}"
+            raise NoValidHost(f"{name!r} cannot grow to {count} hosts; {cause}")
 
     lease_id = _own(call, name).lease_id
     if theirs := forward_if_unserved(
         call, lease_id, "resize_private_aggregate", name=name, count=count
     ):
         return dict(theirs)
-    with refusal_recorded(call, "resize_private_aggregate", lease_id):
+    with refusal_recorded(call, "resize_private_aggregate", lease_id, key=name, count=count):
         change_if_live(call, lease_id, resize)
     return _after(call, lease_id)
 
