@@ -17,7 +17,7 @@ from scheduler._cli.commands import COMMANDS
 from scheduler._cli.text import escape_logs, printable
 
 #: Any other failure is 1. A script can tell its own mistake from a full cloud, and from an outage.
-_STATUSES: dict[type[BaseException], int] = {
+STATUSES: dict[type[BaseException], int] = {
     errors.InvalidRequest: 2,
     errors.InvalidPolicy: 2,
     errors.InvalidConfig: 2,
@@ -83,6 +83,9 @@ class Scheduler(App):
         while argv and argv[0].partition("=")[0] == "--config-file":
             taken = 1 if "=" in argv[0] else 2
             ahead, argv = [*ahead, *argv[:taken]], argv[taken:]
+        if not argv:
+            self._complain("give a command after --config-file PATH; see --help")
+            return 2
         name = argv[1:] if argv[:1] == ["help"] else argv
         try:
             self.command_manager.find_command(name)
@@ -103,7 +106,7 @@ class Scheduler(App):
 
     def clean_up(self, cmd: object, result: int, err: BaseException | None) -> None:
         if isinstance(err, errors.SchedulerError):
-            self._status = _STATUSES.get(type(err), 1)
+            self._status = STATUSES.get(type(err), 1)
             self._complain(f"{type(err).__name__}: {err}")
         elif isinstance(err, Exception) and not isinstance(err, BrokenPipeError):
             self._complain(f"{type(err).__name__}: {err} (--debug shows the traceback)")

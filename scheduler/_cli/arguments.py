@@ -19,6 +19,12 @@ def pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text)):
+        raise argparse.ArgumentTypeError(f"must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
 def grouped(pairs: Iterable[tuple[str, str]] | None) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for key, value in pairs or ():

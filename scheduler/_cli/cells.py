@@ -16,16 +16,9 @@ Words = Callable[[Any], object]
 
 
 class _InATable(columns.FormattableColumn[Any]):
-    """It is sorted by its value, and not by its words."""
-
     def __init__(self, value: object, words: Words | None, line: Line) -> None:
         super().__init__(value)
         self._words, self._line = words, line
-
-    def __lt__(self, other: Any) -> bool:
-        ours = self.machine_readable()
-        theirs = other.machine_readable() if isinstance(other, _InATable) else other
-        return ours is not None and (theirs is None or bool(ours < theirs))
 
     def human_readable(self) -> str:
         if (value := _printable(self.machine_readable())) is None:

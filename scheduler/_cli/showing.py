@@ -7,11 +7,12 @@ and leaves out what would be in their way.
 import abc
 import argparse
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from cliff import lister, show
 
+from scheduler._cli.arguments import positive
 from scheduler._cli.base import Command, Json
 from scheduler._cli.cells import Line, Words, cell, inline, is_blank
 
@@ -45,6 +46,10 @@ class _Answering(Command):
         self.warn(self.remarks(answer, args))
         return answer
 
+    def _check_columns(self, asked: Iterable[str], keys: Collection[str], remark: str = "") -> None:
+        for column in set(asked) - set(keys):
+            self.usage_error(f"no column is named {column!r}: there are {', '.join(keys)}{remark}")
+
     def _cell(self, key: str, value: object, args: argparse.Namespace) -> object:
         return cell(value, args.formatter, self.words.get(key), self.lines.get(key))
 
@@ -66,7 +71,7 @@ class Lister(lister.Lister, _Answering):
     """Shows a row for each of an answer's entries."""
 
     keys: Sequence[str]
-    #: Those that a table has unless it is to be long. If there are none, it is always long.
+    #: Those that a table has unless it is long, each on one line. By default it has all, in full.
     brief: Sequence[str] = ()
     #: For a call that takes `after` and `limit`: the key of the last row that `after` is given.
     paged_by: str | None = None
@@ -76,12 +81,16 @@ class Lister(lister.Lister, _Answering):
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         add = parser.add_argument
-        if self.brief:
-            add("--long", action="store_true", help="a table with every column, in full")
+        add("--long", action="store_true", help="a table with every column, in full")
         if self.paged_by:
-            add("--limit", type=int, metavar="N", help=f"the default is {self.page or 'all'}")
+            add("--limit", type=positive, metavar="N", help=f"the default is {self.page or 'all'}")
             add("--after", metavar=self.paged_by.upper(), help="go on from this row")
         return parser
+
+    @property
+    def need_sort_by_cliff(self) -> bool:
+        """It would sort cells by their text, and not at all beside a null."""
+        return False
 
     def rows(self, answer: Any) -> Iterable[Json]:
         return list(answer)
@@ -89,12 +98,18 @@ class Lister(lister.Lister, _Answering):
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
         args = parsed_args
         # cliff would find this out only after the call, when a host has been claimed.
-        for column in {*args.columns, *args.sort_columns} - set(self.keys):
-            self.usage_error(f"no column is named {column!r}: there are {', '.join(self.keys)}")
+        args.sort_columns = [name.lower() for name in args.sort_columns]
+        self._check_columns([*args.columns, *args.sort_columns], self.keys)
         rows, keys = list(self.rows(self._ask(args))), self.keys
-        if self.paged_by and rows and len(rows) == (args.limit or self.page):
-            self.warn([f"there may be more: go on with --after {rows[-1][self.paged_by]}"])
-        if args.formatter == "table" and not (args.columns or getattr(args, "long", False)):
+        if rows and len(rows) == (getattr(args, "limit", None) or self.page):
+            after = f": go on with --after {rows[-1][self.paged_by]}" if self.paged_by else ""
+            self.warn([f"there may be more{after}"])
+        if args.sort_columns:
+            rows.sort(
+                key=lambda row: [_order(row[key]) for key in args.sort_columns],
+                reverse=args.sort_direction == "desc",
+            )
+        if args.formatter == "table" and not (args.columns or args.long):
             empty = {key for key in keys if rows and all(is_blank(row[key]) for row in rows)}
             shown = {*(self.brief or keys)} - empty | {*args.sort_columns}
             keys = [key for key in keys if key in shown]
@@ -121,6 +136,7 @@ class ShowOne(show.ShowOne, _Answering):
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[list[str], list[Any]]:
         args, answer = parsed_args, self._ask(parsed_args)
+        self._check_columns(args.columns, answer, ". The call was made all the same")
         if args.formatter == "table" and not args.columns:
             answer = {k: v for k, v in self.fields(answer, args).items() if v not in (None, [], {})}
         return list(answer), [self._cell(key, value, args) for key, value in answer.items()]
@@ -136,8 +152,21 @@ class ShowOne(show.ShowOne, _Answering):
 class Edit(ShowOne):
     """Changes the policy, and shows its new version."""
 
+    def _ask(self, args: argparse.Namespace) -> Any:
+        if not getattr(args, "preview", False):
+            self._check_columns(args.columns, ("version", "changed"))
+        return super()._ask(args)
+
     def fields(self, answer: Json, args: argparse.Namespace) -> Json:
         return answer | {"changed": answer["changed"] or "nothing"}
+
+
+def _order(value: object) -> tuple[int, Any]:
+    """Numbers, then text, then what is nested by its values, and null last."""
+    if isinstance(value, Mapping | list):
+        inner = sorted(value.items()) if isinstance(value, Mapping) else enumerate(value)
+        return 2, [(key, _order(one)) for key, one in inner]
+    return (3, 0) if value is None else (int(isinstance(value, str)), value)
 
 
 def _briefly(row: Json) -> Json:

@@ -39,9 +39,9 @@ def openings(
     held &= minimum.hosts.take(timeline.rows)
     rows, begins, ends, copies = _stretches(calendar, minimum, held, since)
 
-    supply, below = np.zeros(len(starts)), 0
+    supply, below = np.zeros(len(starts)), 0.0
     follows = np.concatenate([[False], rows[1:] == rows[:-1]])
-    for level in np.unique(copies[copies > 0]).tolist():
+    for level in np.unique(copies[copies > 0]):
         # A host gives this many for a start in any run of such stretches that is long enough.
         enough = copies >= level
         goes_on = enough & follows & np.roll(enough, 1)

@@ -1,6 +1,7 @@
 """One way to show an answer, whichever command gives it."""
 
 import csv
+import re
 import subprocess
 
 import pytest
@@ -66,10 +67,20 @@ def test_a_table_has_a_line_for_each_row_and_no_empty_column(client, run):
     assert run("release", "u9")[2] == "warning: instance 'u9' had no such claim\n"
 
 
-def test_a_table_is_sorted_by_values_and_not_by_their_words(client, run):
+@pytest.mark.parametrize("form", ["table", "value"])
+@pytest.mark.parametrize(("column", "first"), [("report_age", "node"), ("FREE", "gpu-02")])
+def test_rows_are_sorted_by_values_and_not_by_their_text(client, run, form, column, first):
     client.update_capabilities(host("node"))
-    table = run("host", "list", "--sort-column=report_age")[1]
-    assert table.splitlines()[3].startswith("| node ")
+    client.apply({"hosts": [{"name": "gpu-02", "inventory": {"DISK_GB": 900}}]})
+    shown = run("host", "list", f"--sort-column={column}", "-f", form)[1]
+    assert re.search(r"(?m)^(?:\| )?(node|.pu-\d+)", shown)[1] == first
+
+
+def test_a_column_that_is_not_there_is_a_mistake(client, run):
+    assert run("flavor", "create", "x", "-c", "nope")[0] == 2
+    assert len(client.list_flavors()) == 2
+    status, _, complaint = run("release", "u1", "-c", "released", "-c", "nope")
+    assert status == 2 and "The call was made" in complaint
 
 
 def test_csv_has_null_as_nothing_and_the_nested_as_json(client, run):

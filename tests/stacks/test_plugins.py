@@ -13,6 +13,7 @@ def test_a_filter_sees_each_instances_own_properties_and_gets_its_options():
     answer = simulation.select_destinations(request)
     assert hosts_of(answer) == ["web", "db", "web"]
     assert (answer["hints"], answer["warnings"]) == ({"role": "honored"}, [])
+    assert simulation.explain(ask(specs={"un:read": 1}))["warnings"]
     with pytest.raises(errors.NoValidHost, match=r"2 turned down by .*RoleFilter"):
         select(simulation)
 

@@ -42,7 +42,7 @@ class Gate(HostFilter):
 
 
 class RoleFilter(HostFilter):
-    extra_spec_keys = ("role:*",)
+    extra_spec_keys = "role:*"  # as is easily written for a tuple of one
 
     def __init__(self, key="role"):
         self.key = key

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from scheduler._cli.arguments import positive
 from scheduler._cli.base import Json
 from scheduler._cli.showing import Lister
 
@@ -18,7 +19,9 @@ class Candidates(Lister):
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("query", metavar="QUERY", help="as in 'resources=VCPU:2,PGPU:1'")
-        parser.add_argument("--limit", metavar="N", help="list no more than this many")
+        parser.add_argument(
+            "--limit", type=positive, metavar="N", help="list no more than this many"
+        )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         return client.candidates(args.query, args.limit)

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING, ClassVar
 
+from scheduler._cli.arguments import positive
 from scheduler._cli.base import Command, Json
 from scheduler._cli.cells import Line, inline
 from scheduler._cli.files import File
@@ -102,7 +103,7 @@ class History(Lister):
     keys = ("version", "applied_at", "author", "summary")
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--limit", type=int, metavar="N", help="only the last N")
+        parser.add_argument("--limit", type=positive, metavar="N", help="only the last N")
 
     def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         return client.list_policy_versions(limit=args.limit)

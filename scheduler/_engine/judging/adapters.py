@@ -38,7 +38,8 @@ class Adapter(Plugin, Generic[S]):
         return type(self._theirs).honors is not SitePlugin.honors
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
-        return any(fnmatchcase(key, pattern) for pattern in self._theirs.extra_spec_keys)
+        keys: Iterable[str] = self._theirs.extra_spec_keys
+        return any(fnmatchcase(key, one) for one in ([keys] if isinstance(keys, str) else keys))
 
     def _view(self, instance: Instance) -> InstanceView:
         """One for all the hosts that it is asked about, since its hints may be large to copy."""
