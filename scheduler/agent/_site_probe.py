@@ -18,6 +18,7 @@ class Probe(abc.ABC):
 
     #: Whether a look costs so little that it may be taken every second.
     is_cheap: ClassVar[bool] = False
+    node: NodeView
 
     def __init__(self, node: NodeView) -> None:
         self.node = node

@@ -11,6 +11,7 @@ from tests.support.trees import (
     fleet_of,
     gpu_host,
     gpus_by_node,
+    hard_to_pack,
     node,
     one_gpu_groups,
     taken,
@@ -90,13 +91,6 @@ def test_many_instances_that_lack_a_second_numa_node_are_refused_without_a_searc
     nodes = (node(f"n{vcpus}", VCPU=vcpus) for vcpus in (64, 30, 10))
     request = ask(vcpus=2, ram=0, count=41, specs={"hw:numa_nodes": 2})
     assert "40 of 41 instances fit" in str(refusal(fleet_of(node("h", *nodes)), request))
-
-
-def hard_to_pack():
-    """Only even amounts, and every provider has an odd one, so the last unit is never reached."""
-    amounts = range(20, 44, 2)
-    providers = (node(f"p{n}", VCPU=total) for n, total in enumerate([59, 61, 61, 63, 63, 67]))
-    return node("hard", *providers), "&".join(f"resources{n}=VCPU:{n}" for n in amounts)
 
 
 def test_a_search_past_its_budget_is_an_error_and_no_refusal(small_budget):

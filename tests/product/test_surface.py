@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import tempfile
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -10,13 +11,45 @@ import scheduler
 from scheduler import Simulation, _metrics
 from scheduler._api.app import make_app
 from scheduler._api.operations import OPERATIONS
+from scheduler._cli.app import STATUSES, Scheduler
 from scheduler._cli.commands import COMMANDS
 from scheduler._config import options
+from scheduler._engine.judging.views import FlavorView
 from scheduler._service.access import Rules
+from scheduler.agent._site_probe import NodeView
+from tests.support.kept import Witness
 from tests.support.shapes import ROOT
 from tests.support.surface import parsers
+from tools.keeping import story
 
 SURFACE = Path(__file__).with_name("surface.txt")
+#: Those that the kept ledger's story does not make.
+OTHER_CALLS = [
+    *((f"create_{kind}", {"name": "new"}) for kind in ("aggregate", "stack", "flavor")),
+    *((f"get_{kind}", {"name": "new"}) for kind in ("aggregate", "stack", "flavor")),
+    *(
+        (f"{verb}_aggregate_hosts", {"name": "new", "hosts": ["cpu-1"]})
+        for verb in ("add", "remove")
+    ),
+    ("update_aggregate", {"name": "new", "changes": {"priority": 1}}),
+    *((f"delete_{kind}", {"name": "new"}) for kind in ("aggregate", "stack", "flavor")),
+    *((call, {}) for call in ("list_stacks", "list_flavors", "list_topology", "get_counters")),
+    *((call, {}) for call in ("summarize_fleet", "map_fleet")),
+    ("describe_hints", {"aggregate": "gpu"}),
+    ("explain", {"request": {"flavor": {"vcpus": 1}}}),
+    ("candidates", {"query": "resources=VCPU:1"}),
+    ("check_image", {"host": "cmp-1", "image": {}}),
+    ("preview", {"fleet": {}}),
+    ("drain_host", {"name": "cpu-1"}),
+    ("end_lease", {"id": "running"}),
+    ("get_private_aggregate", {"name": "team"}),
+    ("update_private_aggregate", {"name": "team", "stack": "default"}),
+    ("resize_private_aggregate", {"name": "team", "count": 2}),
+    ("release", {"instance_uuid": "at-home"}),
+    ("release_hosts", {"name": "team"}),
+    ("delete_aggregate", {"name": "site"}),
+    ("rollback_policy", {"version": 1}),
+]
 
 
 def public_modules():
@@ -25,6 +58,8 @@ def public_modules():
 
 
 def python_names():
+    yield from described("instance.flavor", FlavorView)
+    yield from described("probe.node", NodeView)
     for module in public_modules():
         for name in module.__all__:
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
@@ -44,14 +79,17 @@ def described(name, value):
             if is_ours and base is not value and base.__name__ in ("Client", "SchedulerError"):
                 yield f"python {name} is a {base.__name__}"
                 break
-            for key, member in vars(base).items() if is_ours else ():
-                is_built_by_us = name.endswith("View")
+            members = dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
+            for key, member in members.items() if is_ours else ():
+                is_built_by_us = value.__name__.endswith("View")
                 if not key.startswith("_") or (key == "__init__" and not is_built_by_us):
                     yield from described(f"{name}.{key}", member)
 
 
 def commands():
     cliffs = {"--noindent", "--max-width", "--fit-width", "--print-empty", "--quote", "--prefix"}
+    yield from (f"exit {kind.__name__} {status}" for kind, status in STATUSES.items())
+    yield from (f"command {word}" for word in Scheduler().parser._option_string_actions)
     for name, parser in parsers().items():
         yield f"command {name}"
         for action in parser._actions:
@@ -62,10 +100,37 @@ def commands():
         yield from (f"command {name} -c {key}" for key in getattr(COMMANDS[name], "keys", ()))
 
 
+def answers():
+    """The keys of each call's answer, or of its entries."""
+    found = {}
+
+    class Recorder(Witness):
+        def _call(self, method, /, **arguments):
+            answer = super()._call(method, **arguments)
+            for one in answer if isinstance(answer, list) else [answer or {}]:
+                found.setdefault(method, set()).update(one)
+            return answer
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Recorder(f"sqlite:///{folder}/ledger.db", story.BEGINNING) as cloud,
+    ):
+        story.tell(cloud)
+        for call, arguments in [*story.questions(cloud), *OTHER_CALLS]:
+            getattr(cloud, call)(**arguments)
+    assert found.keys() == OPERATIONS.keys()
+    # The keys of these two are the names of workers and of providers.
+    del found["get_counters"], found["candidates"]
+    return (f"answer {call} {key}" for call, keys in found.items() for key in keys)
+
+
 def the_rest():
+    yield from answers()
     for name, operation in OPERATIONS.items():
         yield f"call {name} {' '.join(operation.methods)}"
-        yield from (f"call {name} {key}" for key in operation.declaration.arguments.model_fields)
+        for key, field in operation.declaration.arguments.model_fields.items():
+            yield f"call {name} {key}"
+            yield from [f"call {name} {key} is optional"] * (not field.is_required())
     yield from (f"rule {name}" for name in Rules({}, {}).texts)
     for section, some in options.list_opts():
         yield from (f"option [{section or 'DEFAULT'}] {option.name}" for option in some)

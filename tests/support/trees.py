@@ -49,3 +49,10 @@ def one_gpu_groups(count):
 def gpus_by_node(allocations):
     nodes = [path.split("/")[1] for path, amounts in allocations.items() if "PGPU" in amounts]
     return sorted(nodes.count(name) for name in set(nodes))
+
+
+def hard_to_pack():
+    """Only even amounts, and every provider has an odd one, so the last unit is never reached."""
+    amounts = range(20, 44, 2)
+    providers = (node(f"p{n}", VCPU=total) for n, total in enumerate([59, 61, 61, 63, 63, 67]))
+    return node("hard", *providers), "&".join(f"resources{n}=VCPU:{n}" for n in amounts)

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.kept import KEPT, Witness
+from tests.support.stored import stored_fields
 from tools.keeping import story
 
 
@@ -31,6 +32,7 @@ def main() -> None:
                 for call, arguments in (*story.questions(writer), *repeats)
             ]
     rows.write_text(dump)
+    rows.with_suffix(".fields").write_text("".join(f"{one}\n" for one in sorted(stored_fields())))
     answers.write_text("".join(f"{json.dumps(one)}\n" for one in asked))
     print(f"Wrote {rows}, and {len(asked)} answers beside it.")
 

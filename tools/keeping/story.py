@@ -4,12 +4,15 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 from scheduler import errors
+from scheduler._engine.fitting import budget
 from scheduler._model.context import ABANDONED
 from tests.support import plugins
 from tests.support.kept import Witness
 from tests.support.shapes import ask, host
+from tests.support.trees import hard_to_pack
 
 Json = dict[str, Any]
 #: A call's name and its arguments.
@@ -68,6 +71,7 @@ def tell(cloud: Witness) -> list[Question]:
     cloud.service.send_events(lambda _: None)
     _let_time_pass(cloud)
     repeats += _leave_unfinished(cloud)
+    _give_up(cloud)
     _work(cloud)
     return repeats
 
@@ -188,6 +192,8 @@ def _lease(cloud: Witness) -> Iterator[Question]:
     cloud.create_lease(ask(force_hosts=["silent"]), "+1h", "1h", id="risky")
     yield lease("evictor", "+300", "5m", count=2)
     yield lease("later", "+2h", "1h", count=2)
+    with contextlib.suppress(errors.NoValidHost):
+        cloud.extend_lease("evictor", "3h")
     yield lease("waiting", "best-effort", "1h", priority=5)
     kind = {"capabilities": {"os": "linux"}, "traits": ["!CUSTOM_H100"], "topology": {"row": "a"}}
     arguments = {"name": "team", "project_id": "ml", "count": 1, "aggregate": "spare", **kind}
@@ -214,6 +220,15 @@ def _leave_unfinished(cloud: Witness) -> Iterator[Question]:
     cloud.begin_move("queried")
     yield "begin_move", {"instance_uuid": "queried"}
     yield "extend_lease", {"id": "running", "duration": "1h", "token": "more"}
+
+
+def _give_up(cloud: Witness) -> None:
+    """A search runs out of its budget."""
+    tree, query = hard_to_pack()
+    cloud.apply({"hosts": [tree], "disabled": {tree["name"]: False}})
+    with mock.patch.object(budget, "STEPS", 100), contextlib.suppress(errors.InvalidRequest):
+        cloud.select_destinations({"query": query, "force_hosts": [tree["name"]]})
+    cloud.delete_host(tree["name"])
 
 
 def _work(cloud: Witness) -> None:

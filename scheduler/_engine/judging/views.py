@@ -13,6 +13,8 @@ from scheduler._model.request import Instance
 
 
 class HostView:
+    name: str
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self.name = host.name
@@ -50,6 +52,12 @@ class FlavorView:
 
 
 class InstanceView:
+    uuid: str
+    index: int
+    query: str | None
+    project_id: str | None
+    image_id: str | None
+
     def __init__(self, instance: Instance) -> None:
         self._instance = instance
         self.uuid, self.index, self.query = instance.uuid, instance.index, instance.query
