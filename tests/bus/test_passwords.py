@@ -83,7 +83,8 @@ def test_a_malformed_url_is_refused_without_its_password(url, caplog):
     [
         ("rabbit://", "localhost:5672"),
         ("rabbit://me:hush@hush:$%!@a_b.example/?ssl=true", "a_b.example:5672"),
-        ("rabbit://me@example:hush@[::1]:1,\nme:@b:2,/x", "[::1]:1,b:2"),
+        ("rabbit://me@example:hush@b:2,\nme:@[::1]:1/x", "b:2,[::1]:1"),
+        ("rabbit://me:@a,me:@b:2,/x", "a:5672,b:2"),
         ("rabbit://me@a,me@b//", "a:5672,b:5672"),
     ],
 )

@@ -232,7 +232,7 @@ def test_a_json_query(queried, query, expected):
         ('[">", "$v"]', "needs two operands"),
         (["in", *range(500)], "more than 200 terms"),
         (["or", *(f"$cpu.{n}" for n in range(41))], "more than 40 variables"),
-        ("[" * 5000, "recursion"),
+        ("[" * 90_000, "recursion"),
         ('["=", "$vcpus_used", 1' + "0" * 400 + "]", "too large"),
         (7, "not of type"),
     ],
