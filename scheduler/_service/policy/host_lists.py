@@ -18,7 +18,8 @@ def with_hosts(aggregate: str, entries: Sequence[str], added: Sequence[str]) -> 
                 f"{barred[0]} is kept out of {aggregate!r} by {EXCEPT + exception!r}: remove that"
             )
     kept = [entry for entry in entries if not (entry.startswith(EXCEPT) and entry[1:] in lifted)]
-    new = [host for host in added if not (host in lifted and _is_let_in(host, kept))]
+    patterns = _patterns(kept)
+    new = [host for host in added if not (host in lifted and _is_let_in(host, patterns))]
     return list(dict.fromkeys([*kept, *new]))
 
 
@@ -26,16 +27,18 @@ def without_hosts(
     aggregate: str, entries: Sequence[str], removed: Sequence[str], members: Collection[str]
 ) -> list[str]:
     """Any of its `members` that a pattern would still let in are kept out by an exception."""
-    left = dict.fromkeys(entries)
+    before, left = set(entries), dict.fromkeys(entries)
+    admitting = [entry for entry in entries if not entry.startswith(EXCEPT)]
+    patterns = _patterns(entries)
     for host in dict.fromkeys(removed):
-        names = (one for one in entries if not one.startswith(EXCEPT))
-        listed = _matching(host, list(names)) if is_pattern(host) else []
+        listed = _matching(host, admitting) if is_pattern(host) else []
         listed += [host] if host in left else []
         for entry in listed:
             left.pop(entry, None)
-        if any(_is_let_in(member, left) for member in _matching(host, members)):
+        patterns = [pattern for pattern in patterns if pattern in left]
+        if any(_is_let_in(member, patterns) for member in _matching(host, members)):
             left[EXCEPT + host] = None
-        elif not listed and host not in entries and EXCEPT + host not in left:
+        elif not listed and host not in before and EXCEPT + host not in left:
             slip = suggest(host, [*left, *members])
             raise NotFound(f"aggregate {aggregate!r} does not list {host!r}{slip}")
     return list(left)
@@ -47,6 +50,9 @@ def _matching(pattern: str, names: Collection[str]) -> list[str]:
     return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
 
 
-def _is_let_in(host: str, entries: Collection[str]) -> bool:
-    patterns = (one for one in entries if is_pattern(one) and not one.startswith(EXCEPT))
+def _patterns(entries: Sequence[str]) -> list[str]:
+    return [entry for entry in entries if is_pattern(entry) and not entry.startswith(EXCEPT)]
+
+
+def _is_let_in(host: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(host, pattern) for pattern in patterns)
