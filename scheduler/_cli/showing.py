@@ -97,8 +97,8 @@ class Lister(lister.Lister, _Answering):
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
         args = parsed_args
-        # cliff would find this out only after the call, when a host has been claimed.
         args.sort_columns = [name.lower() for name in args.sort_columns]
+        # cliff would find this out only after the call, when a host has been claimed.
         self._check_columns([*args.columns, *args.sort_columns], self.keys)
         rows, keys = list(self.rows(self._ask(args))), self.keys
         if rows and len(rows) == (getattr(args, "limit", None) or self.page):

@@ -7,11 +7,9 @@ import pytest
 from scheduler import errors
 from scheduler._ledger import schema
 from scheduler._model.context import TRIES
-from tests.support.kept import KEPT, Witness, restore
+from tests.support.kept import KEPT, RELEASES, Witness, restore
 from tests.support.ledgers import execute, migrate
 from tests.support.shapes import ask, host, hosts_of, select
-
-RELEASES = [file.stem for file in sorted(KEPT.glob("*.jsonl"))]
 
 
 @pytest.fixture

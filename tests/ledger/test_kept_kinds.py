@@ -9,10 +9,9 @@ import typing_extensions
 from scheduler._ledger import schema
 from scheduler._ledger.tables.codec import Codec
 from scheduler._ledger.tables.log import LISTS
-from tests.support.kept import KEPT, opened
+from tests.support.kept import KEPT, RELEASES, opened
 from tests.support.stored import BODIES, fields_of, stored_fields
 
-RELEASES = [file.stem for file in KEPT.glob("*.jsonl")]
 NEVER_STORED = {
     # A trial stays in memory, and a hold is a part of its lease.
     *("Claim.state=trial", "Claim.state=reserved", "Claim.state=leased"),

@@ -11,11 +11,9 @@ from scheduler import Client, Simulation, errors
 from scheduler._config import options
 from scheduler._model.input.documents import load_document
 from tests.support.cloud import write_config
-from tests.support.documents import example
+from tests.support.documents import PAGES, example
 from tests.support.shapes import ROOT, TENANT, ask, free, host, hosts_of, passing, refusal
 from tests.support.trees import fleet_of, gpu_host, node, taken
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def yaml_example(page, heading):

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 
+from tests.support import documents
 from tests.support.console import TOUR, follow, steps
 from tests.support.shapes import ROOT
 from tests.support.surface import parsers
 
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES = [str(page.relative_to(ROOT)) for page in documents.PAGES]
 #: Pages that need more than a ledger, each with the test that follows it.
 ELSEWHERE = {
     "docs/agent.md": "agent/test_gpu_faults.py",

@@ -10,6 +10,8 @@ import sqlalchemy as sa
 from tests.support.servers import find_program
 from tests.support.shapes import ROOT
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
 
 def example(page, heading, language="python"):
     """The first code block in that language under a heading."""

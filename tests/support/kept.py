@@ -13,6 +13,7 @@ from scheduler._model.context import LOGIN
 from tests.support.shapes import ROOT
 
 KEPT = ROOT / "tests/ledger/kept"
+RELEASES = [file.stem for file in sorted(KEPT.glob("*.jsonl"))]
 
 
 class Witness(Client):

@@ -38,8 +38,7 @@ def get_aggregate(call: Call, name: Name) -> Json:
     with call.core.lock:
         table = call.core.replica.table
         _check_exists(table.policy, "aggregates", name)
-        members = [table.hosts[row].name for row in table.rows(table.members(name))]
-        return _aggregate_view(table.policy, name) | {"members": members}
+        return _aggregate_view(table.policy, name) | {"members": _members(call, name)}
 
 
 @declare(OPERATOR)
@@ -66,8 +65,7 @@ def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
 @declare(OPERATOR)
 def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
     def change(entry: Json) -> Json:
-        table = call.core.replica.table
-        members = {table.hosts[row].name for row in table.rows(table.members(name))}
+        members = set(_members(call, name))
         return entry | {"hosts": host_lists.without_hosts(name, entry["hosts"], hosts, members)}
 
     return _update(call, "remove_aggregate_hosts", name, change)
@@ -121,6 +119,11 @@ def get_flavor(call: Call, name: Name) -> Json:
 @declare(OPERATOR)
 def delete_flavor(call: Call, name: Name) -> Json:
     return _delete(call, "flavors", name)
+
+
+def _members(call: Call, aggregate: str) -> list[str]:
+    table = call.core.replica.table
+    return [table.hosts[row].name for row in table.rows(table.members(aggregate))]
 
 
 def _policy(call: Call) -> Policy:
@@ -184,9 +187,8 @@ def _delete(call: Call, section: str, name: str) -> Json:
             raise InvalidPolicy(f"aggregate {name!r} is mirrored: delete it where it is owned")
         if name not in getattr(policy, section):
             raise InvalidPolicy(f"the {kind} {name!r} is built in, and cannot be deleted")
-        is_in_use = section == "stacks" and name not in BUILT_IN and policy.users_of(name)
-        if is_in_use:
-            raise Conflict(f"stack {name!r} is still in use, by {', '.join(policy.users_of(name))}")
+        if section == "stacks" and name not in BUILT_IN and (users := policy.users_of(name)):
+            raise Conflict(f"stack {name!r} is still in use, by {', '.join(users)}")
         return Edit(dropped={(section, name)})
 
     return edit(call, f"delete_{kind}", propose)

@@ -81,9 +81,8 @@ class Stacks:
     def _weighers(self, key: str, entry: WeigherEntry) -> list[tuple[Part[Any], float]]:
         found = loading.find("weigher", entry.plugin or key, self._plugin_modules)
         options, multiplier = dict(entry.options), entry.multiplier
-        if (
-            found and issubclass(found, ColumnWeigher) and found.multiplier_key in options
-        ):  # as nova.conf names it
+        # It may be given as nova.conf names it.
+        if found and issubclass(found, ColumnWeigher) and found.multiplier_key in options:
             if multiplier is not None:
                 raise InvalidPolicy(f"has both multiplier and {found.multiplier_key}")
             raw = {"multiplier": options.pop(found.multiplier_key)}
