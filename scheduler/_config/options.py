@@ -67,6 +67,13 @@ SCHEDULER = [
         help="The most decisions that are kept, counting one for each instance placed. Past it "
         "the oldest go first.",
     ),
+    cfg.FloatOpt(
+        "project_storage_mb",
+        default=1000,
+        min=0.01,
+        help="The most that one project's claims and live leases may take up in the ledger. Each "
+        "kind of its history is held to a part of this. Give all workers the same value.",
+    ),
     cfg.IntOpt(
         "lease_notice",
         default=60,

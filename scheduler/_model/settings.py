@@ -17,5 +17,6 @@ class Settings:
     enable_new_hosts: bool
     decision_retention: float
     max_decisions: int
+    project_storage_mb: float
     lease_notice: int
     lease_retention: float

@@ -74,6 +74,8 @@ class Replica:
         self._seen: Bookmark | None = None
         #: How often it has been. From one time to the next, revisions cannot be compared.
         self.readings = 0
+        #: How often the log no longer led on from this copy, as after a restore or a failover.
+        self.gaps = 0
         #: The aggregates in which others had just claimed when this process last got the lock.
         self.contested: set[str] = set()
         self._forget()
@@ -183,6 +185,7 @@ class Replica:
     def _missed(self, session: Session) -> list[Changes]:
         missed = session.since(self._seen)
         if self._seen and missed and missed[0].is_snapshot:
+            self.gaps += 1
             LOG.warning(
                 "Reading the ledger afresh: it was restored, or its log is far past revision %d",
                 self.revision,

@@ -27,6 +27,8 @@ class HostTable(Grid):
         #: The topology levels that lie one inside another, from the top down.
         self.hierarchy = tuple(hierarchy)
         self.mixes: dict[str, Mix] = defaultdict(Mix)
+        #: The hosts and pools whose last reports may be out of date. They give nothing until heard.
+        self.unheard: set[str] = set()
         self.policy = Policy()
         self.membership = Membership(self.policy)
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}

@@ -16,6 +16,7 @@ from scheduler._model.needs import Needs
 from scheduler._model.query import Terms
 from scheduler._model.request import Instance
 
+UNHEARD = "unheard"
 _BESIDE_LEASES = " beside leases"
 
 
@@ -37,6 +38,8 @@ def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Che
         Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
     )
     yield "down", Check(table.up(), "down (silent)")
+    if table.unheard:
+        yield UNHEARD, Check(~table.named(table.unheard), "yet to report since an outage")
 
 
 def traits(table: HostTable, needs: Needs) -> Iterator[Check]:
