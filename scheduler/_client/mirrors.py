@@ -15,9 +15,9 @@ class MirrorCalls(Caller):
         """Make hosts and their claims as they were read elsewhere, after revision `revision`."""
         return dict(self._call("mirror_hosts", hosts=hosts, revision=revision))
 
-    def mirror_aggregates(self, aggregates: Mapping[str, Any]) -> Json:
-        """Replace all mirrored aggregates. What an operator has given them here stays."""
-        return dict(self._call("mirror_aggregates", aggregates=aggregates))
+    def mirror_aggregates(self, aggregates: Mapping[str, Any], filters: Sequence[Any] = ()) -> Json:
+        """Replace all mirrored aggregates, and the filters by which their owner isolates hosts."""
+        return dict(self._call("mirror_aggregates", aggregates=aggregates, filters=list(filters)))
 
     def check_image(self, host: str, image: Mapping[str, Any]) -> Json:
         """Whether the filters that judge images let a host run this one."""

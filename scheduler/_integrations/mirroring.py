@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from oslo_log import log
 
@@ -56,8 +56,8 @@ class Scribe:
                 self._client.delete_host(name, release_claims=True)
                 LOG.info("Host %s has gone from %s, and is deleted", name, self._owner)
 
-    def write_aggregates(self, aggregates: Json) -> None:
-        for warning in self._client.mirror_aggregates(aggregates)["warnings"]:
+    def write_aggregates(self, aggregates: Json, filters: Sequence[Json] = ()) -> None:
+        for warning in self._client.mirror_aggregates(aggregates, filters)["warnings"]:
             self._complain(f"Mirroring aggregates: {warning}")
 
     def _complain(self, complaint: str) -> None:

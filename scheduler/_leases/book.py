@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection
 
+from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._leases.alarms import ringing
 from scheduler._leases.calendar import Calendar
@@ -26,7 +27,7 @@ class Book:
         self.queued: set[str] = set()
         self.at_risk: set[str] = set()
         self.cut_short: set[str] = set()
-        #: The leases with a hold on a host that has gone wrong.
+        #: The leases with a hold on a host that has gone wrong, or may no longer suit them.
         self.troubled: set[str] = set()
         #: Whether room may have come free since those that wait were last looked at.
         self.is_stirred = False
@@ -53,16 +54,26 @@ class Book:
         return self._instances.keys() - self.leases.keys()
 
     def set_policy(self, policy: Policy) -> None:
-        disabled = policy.disabled.keys() - self.table.policy.disabled.keys()
-        self.table.set_policy(policy)
+        table, before = self.table, self.table.policy
+        membership, isolation = table.membership, table.isolation
+        table.set_policy(policy)
         self.is_stirred = True
-        for name in disabled:
+        for name in policy.disabled.keys() - before.disabled.keys():
             self._inspect(name)
+        is_all = isolation != table.isolation
+        if is_all or policy.aggregates != before.aggregates:
+            for lease in self.leases.values():
+                hosts = {hold.host for hold in lease.holds}
+                if is_all or any(membership.terms(h) != table.membership.terms(h) for h in hosts):
+                    self.troubled.add(lease.id)
 
     def describe(self, record: HostRecord) -> None:
+        old = self.table.get(record.name)
         self.table.describe(record)
         self.is_stirred = True
         self._inspect(record.name)
+        if old and old.holds:
+            self._compare(old, self.table.hosts[self.table.row(old)])
         if self._calendar:
             self._calendar.redescribe(record.name)
 
@@ -156,5 +167,22 @@ class Book:
         holds = self._holds_on([name])
         self.troubled.update(hold.lease_id or "" for hold in holds if trouble(self.table, hold))
 
+    def _compare(self, old: Host, new: Host) -> None:
+        """A look at a lease is dear, and some capabilities change with every report."""
+        is_other = old.topology != new.topology or old.layout != new.layout
+        changed = {key for key in old.facts | new.facts if old.facts.get(key) != new.facts.get(key)}
+        for key in {hold.lease_id or "" for hold in new.holds.values()}:
+            if is_other or (changed and not changed.isdisjoint(_capabilities_of(self.leases[key]))):
+                self.troubled.add(key)
+
     def _holds_on(self, names: list[str]) -> list[Claim]:
         return [hold for host in map(self.table.get, names) if host for hold in host.holds.values()]
+
+
+def _capabilities_of(lease: Lease) -> set[str]:
+    """Those that it plainly depends on. Any other is looked at when it is to start."""
+    flavors = (one.get("flavor") or {} for one in (lease.request, *lease.request["instances"]))
+    keys = {key for flavor in flavors for key in flavor.get("extra_specs", ())}
+    keys.update(lease.private.wanted.capabilities if lease.private else ())
+    named = {key.removeprefix("capabilities:").partition(":")[0] for key in keys}
+    return named | {"supported_instances"}

@@ -8,7 +8,8 @@ from scheduler._engine.choosing.placement import Placement, Plan
 from scheduler._engine.choosing.search import Search
 from scheduler._engine.fleet.table import HostTable
 from scheduler._leases.book import Book
-from scheduler._leases.soundness import without_room
+from scheduler._leases.planner import at_best
+from scheduler._leases.soundness import awaits_reports, unsuitable, without_room
 from scheduler._model.claim import Claim
 from scheduler._model.decision import Choice
 from scheduler._model.lease import Lease
@@ -16,7 +17,7 @@ from scheduler._model.request import Instance, Request
 from scheduler.errors import Conflict
 
 #: The fields of an instance that say nothing of what it asks for.
-_INCIDENTAL = "index", "aggregate", "governed_by", "lease", "force_hosts", "ignore_hosts"
+_INCIDENTAL = "index", "aggregate", "governed_by", "lease", "force_hosts", "ignore_hosts", "sees"
 
 
 def active(book: Book, lease_id: str) -> Lease:
@@ -27,7 +28,7 @@ def active(book: Book, lease_id: str) -> Lease:
 
 
 def not_active(lease: Lease) -> Conflict:
-    state = lease.state + (f" ({lease.at_risk})" if lease.at_risk else "")
+    state = lease.state + (f" ({lease.at_risk.partition(': ')[0]})" if lease.at_risk else "")
     return Conflict(f"lease {lease.id!r} is {state}, and instances start only in an active one")
 
 
@@ -49,7 +50,7 @@ def enclosed(book: Book, claim: Claim, instance: Instance) -> Claim:
 
 
 def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan | None:
-    """A lease's own instances get the very room that they were promised, with no second vetting."""
+    """A lease's own instances get the very room that they were promised, if it still will do."""
     if not (instances and instances[0].lease):
         return None
     lease, table = book.leases[instances[0].lease], search.table
@@ -63,7 +64,10 @@ def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan
     # Any other instance may have taken a place that the group's rule had left for one of these.
     if instances[0].group and not homes.issuperset(inside):
         return None
-    if without_room(table, (holds[one.uuid] for one in instances)):
+    wanted = [holds[one.uuid] for one in instances]
+    if without_room(table, wanted) or awaits_reports(table, wanted):
+        return None
+    if unsuitable(*at_best(book, search, instances), wanted):
         return None
 
     def placement(instance: Instance) -> Placement:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from scheduler._leases import steps
 from scheduler._leases.draft import Draft
 from scheduler._leases.planner import Planner
-from scheduler._leases.soundness import HANDOVER_S, without_room
+from scheduler._leases.soundness import HANDOVER_S, awaits_reports, without_room
 from scheduler._model.claim import Claim
 from scheduler._model.lease import Lease
 
@@ -15,7 +15,13 @@ def mend(planner: Planner, lease: Lease) -> None:
     """For a lease that is reserved or active. One whose time has come is started if it can be."""
     draft = planner.draft
     is_to_start = steps.time_has_come(draft, lease)
-    causes = steps.obstacles(draft, lease) if is_to_start else _foreseen(draft, lease)
+    if is_to_start and awaits_reports(draft.book.table, lease.claims()):
+        steps.flag(draft, lease, "a host has yet to report since an outage")
+        return
+    if is_to_start:
+        causes = steps.obstacles(planner, lease)
+    else:
+        causes = planner.unsuitable_at_best(lease) | _foreseen(draft, lease)
     # Room that an instance is in can move only once that instance has been released.
     occupied = {claim.host for claim in draft.inside(lease)}
     stuck = {hold.uuid for hold in lease.holds if hold.host in occupied} & causes.keys()

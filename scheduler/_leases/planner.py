@@ -1,7 +1,7 @@
 """Finds room for a lease, in a given window or in the earliest, under its aggregate's stack."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +15,10 @@ from scheduler._engine.choosing.search import Search
 from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.stack import Stack
+from scheduler._leases.book import Book
 from scheduler._leases.draft import Draft
 from scheduler._leases.openings import Minimum, openings
+from scheduler._leases.soundness import unsuitable
 from scheduler._leases.timeline import PRESENCE
 from scheduler._leases.whole_hosts import choosing_hosts
 from scheduler._model.claim import Claim
@@ -98,6 +100,21 @@ class Planner:
         """Its plan for a fleet that is empty, sound and in service."""
         return plan(*self._search_at_best(lease), 0)
 
+    def unsuitable_now(self, lease: Lease) -> dict[str, str]:
+        """Why each hold of a lease that is about to start no longer meets its request, if so."""
+        search, instances = self.search(lease, self.draft.calendar.running())
+        return unsuitable(search, instances, lease.claims(), ask_plugins=True)
+
+    def unsuitable_at_best(self, lease: Lease) -> dict[str, str]:
+        """The same at any other time, by what its hosts are, whatever runs on them."""
+        if not lease.holds:
+            return {}
+        search, instances = self._search_at_best(lease)
+        if lease.private and lease.state == "active":
+            # The project has moved in, and may change its hosts as it likes.
+            search = replace(search, stack=replace(search.stack, filters=()))
+        return unsuitable(search, instances, lease.claims())
+
     def minimum(self, lease: Lease) -> Minimum:
         if _key(lease) not in self._minimums:
             self._minimums[_key(lease)] = self._minimum(lease)
@@ -121,12 +138,7 @@ class Planner:
         return Minimum(hosts, amounts, count, group.limit if group and is_apart else count)
 
     def _search_at_best(self, lease: Lease) -> tuple[Search, list[Instance]]:
-        search, instances = self.search(lease, self.draft.calendar.at_best())
-        # On an empty fleet there is nobody to share a host with.
-        hints = {name: value for name, value in instances[0].hints.items() if name != "same_host"}
-        if hints == instances[0].hints:
-            return search, instances
-        return search, [replace(instance, hints=hints) for instance in instances]
+        return at_best(self.draft.book, *self.search(lease, self.draft.calendar.at_best()))
 
     def _own(self, lease: Lease) -> list[Claim]:
         stored = self.draft.get(lease.id)
@@ -146,6 +158,19 @@ class Planner:
             label = request.aggregate if request.aggregate != lease.aggregate else None
             self._jobs[_key(lease)] = _Job(stack, Route([], label=label), instances)
         return self._jobs[_key(lease)]
+
+
+def at_best(
+    book: Book, search: Search, instances: Sequence[Instance]
+) -> tuple[Search, list[Instance]]:
+    """The same search of a fleet that is empty, sound and in service."""
+    table = book.calendar.at_best()
+    search = replace(search, table=table, fitter=Fitter(table, search.stack.takes_whole_hosts))
+    # On an empty fleet there is nobody to share a host with.
+    hints = {name: value for name, value in instances[0].hints.items() if name != "same_host"}
+    if hints == instances[0].hints:
+        return search, list(instances)
+    return search, [replace(instance, hints=hints) for instance in instances]
 
 
 def _key(lease: Lease) -> tuple[str, int]:

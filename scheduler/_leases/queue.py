@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from scheduler._leases import steps
 from scheduler._leases.planner import Planner
+from scheduler._leases.soundness import awaits_reports
 from scheduler._model.lease import Lease
 
 #: One that is no later than the longer of these may keep its booked end, rather than lose its turn.
@@ -54,7 +55,11 @@ class Queue:
         if lease.start is not None and lease.start > draft.now:
             sooner = planner.earliest(lease, draft.now, before=lease.start)
             return self._take(sooner) if sooner else lease
-        obstacles = steps.obstacles(draft, lease) if lease.holds else {}
+        if lease.holds and awaits_reports(draft.book.table, lease.claims()):
+            return lease
+        obstacles = steps.obstacles(planner, lease) if lease.holds else {}
+        if obstacles and planner.unsuitable_at_best(lease):
+            lease, obstacles = draft.put(lease.unbooked()), {}
         grace = max(GRACE_S, GRACE_SHARE * (lease.duration or 0))
         if lease.start is not None and not obstacles and draft.now - lease.start <= grace:
             in_full = planner.at(lease, draft.now) if lease.start < draft.now else None

@@ -2,11 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import numpy as np
 
 from scheduler._engine.choosing.groups import Standing
+from scheduler._engine.choosing.search import Search
 from scheduler._engine.fleet.stock import Place
 from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.conditions import suitability
+from scheduler._engine.judging.plugins import Check
 from scheduler._model.claim import Claim, Origin
+from scheduler._model.request import Instance
 
 #: Most instances are gone within this time of their lease's end. Only then is a later reservation
 #: of their room disturbed.
@@ -26,6 +33,36 @@ def trouble(table: HostTable, hold: Claim) -> str | None:
         if host.failure(hold) or host.vanished(hold):
             return "a device has failed or gone"
     return None
+
+
+def unsuitable(
+    search: Search, instances: Iterable[Instance], holds: Iterable[Claim], ask_plugins: bool = False
+) -> dict[str, str]:
+    """Why each hold no longer is what its instance asked for, or may have, if so."""
+    table, by_uuid = search.table, {hold.instance_uuid: hold for hold in holds}
+    filters = tuple(part for part in search.stack.column_filters if part.plugin.judges_request)
+    stack, causes = replace(search.stack, filters=filters), {}
+    checks: dict[int, list[tuple[str, Check]]] = {}
+    for instance in instances:
+        if not ((hold := by_uuid.get(instance.uuid)) and (host := table.get(hold.host))):
+            continue
+        needs, kind, row = search.needs_of(instance), id(instance.flavor), table.row(host)
+        if kind not in checks:
+            checks[kind] = [*suitability(table, instance, needs), *stack.checks(table, instance)]
+        failed = (c.cause_for(np.array([row])) for _, c in checks[kind] if not c.passes[row])
+        cause = next(failed, None)
+        if not cause and (hold.pools or not needs.is_plain):
+            is_served = search.fitter.is_served_by(host, needs, hold.allocations)
+            cause = None if is_served else "without the traits or the layout that were asked for"
+        if not cause and ask_plugins:
+            cause = next((f"turned down by {by}" for by in search.stack.vetoes(host, instance)), "")
+        if cause:
+            causes[instance.uuid] = f"a host no longer meets the request: it is {cause}"
+    return causes
+
+
+def awaits_reports(table: HostTable, holds: Iterable[Claim]) -> bool:
+    return bool(table.unheard) and any(not table.unheard.isdisjoint(hold.places) for hold in holds)
 
 
 def without_room(

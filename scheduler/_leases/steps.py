@@ -5,21 +5,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from scheduler._leases.draft import Draft
+from scheduler._leases.planner import Planner
 from scheduler._leases.soundness import against_groups, trouble, without_room
 from scheduler._leases.whole_hosts import USED_BY_THE_SYSTEM
 from scheduler._model.lease import Lease
 from scheduler.errors import SchedulerError
+
+UNPLANNABLE = "it cannot be planned"
 
 
 def time_has_come(draft: Draft, lease: Lease) -> bool:
     return lease.state == "reserved" and (lease.start or 0) <= draft.now
 
 
-def obstacles(draft: Draft, lease: Lease) -> dict[str, str]:
+def obstacles(planner: Planner, lease: Lease) -> dict[str, str]:
     """What keeps each of its instances from starting now."""
-    table, holds = draft.calendar.running(), lease.claims()
+    table, holds = planner.draft.calendar.running(), lease.claims()
     crowded = without_room(table, holds, USED_BY_THE_SYSTEM if lease.private else ())
-    return against_groups(table, holds) | crowded | _homeless(lease)
+    return planner.unsuitable_now(lease) | against_groups(table, holds) | crowded | _homeless(lease)
 
 
 def troubles(draft: Draft, lease: Lease) -> dict[str, str]:
@@ -94,4 +97,4 @@ def on_its_own(draft: Draft, lease: Lease) -> Iterator[None]:
     try:
         yield
     except SchedulerError as problem:
-        flag(draft, draft.get(lease.id) or lease, f"it cannot be planned: {problem}")
+        flag(draft, draft.get(lease.id) or lease, f"{UNPLANNABLE}: {problem}")

@@ -1,5 +1,6 @@
 """Does whatever has fallen due, in the one order in which it is safe."""
 
+import contextlib
 from collections.abc import Callable
 
 from scheduler._leases import steps
@@ -7,7 +8,9 @@ from scheduler._leases.extending import reprieve
 from scheduler._leases.mending import mend
 from scheduler._leases.planner import Planner
 from scheduler._leases.queue import Queue
+from scheduler._leases.soundness import awaits_reports
 from scheduler._model.lease import Lease
+from scheduler.errors import SchedulerError
 
 # One lease moving up can let an earlier one move up too. What is left waits for the next change.
 _ROUNDS = 5
@@ -20,7 +23,7 @@ def tend(
     troubled: set[str],
     with_queues: bool = True,
 ) -> None:
-    """What needs no stack is done for every aggregate, and the rest where this process `serves`."""
+    """Leases start and end in every aggregate. The rest is done where this process `serves`."""
     draft, book = planner.draft, planner.draft.book
     # Ends come first: until then the calendar takes an overstaying instance to be gone.
     for lease in draft.live(due):
@@ -29,8 +32,10 @@ def tend(
         draft.is_stirred |= lease.state == "queued" and lease.id in due
 
     for lease in draft.live(troubled):
-        if lease.state == "queued" and serves(lease.aggregate) and steps.troubles(draft, lease):
-            draft.put(lease.unbooked())
+        if lease.state == "queued" and serves(lease.aggregate):
+            with steps.on_its_own(draft, lease):
+                if steps.troubles(draft, lease) or planner.unsuitable_at_best(lease):
+                    draft.put(lease.unbooked())
     for _ in range(_ROUNDS):
         is_stirred, draft.is_stirred = draft.is_stirred, False
         _keep_promises(planner, serves, due | troubled | (book.at_risk if is_stirred else set()))
@@ -56,8 +61,12 @@ def _keep_promises(planner: Planner, serves: Callable[[str], bool], ids: set[str
         if serves(lease.aggregate):
             with steps.on_its_own(draft, lease):
                 mend(planner, lease)
-        elif steps.time_has_come(draft, lease) and not steps.obstacles(draft, lease):
-            steps.start(draft, lease)
+        elif steps.time_has_come(draft, lease):
+            # If this process lacks the stack's plugins, the aggregate's own workers see to it.
+            with contextlib.suppress(SchedulerError):
+                is_known = not awaits_reports(draft.book.table, lease.claims())
+                if is_known and not steps.obstacles(planner, lease):
+                    steps.start(draft, lease)
 
 
 def _serve_queues(planner: Planner, serves: Callable[[str], bool], everyone: bool) -> None:
@@ -66,5 +75,9 @@ def _serve_queues(planner: Planner, serves: Callable[[str], bool], everyone: boo
         for lease in draft.live(draft.book.queued):
             if lease.state == "queued" and serves(lease.aggregate):
                 queues.setdefault(lease.aggregate, []).append(lease)
+    table = draft.book.table
+    # Until its hosts have reported, a queue cannot tell whose turn it is.
+    unheard = table.aggregates_with(table.named(table.unheard)) if table.unheard else ()
     for aggregate, waiting in queues.items():
-        Queue(planner, aggregate, waiting).serve(everyone)
+        if aggregate not in unheard:
+            Queue(planner, aggregate, waiting).serve(everyone)

@@ -34,6 +34,8 @@ class Twin:
         for host in (*changed, *source.hosts[len(table.hosts) :]):
             table.describe(self._record_of(host))
         self.stale.clear()
+        if "disabled" not in self._without:
+            table.unheard = source.unheard
         return table
 
 

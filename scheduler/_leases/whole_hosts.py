@@ -12,7 +12,6 @@ from scheduler._model.lease import Lease
 from scheduler._model.policy import DEFAULT, Policy, PrivateAggregate
 from scheduler._model.request import Instance
 from scheduler.drivers._baremetal import BareMetalDriver
-from scheduler.filters._aggregates import AggregateMultiTenancyIsolation
 
 #: A hypervisor always reports some use of these, and is empty none the less.
 USED_BY_THE_SYSTEM = MEMORY_MB, DISK_GB
@@ -31,9 +30,8 @@ class _Wanted(ColumnFilter):
 
 
 def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
-    """There is no flavor or image to judge, so of its `own` filters only tenancy applies."""
-    tenancy = (p for p in own.filters if isinstance(p.plugin, AggregateMultiTenancyIsolation))
-    filters = Part("asked for", _Wanted(wanted), ()), *tenancy
+    """There is no flavor or image to judge, so none of its `own` filters applies."""
+    filters = (Part("asked for", _Wanted(wanted), ()),)
     return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
 
 

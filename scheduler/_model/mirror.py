@@ -12,9 +12,6 @@ from scheduler._model.report import Provider, Report
 
 P = TypeVar("P", bound=Provider)
 
-#: In the warning of an aggregate whose own stack isolates less than the default one.
-UNISOLATED = "is no longer isolated by"
-
 _PCI_ADDRESS = re.compile("([0-9a-f]{4})[:_]([0-9a-f]{2})[:_]([0-9a-f]{2})[._]([0-7])")
 
 

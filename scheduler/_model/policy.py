@@ -1,12 +1,13 @@
 """What operators decide: stacks, aggregates, flavors, and which hosts are disabled."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from scheduler._model.amounts import MAX_AMOUNT
+from scheduler._model.devices import PciAlias
 from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import (
     CommaList,
@@ -20,14 +21,15 @@ from scheduler._model.input.parsing import (
     suggest,
     without_nulls,
 )
+from scheduler._model.isolation import Isolation
 from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.report import Report
-from scheduler._model.stacks import BUILT_IN, StackSpec
+from scheduler._model.stacks import BUILT_IN, Filters, StackSpec
 from scheduler.errors import InvalidPolicy
 
 DEFAULT = "default"
 #: The parts of a policy whose entries can be pruned and rolled back.
-SECTIONS = ("stacks", "aggregates", "flavors")
+SECTIONS = ("stacks", "aggregates", "flavors", "pci_aliases")
 # AMQP allows 255 bytes in a queue's name, and oslo.messaging appends a host name to the topic.
 _MAX_ENCODED_NAME = 170
 
@@ -53,12 +55,26 @@ Patterns = CommaList
 ValuePatterns = Annotated[Names, BeforeValidator(as_list)]
 
 
+def _refuse_blanks(raw: object, keys: Iterable[str]) -> object:
+    """A list whose entries are all commented out is null, which elsewhere counts as no key."""
+    for key in keys:
+        if isinstance(raw, Mapping) and raw.get(key, ...) is None:
+            raise ValueError(
+                f"{key}: is blank, which would let in every request; fill or remove it"
+            )
+    return raw
+
+
 class Accepts(Value):
     """The requests that an aggregate takes: every key given must match one of its patterns."""
 
     projects: Patterns | None = None
     flavors: Patterns | None = None
     extra_specs: dict[Name, ValuePatterns] = Field(default_factory=dict)
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        return _refuse_blanks(raw, cls.model_fields)
 
 
 class Aggregate(Value):
@@ -69,6 +85,10 @@ class Aggregate(Value):
     priority: Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean] = 0
     backfill: Literal["off", "aggressive", "conservative"] = "aggressive"
     preemption: bool = False
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        return _refuse_blanks(raw, ["accepts"])
 
     @field_validator("backfill", mode="before")
     @classmethod
@@ -121,6 +141,7 @@ class Fleet(Value):
     stacks: dict[Name, StackSpec] = Field(default_factory=dict)
     aggregates: dict[AggregateName, Aggregate] = Field(default_factory=dict)
     flavors: dict[Name, Flavor] = Field(default_factory=dict)
+    pci_aliases: dict[Name, PciAlias] = Field(default_factory=dict)
     #: A host's reason, or None to enable it again.
     disabled: dict[Name, Text | None] = Field(default_factory=dict)
     hosts: tuple[Report, ...] = ()
@@ -144,6 +165,11 @@ class Fleet(Value):
                 if first.setdefault(host.name, index) != index:
                     raise ValueError(f"name: {host.name!r} is already hosts[{first[host.name]}]")
                 host.check_extent()
+        for name in self.pci_aliases:
+            if re.search(r"[:,]|^\s|\s$", name):
+                raise ValueError(
+                    f"pci_aliases.{name}: no flavor could name it, for its : , or space"
+                )
         for name, flavor in self.flavors.items():
             if flavor.name not in (None, name):
                 raise ValueError(f"flavors.{name}.name: is {flavor.name!r}, unlike its key")
@@ -157,10 +183,13 @@ class Policy(Value):
     stacks: dict[str, StackSpec] = Field(default_factory=dict)
     aggregates: dict[str, Aggregate] = Field(default_factory=dict)
     flavors: dict[str, Flavor] = Field(default_factory=dict)
+    pci_aliases: dict[str, PciAlias] = Field(default_factory=dict)
     disabled: dict[str, str] = Field(default_factory=dict)
     private: dict[str, PrivateAggregate] = Field(default_factory=dict)
     #: The aggregates that another system owns, each with the stack that it names there.
     mirrored: dict[str, str | None] = Field(default_factory=dict)
+    #: The filters by which that system isolates hosts.
+    mirrored_filters: Filters = ()
 
     @property
     def aggregate_names(self) -> set[str]:
@@ -191,6 +220,13 @@ class Policy(Value):
         name = self.aggregate(aggregate).stack or DEFAULT
         return name, self.stack(name)
 
+    def gives_whole_hosts(self, aggregate: str) -> bool:
+        return self.stack_of(aggregate)[1].driver.name == "baremetal"
+
+    def isolation(self) -> Isolation:
+        listed = (entry for stack in self.stacks.values() for entry in stack.filters)
+        return Isolation.of([*listed, *self.mirrored_filters])
+
     def users_of(self, stack: str) -> list[str]:
         return sorted(
             name for name in self.governing if (self.aggregate(name).stack or DEFAULT) == stack
@@ -205,7 +241,7 @@ class Policy(Value):
         """Whether no aggregate of this name can be mirrored."""
         return name == DEFAULT or name in self.private
 
-    def mirroring(self, theirs: Mapping[str, MirroredAggregate]) -> "Policy":
+    def mirroring(self, theirs: Mapping[str, MirroredAggregate], filters: Filters) -> "Policy":
         """This policy with just these as its mirrored aggregates. `updated` sets their stacks."""
         aggregates = dict(self.aggregates)
         mirrored = {name: one.stack for name, one in theirs.items() if not self.is_reserved(name)}
@@ -217,7 +253,8 @@ class Policy(Value):
             aggregates[name] = entry.model_copy(update=changes)
             if name not in mirrored and aggregates[name] == _BLANK:
                 del aggregates[name]
-        return self.model_copy(update={"aggregates": aggregates, "mirrored": mirrored})
+        changes = {"aggregates": aggregates, "mirrored": mirrored, "mirrored_filters": filters}
+        return self.model_copy(update=changes)
 
     def updated(self, fleet: Fleet, dropped: Collection[tuple[str, str]]) -> "Policy":
         """This policy without some entries and with a fleet file's, under the same version."""
@@ -246,9 +283,11 @@ class Policy(Value):
             stacks=kept["stacks"] | fleet.stacks,
             aggregates=aggregates,
             flavors=kept["flavors"] | flavors,
+            pci_aliases=kept["pci_aliases"] | fleet.pci_aliases,
             disabled=without_nulls(self.disabled | fleet.disabled),
             private=private,
             mirrored=self.mirrored,
+            mirrored_filters=self.mirrored_filters,
         )
         for name in (*policy.aggregates, *private):
             aggregate = policy.aggregate(name)
@@ -273,6 +312,7 @@ class Policy(Value):
                 name: {key: value for key, value in flavor.items() if key != "name"}
                 for name, flavor in plain.get("flavors", {}).items()
             },
+            **({"pci_aliases": plain["pci_aliases"]} if self.pci_aliases else {}),
             "disabled": self.disabled,
         }
         return {section: dict(sorted(entries.items())) for section, entries in sections.items()}

@@ -5,8 +5,8 @@ import json
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Discriminator,
@@ -16,8 +16,17 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from scheduler._model.amounts import Amounts, Countable
+from scheduler._model.devices import (
+    ALIAS,
+    NO_ALIASES,
+    PciAlias,
+    PciAliases,
+    aliases_used,
+    is_device,
+)
 from scheduler._model.flavor import Flavor
 from scheduler._model.group import Group
 from scheduler._model.input.parsing import (
@@ -46,6 +55,9 @@ FlavorOrName = Annotated[
     Annotated[Flavor, Tag("[flavor]")] | Annotated[Name, Tag("[name]")],
     Discriminator(lambda raw: "[name]" if isinstance(raw, str | int) else "[flavor]"),
 ]
+#: The instances that a request's hints and group can find: all; its project's and those whose
+#: project is not known; or its project's alone.
+Sees = Literal["all", "unowned", "own"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +89,13 @@ class Instance:
     lease: str | None = None
     #: Its claim is to be booked in the system that owns its host, too.
     mirrored: bool = False
+    #: Those that its flavor names, as they were when it was asked for.
+    pci_aliases: dict[str, PciAlias] = field(default_factory=dict)
+    sees: Sees = "all"
+
+    def needs(self, countable: Countable) -> Needs:
+        """Raises ValueError."""
+        return needs_of(self.flavor, self.query, countable, self.pci_aliases)
 
 
 class Member(Value):
@@ -124,6 +143,9 @@ class Request(Value):
     force_hosts: NameSet = ()
     lease: Name | None = None
     mirrored: bool = False
+    #: The service sets these two, whatever the caller wrote. A lease or a move keeps its aliases.
+    pci_aliases: SkipJsonSchema[dict[str, PciAlias]] = Field(default_factory=dict)
+    sees: SkipJsonSchema[Sees] = "all"
 
     @field_validator("hints")
     @classmethod
@@ -156,14 +178,21 @@ class Request(Value):
         members = self.instances or tuple(Member(uuid=new_id()) for _ in range(self.count or 1))
         return self.model_copy(update={"instances": members, "count": None, **changes})
 
-    def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
-        """The request with each flavor written out in place of its name."""
+    def written_out(self, flavors: Mapping[str, Flavor], aliases: PciAliases) -> Self:
+        """The request with its flavors and their aliases, so that no later edit changes it."""
+        used: dict[str, PciAlias] = {}
 
-        def written(flavor: Flavor | str | None) -> Flavor | None:
-            return _looked_up(flavor, "request.flavor", flavors) if flavor else None
+        def written(given: Flavor | str | None) -> Flavor | None:
+            if flavor := _looked_up(given, "request.flavor", flavors) if given else None:
+                used.update(aliases_used(flavor.extra_specs, aliases))
+            return flavor
 
         members = (m.model_copy(update={"flavor": written(m.flavor)}) for m in self.instances or ())
-        return self.model_copy(update={"flavor": written(self.flavor), "instances": tuple(members)})
+        changes = {"flavor": written(self.flavor), "instances": tuple(members), "pci_aliases": used}
+        return self.model_copy(update=changes)
+
+    def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
+        return self.written_out(flavors, {})
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
@@ -185,23 +214,28 @@ class Request(Value):
             len(one.model_dump_json(exclude_defaults=True).encode()) * n for one, n in copies
         )
 
-    def resolve(self, flavors: Mapping[str, Flavor], countable: Countable) -> list[Instance]:
+    def resolve(
+        self, flavors: Mapping[str, Flavor], countable: Countable, aliases: PciAliases = NO_ALIASES
+    ) -> list[Instance]:
         """The listed instances, each with its flavor looked up and its amounts worked out."""
+        parts, known = 0, {**aliases, **self.pci_aliases}
 
-        parts = 0
-
-        def size_of(flavor: Flavor | str, field: str) -> tuple[Flavor, Needs]:
-            flavor = _looked_up(flavor, field, flavors)
+        def size_of(flavor: Flavor | str, where: str) -> tuple[Flavor, dict[str, PciAlias], Needs]:
+            flavor = _looked_up(flavor, where, flavors)
+            used = aliases_used(flavor.extra_specs, known) if ALIAS in flavor.extra_specs else {}
             try:
-                return flavor, needs_of(flavor, self.query, countable)
+                needs = needs_of(flavor, self.query, countable, known)
+                if self.query is not None and not self.mirrored:
+                    _check_keeps_devices(needs, needs_of(flavor, None, countable, known))
+                return flavor, used, needs
             except ValueError as problem:
-                raise InvalidRequest(f"{field}: {problem}") from None
+                raise InvalidRequest(f"{where}: {problem}") from None
 
         shared = size_of(self.flavor or _NO_FLAVOR, "request.flavor")
         instances = []
         for index, member in enumerate(self.instances or ()):
-            field = f"request.instances[{index}].flavor"
-            flavor, needs = size_of(member.flavor, field) if member.flavor else shared
+            where = f"request.instances[{index}].flavor"
+            flavor, used, needs = size_of(member.flavor, where) if member.flavor else shared
             if (parts := parts + len(needs.each)) > MAX_PARTS:
                 raise InvalidRequest(
                     f"request: its instances come to more than {MAX_PARTS:,} parts"
@@ -226,6 +260,8 @@ class Request(Value):
                     query=self.query,
                     lease=self.lease,
                     mirrored=self.mirrored,
+                    pci_aliases=used,
+                    sees=self.sees,
                 )
             )
         return instances
@@ -280,10 +316,15 @@ def new_id() -> str:
     return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[int(x[16], 16) % 4]}{x[17:20]}-{x[20:]}"
 
 
-def _looked_up(flavor: Flavor | str, field: str, flavors: Mapping[str, Flavor]) -> Flavor:
+def _check_keeps_devices(of_query: Needs, of_flavor: Needs) -> None:
+    if lost := sorted(filter(is_device, of_flavor.totals.keys() - of_query.totals.keys())):
+        raise ValueError(f"asks for {lost[0]}, but the query replaces its amounts and has none")
+
+
+def _looked_up(flavor: Flavor | str, where: str, flavors: Mapping[str, Flavor]) -> Flavor:
     if isinstance(flavor, Flavor):
         return flavor
     if flavor not in flavors:
         hint = suggest(flavor, flavors) if flavors else "; there are none yet: apply a fleet file"
-        raise InvalidRequest(f"{field}: no flavor is named {flavor!r}{hint}")
+        raise InvalidRequest(f"{where}: no flavor is named {flavor!r}{hint}")
     return flavors[flavor]

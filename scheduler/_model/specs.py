@@ -6,8 +6,9 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-_NUMERIC: dict[str, Callable[[float, float], bool]] = {
+_NUMERIC: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.ge,
     "==": operator.eq,
     "!=": operator.ne,
@@ -26,6 +27,9 @@ _LEXICAL: dict[str, Callable[[str, str], bool]] = {
 }
 _LONGEST_FIRST = sorted([*_NUMERIC, *_LEXICAL, "<or>", "<in>", "<all-in>"], key=len, reverse=True)
 _OPERATOR = re.compile(rf"\s*({'|'.join(_LONGEST_FIRST)})(.*)", re.DOTALL)
+# With one dot it is a decimal number, as in Nova. A suffix, as in 5.15.0-generic, is ignored.
+_VERSION = re.compile(r"\s*v?([0-9]{1,20}(?:\.[0-9]{1,20}){2,})(?:[-+_~].*)?\s*")
+_SHORT_VERSION = re.compile(r"\s*v?([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +49,8 @@ class Requirement:
             # Nova spells a boolean as Python does; YAML and JSON users do not.
             operands = tuple(o.title() if o in ("true", "false") else o for o in operands)
         if self.is_numeric:
-            number = to_number(value)
-            return number is not None and _NUMERIC[self.operator](number, float(operands[0]))
+            pair = comparable(value, operands[0])
+            return pair is not None and _NUMERIC[self.operator](*pair)
         if self.operator in _LEXICAL:
             return _LEXICAL[self.operator](value, operands[0])
         if self.operator in ("<in>", "<all-in>"):
@@ -68,7 +72,7 @@ def parse_requirement(text: str) -> Requirement:
         operands = rest.split()
     if not operands or not all(operands):
         raise ValueError(f"{symbol!r} needs a value after it, in {text!r}")
-    if symbol in _NUMERIC and to_number(rest) is None:
+    if symbol in _NUMERIC and not is_measurable(rest):
         if symbol in ("<", ">", "=") and not rest[0].isspace():
             return Requirement("", (text,))  # such as "<none>": text, not a comparison
         lexical = "s==" if symbol == "=" else f"s{symbol}"
@@ -91,6 +95,28 @@ def metadata_key(key: str) -> str | None:
     if not scoped:
         return key
     return rest if scope == "aggregate_instance_extra_specs" else None
+
+
+def is_version(text: str) -> bool:
+    return bool(_VERSION.fullmatch(text))
+
+
+def is_measurable(text: str) -> bool:
+    return to_number(text) is not None or is_version(text)
+
+
+def comparable(left: str, right: str) -> tuple[Any, Any] | None:
+    """Two numbers; or, if either is like 570.86.15, two versions, which compare part by part."""
+    if not (is_version(left) or is_version(right)):
+        numbers = to_number(left), to_number(right)
+        return None if None in numbers else numbers
+    versions = []
+    for text in (left, right):
+        if not (found := _VERSION.fullmatch(text) or _SHORT_VERSION.fullmatch(text)):
+            return None
+        # Trailing zeros go, so that 12.4 equals 12.4.0.
+        versions.append(tuple(map(int, re.sub(r"(\.0+)+$", "", found[1]).split("."))))
+    return versions[0], versions[1]
 
 
 def to_number(text: str) -> float | None:

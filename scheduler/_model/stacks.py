@@ -54,6 +54,11 @@ class WeigherEntry(_Entry):
     multiplier: Multiplier | None = None
 
 
+def short_name(name: str) -> str:
+    """nova.conf names weighers by dotted path."""
+    return name.rpartition(".")[2] if name.startswith("nova.scheduler.") else name
+
+
 def pasted(raw: object) -> Any:
     """A line of nova.conf, with or without its option's name, as a list."""
     return comma_separated(_NOVA_OPTION.sub("", raw)) if isinstance(raw, str) else raw
@@ -91,7 +96,9 @@ _USUAL_FILTERS = [
 ]
 #: These exist until a fleet file redefines them.
 BUILT_IN = {
-    name: StackSpec.model_validate({"filters": _USUAL_FILTERS, "weighers": weighers})
+    name: StackSpec.model_validate(
+        {"filters": _USUAL_FILTERS, "weighers": weighers | {"DeviceWeigher": -1000.0}}
+    )
     for name, weighers in {
         "default": {"RAMWeigher": 1.0},
         "gpu-packing": {"FragmentationWeigher": 1.0, "ProximityWeigher": 10.0},

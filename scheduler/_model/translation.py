@@ -7,6 +7,7 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from scheduler._model.amounts import CPU_UNITS, MEMORY_MB, ONE, VCPU, Amounts, Countable, units
+from scheduler._model.devices import ALIAS, NO_ALIASES, DeviceRequest, PciAliases, device_requests
 from scheduler._model.flavor import NUMA_NODES, Flavor
 from scheduler._model.needs import Cover, Need, Needs, Spread, Subtree
 from scheduler._model.query import Query, RequestGroup, Terms
@@ -20,13 +21,16 @@ _MAX_TIES = 16 * MAX_NEEDS
 _OF_A_NODE = (VCPU, "PCPU", MEMORY_MB)
 
 
-def needs_of(flavor: Flavor, query: str | None, countable: Countable) -> Needs:
+def needs_of(
+    flavor: Flavor, query: str | None, countable: Countable, aliases: PciAliases = NO_ALIASES
+) -> Needs:
     """A query gives the amounts in place of the flavor, whose unsuffixed traits still count."""
     if query is not None:
         return _needs_of_text(query, flavor.traits())
     sizes = flavor.vcpus, flavor.memory_mb, flavor.root_gb, flavor.ephemeral_gb, flavor.swap
     key = sizes, *flavor.extra_specs.items(), None, *countable.items()
-    return _needs_of_flavor(_Asked(key, flavor, countable))
+    devices = device_requests(flavor.extra_specs, aliases) if ALIAS in flavor.extra_specs else ()
+    return _needs_of_flavor(_Asked(key, flavor, countable), devices)
 
 
 @dataclass(unsafe_hash=True, slots=True)
@@ -44,9 +48,9 @@ def _needs_of_text(query: str, flavor_traits: Terms) -> Needs:
 
 
 @functools.lru_cache(maxsize=256)
-def _needs_of_flavor(asked: _Asked) -> Needs:
+def _needs_of_flavor(asked: _Asked, devices: tuple[DeviceRequest, ...]) -> Needs:
     flavor, countable = asked.flavor, asked.countable
-    translation = _Translation(flavor.query(countable), own_spread=Spread.ONE_TREE)
+    translation = _Translation(flavor.query(countable), Spread.ONE_TREE, devices)
     if nodes := flavor.numa_nodes():
         translation.add_cells(nodes, followers={CPU_UNITS, *countable.values()})
     return translation.finish(flavor.traits())
@@ -57,12 +61,19 @@ def needs_of_query(query: Query) -> Needs:
 
 
 class _Translation:
-    def __init__(self, query: Query, own_spread: Spread = Spread.ONE_PROVIDER) -> None:
+    def __init__(
+        self,
+        query: Query,
+        own_spread: Spread = Spread.ONE_PROVIDER,
+        devices: tuple[DeviceRequest, ...] = (),
+    ) -> None:
         self._query = query
         self._own_spread = own_spread
         self._unsuffixed = query.groups.get("") or RequestGroup({})
         #: What is left of the unsuffixed group, once NUMA cells have had their part.
         self._own = dict(self._unsuffixed.amounts)
+        #: The same for the devices that it asks for by alias.
+        self._devices = devices
         self._needs: list[Need] = []
         self._covers: list[Cover] = []
         self._subtrees: list[Subtree] = []
@@ -78,15 +89,20 @@ class _Translation:
                     f"extra_specs.{NUMA_NODES}: {units(amount)} {name} do not divide by {count}"
                 )
         local |= {name: self._own.pop(name) for name in list(self._own) if name in followers}
+        devices, self._devices = self._devices, ()
         for cell in range(count):
             parts = {name: _part(amount, cell, count) for name, amount in local.items()}
             node, *rest = self._add_own({name: part for name, part in parts.items() if part})
+            for one in devices:
+                rest += self._add_devices(one._replace(amount=_part(one.amount, cell, count)))
             self._needs[node] = self._needs[node]._replace(
                 spread=Spread.ONE_PROVIDER, group=f"cell {cell}", apart="cells"
             )
             self._subtrees.append(Subtree((node, *rest), is_cell=True))
 
     def finish(self, flavor_traits: Terms) -> Needs:
+        for one in self._devices:
+            self._add_devices(one)
         self._add_own(self._own)
         own = tuple(range(len(self._needs)))
         self._covers += [Cover(own, traits) for traits in self._unsuffixed.traits.wanted]
@@ -105,6 +121,15 @@ class _Translation:
 
     def _add_own(self, amounts: Amounts) -> tuple[int, ...]:
         return self._add(_each_class(self._unsuffixed, amounts, self._own_spread))
+
+    def _add_devices(self, asked: DeviceRequest) -> tuple[int, ...]:
+        """An alias's traits bind its devices as a flavor's traits bind the flavor's."""
+        if not asked.amount:
+            return ()
+        group = RequestGroup({}, asked.traits)
+        added = self._add(_each_class(group, {asked.resource_class: asked.amount}, Spread.ONE_TREE))
+        self._covers += [Cover(added, traits, is_a_flavors=True) for traits in asked.traits.wanted]
+        return added
 
     def _add_suffixed_groups(self) -> None:
         query = self._query

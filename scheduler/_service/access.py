@@ -19,16 +19,23 @@ OPERATOR = "rule:operator"
 ANY_PROJECT = "any_project"
 GATEWAY_LEASE = "gateway_lease"
 LEASE_PRIORITY = "lease_priority"
+LEAVE_LEASE = "leave_lease"
 SEE_HOSTS = "see_hosts"
 
 _VERDICTS_KEPT = 4096
 _HINT = "hint"
+_BUILT_IN_HINTS = (
+    *OVERRIDES,
+    *("same_host", "different_host", "build_near_host_ip", "cidr", "query"),
+    *("near", "near_group", "near_level"),
+)
 _IS_EMPTY = policy.Rules.from_dict({"": "is_empty:True"})[""]
 _DEFAULTS = {
     "operator": "role:admin or role:service",
     ANY_PROJECT: OPERATOR,
     GATEWAY_LEASE: OPERATOR,
     LEASE_PRIORITY: OPERATOR,
+    LEAVE_LEASE: OPERATOR,
     SEE_HOSTS: OPERATOR,
     _HINT: ANYONE,
     **{f"{_HINT}:{name}": OPERATOR for name in OVERRIDES},
@@ -48,6 +55,11 @@ class Rules:
             is_own = name in _DEFAULTS or name in of_calls or name.startswith(f"{_HINT}:")
             if not is_own and f"rule:{name}" not in words:
                 raise _bad(name, f"nothing uses it{suggest(name, [*_DEFAULTS, *of_calls])}")
+            hint = name.removeprefix(f"{_HINT}:")
+            if hint not in (name, *_BUILT_IN_HINTS) and (
+                slip := suggest(hint, _BUILT_IN_HINTS, 0.88)
+            ):
+                raise _bad(name, f"no hint has that name{slip}")
             if str(rules[name]).count("!") > text.count("!"):
                 raise _bad(name, f"{text!r} cannot be read")
             if unknown := set(re.findall(r"%\((.*?)\)", text)) - {"project_id"}:
@@ -87,7 +99,7 @@ class Access:
 
     def __init__(self, rules: Rules, context: Context, raw: Mapping[str, Any]) -> None:
         self._rules = rules
-        self._project_id, self._is_end_user = context.project_id, context.is_end_user
+        self._project_id, self._has_token = context.project_id, context.is_end_user
         caller = {
             **raw,
             "user_id": context.user_id or context.user,
@@ -107,8 +119,17 @@ class Access:
             raise Forbidden(f"{what} is not allowed: the rule {rule!r} is {needs!r}")
 
     @property
+    def is_tenant(self) -> bool:
+        return not self.allows("operator")
+
+    @property
+    def is_end_user(self) -> bool:
+        """A tenant that speaks for itself, with no gateway or conductor to vouch for its words."""
+        return self._has_token and self.is_tenant
+
+    @property
     def sees_hosts(self) -> bool:
-        return not self._is_end_user or self.allows(SEE_HOSTS)
+        return not self._has_token or self.allows(SEE_HOSTS)
 
     def let_name_hosts(self) -> None:
         if not self.sees_hosts:

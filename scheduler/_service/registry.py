@@ -13,8 +13,8 @@ from scheduler._model.input.limits import check_arguments
 from scheduler._model.input.parsing import Value, parse, schema_of
 from scheduler._service.access import ANYONE, Access
 from scheduler._service.core import Core
+from scheduler._service.redaction import Redaction
 from scheduler._service.replica import Transaction
-from scheduler._service.veil import without_hosts
 from scheduler.errors import Forbidden, InvalidRequest, SchedulerError
 
 #: Sends a call to the worker of an aggregate: context, aggregate, method, arguments.
@@ -72,8 +72,8 @@ class Declaration:
         finally:
             meter.time("call_seconds", time.monotonic() - began, name)
         # To open an operator's call to somebody is to show them its hosts.
-        is_veiled = self.rule == ANYONE and not call.access.sees_hosts
-        return without_hosts(answer) if is_veiled else answer
+        is_redacted = self.rule == ANYONE and not call.access.sees_hosts
+        return Redaction(call.core).of(answer) if is_redacted else answer
 
     def _answer(self, call: Call, arguments: Mapping[str, Any]) -> Any:
         with call.core.lock:

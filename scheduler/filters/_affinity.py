@@ -26,7 +26,11 @@ class SameHostFilter(ColumnFilter):
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         if others := _instances_in(instance, "same_host"):
             cause = "with no instance of the same_host hint"
-            yield Check(table.running(others), cause, lambda _: "has none of same_host")
+            yield Check(
+                table.named(table.hosts_seen_by(instance, others)),
+                cause,
+                lambda _: "has none of same_host",
+            )
 
 
 class DifferentHostFilter(ColumnFilter):
@@ -40,7 +44,7 @@ class DifferentHostFilter(ColumnFilter):
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         if others := _instances_in(instance, "different_host"):
             yield Check(
-                ~table.running(others),
+                ~table.named(table.hosts_seen_by(instance, others)),
                 "with an instance of the different_host hint",
                 lambda host: (
                     f"has {', '.join(sorted(others & host.instances.keys()))}, of different_host"

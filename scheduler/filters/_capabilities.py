@@ -1,9 +1,8 @@
 """Filters on what hosts report: by a flavor's extra specs, or by the operator's bounds."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal
-
-import numpy as np
 
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.readings import Reading
@@ -12,7 +11,7 @@ from scheduler._engine.judging.plugins import Check, ColumnFilter
 from scheduler._model.input.limits import MAX_COLUMNS
 from scheduler._model.input.parsing import Name, Number
 from scheduler._model.request import Instance
-from scheduler._model.specs import parse_requirement, to_number
+from scheduler._model.specs import is_measurable, parse_requirement
 from scheduler.errors import InvalidRequest
 
 
@@ -35,14 +34,27 @@ class ComputeCapabilitiesFilter(ColumnFilter):
             reading, spec = Reading(table, key.removeprefix("capabilities:")), specs[key]
             yield Check(
                 reading.matching(spec),
-                f"without {reading.name} {spec!r}",
+                partial(_without, reading, spec),
                 _Mismatch(reading, repr(spec), parse_requirement(spec).is_numeric),
                 reading.name,
             )
 
 
+class ScopedCapabilitiesFilter(ComputeCapabilitiesFilter):
+    """Stands in where a stack lacks that filter. A spec with its scope can mean nothing else."""
+
+    def reads_extra_spec(self, key: str, table: HostTable) -> bool:
+        return key.startswith("capabilities:")
+
+    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        # The cloud that a gateway serves may have that filter off on purpose.
+        return iter(()) if instance.mirrored else super().checks(table, instance)
+
+
 class NumericCapabilityFilter(ColumnFilter):
     """Passes hosts whose `capability` lies within the bounds, which are inclusive."""
+
+    judges_request = False
 
     def __init__(
         self,
@@ -52,24 +64,28 @@ class NumericCapabilityFilter(ColumnFilter):
         if_missing: Literal["fail", "pass"] = "fail",
     ) -> None:
         self._capability = capability
-        self._least = -np.inf if min is None else min
-        self._most = np.inf if max is None else max
+        self._specs = [
+            f"{sign} {n:.15g}" for sign, n in ((">=", min), ("<=", max)) if n is not None
+        ]
         self._missing_passes = if_missing == "pass"
         bounds = {"at least": min, "at most": max}
         self._wanted = " and ".join(f"{word} {n:g}" for word, n in bounds.items() if n is not None)
         if not self._wanted:
             raise ValueError("needs min, max or both")
-        if self._least > self._most:
+        if min is not None and max is not None and min > max:
             raise ValueError(f"min ({min:g}) exceeds max ({max:g})")
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         reading = Reading(table, self._capability)
-        values = reading.numbers()
-        passes = (values >= self._least) & (values <= self._most)
+        passes = reading.matching(self._specs[0]) & reading.matching(self._specs[-1])
         if self._missing_passes:
-            passes |= np.isnan(values)
+            passes |= ~reading.where("measurable", lambda value: is_measurable(str(value)))
         why = _Mismatch(reading, self._wanted, is_numeric=True)
         yield Check(passes, f"without {reading.name} {self._wanted}", why, reading.name)
+
+
+def _without(reading: Reading, spec: str, _: object) -> str:
+    return f"without {reading.wanted(spec)}"
 
 
 class _Mismatch:
@@ -80,5 +96,5 @@ class _Mismatch:
         name, value = self._reading.name, self._reading.text(host)
         if value is None:
             return f"does not report {name} (wanted {self._wanted})"
-        odd = ", not a number" if self._is_numeric and to_number(value) is None else ""
+        odd = ", not a number" if self._is_numeric and not is_measurable(value) else ""
         return f"{name} is {value!r}{odd} (wanted {self._wanted})"

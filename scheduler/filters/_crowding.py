@@ -13,6 +13,7 @@ from scheduler._model.request import Instance
 
 
 class _Cap(ColumnFilter):
+    judges_request = False
     counts: ClassVar[str]
     option: ClassVar[str]
     #: Whether metadata under the option's name replaces the option.

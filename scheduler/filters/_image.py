@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.plugins import Check, SteadyFilter
-from scheduler._model.input.parsing import CommaList, Name
+from scheduler._model.input.parsing import Name
 from scheduler._model.request import Instance
 
 _OLDER_KEYS = {
@@ -43,27 +43,6 @@ class ImagePropertiesFilter(SteadyFilter):
             wanted, lambda triples: any(set(wanted) <= set(triple) for triple in triples)
         )
         yield Check(passes, f"unable to run {shown}", why)
-
-
-class IsolatedHostsFilter(SteadyFilter):
-    """Keeps the isolated images on the isolated hosts, and by default all others off them."""
-
-    judges_image = True
-
-    def __init__(
-        self,
-        isolated_hosts: CommaList = (),
-        isolated_images: CommaList = (),
-        restrict_isolated_hosts_to_isolated_images: bool = True,
-    ) -> None:
-        self._hosts, self._images = isolated_hosts, frozenset(isolated_images)
-        self._is_restricted = restrict_isolated_hosts_to_isolated_images
-
-    def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        if instance.image_id in self._images:
-            yield Check(table.named(self._hosts), "not isolated, as the image must be")
-        elif self._is_restricted:
-            yield Check(~table.named(self._hosts), "kept for isolated images")
 
 
 def _supported(host: Host) -> tuple[tuple[str, ...], ...]:

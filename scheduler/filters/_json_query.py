@@ -14,6 +14,7 @@ from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.plugins import Check, ColumnFilter
 from scheduler._model.input.limits import MAX_COLUMNS
 from scheduler._model.request import Instance
+from scheduler._model.specs import comparable, is_version
 from scheduler.errors import InvalidRequest
 
 # Each term costs a pass over the fleet, and any user may send a query.
@@ -98,6 +99,8 @@ def _compare(holds: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         return holds(left.astype(np.float64), right.astype(np.float64))
 
     def one(a: object, b: object) -> bool:
+        if any(isinstance(side, str) and is_version(side) for side in (a, b)):
+            a, b = comparable(str(a), str(b)) or (a, b)
         try:
             return a is not None and b is not None and bool(holds(a, b))
         except TypeError:

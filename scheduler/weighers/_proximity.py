@@ -68,7 +68,7 @@ def _hosts(table: HostTable, instance: Instance, hint: str) -> set[str]:
     if hint == NEAR_GROUP:
         return table.roster(instance.project_id, str(value)).hosts
     others = value if isinstance(value, list) else [value]
-    return {host for other in others for host in table.hosts_of(str(other))}
+    return set(table.hosts_seen_by(instance, map(str, others)))
 
 
 def _rings(table: HostTable, hosts: set[str]) -> list[tuple[str, Mask]]:

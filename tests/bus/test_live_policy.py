@@ -139,7 +139,8 @@ def test_sighup_rereads_the_access_rules_and_a_misspelt_hint_is_noticed(cloud, t
     worker, tenant = cloud.worker(), cloud.connect(context=TENANT)
     with pytest.raises(errors.Forbidden):
         tenant.list_hosts()
-    (tmp_path / "policy.yaml").write_text("list_hosts: '@'\nhint:diferent_host: '!'")
+    cloud.client.apply({"stacks": {"default": {"filters": [f"{MODULE}.RoleFilter"]}}})
+    (tmp_path / "policy.yaml").write_text("list_hosts: '@'\nhint:roll: '!'")
     worker.send_signal(signal.SIGHUP)
-    worker.wait_for("for the rule hint:diferent_host; did you mean 'different_host'?")
+    worker.wait_for("for the rule hint:roll; did you mean 'role'?")
     assert tenant.list_hosts() == []

@@ -76,13 +76,16 @@ def test_a_host_with_claims_is_deleted_only_with_their_release(ledger, connect):
     (warning,) = client.delete_host("a", release_claims=True)["warnings"]
     assert "still reporting" in warning
     for one in (client, follower, connect(ledger)):
-        assert list(reasons(one)) == one.get_aggregate("pool")["hosts"] == ["b", "c"]
+        assert list(reasons(one)) == one.get_aggregate("pool")["members"] == ["b", "c"]
         assert [claim["instance_uuid"] for claim in one.list_claims()] == ["stays"]
         assert passing(one, ask(gpus=1, specs={"rare": 2}, hints={"different_host": "x"})) == ["b"]
         assert passing(one, ask(hints={"same_host": "stays"})) == ["c"]
-    assert client.export()["disabled"] == {}
     follower.update_capabilities(host("a", gpus=1))
-    assert (free(client, "a"), client.get_host("a")["aggregates"]) == (1, ["default"])
+    back = client.get_host("a")
+    assert (free(client, "a"), back["aggregates"], back["disabled"]) == (1, ["pool"], "retiring")
+    client.disable_host("b", "never had an agent")
+    client.delete_host("b")
+    assert client.export()["disabled"] == {"a": "retiring"}
 
 
 @pytest.mark.parametrize(("deleted", "left"), [("a", "b"), ("b", "a")])

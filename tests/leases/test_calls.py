@@ -111,12 +111,16 @@ def test_a_tenant_has_only_its_own(connect, sqlite_ledger):
     tenant.create_lease(ask(), "now", "1h", priority=-1, id="ours")
     assert [lease["id"] for lease in tenant.list_leases()] == ["ours"]
     assert [event["lease"]["id"] for event in tenant.list_lease_events()] == ["ours"]
-    for forbidden in (
+    for unseen in (
         lambda: tenant.get_lease("theirs"),
         lambda: tenant.end_lease("theirs"),
         lambda: tenant.cancel_lease("theirs"),
         lambda: tenant.extend_lease("theirs", 5),
         lambda: tenant.select_destinations({"lease": "theirs"}),
+    ):
+        with pytest.raises(errors.NotFound):
+            unseen()
+    for forbidden in (
         lambda: tenant.list_leases(project_id="other"),
         lambda: tenant.create_lease(ask(project_id="other"), "now", 5),
         lambda: tenant.create_lease(ask(), "best-effort", 5, priority=1),

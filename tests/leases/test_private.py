@@ -186,18 +186,19 @@ def test_a_tenant_manages_only_its_own(connect, sqlite_ledger):
     operator.allocate_hosts("theirs", "other", 1)
     tenant.allocate_hosts("ours", "ml", 1)
     tenant.update_private_aggregate("ours", "gpu-packing")
-    assert [one["name"] for one in tenant.list_private_aggregates()] == ["ours"]
-    for forbidden in (
-        lambda: tenant.allocate_hosts("x", "other", 1),
+    assert [one["name"] for one in tenant.list_private_aggregates()] == ["ours@ml"]
+    with pytest.raises(errors.Forbidden):
+        tenant.allocate_hosts("x", "other", 1)
+    for unseen in (
         lambda: tenant.release_hosts("theirs"),
         lambda: tenant.resize_private_aggregate("theirs", 2),
         lambda: tenant.update_private_aggregate("theirs", "default"),
     ):
-        with pytest.raises(errors.Forbidden):
-            forbidden()
+        with pytest.raises(errors.NotFound):
+            unseen()
     assert [entry["summary"] for entry in operator.list_policy_versions(limit=2)] == [
-        "update_private_aggregate: private.ours",
-        "private.ours",
+        "update_private_aggregate: private.ours@ml",
+        "private.ours@ml",
     ]
 
 

@@ -98,13 +98,10 @@ def test_a_filter_whose_work_is_waived_is_no_obstacle(check):
     assert check(options, waive="numa_topology,pci_requests")[0] == 0
 
 
-def test_isolation_is_kept_or_its_loss_is_an_obstacle(nodes, check):
-    nodes.add_node("c1.example.com", host="c1")
-    nodes.add_aggregate("acme", ["c1"], {"scheduler:stack": "gpu-packing", "scheduler:cell": "one"})
-    options = {"enabled_filters": "IsolatedHostsFilter", "isolated_hosts": "c1,later"}
-    _, fleet, remarks = check({"filter_scheduler": options})
-    assert fleet["stacks"]["default"]["filters"][0]["isolated_hosts"] == ["c1.example.com", "later"]
-    assert "obstacle: aggregate 'acme' is no longer isolated by IsolatedHostsFilter" in remarks
+def test_an_aggregates_properties_are_reviewed(nodes, check):
+    nodes.add_aggregate("acme", ["cmp1"], {"filter_tenant_id": "acme", "scheduler:cell": "one"})
+    _, _, remarks = check()
+    assert "note: aggregate 'acme': its filter_tenant_id keeps others out" in remarks
     assert "obstacle: aggregate 'acme': scheduler:cell must be a UUID" in remarks
 
 

@@ -146,9 +146,6 @@ def test_a_tenant_acts_for_its_own_project_only(connect, sqlite_ledger):
     assert [(c["instance_uuid"], c["project_id"]) for c in tenant.list_claims()] == [("ours", "ml")]
     for forbidden in (
         lambda: select(tenant, project_id="web"),
-        lambda: tenant.confirm("theirs"),
-        lambda: tenant.release("theirs"),
-        lambda: tenant.claim_alternate("theirs", "b"),
         lambda: tenant.apply({}),
         lambda: tenant.explain(ask()),
         lambda: tenant.get_host("a"),
@@ -156,6 +153,9 @@ def test_a_tenant_acts_for_its_own_project_only(connect, sqlite_ledger):
     ):
         with pytest.raises(errors.Forbidden):
             forbidden()
+    with pytest.raises(errors.NotFound, match="'theirs' has no claim"):
+        tenant.claim_alternate("theirs", "b")
+    assert not tenant.release("theirs")["released"]
     with pytest.raises(errors.NotFound, match=r"^no host is named 'A'$"):
         tenant.list_claims("A")
     assert states(operator) == {"ours": "pending", "theirs": "pending"}

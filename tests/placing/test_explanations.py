@@ -121,7 +121,8 @@ def test_why_shows_the_decision_as_it_was_made(ledger, connect):
     )
     assert (decision["policy_version"], decision["hints"]) == (1, {"odd": "ignored"})
     assert ("capacity: VCPU", 1, 1) in funnel(decision)
-    assert decision["ranked"] == [{"host": "b", "score": 1, "shares": {"RAMWeigher": 1}}]
+    shares = {"RAMWeigher": 1, "DeviceWeigher": 0}
+    assert decision["ranked"] == [{"host": "b", "score": 1, "shares": shares}]
     (tried,) = decision["tried"]
     assert (tried["aggregate"], funnel(tried)[-1]) == ("first", ("capacity: MEMORY_MB", 1, 0))
     assert client.why(decision["request_id"]) == client.why("u1")

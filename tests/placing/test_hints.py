@@ -183,16 +183,16 @@ def test_a_plugins_hints_are_checked_with_its_stack(hint, cause):
 
 def test_a_tenant_cannot_take_an_administrators_override_to_other_hosts(connect, sqlite_ledger):
     operator, tenant = connect(sqlite_ledger), connect(sqlite_ledger, context=TENANT)
+    none = {"max_instances_per_host": 0}
     operator.apply(
         {
             "hosts": [host("open"), host("bank", capabilities={"floor": 9})],
-            "stacks": {"default": {"filters": ["AggregateMultiTenancyIsolation"]}},
-            "aggregates": {"kept": {"hosts": "bank", "metadata": {"filter_tenant_id": "bank"}}},
+            "stacks": {"default": {"filters": [{"name": "NumInstancesFilter", **none}]}},
         }
     )
     low = {"name": "NumericCapabilityFilter", "capability": "floor", "max": 1, "if_missing": "pass"}
     select(operator, "u1", project_id="ml", hints={"filters": [low]})
     operator.apply({"hosts": [host("bank")]})
-    with pytest.raises(errors.NoValidHost, match="kept for other projects"):
+    with pytest.raises(errors.NoValidHost, match="at max_instances_per_host"):
         tenant.claim_alternate("u1", "bank")
     assert operator.claim_alternate("u1", "bank")["host"] == "bank"

@@ -252,7 +252,7 @@ def test_a_tenant_moves_its_own_instances_only(connect, sqlite_ledger):
     select(tenant, "ours")
     operator.begin_move("theirs")
     for call in (tenant.begin_move, tenant.confirm_move, tenant.revert_move):
-        with pytest.raises(errors.Forbidden):
+        with pytest.raises(errors.NotFound):
             call("theirs")
     with pytest.raises(errors.InvalidRequest, match="a move cannot change it"):
         operator.begin_move("ours", {"project_id": "web"})

@@ -1,9 +1,11 @@
 """oslo.policy rules decide who may use which call and which hint."""
 
+from importlib.metadata import entry_points
+
 import pytest
 from oslo_context.context import RequestContext
 
-from scheduler import Client, _config, errors
+from scheduler import Client, Simulation, _config, errors
 from scheduler._service.registry import CALLS
 from scheduler._service.service import Service
 from tests.support.cloud import write_config
@@ -80,9 +82,9 @@ def test_openstacks_usual_owner_rule_lets_an_owner_in_and_nobody_else(ruled):
     rules = "release: project_id:%(project_id)s\nany_project: project_id:%(project_id)s"
     owner = ruled(rules, TENANT)
     select(owner, "u1")
-    for stranger in (TENANT | {"project_id": "web"}, {"user_id": "no-project"}):
-        with pytest.raises(errors.Forbidden):
-            ruled(rules, stranger).release("u1")
+    assert not ruled(rules, TENANT | {"project_id": "web"}).release("u1")["released"]
+    with pytest.raises(errors.Forbidden):
+        ruled(rules, {"user_id": "no-project"}).release("u1")
     assert owner.release("u1")["released"]
 
 
@@ -128,3 +130,11 @@ def test_a_policy_file_that_was_named_must_exist(ruled, tmp_path):
     (tmp_path / "rules.json").write_text('{"export": "!"}')
     with pytest.raises(errors.Forbidden):
         ruled("", oslo_policy={"policy_file": "rules.json"}).export()
+
+
+def test_a_misspelt_rule_for_a_built_in_hint_does_not_leave_it_open(ruled):
+    names = entry_points(group="scheduler.filters").names - {"NumericCapabilityFilter"}
+    stack = {"filters": sorted(names), "weighers": ["ProximityWeigher"]}
+    for hint in Simulation({"stacks": {"default": stack}}).describe_hints():
+        with pytest.raises(errors.InvalidConfig, match=f"did you mean '{hint['name']}'"):
+            ruled(f"hint:{hint['name']}s: rule:operator", TENANT)

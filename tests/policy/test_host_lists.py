@@ -24,8 +24,8 @@ def test_hosts_are_carved_out_of_a_pattern_and_put_back():
     assert standing() == (["g*"], ["g10", "g11", "g20"])
 
 
-def test_a_teams_hosts_that_others_reach_are_warned_of():
-    shared = {"hosts": "g*", "stack": "default"}
+def test_a_teams_hosts_that_another_aggregate_opens_by_name_are_warned_of():
+    shared = {"hosts": "g*", "accepts": {"projects": "*"}}
     cloud = Simulation({"hosts": [host("g1"), host("g2")], "aggregates": {"gpu": shared}})
     (warning,) = cloud.create_aggregate("ml", {"hosts": "g1", "accepts": {"projects": "ml"}})[
         "warnings"
@@ -56,5 +56,3 @@ def test_no_exception_is_kept_for_a_host_that_is_not_there():
     with pytest.raises(errors.NotFound, match="does not list 'g9'"):
         cloud.remove_aggregate_hosts("a", ["g9"])
     assert "exceptions too" in cloud.add_aggregate_hosts("default", ["!g1"])["warnings"][0]
-    cloud.delete_host("g1")
-    assert cloud.get_aggregate("a")["hosts"] == ["g*"]

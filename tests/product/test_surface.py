@@ -15,6 +15,7 @@ from scheduler._cli.app import STATUSES, Scheduler
 from scheduler._cli.commands import COMMANDS
 from scheduler._config import options
 from scheduler._engine.judging.views import FlavorView
+from scheduler._model.isolation import ISOLATING
 from scheduler._service.access import Rules
 from scheduler.agent._site_probe import NodeView
 from tests.support.kept import Witness
@@ -136,6 +137,7 @@ def the_rest():
         yield from (f"option [{section or 'DEFAULT'}] {option.name}" for option in some)
     for point in distribution("aggregate-scheduler").entry_points:
         yield f"plugin {point.group} {point.name}"
+    yield from (f"plugin scheduler.filters {name}" for name in ISOLATING)
     with Simulation() as cloud:
         yield from (f"route {route.path}" for route in make_app(cloud, None).routes)
         of_fleet = _metrics.of_fleet(cloud.summarize_fleet(), cloud.status())

@@ -94,6 +94,7 @@ def test_bare_metal_and_hypervisors_side_by_side(metal):
 
 def test_a_migration_stays_on_its_kind_of_host_unless_it_is_sent(metal):
     start(metal, "vm")
+    metal.update_aggregate("metal", {"accepts": {}})
     start(metal, "node", gpus=1)
     metal.update_capabilities(host("kvm", gpus=1))
     with pytest.raises(errors.NoValidHost, match="gives out whole hosts, and the instance shares"):

@@ -113,3 +113,37 @@ def test_operators_choose_what_is_countable():
     selection = select(simulation, specs={"fpgas": 1, "gpus": "= 1"})
     assert selection["allocations"] == {"h": {"FPGA": 1, "VCPU": 1, "MEMORY_MB": 1024}}
     assert simulation.get_host("h")["capabilities"] == {"fpgas": 0, "gpus": 1}
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        (">= 560", ["570.86.15", "570.124.06", "570.5"]),
+        ("< 570.100.0", ["550.54.15", "570.86.15", "570.5", "5.15.0-91-generic"]),
+        ("> 570.86.15", ["570.124.06"]),
+        (">= 570.9", ["570.86.15", "570.124.06"]),
+        ("== 570.124.6.0", ["570.124.06"]),
+        ("== 5.15", ["5.15.0-91-generic"]),
+    ],
+)
+def test_dotted_versions_compare_part_by_part(spec, expected):
+    versions = "550.54.15", "570.86.15", "570.124.06", "570.5", "5.15.0-91-generic", "unknown"
+    cloud = Simulation({"hosts": [host(one, capabilities={"driver": one}) for one in versions]})
+    assert passing(cloud, ask(specs={"capabilities:driver": spec})) == sorted(expected)
+    assert [one["name"] for one in cloud.list_hosts(capabilities={"driver": spec})] == sorted(
+        expected
+    )
+
+
+@pytest.mark.parametrize(
+    "hints",
+    [
+        {"filters": [{"name": "NumericCapabilityFilter", "capability": "driver", "min": 560}]},
+        {"filters": ["JsonFilter"], "query": [">=", "$driver", 560]},
+        {"filters": ["JsonFilter"], "query": [">", "$driver", "99.0.0"]},
+    ],
+)
+def test_so_they_do_in_the_other_filters(hints):
+    versions = "98.1.1", "570.86.15"
+    cloud = Simulation({"hosts": [host(one, capabilities={"driver": one}) for one in versions]})
+    assert passing(cloud, ask(hints=hints)) == ["570.86.15"]

@@ -42,7 +42,7 @@ def test_a_pasted_nova_conf_works():
             {"filters": "NUMATopologyFilter,TrustedFilter"},
             "use hw:numa_nodes .* marks trusted hosts",
         ),
-        ({"filters": ["PciPassthroughFilter"]}, "use devices as inventory"),
+        ({"filters": ["PciPassthroughFilter"]}, "use pci_aliases"),
         ({"filters": ["ExactRamFilter"]}, "use the driver baremetal"),
         ({"weighers": ["nova.scheduler.weights.all_weighers"]}, "use the weighers that you want"),
         ({"filters": ["ComputFilter"]}, "did you mean 'ComputeFilter'"),
@@ -139,10 +139,6 @@ def test_every_tenant_key_counts_and_a_request_with_no_project_is_kept_out():
     simulation = stacked(hosts, aggregates, filters=["AggregateMultiTenancyIsolation"])
     reach = {p: passing(simulation, ask(project_id=p)) for p in ("ml", "db", "hr", None)}
     assert reach == {"ml": ["a", "b"], "db": ["a", "b"], "hr": ["b"], None: ["b"]}
-    assert simulation.apply({"stacks": {"default": {}}})["warnings"] == [
-        "more projects can now reach a",
-        "filter_tenant_id needs AggregateMultiTenancyIsolation in the stack of a",
-    ]
 
 
 def test_a_namespace_limits_which_image_properties_isolate():

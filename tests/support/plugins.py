@@ -90,6 +90,11 @@ class Broken(HostFilter):
         return True
 
 
+class Telling(HostFilter):
+    def host_passes(self, host, instance):
+        raise KeyError(host.name)
+
+
 class NearestNumber(HostWeigher):
     def weigh(self, host, instance):
         return -abs(host.capabilities["number"] - instance.index)

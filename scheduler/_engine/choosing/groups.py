@@ -19,7 +19,7 @@ from scheduler.errors import Conflict
 def hosts_of_members(table: HostTable, instance: Instance) -> set[str]:
     if not (group := instance.group):
         return set()
-    guests = (host for uuid in group.members for host in table.hosts_of(uuid))
+    guests = table.hosts_seen_by(instance, group.members)
     return table.roster(instance.project_id, group.name).hosts.union(guests)
 
 
@@ -58,7 +58,7 @@ class Standing:
             domains.of(hosts)
             for uuid in group.members
             if uuid != instance.uuid and uuid not in roster.instances
-            if (hosts := table.hosts_of(uuid))
+            if (hosts := table.hosts_seen_by(instance, [uuid]))
         ]
         settled = np.zeros(len(table.hosts))
         settled[list(map(table.row_named, roster.settled))] = list(roster.settled.values())

@@ -37,7 +37,7 @@ def plan(
         planned = _in_one_domain(search, instances, alternates) or in_turn(
             search, instances, alternates, held
         )
-    if planned.refusal and _awaits_reports(planned.refusal):
+    if planned.refusal and _awaits_reports(search, instances, planned.refusal):
         raise Unavailable(f"hosts that might take it have not reported yet: {planned.refusal.text}")
     if planned.refusal and planned.refusal.is_doubtful:
         text = f"{planned.refusal.text}; {TOO_HARD}"
@@ -51,8 +51,14 @@ def goes_by_rank(instances: Sequence[Instance]) -> bool:
     return len(instances) == 1 and not (first.group or first.strict_hints or first.lease)
 
 
-def _awaits_reports(refusal: Refusal) -> bool:
-    return any(stage["stage"] == UNHEARD and stage["dropped"] for stage in refusal.funnel)
+def _awaits_reports(search: Search, instances: Sequence[Instance], refusal: Refusal) -> bool:
+    if not (unheard := search.table.unheard):
+        return False
+    pools = (pool for pool in search.table.pools_in(None) if pool.name in unheard)
+    pooled = {name for pool in pools for _, name in pool.stocks}
+    return any(pooled & instance.demand.keys() for instance in instances) or any(
+        stage["stage"] == UNHEARD and stage["dropped"] for stage in refusal.funnel
+    )
 
 
 def _in_one_domain(search: Search, instances: Sequence[Instance], alternates: int) -> Plan | None:

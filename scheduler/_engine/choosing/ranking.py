@@ -61,7 +61,7 @@ class Ranking:
         self.checks: list[tuple[Constraint, Check, Mask, int]] = []
         #: The candidates, once all checks are in.
         self._left, self._count = search.scope, 0
-        self._narrow(conditions.eligibility(table, instance))
+        self._narrow(conditions.eligibility(table, instance, needs))
         self._narrow(_by(GROUP, self.standing.checks() if self.standing else ()))
         self._steady: list[tuple[str, Check]] | None = None
         if before and before.instance.flavor is instance.flavor:

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
+import numpy as np
+
 from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.conditions import eligibility, within_reach
 from scheduler._model.amounts import Countable, units
+from scheduler._model.devices import is_device
 from scheduler._model.flavor import counted_class
 from scheduler._model.input.parsing import suggest
-from scheduler._model.policy import Policy
+from scheduler._model.policy import DEFAULT, Policy
 from scheduler._model.request import Instance
-from scheduler.errors import InvalidRequest, NotFound
+from scheduler.errors import InvalidRequest, NotFound, SchedulerError
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,18 +80,28 @@ def route(
         which = "no host of force_hosts" if forced else "no host"
         return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
     objections = {name: _objection(table, name, instances, purpose) for name in stocked}
-    if willing := [name for name in stocked if not objections[name]]:
-        return Route(willing, label=label)
-    return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
+    # Whoever names a host, or asks for whole ones, gets no surprise.
+    is_open = purpose != "hosts" and not forced
+    if table.bare_metal and is_open:
+        objections |= _of_the_other_kind(table, instances, _willing(objections))
+    if not (willing := _willing(objections)):
+        return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
+    if willing[1:] and is_open:
+        willing = _sparing_devices(table, instances, willing, wanted)
+    return Route(willing, label=label)
 
 
 def check_aggregate(policy: Policy, name: str, field: str | None = None) -> None:
-    """As a `field` of a request, a name that does not exist makes that invalid."""
     if name not in policy.aggregate_names:
-        # The name of a private one is its project's business.
-        slip = suggest(name, policy.aggregate_names - policy.private.keys())
-        cause = f"no aggregate is named {name!r}{slip}"
-        raise InvalidRequest(f"{field}: {cause}") if field else NotFound(cause)
+        raise no_aggregate(policy, name, field)
+
+
+def no_aggregate(policy: Policy, name: str, field: str | None) -> SchedulerError:
+    """As a `field` of a request, a name that does not exist makes that invalid."""
+    # The name of a private one is its project's business.
+    slip = suggest(name, policy.aggregate_names - policy.private.keys())
+    cause = f"no aggregate is named {name!r}{slip}"
+    return InvalidRequest(f"{field}: {cause}") if field else NotFound(cause)
 
 
 def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | None, str | None]:
@@ -100,6 +114,67 @@ def _named(policy: Policy, asked: str | None, topic: str | None) -> tuple[str | 
     if asked and topic and asked != topic and named != {True: topic, False: asked}:
         raise InvalidRequest(f"request.aggregate: is {asked!r}, but it was sent to {topic!r}")
     return named.get(True), named.get(False)
+
+
+def _willing(objections: Mapping[str, str | None]) -> list[str]:
+    return [name for name, objection in objections.items() if not objection]
+
+
+def _picks_flavors(policy: Policy, aggregate: str) -> bool:
+    accepts = policy.aggregate(aggregate).accepts
+    return bool(accepts and (accepts.flavors is not None or accepts.extra_specs))
+
+
+def _of_the_other_kind(
+    table: HostTable, instances: Sequence[Instance], willing: list[str]
+) -> dict[str, str]:
+    """Nothing goes from bare metal to a shared host, or back, only because the route goes on."""
+    policy, flavors = table.policy, {id(one.flavor): one for one in instances}.values()
+    is_for_metal = any(
+        _picks_flavors(policy, name) and not _objection(table, name, [one], "instances")
+        for name in table.bare_metal
+        for one in flavors
+    )
+    objections = {}
+    for name in willing:
+        if name not in table.bare_metal:
+            if is_for_metal and not _picks_flavors(policy, name):
+                objections[name] = "a flavor for bare metal, unless the request names it"
+        elif name != DEFAULT and policy.aggregate(name).accepts is None:
+            objections[name] = "a request that does not name it, since it gives out whole nodes"
+    return objections
+
+
+def _sparing_devices(
+    table: HostTable, instances: Sequence[Instance], willing: list[str], wanted: Mask | None
+) -> list[str]:
+    """For instances without devices, the aggregates that would spend hosts with some come last."""
+    first = instances[0]
+    if any(is_device(name) for one in instances for name in one.demand):
+        return willing
+    has_devices = table.device_kinds() > 0
+    if not (doubtful := table.aggregates_with(has_devices).intersection(willing)):
+        return willing
+
+    plain = ~has_devices if wanted is None else wanted & ~has_devices
+    for by, check in eligibility(table, first, first.needs(table.countable)):
+        if by != "private":  # that depends on the aggregate
+            plain = plain & check.passes
+    room = np.where(plain, len(instances), 0)
+    for name in first.demand:
+        most = max(one.demand.get(name, 0) for one in instances)
+        room = np.minimum(room, within_reach(table, name) // most)
+    roomy = table.aggregates_with(room > 0)
+
+    def spends_devices(name: str) -> bool:
+        if name not in doubtful or _picks_flavors(table.policy, name):
+            return False
+        if name not in roomy:
+            return True
+        reached = table.destinations(name) & (name in table.policy.private or table.public())
+        return bool(room[reached].sum() < len(instances))
+
+    return sorted(willing, key=spends_devices)
 
 
 def _turned_away(aggregate: str, objection: str | None) -> str:
@@ -136,10 +211,11 @@ def _spec(instance: Instance, key: str, countable: Countable) -> str | None:
     specs = instance.flavor.extra_specs
     written = specs.get(key, specs.get(f"capabilities:{key}"))
     resource_class = counted_class(key, countable)
-    if not resource_class or (written is not None and instance.query is None):
+    if not resource_class:
         return written
-    amount = instance.demand.get(resource_class)
-    return str(units(amount)) if amount else None
+    if not (amount := instance.demand.get(resource_class)):
+        return None
+    return written if written is not None and instance.query is None else str(units(amount))
 
 
 def _matches(value: str | None, patterns: Iterable[str] | None) -> bool:

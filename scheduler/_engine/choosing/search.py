@@ -10,7 +10,6 @@ from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.stack import Stack
 from scheduler._model.needs import Needs
 from scheduler._model.request import Instance
-from scheduler._model.translation import needs_of
 from scheduler.errors import InvalidRequest
 
 CAPACITY = "capacity"
@@ -48,7 +47,7 @@ class Search:
 
     def needs_of(self, instance: Instance) -> Needs:
         try:
-            needs = needs_of(instance.flavor, instance.query, self.table.countable)
+            needs = instance.needs(self.table.countable)
         except ValueError as problem:
             # It was placed before the spec had a meaning, or under other countable_capabilities.
             raise InvalidRequest(f"instance {instance.uuid!r}: {problem}") from None

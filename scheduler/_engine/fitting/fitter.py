@@ -116,14 +116,15 @@ class Fitter:
             ways[needs.each[taking.need].owner] += (taking,)
         return [_allocations(way, _paths(hosts)) for way in ways]
 
+    def is_served_by(self, host: Host, needs: Needs, allocations: Allocations) -> bool:
+        """Whether just these allocations will do. A search that is cut short does not say no."""
+        verdict = self._within(self._with_pools(host, needs), needs, allocations)
+        return verdict is UNDECIDED or not isinstance(verdict, Misfit)
+
     def itemize(self, host: Host, needs: Needs, allocations: Allocations) -> Offer:
         """Who serves which group, found by fitting the needs into just these allocations."""
         hosts = self._with_pools(host, needs)
-        trees = tuple(
-            tree._replace(free=tuple(allocations.get(p, {}).get(name, 0) for p, name in one.stocks))
-            for one, tree in zip(hosts, self._trees(hosts, needs), strict=True)
-        )
-        if isinstance(fit := self._verdict(needs, trees), Misfit):
+        if isinstance(fit := self._within(hosts, needs, allocations), Misfit):
             raise InvalidRequest(f"request: its groups cannot be told apart; {TOO_HARD}")
         paths, served = _paths(hosts), defaultdict(set)
         for taking in fit.way:
@@ -165,6 +166,13 @@ class Fitter:
                 return None
             allocations.setdefault(stocks[name].path, {})[name] = amount
         return allocations
+
+    def _within(self, hosts: list[Host], needs: Needs, allocations: Allocations) -> _Fit | Misfit:
+        trees = tuple(
+            tree._replace(free=tuple(allocations.get(p, {}).get(name, 0) for p, name in one.stocks))
+            for one, tree in zip(hosts, self._trees(hosts, needs), strict=True)
+        )
+        return self._verdict(needs, trees)
 
     def _verdict(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
         if (verdict := self._verdicts.get((needs, trees))) is None:

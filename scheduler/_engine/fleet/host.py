@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -14,6 +15,8 @@ from scheduler._model.amounts import Allocations, Amounts, Countable, units
 from scheduler._model.claim import Claim
 from scheduler._model.records import HostRecord
 from scheduler._model.report import Provider, Report
+
+_WORD_BREAK = re.compile(r"[\W_]+")
 
 
 class Host:
@@ -251,6 +254,13 @@ class Host:
         free = self.free_amounts()
         counts = {key: units(free[name]) for key, name in self._countable.items() if name in free}
         return copy.deepcopy(self.facts) | counts
+
+    def is_named_in(self, value: object) -> bool:
+        """Whether its name, without any domain, stands as a word in this value."""
+        name, text = self.name.partition(".")[0].lower(), str(value).lower()
+        if not isinstance(value, str | list | dict) or name not in text:
+            return False
+        return f" {_WORD_BREAK.sub(' ', name)} " in f" {_WORD_BREAK.sub(' ', text)} "
 
     def vanished(self, claim: Claim) -> list[str]:
         """The paths of a claim here that the host no longer reports."""

@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections import defaultdict
 
-from scheduler._engine.fleet.metadata import Metadata, pooled
+from scheduler._engine.fleet.metadata import Metadata, family, pooled, required_traits
 from scheduler._model.policy import DEFAULT, Policy
 
 #: Before an entry of `hosts`, it keeps out what the others would let in.
@@ -31,7 +31,15 @@ class Membership:
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._exceptions: dict[str, re.Pattern[str]] = {}
         self._known: dict[str, frozenset[str]] = {}
-        self._keys = {key for aggregate in policy.aggregates.values() for key in aggregate.metadata}
+        everywhere = pooled(policy, policy.aggregates)
+        self._keys = set(map(family, everywhere))
+        self.keeps_for_traits = bool(required_traits(everywhere))
+        self._projects = {
+            name: aggregate.accepts.projects
+            for name, aggregate in policy.aggregates.items()
+            if aggregate.accepts and aggregate.accepts.projects is not None
+        }
+        self.names_projects = bool(self._projects)
         self._pools: dict[frozenset[str], Metadata] = {}
         #: The private aggregate of each host that is in one.
         self.private = {host: name for name, one in policy.private.items() for host in one.hosts}
@@ -66,6 +74,16 @@ class Membership:
         if aggregates not in self._pools:
             self._pools[aggregates] = pooled(self._policy, aggregates)
         return self._pools[aggregates]
+
+    def projects(self, aggregates: frozenset[str]) -> set[str] | None:
+        """Patterns for the only projects that may use a host of these aggregates, if any says."""
+        naming = aggregates & self._projects.keys()
+        return {one for name in naming for one in self._projects[name]} if naming else None
+
+    def terms(self, host: str) -> object:
+        """All that its aggregates say of who may use a host, for telling whether that changed."""
+        aggregates = self.of(host)
+        return aggregates, self.metadata(aggregates), self.projects(aggregates)
 
     def sets(self, key: str) -> bool:
         """Whether any aggregate has this metadata key."""

@@ -11,6 +11,7 @@ from scheduler._model.specs import to_number
 Metadata = Mapping[str, frozenset[str]]
 
 TENANTS_KEY = "filter_tenant_id"
+FLAVORS_KEY = "instance_type"
 RATIO_KEYS = {
     "cpu_allocation_ratio": VCPU,
     "ram_allocation_ratio": MEMORY_MB,
@@ -51,4 +52,21 @@ def ratios(metadata: Metadata) -> dict[str, float]:
 
 def tenants(metadata: Metadata) -> set[str]:
     """The only projects that may use a host, if any are named."""
-    return {one for key, some in metadata.items() if key.startswith(TENANTS_KEY) for one in some}
+    return {one for key, some in metadata.items() if family(key) == TENANTS_KEY for one in some}
+
+
+def required_traits(metadata: Metadata) -> set[str]:
+    """Those that an instance must ask for to use a host, as in Nova's isolated aggregates."""
+    keys = (key for key, values in metadata.items() if "required" in values)
+    return {key.removeprefix("trait:") for key in keys if key.startswith("trait:")}
+
+
+def family(key: str) -> str:
+    """Nova limits a value's length, so a long list of tenants goes on under keys with a suffix."""
+    return TENANTS_KEY if key.startswith(TENANTS_KEY) else key
+
+
+def described(metadata: Metadata, key: str) -> str:
+    if key not in metadata:
+        return f"has no metadata {key}"
+    return f"its metadata {key} is {', '.join(sorted(metadata[key]))!r}"

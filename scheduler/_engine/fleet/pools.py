@@ -15,6 +15,8 @@ def pools_of(table: HostTable, host: Host) -> list[Host]:
 
 
 def outage(table: HostTable, pool: Host) -> str | None:
+    if pool.name in table.unheard:
+        return "yet to report"
     return "down" if pool.record.is_down else "disabled" if table.why_disabled(pool) else None
 
 

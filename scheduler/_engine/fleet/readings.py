@@ -16,6 +16,7 @@ from scheduler._model.specs import parse_requirement, to_number
 
 #: A capability's key, and then the keys inside it.
 Path = tuple[str, ...]
+_IDENTITIES = "host", "host_ip", "hypervisor_hostname"
 
 
 def _total(host: Host, resource_class: str) -> int:
@@ -60,6 +61,20 @@ class Reading:
     def is_known(self) -> bool:
         """Whether the name means something for any host."""
         return self.is_live or self.name == "host" or self._table.is_reported(self._path[0])
+
+    @property
+    def names_hosts(self) -> bool:
+        """Whether it tells which host is which: by its meaning, or since a name is in its value."""
+        if (key := self._path[0]) in _IDENTITIES or not self._table.is_reported(key):
+            return key in _IDENTITIES
+        naming = self._table.facts(
+            ("names", key), lambda host: host.is_named_in(host.facts.get(key))
+        )
+        return any(naming.distinct())
+
+    def wanted(self, spec: str) -> str:
+        """For a refusal, which names no host."""
+        return f"the {self.name} that is asked for" if self.names_hosts else f"{self.name} {spec!r}"
 
     def of(self, host: Host) -> object:
         """The value, or None if the host has none."""

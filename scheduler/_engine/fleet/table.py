@@ -14,8 +14,10 @@ from scheduler._engine.fleet.roster import Roster
 from scheduler._engine.fleet.tallies import Tallies
 from scheduler._model.amounts import Countable
 from scheduler._model.claim import Claim
+from scheduler._model.devices import is_device
 from scheduler._model.policy import Policy
 from scheduler._model.records import HostRecord
+from scheduler._model.request import Instance
 
 _NEW_HOST = "new, and not enabled yet"
 
@@ -31,6 +33,9 @@ class HostTable(Grid):
         self.unheard: set[str] = set()
         self.policy = Policy()
         self.membership = Membership(self.policy)
+        self.isolation = self.policy.isolation()
+        #: The aggregates that give each instance a whole host.
+        self.bare_metal: set[str] = set()
         self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
         #: By project and name.
         self._groups: dict[tuple[str | None, str], Roster] = defaultdict(Roster)
@@ -40,6 +45,8 @@ class HostTable(Grid):
     def set_policy(self, policy: Policy) -> None:
         before, self.policy = self.policy, policy
         self._facts.pop("enabled", None)
+        self.isolation = policy.isolation()
+        self.bare_metal = set(filter(policy.gives_whole_hosts, policy.governing))
         if (policy.aggregates, policy.private) == (before.aggregates, before.private):
             return
         self.membership = Membership(policy)
@@ -189,13 +196,18 @@ class HostTable(Grid):
             lambda of: smallest(self.membership.metadata(of), key, default),
         )
 
+    def device_kinds(self) -> Numbers:
+        """How many classes of device each host has."""
+        kinds = self.facts("devices", lambda host: len({c for _, c in host.stocks if is_device(c)}))
+        return kinds.map("number", float)
+
     def located(self, level: str, name: str) -> Mask:
         names = self.facts(("topology", level), lambda host: host.topology.get(level))
         return names.where(name, lambda own: own == name)
 
-    def running(self, instances: Iterable[str]) -> Mask:
-        """The hosts that list, or hold a claim for, any of these instances."""
-        return self.named(name for instance in instances for name in self.hosts_of(instance))
+    def hosts_seen_by(self, asker: Instance, others: Iterable[str]) -> list[str]:
+        """The hosts of those instances that a request may know of. The rest are as if not there."""
+        return [name for uuid in others for name in self.hosts_of(uuid) if self._sees(asker, uuid)]
 
     def hosts_of(self, instance: str) -> tuple[str, ...]:
         names, pools = self._hosts_of_instance.get(instance, ()), self._pools[None]
@@ -216,6 +228,18 @@ class HostTable(Grid):
     def is_simple(self, resource_class: str) -> bool:
         """Whether any whole amount that a host has free is on one provider, which will give it."""
         return not self._pools[None] and resource_class not in self._tallies.intricate_classes
+
+    def _sees(self, asker: Instance, instance: str) -> bool:
+        if asker.sees == "all":
+            return True
+        # A gateway adopts what it finds on a mirrored host, and is not told whose that is.
+        owners = {
+            claim.project_id
+            for host in filter(None, map(self.get, self.hosts_of(instance)))
+            for claim in host.binding()
+            if claim.instance_uuid == instance and (claim.project_id or not host.record.mirror)
+        }
+        return asker.project_id in owners if owners else asker.sees == "unowned"
 
     def _believed(self, instance: str, names: tuple[str, ...]) -> tuple[str, ...]:
         """A host that only lists it has a leftover, unless the claim's own host denies it."""

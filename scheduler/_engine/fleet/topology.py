@@ -24,6 +24,14 @@ def levels_of(hosts: Iterable[Host], hierarchy: Sequence[str]) -> list[str]:
     return [level for level in hierarchy if level in found] + sorted(found.difference(hierarchy))
 
 
+def names_hosts(table: HostTable, level: str) -> bool:
+    """Whether a domain at this level is named after a host in it, as a chassis may be."""
+    if level not in table.levels:
+        return False
+    naming = table.facts(("naming level", level), lambda h: h.is_named_in(h.topology.get(level)))
+    return any(naming.distinct())
+
+
 class Domains:
     """The fleet's domains at one level, by number. Valid until a host's description changes."""
 

@@ -10,6 +10,7 @@ from scheduler._engine.fleet.columns import Numbers, Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.pools import outage, pooled
 from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging import isolation
 from scheduler._engine.judging.plugins import Check
 from scheduler._model.amounts import ONE, Amounts, units
 from scheduler._model.needs import Needs
@@ -20,7 +21,19 @@ UNHEARD = "unheard"
 _BESIDE_LEASES = " beside leases"
 
 
-def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Check]]:
+def eligibility(table: HostTable, instance: Instance, needs: Needs) -> Iterator[tuple[str, Check]]:
+    yield from suitability(table, instance, needs)
+    yield (
+        "disabled",
+        Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
+    )
+    yield "down", Check(table.up(), "down (silent)")
+    if table.unheard:
+        yield UNHEARD, Check(~table.named(table.unheard), "yet to report since an outage")
+
+
+def suitability(table: HostTable, instance: Instance, needs: Needs) -> Iterator[tuple[str, Check]]:
+    """Whether each host is one that the instance may have, were it in service."""
     if instance.mirrored:
         yield "mirrored", Check(table.mirrored(), "not mirrored")
     if instance.force_hosts:
@@ -31,15 +44,7 @@ def eligibility(table: HostTable, instance: Instance) -> Iterator[tuple[str, Che
         yield "source", Check(~table.named([instance.leaves]), "where it already is")
     if zone := instance.availability_zone:
         yield "availability_zone", Check(table.located("zone", zone), f"not in zone {zone!r}")
-    if table.policy.private and instance.governed_by not in table.policy.private:
-        yield "private", Check(table.public(), "in a private aggregate")
-    yield (
-        "disabled",
-        Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
-    )
-    yield "down", Check(table.up(), "down (silent)")
-    if table.unheard:
-        yield UNHEARD, Check(~table.named(table.unheard), "yet to report since an outage")
+    yield from isolation.checks(table, instance, needs)
 
 
 def traits(table: HostTable, needs: Needs) -> Iterator[Check]:

@@ -6,6 +6,7 @@ from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.fleet.topology import names_hosts
 from scheduler._engine.judging.plugins import Check
 from scheduler._model.host_query import HostQuery
 
@@ -13,15 +14,18 @@ from scheduler._model.host_query import HostQuery
 def checks_of(table: HostTable, query: HostQuery) -> Iterator[Check]:
     for key, specs in query.capabilities.items():
         for spec in specs:
-            passes = Reading(table, key.removeprefix("capabilities:")).matching(spec)
-            yield Check(passes, f"without {key} {spec!r}", subject=key)
+            reading = Reading(table, key.removeprefix("capabilities:"))
+            yield Check(reading.matching(spec), f"without {reading.wanted(spec)}", subject=key)
     for trait in query.traits:
         name = trait.removeprefix("!")
         having = _having(table, name)
         passes, word = (having, "without") if name == trait else (~having, "with")
         yield Check(passes, f"{word} the trait {name}", subject=name)
     for level, name in query.topology.items():
-        yield Check(table.located(level, name), f"not in {level} {name!r}", subject=level)
+        place = (
+            f"the {level} that is asked for" if names_hosts(table, level) else f"{level} {name!r}"
+        )
+        yield Check(table.located(level, name), f"not in {place}", subject=level)
 
 
 def _having(table: HostTable, trait: str) -> Mask:

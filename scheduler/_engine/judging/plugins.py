@@ -54,6 +54,8 @@ class ColumnFilter(Plugin, abc.ABC):
 
     #: Whether it reads only the image, and so also has a say in a rebuild.
     judges_image: ClassVar[bool] = False
+    #: Whether it holds hosts to the request, and not to an operator's bounds on their load.
+    judges_request: ClassVar[bool] = True
 
     @abc.abstractmethod
     def checks(self, table: HostTable, instance: Instance) -> Iterable[Check]: ...

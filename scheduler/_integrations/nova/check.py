@@ -18,7 +18,7 @@ from scheduler._integrations.nova.settings import (
 from scheduler._integrations.nova.stacking import WAIVERS, Stacking
 from scheduler._integrations.nova.translation import check_honoured, request_of
 from scheduler._model.input.parsing import without_nulls
-from scheduler._model.mirror import UNISOLATED
+from scheduler._model.isolation import FLAVORS, PROJECTS
 from scheduler._simulation import Simulation
 from scheduler.errors import InvalidPolicy, SchedulerError
 
@@ -27,6 +27,7 @@ _MAKES_CELLS = re.compile(
     "(hw:numa_nodes|hw:mem_page_size|hw:pmem)=.+|hw:cpu_policy=(dedicated|mixed)"
     "|resources[^:]*:PCPU=0*[1-9].*"
 )
+_ISOLATING_KEYS = {"filter_tenant_id": PROJECTS, "instance_type": FLAVORS}
 _COUNTS_IO = ("IoOpsFilter", "AggregateIoOpsFilter")
 
 
@@ -57,7 +58,6 @@ class _Check:
         self._simulation.apply({"stacks": stacks})
         self._review_options()
         Copier(self._cloud.survey, self._simulation).load()
-        self._name_isolated_nodes()
         flavors = filter(None, map(self._flavor, self._cloud.compute.flavors()))
         self._found.fleet = {
             "stacks": stacks,
@@ -99,26 +99,22 @@ class _Check:
                 "is on"
             )
 
-    def _name_isolated_nodes(self) -> None:
-        """Nova lists the hosts of services, whose nodes may have other names."""
-        directory = self._cloud.survey.directory
-        for entry in self._stacking.stack["filters"]:
-            if isinstance(entry, dict) and (hosts := entry.get("isolated_hosts")):
-                each = ([node.name for node in directory.nodes_on([h])] or [h] for h in hosts)
-                entry["isolated_hosts"] = [name for names in each for name in names]
-
     def _aggregates(self) -> Json:
         survey = self._cloud.survey
         aggregates = survey.directory.mirrored_aggregates(survey.trees)
         known = {stack["name"] for stack in self._simulation.list_stacks()}
-        warnings = self._simulation.mirror_aggregates(aggregates)["warnings"]
-        self._found.obstacles += [warning for warning in warnings if UNISOLATED in warning]
         for name, entry in aggregates.items():
             entry["metadata"].pop(ZONE_KEY, None)  # the mirror makes the zones
             if (cell := entry["metadata"].get(CELL_KEY)) and not re.fullmatch(
                 "[0-9a-f-]{36}", cell
             ):
                 self._found.obstacles.append(f"aggregate {name!r}: {CELL_KEY} must be a UUID")
+            for key, by in _ISOLATING_KEYS.items():
+                is_set = any(own.startswith(key) for own in entry["metadata"])
+                if is_set and by not in self._stacking.options["enabled_filters"]:
+                    self._found.notes.append(
+                        f"aggregate {name!r}: its {key} keeps others out, though Nova has {by} off"
+                    )
             if entry["stack"] and entry["stack"] not in known:
                 self._found.notes.append(
                     f"aggregate {name!r} names the stack {entry['stack']!r}: add it to the file"

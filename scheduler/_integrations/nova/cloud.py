@@ -5,6 +5,7 @@ from oslo_config import cfg
 from scheduler._integrations.nova.compute import Compute
 from scheduler._integrations.nova.placement import Placement
 from scheduler._integrations.nova.settings import Settings, read_nova_conf
+from scheduler._integrations.nova.stacking import isolating_filters
 from scheduler._integrations.nova.survey import Survey
 
 
@@ -18,4 +19,5 @@ class Cloud:
         lenders = (conf, "placement"), (self.nova_conf, "placement")
         self.placement = Placement.connect(*lenders)
         self.compute = Compute.connect((conf, "nova"), *lenders)
-        self.survey = Survey(self.placement, self.compute, self.settings.default_zone)
+        filters = isolating_filters(self.nova_conf)
+        self.survey = Survey(self.placement, self.compute, self.settings.default_zone, filters)

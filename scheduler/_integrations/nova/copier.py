@@ -34,7 +34,8 @@ class Copier:
         #: How long the last poll took.
         self.poll_seconds = 0.0
         self._names: set[str] = set()
-        self._aggregates: Json | None = None
+        #: The aggregates and the filters that were last written.
+        self._policy: tuple[Json, list[Json]] | None = None
         self._scribe = Scribe(client, "Placement")
 
     def load(self) -> None:
@@ -77,7 +78,7 @@ class Copier:
         survey, (lists, claims) = self.survey, poll
         if claims is not None:
             self._names.update(claims)
-            self._aggregates = None
+            self._policy = None
         survey.take_in(lists)
         listed = {one.name for one in lists.providers} | {t.name for t in survey.trees.values()}
         self._scribe.delete_hosts(self._names - listed)
@@ -95,7 +96,7 @@ class Copier:
 
     def _copy(self, roots: Iterable[str]) -> None:
         survey, wanted = self.survey, set(roots)
-        if self._aggregates is None:
+        if self._policy is None:
             self._copy_aggregates()  # or a new host could be outside its policy
         mirrored = wanted.intersection(survey.roots.values())
         survey.changed -= wanted - mirrored
@@ -124,15 +125,17 @@ class Copier:
         survey.changed.update(map(survey.roots.__getitem__, stale))
 
     def _copy_aggregates(self) -> None:
-        aggregates = self.survey.directory.mirrored_aggregates(self.survey.trees)
-        if aggregates == self._aggregates:
+        survey = self.survey
+        aggregates = survey.directory.mirrored_aggregates(survey.trees)
+        filters = list(map(survey.directory.naming_nodes, survey.isolating_filters))
+        if (aggregates, filters) == self._policy:
             return
-        self._aggregates = None
+        self._policy = None
         try:
-            self._scribe.write_aggregates(aggregates)
+            self._scribe.write_aggregates(aggregates, filters)
         except Unavailable:
             raise
         except SchedulerError as problem:
             # To go on would be to place by a policy that the cloud no longer has.
             raise Unavailable(f"Nova's aggregates cannot be mirrored: {problem}") from None
-        self._aggregates = aggregates
+        self._policy = aggregates, filters

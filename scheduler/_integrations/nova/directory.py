@@ -88,6 +88,13 @@ class Directory:
             for uuid, hosts in members.items()
         }
 
+    def naming_nodes(self, entry: Json) -> Json:
+        """A filter of nova.conf lists the hosts of services, whose nodes may have other names."""
+        if not (hosts := entry.get("isolated_hosts")):
+            return entry
+        each = ([node.name for node in self.nodes_on([host])] or [host] for host in hosts)
+        return entry | {"isolated_hosts": [name for names in each for name in names]}
+
     def _by_host(self, key: str) -> dict[str, str]:
         having = (one for one in self.aggregates if one.metadata.get(key))
         return {host: one.metadata[key] for one in having for host in one.hosts}

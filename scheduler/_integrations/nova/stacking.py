@@ -6,6 +6,8 @@ from oslo_config import cfg
 
 from scheduler._integrations.nova.api import Json
 from scheduler._integrations.nova.settings import naming_bad_values
+from scheduler._model.input.parsing import without_nulls
+from scheduler._model.isolation import EXTRA_SPECS, ISOLATING
 
 #: Says why a stack cannot be used, if it cannot.
 Vet = Callable[[Json], str | None]
@@ -62,11 +64,26 @@ _OPTIONS = [
 ]
 
 
+def isolating_filters(nova_conf: cfg.ConfigOpts) -> list[Json]:
+    """Those that hold on every host, whatever its stack."""
+    options = _read(nova_conf)
+    names = (name for name in options["enabled_filters"] if name in (*ISOLATING, EXTRA_SPECS))
+    return [{"name": name, **_options_of(name, options)} for name in names]
+
+
+def _read(nova_conf: cfg.ConfigOpts) -> Json:
+    nova_conf.register_opts(_OPTIONS, _SECTION)
+    with naming_bad_values():
+        return {option.dest: nova_conf[_SECTION][option.dest] for option in _OPTIONS}
+
+
+def _options_of(name: str, options: Json) -> Json:
+    return without_nulls({one.dest: options[one.dest] for one in _FILTER_OPTIONS.get(name, ())})
+
+
 class Stacking:
     def __init__(self, nova_conf: cfg.ConfigOpts, vet: Vet) -> None:
-        nova_conf.register_opts(_OPTIONS, _SECTION)
-        with naming_bad_values():
-            self.options = {option.dest: nova_conf[_SECTION][option.dest] for option in _OPTIONS}
+        self.options = _read(nova_conf)
         self._vet = vet
         #: Why each is left out.
         self.lost_filters: list[str] = []
@@ -75,10 +92,10 @@ class Stacking:
 
     def _filters(self) -> Iterator[Json | str]:
         for name in self.options["enabled_filters"]:
-            if name in WAIVERS:
+            # A copy of an isolating filter's options would outlive a change to nova.conf.
+            if name in (*WAIVERS, *ISOLATING):
                 continue
-            values = {o.dest: self.options[o.dest] for o in _FILTER_OPTIONS.get(name, ())}
-            given = {key: value for key, value in values.items() if value is not None}
+            given = _options_of(name, self.options)
             entry = {"name": name, **given} if given else name
             if problem := self._vet({"filters": [entry]}):
                 self.lost_filters.append(problem)

@@ -30,8 +30,11 @@ class Lists(NamedTuple):
 class Survey:
     """One thread reads the cloud. Any may look up what it has found."""
 
-    def __init__(self, placement: Placement, compute: Compute, default_zone: str) -> None:
+    def __init__(
+        self, placement: Placement, compute: Compute, default_zone: str, filters: list[Json]
+    ) -> None:
         self._placement, self._compute, self._default_zone = placement, compute, default_zone
+        self.isolating_filters = filters
         self.directory = Directory({}, {}, [], default_zone)
         #: By the UUID of the root, also those that are neither Nova's nodes nor pools.
         self.trees: dict[str, Tree] = {}

@@ -41,7 +41,7 @@ def candidates(call: Call, query: Text, limit: Limit | None = None) -> list[Json
 
 
 def _distinct(table: HostTable, needs: Needs) -> Iterator[Allocations]:
-    anchors = table.up() & table.enabled() & table.public()
+    anchors = table.up() & table.enabled() & table.public() & ~table.named(table.unheard)
     for name, amount in needs.totals.items():
         anchors &= within_reach(table, name) >= amount
     fitter = Fitter(table)

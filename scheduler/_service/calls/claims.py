@@ -8,10 +8,10 @@ from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Limit, Name, Text
 from scheduler._service.access import ANYONE
 from scheduler._service.naming import named_host
+from scheduler._service.redaction import FAULT
 from scheduler._service.registry import Call, declare
-from scheduler._service.veil import FAULT
 from scheduler._service.views import Json, claim_view, fault_of
-from scheduler.errors import Conflict, Forbidden, NotFound
+from scheduler.errors import Conflict, NotFound
 
 LOG = log.getLogger(__name__)
 
@@ -79,11 +79,9 @@ def list_claims(
 
 
 def own_claims(call: Call, instance_uuid: str) -> list[Claim]:
-    """An instance's claim, and then its destination if it is moving."""
+    """An instance's claim, and then its destination if it is moving. Another project's has none."""
     claims = call.core.replica.claims_of(instance_uuid)
-    if claims and not call.access.acts_for(claims[0].project_id):
-        raise Forbidden(f"instance {instance_uuid!r} belongs to another project")
-    return claims
+    return claims if claims and call.access.acts_for(claims[0].project_id) else []
 
 
 def required_claims(call: Call, instance_uuid: str, claim_id: str | None = None) -> list[Claim]:

@@ -166,10 +166,11 @@ def _create(call: Call, section: str, name: str, entry: object) -> Json:
 def _update(call: Call, action: str, name: str, change: Callable[[Json], Json]) -> Json:
     def propose(policy: Policy) -> Edit:
         _check_exists(policy, "aggregates", name)
-        entry = change(before := policy.aggregate(name).model_dump(mode="json"))
+        before = policy.aggregate(name).model_dump(mode="json", exclude_none=True)
+        entry = without_nulls(change(before))
         for key in ("hosts", "accepts") if name in policy.private else ():
             # In a fleet file these may be left out, but here that is meant to remove them.
-            if before[key] and not entry[key]:
+            if before[key] and not entry.get(key):
                 raise not_for_an_edit(name, key)
         return Edit(read_fleet(call, {"aggregates": {name: entry}}))
 

@@ -6,6 +6,7 @@ from scheduler._model.input.parsing import Name, Properties
 from scheduler._model.policy import DEFAULT
 from scheduler._model.request import Request
 from scheduler._service.access import ANYONE
+from scheduler._service.naming import named_aggregate
 from scheduler._service.placing.orders import Order, as_meant
 from scheduler._service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler._service.views import Json
@@ -41,6 +42,8 @@ def _aggregates(call: Call, named: str | None, request: Request | None) -> list[
     """The governing aggregates that could be asked."""
     if request:
         request = as_meant(call, request)
+    if named:
+        named = named_aggregate(call, named, call.context.project_id)
     with call.core.lock:
         table, policy = call.core.replica.table, call.core.replica.policy
         if named:

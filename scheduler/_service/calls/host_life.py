@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from scheduler._engine.fleet.membership import EXCEPT
 from scheduler._model.amounts import size_of
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Name, Text
@@ -74,19 +73,13 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
                 f"{name} has leases, {some(leases)}: disable it so that they move, "
                 "or use --release-claims"
             )
-        mentions = {name, EXCEPT + name}
-        aggregates = {
-            key: aggregate.model_copy(
-                update={"hosts": tuple(h for h in aggregate.hosts if h not in mentions)}
-            )
-            for key, aggregate in policy.aggregates.items()
-            if not mentions.isdisjoint(aggregate.hosts)
-        }
+        # It may report again, and must then be neither another team's nor back in service.
+        may_return = host.record.report or host.record.mirror
+        disabled = {name: False} if name in policy.disabled and not may_return else {}
         is_reporting = host.record.report and not host.record.down
-        warning = f"{name} was still reporting: if its agent runs on, it returns as a new host"
-        disabled = {name: False} if name in policy.disabled else {}
-        fleet = Fleet.model_validate({"aggregates": aggregates, "disabled": disabled})
-        return Edit(fleet, deleted_host=name, warnings=[warning] if is_reporting else [])
+        warnings = [f"{name} was still reporting, and returns if its agent runs on"]
+        fleet = Fleet.model_validate({"disabled": disabled})
+        return Edit(fleet, deleted_host=name, warnings=warnings if is_reporting else [])
 
     return edit(call, "delete_host", propose)
 

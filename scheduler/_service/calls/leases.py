@@ -24,6 +24,7 @@ from scheduler._service.leases.owned import (
 )
 from scheduler._service.leases.refusals import refusal_recorded
 from scheduler._service.leases.views import event_view, lease_views
+from scheduler._service.naming import named_aggregate
 from scheduler._service.placing.admission import admitted
 from scheduler._service.registry import Call, declare
 from scheduler._service.times import iso_time
@@ -89,6 +90,7 @@ def list_leases(
 ) -> list[Json]:
     """Those that are live or overstayed, and the last few that have `finished`."""
     replica, project_id = call.core.replica, call.access.visible_project(project_id)
+    aggregate = aggregate and named_aggregate(call, aggregate, project_id)
     if finished is None:
         finished = 0 if state in (None, *LIVE) else 1000
     with call.core.lock:

@@ -6,31 +6,25 @@ from typing import Annotated
 
 from oslo_log import log
 
+from scheduler._engine.judging import isolation
 from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Name, Names, NotBoolean, suggest
-from scheduler._model.mirror import UNISOLATED, MirroredAggregate, MirroredHost
-from scheduler._model.policy import DEFAULT, AggregateName, Policy
+from scheduler._model.isolation import EXTRA_SPECS, ISOLATING, options_of
+from scheduler._model.mirror import MirroredAggregate, MirroredHost
+from scheduler._model.policy import AggregateName, Policy
 from scheduler._model.records import Changes
 from scheduler._model.request import Image, Request
+from scheduler._model.stacks import Filters
 from scheduler._service.access import OPERATOR
 from scheduler._service.hosts.settling import Settlement
 from scheduler._service.naming import named_host
 from scheduler._service.policy.editing import Edit, edit
 from scheduler._service.registry import Call, declare
 from scheduler._service.replica import Replica
-from scheduler._service.stacks.nova_names import short_name
 from scheduler._service.views import Json
 from scheduler.errors import InvalidRequest
 
 LOG = log.getLogger(__name__)
-
-_ISOLATING = (
-    "AggregateImagePropertiesIsolation",
-    "AggregateInstanceExtraSpecsFilter",
-    "AggregateMultiTenancyIsolation",
-    "AggregateTypeAffinityFilter",
-    "IsolatedHostsFilter",
-)
 
 
 @declare(OPERATOR, reads=True)
@@ -71,8 +65,14 @@ def mirror_hosts(
 
 
 @declare(OPERATOR)
-def mirror_aggregates(call: Call, aggregates: dict[AggregateName, MirroredAggregate]) -> Json:
-    """These are all that there are."""
+def mirror_aggregates(
+    call: Call, aggregates: dict[AggregateName, MirroredAggregate], filters: Filters = ()
+) -> Json:
+    """These are all that there are. `filters` are those by which their owner isolates hosts."""
+    for entry in filters:
+        if entry.name not in (*ISOLATING, EXTRA_SPECS):
+            raise InvalidRequest(f"filters: {entry.name} does not isolate; list it in a stack")
+        options_of(entry.name, entry.options)
 
     def propose(policy: Policy) -> Edit:
         wanted, warnings = dict(aggregates), list(_without_effect(policy, aggregates))
@@ -82,8 +82,7 @@ def mirror_aggregates(call: Call, aggregates: dict[AggregateName, MirroredAggreg
             if policy.mirrored.get(name) and not entry.stack:
                 wanted[name] = entry.model_copy(update={"stack": policy.aggregate(name).stack})
                 warnings.append(f"aggregate {name!r} keeps its stack while it has leases")
-        proposal = Edit(mirrored=wanted)
-        return replace(proposal, warnings=[*warnings, *_unisolated(proposal.applied_to(policy))])
+        return Edit(mirrored=wanted, mirrored_filters=filters, warnings=warnings)
 
     return edit(call, "mirror_aggregates", propose)
 
@@ -99,7 +98,8 @@ def check_image(call: Call, host: Name, image: Image) -> Json:
         for aggregate in sorted(governing & table.policy.private.keys() or governing):
             stack = call.core.stacks.serving(table.policy, aggregate)
             judges = tuple(part for part in stack.column_filters if part.plugin.judges_image)
-            checks = replace(stack, filters=judges).checks(table, instance)
+            checks = list(isolation.of_image(table, instance))
+            checks += replace(stack, filters=judges).checks(table, instance)
             rows = table.rows(table.named([host]))
             causes = (f"{c.cause_for(rows)} ({by})" for by, c in checks if not c.passes[row])
             refusals.append(next(causes, None))
@@ -114,15 +114,6 @@ def _settle(
     stale = {name for name, mirror in held.items() if mirror and mirror.revision > revision}
     Settlement(replica, changes).settle([one for one in hosts if one.report.name not in stale])
     return sorted(stale)
-
-
-def _unisolated(policy: Policy) -> Iterator[str]:
-    def filters_of(aggregate: str) -> set[str]:
-        return {short_name(entry.name) for entry in policy.stack_of(aggregate)[1].filters}
-
-    for name in sorted(policy.governing & policy.mirrored.keys()):
-        if lost := sorted(filters_of(DEFAULT).intersection(_ISOLATING) - filters_of(name)):
-            yield f"aggregate {name!r} {UNISOLATED} {', '.join(lost)}, which its stack lacks"
 
 
 def _without_effect(policy: Policy, aggregates: dict[str, MirroredAggregate]) -> Iterator[str]:

@@ -4,8 +4,9 @@ from typing import Any
 
 from oslo_log import log
 
+from scheduler._model.claim import Origin
 from scheduler._model.input.parsing import Name
-from scheduler._service.access import ANYONE
+from scheduler._service.access import ANYONE, LEAVE_LEASE
 from scheduler._service.calls.claims import check_devices, no_claim, required_claims
 from scheduler._service.placing.admission import admitted
 from scheduler._service.placing.deciding import decide
@@ -23,7 +24,14 @@ def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None =
         own, policy = required_claims(call, instance_uuid), call.core.replica.policy
     asked = move_request(policy, own[0], request or {})
     # An operator's own project does not rub off on an instance that has none.
-    meant = admitted(call, asked).model_copy(update={"project_id": asked.project_id})
+    kept: dict[str, Any] = {"project_id": asked.project_id, "pci_aliases": asked.pci_aliases}
+    was = Origin.of(own[0]).instance
+    if (asked.flavor, asked.query) == (was.flavor, was.query):
+        kept["flavor"] = was.flavor  # with its name, whatever the catalogue has by now
+    meant = admitted(call, asked).model_copy(update=kept)
+    has_an_end = own[0].ends_at is not None or own[0].overstays
+    if has_an_end and not (meant.lease or meant.aggregate in policy.private):
+        call.access.require(LEAVE_LEASE, "a move out of a lease")
     answer = decide(call, meant, source=own[0].id)
     (selection,) = answer.pop("selections")
     return {**selection, **answer}

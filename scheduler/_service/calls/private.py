@@ -10,7 +10,14 @@ from scheduler._model.flavor import Flavor
 from scheduler._model.host_query import Capabilities, HostQuery
 from scheduler._model.input.parsing import CommaList, Name, suggest
 from scheduler._model.lease import Lease, Private
-from scheduler._model.policy import Aggregate, AggregateName, Fleet, Policy, PrivateAggregate
+from scheduler._model.policy import (
+    Aggregate,
+    AggregateName,
+    Fleet,
+    Policy,
+    PrivateAggregate,
+    fits_a_topic,
+)
 from scheduler._model.request import Count, Request, new_id
 from scheduler._service.access import ANYONE
 from scheduler._service.calls.entries import Hosts
@@ -22,14 +29,16 @@ from scheduler._service.leases.owned import (
 )
 from scheduler._service.leases.refusals import refusal_recorded
 from scheduler._service.leases.views import lease_view
+from scheduler._service.naming import private_name
 from scheduler._service.placing.admission import check_conditions
 from scheduler._service.placing.orders import as_meant
 from scheduler._service.policy.advice import some
 from scheduler._service.policy.editing import Edit, edit
+from scheduler._service.redaction import Redaction
 from scheduler._service.registry import Call, declare
 from scheduler._service.times import NOW
 from scheduler._service.views import Json
-from scheduler.errors import Conflict, Forbidden, NotFound, NoValidHost
+from scheduler.errors import Conflict, InvalidRequest, NotFound, NoValidHost
 
 
 @declare(ANYONE)
@@ -48,7 +57,9 @@ def allocate_hosts(
 ) -> Json:
     wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
     check_conditions(wanted)
-    private = Private(name, wanted, stack)
+    if not call.access.sees_hosts and Redaction(call.core).is_probed_by_picking(wanted):
+        call.access.let_name_hosts()
+    private = Private(_name_for(call, name, project_id), wanted, stack)
     # A name can be used again, and an id cannot.
     lease_id = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:40]}.{new_id()[-12:]}"
     terms = Terms(id=lease_id, start=start.strip(), duration=duration, private=private)
@@ -123,6 +134,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
 
 @declare(ANYONE)
 def update_private_aggregate(call: Call, name: Name, stack: Name) -> Json:
+    name = _full_name(call, name)
     lease_id = _own(call, name).lease_id
 
     def propose(policy: Policy) -> Edit:
@@ -134,14 +146,33 @@ def update_private_aggregate(call: Call, name: Name, stack: Name) -> Json:
     return _after(call, lease_id)
 
 
+def _name_for(call: Call, name: str, project_id: str) -> str:
+    policy = call.core.replica.policy
+    if private_name(name, project_id) in policy.private and call.access.is_tenant:
+        return private_name(name, project_id)
+    namesake = policy.private.get(name)
+    # A public namesake makes it a conflict, or the project could no longer name that one.
+    is_taken = namesake.project_id == project_id if namesake else name in policy.aggregate_names
+    if is_taken or not call.access.is_tenant:
+        return name
+    try:
+        return fits_a_topic(private_name(name, project_id))
+    except ValueError as problem:
+        raise InvalidRequest(f"name: with the project's, it {problem}") from None
+
+
+def _full_name(call: Call, name: str) -> str:
+    full = private_name(name, call.context.project_id)
+    return full if full in call.core.replica.policy.private else name
+
+
 def _own(call: Call, name: str) -> PrivateAggregate:
     with call.core.lock:
         policy = call.core.replica.policy
-    if not (private := policy.private.get(name)):
+    private = policy.private.get(_full_name(call, name))
+    if not (private and call.access.acts_for(private.project_id)):
         own = [key for key, one in policy.private.items() if call.access.acts_for(one.project_id)]
         raise NotFound(f"no private aggregate is named {name!r}{suggest(name, own)}")
-    if not call.access.acts_for(private.project_id):
-        raise Forbidden(f"aggregate {name!r} belongs to another project")
     return private
 
 

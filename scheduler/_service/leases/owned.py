@@ -9,20 +9,18 @@ from scheduler._model.input.parsing import suggest
 from scheduler._model.lease import Lease
 from scheduler._service.leases.views import lease_views
 from scheduler._service.registry import Call
-from scheduler.errors import Forbidden, NotFound
+from scheduler.errors import NotFound
 
 
 def own_lease(call: Call, lease_id: str) -> Lease:
-    """For use with the service locked, and the ledger not."""
-    if not (lease := call.core.replica.lease(lease_id)):
-        replica = call.core.replica
+    """For use with the service locked, and the ledger not. Another project's is not found."""
+    replica = call.core.replica
+    if not ((lease := replica.lease(lease_id)) and call.access.acts_for(lease.project_id)):
         own = (
             key for key, one in replica.book.leases.items() if call.access.acts_for(one.project_id)
         )
         kept = f"; one that has finished is kept for {written(replica.settings.lease_retention)}"
         raise NotFound(f"no lease has the id {lease_id!r}{suggest(lease_id, own) or kept}")
-    if not call.access.acts_for(lease.project_id):
-        raise Forbidden(f"lease {lease_id!r} belongs to another project")
     return lease
 
 

@@ -29,7 +29,7 @@ def within_lease(call: Call, request: Request, lease_id: str) -> Request:
     booked = {} if lease.private else lease.request | unlisted
     members = {member["uuid"]: member for member in booked.get("instances", ())}
     if given.keys() & {"flavor", "query"}:
-        booked |= {"flavor": None, "query": None}
+        booked |= {"flavor": None, "query": None, "pci_aliases": None}
         members = {uuid: member | {"flavor": None} for uuid, member in members.items()}
     listed = [members.get(one["uuid"], {}) | one for one in given.get("instances", ())]
     meant = booked | given | {"instances": listed or list(members.values()), "lease": None}

@@ -61,6 +61,8 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
     is_other = has_flavor or "query" in rest or rest.get("force_hosts")
     if not is_other and was.aggregate in policy.aggregate_names:
         kept["aggregate"] = was.aggregate
+    elif not is_other and source.whole and _is_off_every_route(policy, source.aggregate):
+        kept["aggregate"] = source.aggregate
     if source.within and source.aggregate in policy.private:
         kept["aggregate"] = source.aggregate
     if source.within and was.lease and "aggregate" not in rest:
@@ -72,7 +74,7 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
         raise InvalidRequest("request.mirrored: a move cannot change it")
     if was.project_id and request.project_id != was.project_id:
         raise InvalidRequest("request.project_id: a move cannot change it")
-    return request
+    return request.model_copy(update={"pci_aliases": {} if has_flavor else was.pci_aliases})
 
 
 def given_up(instance: Instance, source: Claim) -> list[str]:
@@ -87,6 +89,10 @@ def leaving(instance: Instance, source: Claim) -> Instance:
     new, old = ((one.flavor.model_copy(update={"name": None}), one.query) for one in both)
     is_migration = new == old and not instance.force_hosts
     return replace(instance, leaves=source.host) if is_migration else instance
+
+
+def _is_off_every_route(policy: Policy, metal: str) -> bool:
+    return metal in policy.governing and policy.aggregate(metal).accepts is None
 
 
 def _resized(flavor: Flavor, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A request made ready to place, and its walk from aggregate to aggregate."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,16 +13,21 @@ from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
 from scheduler._leases import inside
 from scheduler._leases.book import Book
+from scheduler._model.devices import ALIAS
 from scheduler._model.request import Instance, Request
 from scheduler._service.leases.requests import within_lease
+from scheduler._service.naming import named_aggregate, private_name
+from scheduler._service.placing import tenancy
 from scheduler._service.registry import Call
 from scheduler._service.stacks.building import Stacks
-from scheduler._service.veil import names_hosts
-from scheduler.errors import Conflict, Forbidden, SchedulerError, Unavailable
+from scheduler.errors import Conflict, Forbidden, InvalidRequest, SchedulerError, Unavailable
 
 T = TypeVar("T")
 
 _MOST_WALKS = 20
+_FIELD = "request.aggregate"
+#: Specs by which a flavor asks for devices that no stack gives, and slips for those that all do.
+_FOR_DEVICES = re.compile("accel:device_profile|hw:pmem|pci_passthrough:.*|resource:.*")
 
 
 class _PolicyChanged(Exception):
@@ -45,7 +51,7 @@ class Order:
         topic: str | None = None,
         purpose: Purpose = "instances",
     ) -> "Order":
-        instances = request.resolve(table.policy.flavors, table.countable)
+        instances = request.resolve(table.policy.flavors, table.countable, table.policy.pci_aliases)
         return cls(
             request, instances, route(table, instances, topic, purpose), table.policy.version
         )
@@ -81,15 +87,21 @@ def as_meant(call: Call, request: Request) -> Request:
     """The request with ids, and with the project and the aggregate that the call implies."""
     for hint in request.hints:
         call.access.require(call.access.rule_of_hint(hint), f"the hint {hint!r}")
-    if not call.access.sees_hosts and names_hosts(request):
-        call.access.let_name_hosts()
-    if request.lease:
-        return within_lease(call, request, request.lease)
+    tenancy.check_names_no_host(call, request)
+    if call.access.is_tenant:
+        request = tenancy.from_tenant(call, request)
     project_id = request.project_id or call.context.project_id
+    own: dict[str, Any] = {"pci_aliases": {}, "sees": tenancy.sight_of(call, request)}
+    if request.lease:
+        named = request.aggregate and named_aggregate(call, request.aggregate, project_id, _FIELD)
+        return within_lease(
+            call, request.model_copy(update=own | {"aggregate": named}), request.lease
+        )
     if not call.access.acts_for(project_id):
         raise Forbidden("request.project_id: the caller may act only for its own project")
-    aggregate = request.aggregate or call.topic
-    return request.identified(project_id=project_id, aggregate=aggregate)
+    if aggregate := request.aggregate or call.topic:
+        aggregate = named_aggregate(call, aggregate, project_id, _FIELD)
+    return request.identified(project_id=project_id, aggregate=aggregate, **own)
 
 
 def check_ids(table: HostTable, instances: Sequence[Instance]) -> None:
@@ -104,9 +116,12 @@ def check_ids(table: HostTable, instances: Sequence[Instance]) -> None:
 def walk(
     call: Call, request: Request, visit: Callable[[Order], T], purpose: Purpose = "instances"
 ) -> T:
+    topic = call.topic
+    if topic and request.aggregate == private_name(topic, request.project_id):
+        topic = None  # it came by its short name, which a public aggregate has taken since
     for _ in range(_MOST_WALKS):
         with call.core.lock:
-            order = Order.of(call.core.replica.table, request, call.topic, purpose)
+            order = Order.of(call.core.replica.table, request, topic, purpose)
         with contextlib.suppress(_PolicyChanged):
             return visit(order)
     raise Unavailable(f"the policy changed {_MOST_WALKS} times while the request was being placed")
@@ -152,7 +167,10 @@ def search_in(
 
 
 def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
-    """A warning for each extra spec, or group level, that has no effect in this aggregate."""
+    """A warning for each extra spec, or group level, that has no effect in this aggregate.
+
+    One that asks for a device is an error instead, unless a gateway answers for it.
+    """
     table = search.table
     accepts = table.policy.aggregate(aggregate).accepts
     routed_by = accepts.extra_specs if accepts else {}
@@ -160,9 +178,14 @@ def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]
     for instance in {id(instance.flavor): instance for instance in instances}.values():
         flavor = instance.flavor
         for key in flavor.extra_specs:
-            if flavor.claims_by(key, table.countable):
+            if key == ALIAS or flavor.claims_by(key, table.countable):
                 if instance.query is not None and not key.startswith("trait:"):
                     warnings.add(f"the query replaces the extra spec {key!r}")
             elif key not in routed_by and not search.stack.reads_extra_spec(key, table):
+                if _FOR_DEVICES.fullmatch(key) and not instance.mirrored:
+                    raise InvalidRequest(
+                        f"request.flavor: nothing gives what {key!r} asks for; "
+                        f"ask for devices by resources:CLASS or {ALIAS}"
+                    )
                 warnings.add(f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}")
     return sorted(warnings)

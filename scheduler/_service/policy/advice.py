@@ -9,19 +9,16 @@ from scheduler._engine.fleet import metadata
 from scheduler._engine.fleet.membership import EXCEPT, Membership, is_pattern
 from scheduler._engine.fleet.readings import COMPUTED
 from scheduler._model.amounts import Countable
+from scheduler._model.devices import device_requests
 from scheduler._model.input.parsing import suggest
 from scheduler._model.policy import DEFAULT, Fleet, Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.report import Report
-from scheduler._model.stacks import StackSpec
-from scheduler._service.stacks.nova_names import short_name
+from scheduler._model.stacks import StackSpec, short_name
 
 _NAMES_SHOWN = 5
-_ISOLATION = "AggregateMultiTenancyIsolation"
 #: The metadata that does nothing unless a stack lists the plugin that reads it.
 _READ_BY = {
-    metadata.TENANTS_KEY: _ISOLATION,
-    "instance_type": "AggregateTypeAffinityFilter",
     "max_instances_per_host": "AggregateNumInstancesFilter",
     "max_io_ops_per_host": "AggregateIoOpsFilter",
     "cpu_weight_multiplier": "CPUWeigher",
@@ -46,6 +43,7 @@ def advise(
     return [
         *_unknown_hosts(fleet, before, hosts),
         *_unknown_aggregates(fleet, after),
+        *_unknown_aliases(fleet, before, after),
         *_overruled(fleet, after),
         *_odd_metadata(fleet, after),
         *_labels_with_queues(fleet, after),
@@ -99,6 +97,15 @@ def _unknown_aggregates(fleet: Fleet, policy: Policy) -> Iterator[str]:
                 yield f"{entry.name}.shares_with: no aggregate is named {name!r} yet{slip}"
 
 
+def _unknown_aliases(fleet: Fleet, before: Policy, after: Policy) -> Iterator[str]:
+    has_lost_some = before.pci_aliases.keys() - after.pci_aliases.keys()
+    for name, flavor in (after if has_lost_some else fleet).flavors.items():
+        try:
+            device_requests(flavor.extra_specs, after.pci_aliases)
+        except ValueError as problem:
+            yield f"requests for the flavor {name!r} will be refused: {problem}"
+
+
 def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
     meaningful = [*_READ_BY, *metadata.RATIO_KEYS]
     for name, aggregate in fleet.aggregates.items():
@@ -107,7 +114,7 @@ def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
             field = f"aggregates.{name}.metadata.{key}"
             if key == "availability_zone":
                 yield f"{field}: makes no zone here; a host's zone is in its topology"
-            elif _family(key) not in meaningful:
+            elif key not in meaningful:
                 if slip := suggest(key, meaningful, cutoff=0.9):
                     yield f"{field}: has no meaning of its own{slip}"
             elif metadata.is_numeric(key) and math.isnan(metadata.smallest(own, key, math.nan)):
@@ -192,8 +199,9 @@ class _Effects:
         return {one for name in self._governing(host) for one in self._reach_through(name, host)}
 
     def leaks(self, host: str) -> set[tuple[str, str]]:
-        """Each of its aggregates that names projects, with each that lets more of them in."""
-        governing = self._governing(host)
+        """Each of its aggregates that names projects, with each that names more of them."""
+        rules = {name: self._policy.aggregate(name).accepts for name in self._governing(host)}
+        governing = [name for name, one in rules.items() if one and one.projects is not None]
         if len(governing) < 2 or host in self._membership.private:
             return set()
         reach = {name: self._reach_through(name, host) for name in governing}
@@ -202,17 +210,18 @@ class _Effects:
 
     def unread(self, host: str) -> set[str]:
         """The keys of its metadata that one of its stacks lacks the plugin for."""
-        keys = _READ_BY.keys() & map(_family, self._metadata(host))
+        keys = _READ_BY.keys() & self._metadata(host)
         stacks = [self._listed[name] for name in self._governing(host)]
         return {key for key in keys if any(_READ_BY[key] not in listed for listed in stacks)}
 
     def _reach_through(self, aggregate: str, host: str) -> set[str]:
         accepts = self._policy.aggregate(aggregate).accepts
-        patterns = {"*"} if not accepts or accepts.projects is None else set(accepts.projects)
+        patterns = self._membership.projects(self._membership.of(host))
+        if accepts and accepts.projects is not None:
+            patterns = set(accepts.projects)
+        patterns = {"*"} if patterns is None else patterns
         tenants = metadata.tenants(self._metadata(host))
-        if tenants and _ISOLATION in self._listed[aggregate]:
-            return {one for one in tenants if _covers(patterns, {one})}
-        return patterns
+        return {one for one in tenants if _covers(patterns, {one})} if tenants else patterns
 
     def _governing(self, host: str) -> frozenset[str]:
         return self._membership.of(host).intersection(self._listed)
@@ -226,10 +235,6 @@ def _plugins(stack: StackSpec) -> list[tuple[str, Mapping[str, object]]]:
     filters = [(entry.name, entry.options) for entry in stack.filters]
     weighers = [(entry.plugin or key, entry.options) for key, entry in stack.weighers.items()]
     return [(short_name(name), options) for name, options in filters + weighers]
-
-
-def _family(key: str) -> str:
-    return metadata.TENANTS_KEY if key.startswith(metadata.TENANTS_KEY) else key
 
 
 def _covers(old: set[str], new: set[str]) -> bool:

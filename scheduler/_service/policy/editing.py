@@ -11,14 +11,17 @@ from typing import Any
 from oslo_log import log
 
 from scheduler._engine.fleet.accounting import with_declaration
+from scheduler._engine.fleet.metadata import FLAVORS_KEY, TENANTS_KEY, family
 from scheduler._leases.whole_hosts import with_private_aggregates
 from scheduler._model.amounts import Countable
+from scheduler._model.devices import PciAlias, alias_counts
 from scheduler._model.history import Authorship, HostEdits
-from scheduler._model.input.parsing import parse
+from scheduler._model.input.parsing import parse, suggest
 from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.policy import SECTIONS, Fleet, Policy
 from scheduler._model.records import Changes, HostRecord
 from scheduler._model.report import Report
+from scheduler._model.stacks import Filters
 from scheduler._model.translation import needs_of
 from scheduler._service.policy.advice import advise, some
 from scheduler._service.policy.vetting import check_stacks
@@ -28,6 +31,8 @@ from scheduler._service.views import Json
 from scheduler.errors import Conflict, InvalidPolicy
 
 LOG = log.getLogger(__name__)
+
+_ANY = PciAlias(resource_class="PCI_DEVICE")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +46,11 @@ class Edit:
     warnings: Collection[str] = ()
     #: All the mirrored aggregates, if those change.
     mirrored: Mapping[str, MirroredAggregate] | None = None
+    mirrored_filters: Filters = ()
 
     def applied_to(self, policy: Policy) -> Policy:
         if self.mirrored is not None:
-            policy = policy.mirroring(self.mirrored)
+            policy = policy.mirroring(self.mirrored, self.mirrored_filters)
         return policy.updated(self.fleet, self.dropped)
 
 
@@ -55,6 +61,7 @@ def read_fleet(call: Call, raw: Any) -> Fleet:
         raise InvalidPolicy("it is a host's report, and no fleet: list it under hosts")
     fleet = parse(Fleet, raw, InvalidPolicy)
     _check_counts(fleet, call.core.replica.settings.countable_capabilities)
+    _check_isolating_keys(fleet, call.core.replica.policy)
     return fleet
 
 
@@ -160,6 +167,7 @@ def _changed(before: Policy, after: Policy, changes: Changes) -> str:
     for section in (*SECTIONS, "disabled", "private"):
         old, new = getattr(before, section), getattr(after, section)
         entries += [f"{section}.{name}" for name in old | new if old.get(name) != new.get(name)]
+    entries += ["mirrored_filters"] * (before.mirrored_filters != after.mirrored_filters)
     hosts = [*(record.name for record in changes.hosts), *changes.removed]
     return some([*entries, *(f"hosts.{name}" for name in hosts)])
 
@@ -169,9 +177,19 @@ def _check_counts(fleet: Fleet, countable: Countable) -> None:
     try:
         for name, flavor in fleet.flavors.items():
             where = f"flavors.{name}"
-            needs_of(flavor, None, countable)
+            # Its aliases may come in another file. Until then, requests for it are refused.
+            needs_of(flavor, None, countable, dict.fromkeys(alias_counts(flavor.extra_specs), _ANY))
         for index, entry in enumerate(fleet.hosts):
             where = f"hosts[{index}]"
             entry.counts(countable)
     except ValueError as problem:
         raise InvalidPolicy(f"{where}.{problem}") from None
+
+
+def _check_isolating_keys(fleet: Fleet, policy: Policy) -> None:
+    """Other metadata may have any name, but a slip in one of these would leave its hosts open."""
+    isolating = TENANTS_KEY, FLAVORS_KEY
+    for name, aggregate in fleet.aggregates.items():
+        for key in aggregate.metadata.keys() - policy.aggregate(name).metadata.keys():
+            if family(key) not in isolating and (slip := suggest(key, isolating, cutoff=0.88)):
+                raise InvalidPolicy(f"aggregates.{name}.metadata.{key}: isolates nothing{slip}")

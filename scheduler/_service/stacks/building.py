@@ -9,12 +9,20 @@ from scheduler._engine.judging.hints import FILTERS, STACK
 from scheduler._engine.judging.plugins import ColumnWeigher
 from scheduler._engine.judging.stack import Part, Stack
 from scheduler._model.input.parsing import parse, suggest
+from scheduler._model.isolation import ISOLATING, options_of
 from scheduler._model.policy import Policy
-from scheduler._model.stacks import PluginEntry, StackSpec, WeigherEntry
+from scheduler._model.stacks import PluginEntry, StackSpec, WeigherEntry, short_name
 from scheduler._service.stacks import loading
 from scheduler.errors import InvalidPolicy, InvalidRequest, Unavailable
+from scheduler.filters._aggregates import AggregateInstanceExtraSpecsFilter, ScopedMetadataFilter
+from scheduler.filters._capabilities import ComputeCapabilitiesFilter, ScopedCapabilitiesFilter
 
 _IMPROVISED_KEPT = 32
+#: For a stack that lacks one of these filters, what reads the specs that have its scope.
+_STAND_INS = {
+    ComputeCapabilitiesFilter: ScopedCapabilitiesFilter(),
+    AggregateInstanceExtraSpecsFilter: ScopedMetadataFilter(),
+}
 
 
 class Stacks:
@@ -62,11 +70,16 @@ class Stacks:
                 weighers += self._weighers(key, weigher)
         if problems.found:
             raise InvalidPolicy("; ".join(problems.found))
+        for kind, stand_in in _STAND_INS.items():
+            if not any(isinstance(part.plugin, kind) for part in filters):
+                filters.append(Part(kind.__name__, stand_in, ()))
         return Stack(name, drivers[0], tuple(filters), tuple(weighers))
 
     def _with_filters(self, name: str, spec: StackSpec, filters: object) -> Stack:
         try:
             given = parse(StackSpec, {"filters": filters}, _in_the_hints)
+            if any(one.options and short_name(one.name) in ISOLATING for one in given.filters):
+                raise _in_the_hints("filters: only the policy can say which hosts are isolated")
             spec = spec.model_copy(update={"filters": given.filters})
             key = name, spec.model_dump_json()
             return self._improvised.fetch(key, lambda: self.build(name, spec, "request.hints"))
@@ -95,7 +108,9 @@ class Stacks:
 
 def _created(kind: str, found: Any, name: str, options: Mapping[str, Any]) -> list[Part[Any]]:
     if found is None:
-        if options:
+        if short_name(name) in ISOLATING:
+            options_of(name, options)
+        elif options:
             raise InvalidPolicy("takes no options: its work is done in every stack")
         return []
     plugin = loading.create(kind, found, options)

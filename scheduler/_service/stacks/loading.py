@@ -11,6 +11,7 @@ from scheduler._engine.judging.hints import OVERRIDES, Hint
 from scheduler._engine.judging.plugins import ColumnFilter, ColumnWeigher, Plugin
 from scheduler._engine.judging.site_plugins import Driver, HostFilter, HostWeigher, SitePlugin
 from scheduler._model.input.parsing import parse, schema_of, suggest
+from scheduler._model.stacks import short_name
 from scheduler._service.stacks import nova_names
 from scheduler.errors import InvalidPolicy
 
@@ -32,7 +33,7 @@ _installed: dict[str, importlib.metadata.EntryPoints] = {}
 
 def find(kind: str, name: str, plugin_modules: Collection[str]) -> Any:
     """A plugin's class, or None for one of Nova's whose work is always done."""
-    name = nova_names.short_name(name)
+    name = short_name(name)
     module, _, attribute = name.rpartition(".")
     if kind not in _installed or not (module in plugin_modules or _is_known(kind, name)):
         _installed[kind] = importlib.metadata.entry_points(group=f"scheduler.{kind}s")

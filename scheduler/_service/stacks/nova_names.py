@@ -1,8 +1,11 @@
 """What becomes of the filters and weighers of a nova.conf that are not plugins here."""
 
+from scheduler._model.isolation import ISOLATING
+
 #: Their work is done in every stack, so listing them adds nothing.
 ALWAYS_DONE = {
     "filter": {
+        *ISOLATING,
         "AggregateCoreFilter",
         "AggregateDiskFilter",
         "AggregateRamFilter",
@@ -30,7 +33,7 @@ INSTEAD = {
         "ExactRamFilter": _WHOLE_NODES,
         "MetricsFilter": "NumericCapabilityFilter, on a capability that the nodes report",
         "NUMATopologyFilter": "hw:numa_nodes alone, which every stack reads; none pins CPUs",
-        "PciPassthroughFilter": "devices as inventory, which flavors claim with resources:CLASS",
+        "PciPassthroughFilter": "pci_aliases in the fleet file, which every stack reads",
         "TrustedFilter": "ComputeCapabilitiesFilter, on a capability that marks trusted hosts",
         "TypeAffinityFilter": "AggregateTypeAffinityFilter",
     },
@@ -41,11 +44,6 @@ INSTEAD = {
         "HypervisorVersionWeigher": f"{_ANY_NUMBER} on hypervisor_version",
         "ImagePropertiesWeigher": "AggregateImagePropertiesIsolation, which is a filter",
         "MetricsWeigher": f"{_ANY_NUMBER}, on a capability that the nodes report",
-        "PCIWeigher": "FragmentationWeigher, or GPUWeigher with a negative multiplier",
+        "PCIWeigher": "DeviceWeigher, which keeps other instances off hosts with devices",
     },
 }
-
-
-def short_name(name: str) -> str:
-    """nova.conf names weighers by dotted path."""
-    return name.rpartition(".")[2] if name.startswith("nova.scheduler.") else name
