@@ -45,6 +45,12 @@ def pytest_addoption(parser):
         help="OpenNebula's share/doc/xsd, by which to validate the test server's replies",
     )
     parser.addoption(
+        "--opennebula-replies",
+        metavar="DIR",
+        type=lambda path: Path(path).resolve(),
+        help="a folder with a real oned's replies, with which to compare the test server's",
+    )
+    parser.addoption(
         "--slurm", action="store_true", help="run tests/real_slurm, which starts slurmctld as root"
     )
     parser.addoption(

@@ -37,8 +37,11 @@ class Site:
     def calls(self, method):
         return [arguments for name, *arguments in self.oned.changes if name == method]
 
-    def lease_of(self, vm):
-        return self.scheduler.get_lease(f"@one-{vm.id}-{vm.submitted_at}")
+    def actions(self, vm):
+        return [action for action, number in self.calls("action") if number == vm.id]
+
+    def lease_of(self, vm, suffix=""):
+        return self.scheduler.get_lease(f"@one-{vm.id}-{vm.submitted_at}{suffix}")
 
 
 @pytest.fixture

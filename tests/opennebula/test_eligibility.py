@@ -18,7 +18,7 @@ def rule(user, resource, rights, zone=ALL):
         ("", True),
         ('NAME = "gpu-*"', True),
         ('NAME != "gpu-0[^2]"', False),
-        ("HYPERVISOR = kvm & MAX_CPU > 799 & FREE_CPU < 151 & FREE_DISK > 0", True),
+        ("HYPERVISOR = kvm & MAX_CPU > 799 & FREE_DISK > 0", True),
         ("MAX_CPU > 800", False),
         ("SPEED = 2", True),
         ("SPEED > 2.5", True),

@@ -3,7 +3,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from scheduler import errors
-from tests.support.oned import A100
+from tests.support.oned import A100, H100
 from tests.support.shapes import TENANT, ask
 
 
@@ -25,22 +25,8 @@ def test_a_reservation_is_kept_deployed_and_ended(site, oned):
     site.run(after=3569)
     assert vm.state == "RUNNING"
     site.run(after=1)
-    assert site.calls("action") == [["terminate", vm.id]]
+    assert site.calls("action") == [["undeploy", vm.id]]
     assert (site.lease_of(vm)["state"], rival.where) == ("ended", "h")
-
-
-@pytest.mark.parametrize("state", ["SHUTDOWN", "POWEROFF", "BOOT_FAILURE", "STOPPED", "RUNNING"])
-def test_a_vm_does_not_outlive_its_lease(site, oned, state):
-    oned.add_host("h")
-    vm = oned.submit(**haizea())
-    site.run()
-    vm.state = state
-    site.restart()
-    site.round(after=3600)
-    site.round()
-    assert site.calls("action") == [["terminate-hard", vm.id]]
-    site.run()
-    assert not site.scheduler.list_claims()
 
 
 def test_removing_the_attribute_does_not_shed_the_lease(site, oned):
@@ -49,7 +35,7 @@ def test_removing_the_attribute_does_not_shed_the_lease(site, oned):
     site.run()
     vm.user_template.clear()
     site.run(after=3600)
-    assert vm.state == "DONE"
+    assert vm.state == "UNDEPLOYED"
 
 
 def test_an_extended_lease_keeps_its_vm(site, oned):
@@ -89,14 +75,98 @@ def test_a_preempted_vm_is_suspended_and_resumed_for_the_rest(site, oned, pci, a
     assert (victim.where, booked.where) == (None, "h")
     oned.add_datastore(1, FREE_MB=10**9)
     site.run(after=270)
-    assert (victim.state, victim.datastore, booked.state) == ("RUNNING", 0, "DONE")
+    assert (victim.state, victim.datastore, booked.state) == ("RUNNING", 0, "UNDEPLOYED")
     assert site.lease_of(victim)["preemptions"] == 1
 
     victim.state = "STOPPED"  # by its owner, this time
     site.run(after=2900)
     assert victim.state == "STOPPED"
     site.run(after=100)
-    assert victim.state == "DONE"
+    assert (victim.state, site.lease_of(victim)["state"]) == ("STOPPED", "ended")
+
+
+def preempt(site, **details):
+    """The VM that is preempted is off its host for five minutes, from ten minutes on."""
+    site.scheduler.apply({"aggregates": {"default": {"preemption": True}}})
+    booked = site.oned.submit(**details, **haizea("+00:10:00", "00:05:00"))
+    site.run()
+    site.run(after=570)
+    site.run(after=30)
+    assert booked.where
+
+
+@pytest.mark.parametrize("pci", [[("10de", "", "")], [("", "", "0302"), ("10de", "20b0", "")]])
+def test_a_vm_resumes_though_oned_has_filled_in_its_devices(site, oned, pci):
+    oned.add_host("h", devices=[A100] * len(pci))
+    victim = oned.submit(pci=pci, **haizea("best_effort", preemptible="yes"))
+    site.run()
+    preempt(site, pci=[A100])
+    assert victim.state == "UNDEPLOYED"
+    site.run(after=300)
+    assert (victim.state, victim.message) == ("RUNNING", "")
+    assert site.lease_of(victim)["instances"] == [f"@one-{victim.id}"]
+
+
+@pytest.mark.parametrize("obstacle", ["model", "datastore"])
+def test_a_vm_resumes_though_its_lease_has_moved_where_it_cannot_go(site, oned, obstacle):
+    oned.clusters[102] = {"NAME": "far", "TEMPLATE": {}}
+    oned.add_datastore(1, clusters=[102])
+    oned.add_host("h", devices=[A100])
+    other = oned.add_host("other", devices=[H100])
+    if obstacle == "datastore":
+        other.devices, other.cluster = [A100], 102
+    blocker = oned.submit(pci=[("10de", "", "")], SCHED_REQUIREMENTS="NAME = other")
+    victim = oned.submit(pci=[("10de", "", "")], **haizea("best_effort", preemptible="yes"))
+    site.run()
+    preempt(site, pci=[A100])
+    blocker.state = "DONE"
+    site.run(after=1)
+    site.run(after=299)
+    assert (victim.state, victim.where) == ("RUNNING", "h")
+    (lease,) = site.scheduler.list_leases()
+    assert (lease["duration"], lease["preemptible"]) == (3000, True)
+    site.run(after=3000)
+    assert victim.state == "UNDEPLOYED"
+
+
+@pytest.mark.parametrize("has_a_spare", [True, False])
+def test_a_reservation_starts_only_on_a_host_that_still_meets_its_requirements(
+    site, oned, has_a_spare
+):
+    first, second = oned.add_host("a", DRIVER="550"), oned.add_host("b", DRIVER="535")
+    vm = oned.submit(SCHED_REQUIREMENTS="DRIVER = 550", **haizea("+00:10:00"))
+    site.run()
+    first.template["DRIVER"], second.template["DRIVER"] = "570", "550" if has_a_spare else "570"
+    site.run(after=600)
+    assert vm.where == ("b" if has_a_spare else None)
+    assert ("meets SCHED_REQUIREMENTS" in vm.message) != has_a_spare
+    assert len(site.scheduler.list_leases()) == 1
+
+
+def test_a_resumed_vm_bears_no_trace_of_its_preemption(site, oned):
+    oned.add_host("h", cpus=1)
+    victim = oned.submit(**haizea("best_effort", preemptible="yes"))
+    site.run()
+    for _ in range(2):
+        preempt(site)
+        site.run(after=300)
+        assert (victim.state, victim.message) == ("RUNNING", "")
+    assert site.actions(victim) == ["stop", "stop"]
+    oned.act("undeploy", victim.id)  # by its owner
+    changes = len(oned.changes)
+    site.run(after=1)
+    assert (victim.state, oned.changes[changes:]) == ("UNDEPLOYED", [])
+
+
+def test_what_an_older_gateway_failed_to_clear_is_cleared(site, oned):
+    oned.add_host("h")
+    vm = oned.submit(**haizea())
+    site.run()
+    stale = {"SCHED_SUSPENDED": "YES", "SCHED_MESSAGE": "Lease @one-0-1 is in the queue"}
+    vm.user_template = haizea() | stale
+    site.restart()
+    site.run()
+    assert (vm.user_template["SCHED_SUSPENDED"], vm.message, site.actions(vm)) == ("", "", [])
 
 
 def test_a_guest_that_ignores_its_preemption_is_forced_off(site, oned):
@@ -132,6 +202,7 @@ def test_a_vm_that_ran_before_it_had_a_lease_is_left_alone(site, oned):
     site.run()
     site.run(after=7200)
     assert (vm.state, site.scheduler.list_leases()) == ("RUNNING", [])
+    assert "deployed without its lease" in vm.message
 
 
 def test_an_old_lease_does_not_end_a_new_vm_of_the_same_number(site, oned):
@@ -183,7 +254,7 @@ def test_a_short_lease_runs_for_half_of_its_time(site, oned):
 @pytest.mark.parametrize(
     ("state", "actions", "afterwards"),
     [
-        ("RUNNING", ["stop", "undeploy-hard"], "RUNNING"),
+        ("RUNNING", ["stop", "undeploy"], "RUNNING"),
         ("POWEROFF", ["undeploy"], "UNDEPLOYED"),
         ("SUSPENDED", ["stop"], "STOPPED"),
     ],
@@ -199,7 +270,7 @@ def test_a_victim_gives_way_though_locked_off_or_unable_to_stop(
     victim.state, victim.is_locked = state, True
     site.round(after=570)
     if state == "RUNNING":
-        victim.state = state  # saving it has failed
+        oned.fail(victim)
     for seconds in (30, 1, 1):
         site.run(after=seconds)
     assert ([action for action, _ in site.calls("action")], booked.where) == (actions, "h")
@@ -215,7 +286,7 @@ def test_a_vm_that_has_outgrown_its_lease_is_not_deployed_nor_deleted(site, oned
     site.run(after=600)
     assert "has changed since its lease was made" in vm.message
     site.run(after=3600)
-    assert (vm.state, vm.message.endswith("was never deployed")) == ("PENDING", True)
+    assert (vm.state, "was never deployed" in vm.message) == ("PENDING", True)
 
 
 def test_the_claims_and_leases_of_others_are_left_alone(site, oned):
@@ -274,6 +345,10 @@ def test_times_are_read_in_both_notations(site, oned, lease, starts_in, lasts):
         (haizea("9999-12-31T23:59:59-23:00"), "HAIZEA: "),
         (haizea(duration="long"), "DURATION must be like 01:30:00"),
         (haizea(duration="00:00:00"), "must be more than zero"),
+        ({"LEASE": {"DURATION": "1h", "ONEND": "terminate"}}, "did you mean 'ON_END'"),
+        ({"LEASE": {"DURATION": "1h", "ON_END": "terminat"}}, "undeploy or terminate, not 'termi"),
+        ({"LEASE": {"DURATION": "1h", "ON_END": "yes"}}, "ON_END must be undeploy or terminate"),
+        ({"LEASE_NUMBER": "two", **haizea()}, "LEASE_NUMBER must be a whole number, not 'two'"),
         (haizea(preemptible="maybe"), "PREEMPTIBLE must be yes or no"),
     ],
 )

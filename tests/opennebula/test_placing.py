@@ -1,11 +1,15 @@
+import contextlib
 import re
+import ssl
 import threading
 
 import pytest
+import trustme
 
 from scheduler import errors
 from tests.support.cloud import SCHEDULER, Process, write_config
-from tests.support.oned import A100, H100, NIC, SESSION
+from tests.support.oned import A100, H100, NIC, SESSION, Oned
+from tests.support.servers import free_ports
 from tests.support.waiting import wait_until
 
 ANY_GPU = ("10de", "", "0302")
@@ -129,7 +133,7 @@ def test_another_host_is_tried_when_oned_declines(site, oned):
     second = oned.submit()
     site.run()
     assert site.claims() == {first.id: "next"}
-    assert second.message == "Cannot be placed: [one.vm.deploy] Cluster quota exceeded"
+    assert re.fullmatch(r"Cannot be placed: \[one.vm.deploy\] .* VMS quota .*", second.message)
 
 
 @pytest.mark.parametrize("lease", [{}, {"LEASE": {"DURATION": "1h"}}])
@@ -193,6 +197,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(site, oned, details, reason)
     [
         ({"endpoint": "localhost:2633"}, SESSION, "endpoint: must be like"),
         ({"endpoint": "http://me:sesame@127.0.0.1/"}, SESSION, "endpoint: must be like"),
+        ({"zone_id": 100}, SESSION, "zone_id: is 100, but the endpoint is that of zone 0"),
         ({"auth_file": "missing"}, SESSION, "missing: No such file"),
         ({}, "sesame", "must be one line, USER:PASSWORD"),
         ({}, "oneadmin:not sesame", "does not accept the account"),
@@ -206,7 +211,79 @@ def test_a_bad_setting_is_named_and_no_password_is(site, options, auth, cause):
     assert "sesame" not in str(raised.value)
 
 
-def test_the_daemon_outlasts_an_outage_and_stops_on_a_signal(site, oned, sqlite_ledger):
+@pytest.mark.parametrize("host", ["frontend.invalid", "127.0.0.1.invalid", "[2001:db8::1]"])
+def test_the_password_does_not_cross_a_network_in_the_clear(site, host):
+    with pytest.raises(errors.InvalidConfig, match="password in the clear"):
+        site.restart(endpoint=f"http://{host}:2633/RPC2")
+    site.restart(endpoint=f"https://{host}:2634/RPC2")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("127.0.0.1", {"ca_file": "ca"}, None),
+        ("127.0.0.1", {}, "CERTIFICATE_VERIFY_FAILED"),
+        ("other.invalid", {"ca_file": "ca"}, "mismatch"),
+    ],
+)
+def test_oneds_certificate_is_checked(site, name, options, cause):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(name).configure_cert(tls)
+    authority.cert_pem.write_to_path(site.folder / "ca")
+    with Oned(site.scheduler.now_s, tls=tls) as oned:
+        heard = []
+        oned.before_answering = heard.append
+        site.restart(endpoint=oned.url, **options)
+        with pytest.raises(errors.Unavailable, match=cause) if cause else contextlib.nullcontext():
+            site.round()
+    assert bool(heard) == (not cause)
+
+
+def test_another_zones_acls_open_no_host(site, oned):
+    oned.zone = 100
+    with pytest.raises(errors.InvalidConfig, match="that of zone 100"):
+        site.round()
+    site.restart(zone_id=100)
+    site.round()
+
+
+def test_an_owner_is_told_of_no_host(site, oned, monkeypatch, caplog):
+    host, vm = oned.add_host("vault-7", cpus=1), oned.submit()
+
+    def refuse(*_):
+        raise errors.Conflict("vault-7/pci-10de has failed")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(site.scheduler, "confirm", refuse)
+        site.run()
+    assert vm.message.endswith("answers Conflict; the gateway's log has the cause")
+    assert "vault-7/pci-10de has failed" in caplog.text
+
+    def shrink(method):
+        if method == "one.vmpool.infoextended":
+            host.cpus = 0.5
+
+    oned.before_answering = shrink
+    site.round(after=60)
+    assert "does not fit in its host. Not enough CPU" in vm.message
+
+
+def test_an_undeployed_vm_whose_disk_is_being_copied_takes_no_room(site, oned):
+    oned.add_host("h", cpus=1)
+    first = oned.submit()
+    site.run()
+    first.state, second = "HOTPLUG_SAVEAS_UNDEPLOYED", oned.submit()
+    site.run()
+    assert site.claims() == {second.id: "h"}
+
+
+def test_the_daemon_outlasts_an_outage_and_stops_on_a_signal(
+    site, oned, sqlite_ledger, monkeypatch
+):
+    # Nothing listens there, so it gets through only if it keeps its password from the proxy.
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv("no_proxy", "other.invalid")
+
     def fail(_):
         raise ConnectionError
 

@@ -1,11 +1,12 @@
 """An XML-RPC server on loopback that answers as oned 7.4 does, in the calls that the gateway makes.
 
-It follows `VirtualMachineAPI::deploy`, `DispatchManager` and `HostSharePCI` of OpenNebula's source.
+It follows `VirtualMachineAPI::deploy`, `DispatchManager`, `LifeCycleManager`, `HostSharePCI` and
+`Template` of OpenNebula's source. test_stand_in.py holds it to a real oned's replies.
 """
 
 import itertools
 import threading
-from xml.etree import ElementTree
+from xml.dom import minidom
 from xml.sax.saxutils import escape
 from xmlrpc.server import SimpleXMLRPCRequestHandler, SimpleXMLRPCServer
 
@@ -21,7 +22,15 @@ STATES = {
     "UNDEPLOYED": (9, 0),
     "RUNNING": (3, 3),
     "SAVE_STOP": (3, 5),
+    "LCM_INIT": (3, 0),
     "PROLOG": (3, 1),
+    "BOOT": (3, 2),
+    "EPILOG_STOP": (3, 10),
+    "EPILOG": (3, 11),
+    "UNKNOWN": (3, 16),
+    "EPILOG_UNDEPLOY": (3, 30),
+    "HOTPLUG_SAVEAS_UNDEPLOYED": (3, 67),
+    "CLONING": (10, 0),
     "SHUTDOWN": (3, 12),
     "SHUTDOWN_UNDEPLOY": (3, 29),
     "BOOT_FAILURE": (3, 36),
@@ -30,22 +39,44 @@ STATES = {
 A100, H100, NIC = ("10de", "20b0", "0302"), ("10de", "2330", "0302"), ("15b3", "101b", "0200")
 
 _OFF_HOST = ("PENDING", "HOLD", "STOPPED", "UNDEPLOYED")
-_AT_ONCE = dict.fromkeys(("PENDING", "HOLD", "STOPPED", "UNDEPLOYED", "BOOT_FAILURE"), "DONE")
+_ELSEWHERE = ("DONE", "CLONING", "HOTPLUG_SAVEAS_UNDEPLOYED")
+_LIVE = ("RUNNING", "UNKNOWN")
+_UNDEPLOY = dict.fromkeys(_LIVE, "SHUTDOWN_UNDEPLOY") | {"POWEROFF": "EPILOG_UNDEPLOY"}
+_TERMINATE = (
+    dict.fromkeys(("PENDING", "HOLD", "CLONING", "BOOT_FAILURE", "DONE"), "DONE")
+    | dict.fromkeys(("SUSPENDED", "POWEROFF", "STOPPED", "UNDEPLOYED"), "EPILOG")
+    | dict.fromkeys(_LIVE, "SHUTDOWN")
+)
 #: For each action, the state to which it takes each state that allows it.
 _ACTIONS = {
-    "stop": {"RUNNING": "SAVE_STOP", "SUSPENDED": "SAVE_STOP"},
-    "undeploy": {"RUNNING": "SHUTDOWN_UNDEPLOY", "POWEROFF": "UNDEPLOYED"},
-    "undeploy-hard": dict.fromkeys(("RUNNING", "SHUTDOWN_UNDEPLOY"), "SHUTDOWN_UNDEPLOY"),
-    "terminate": _AT_ONCE | {"RUNNING": "SHUTDOWN"},
-    "terminate-hard": _AT_ONCE | dict.fromkeys(("RUNNING", "SHUTDOWN", "POWEROFF"), "SHUTDOWN"),
+    "stop": {"RUNNING": "SAVE_STOP", "SUSPENDED": "EPILOG_STOP"},
+    "resume": {"STOPPED": "PENDING", "UNDEPLOYED": "PENDING"},
+    "undeploy": _UNDEPLOY,
+    "undeploy-hard": _UNDEPLOY | {"SHUTDOWN_UNDEPLOY": "SHUTDOWN_UNDEPLOY"},
+    "terminate": _TERMINATE,
+    "terminate-hard": _TERMINATE | {"SHUTDOWN": "SHUTDOWN"},
 }
-_ACTION_CODES = {"undeploy": 5, "undeploy-hard": 6, "stop": 9, "terminate-hard": 28}
+_ACTION_CODES = {
+    "undeploy": 5,
+    "undeploy-hard": 6,
+    "stop": 9,
+    "terminate": 27,
+    "terminate-hard": 28,
+}
 _NEXT = {
-    "PROLOG": "RUNNING",
-    "SAVE_STOP": "STOPPED",
-    "SHUTDOWN": "DONE",
-    "SHUTDOWN_UNDEPLOY": "UNDEPLOYED",
+    "PROLOG": "BOOT",
+    "BOOT": "RUNNING",
+    "SAVE_STOP": "EPILOG_STOP",
+    "EPILOG_STOP": "STOPPED",
+    "SHUTDOWN": "EPILOG",
+    "EPILOG": "DONE",
+    "SHUTDOWN_UNDEPLOY": "EPILOG_UNDEPLOY",
+    "EPILOG_UNDEPLOY": "UNDEPLOYED",
 }
+_PCI_FIELDS = ("VENDOR", "DEVICE", "CLASS")
+_AUTHORIZATION, _NO_EXISTS, _ACTION, _INTERNAL = 0x200, 0x400, 0x800, 0x2000
+_OFFLINE = 8
+_EMPTY = "\ue000"
 _SCHEMAS = {"HOST_POOL": "host_pool.xsd", "VM_POOL": "vm_pool_extended.xsd"}
 
 
@@ -57,12 +88,26 @@ def xml(tag, value):
     return f"<{tag}>{escape(str(value))}</{tag}>"
 
 
+def _without(attributes, name):
+    return {key: value for key, value in attributes.items() if key != name}
+
+
 def _zeros(names):
     return dict.fromkeys(names.split(), 0)
 
 
 class No(Exception):
-    pass
+    def __init__(self, message, code=_ACTION, missing=-1):
+        super().__init__(message)
+        self.reply = [code, missing, -1]
+
+
+def _attributes(template):
+    """An element with nothing in it is no attribute, but one with empty CDATA is."""
+    document = template.replace("<![CDATA[]]>", f"<![CDATA[{_EMPTY}]]>")  # the parser would drop it
+    nodes = minidom.parseString(document).documentElement.childNodes
+    alone = (one for one in nodes if len(one.childNodes) == 1)
+    return {one.tagName: one.firstChild.data.replace(_EMPTY, "") for one in alone}
 
 
 class Vm:
@@ -70,11 +115,13 @@ class Vm:
         self.id, self.submitted_at, self.state, self.uid = number, submitted_at, state, uid
         self.template, self.user_template = template, user_template
         self.host = self.datastore = None
-        self.last_action, self.is_locked = 0, False
+        self.last_action, self.is_locked, self.deployments = 0, False, 0
+        #: Its guest ignores a request to shut down.
+        self.is_deaf = False
 
     @property
     def where(self):
-        return self.host.name if self.state not in (*_OFF_HOST, "DONE") else None
+        return self.host.name if self.state not in (*_OFF_HOST, *_ELSEWHERE) else None
 
     @property
     def message(self):
@@ -85,16 +132,19 @@ class Vm:
         group = "oneadmin" if self.uid == 0 else "users"
         history = self.host and {
             "OID": self.id,
-            "SEQ": 0,
+            "SEQ": self.deployments - 1,
             "HOSTNAME": self.host.name,
             "HID": self.host.id,
-            **_zeros("CID STIME ETIME VM_MAD TM_MAD"),
+            "CID": self.host.cluster,
+            **_zeros("STIME ETIME VM_MAD TM_MAD"),
             "DS_ID": self.datastore,
             **_zeros("PLAN_ID ACTION_ID PSTIME PETIME RSTIME RETIME ESTIME EETIME"),
             "ACTION": self.last_action,
             **_zeros("UID GID REQUEST_ID"),
         }
         template = self.template | {"TM_MAD_SYSTEM": "ssh", "VMID": self.id}
+        if not self.where:
+            template["PCI"] = [_without(one, "ADDRESS") for one in template["PCI"]]
         rights = [f"{who}_{right}" for who in ("OWNER", "GROUP", "OTHER") for right in "UMA"]
         return {
             "ID": self.id,
@@ -129,31 +179,36 @@ class Host:
         #: The VM that has each device, by its number.
         self.holders = {}
 
+    def device(self, number):
+        """What oned writes into the template of the VM that gets it."""
+        return dict(zip(_PCI_FIELDS, self.devices[number], strict=True)) | {
+            "ADDRESS": f"0000:{number:02x}:00:0",
+            "SHORT_ADDRESS": f"{number:02x}:00.0",
+            "BUS": f"{number:02x}",
+            **_zeros("DOMAIN FUNCTION NUMA_NODE SLOT"),
+        }
+
     def described(self, vms):
-        def device(number, vendor, product, kind):
+        def device(number):
             holder = self.holders.get(number)
-            return {
-                "ADDRESS": f"0000:{number:02x}:00:0",
-                "BUS": f"{number:02x}",
-                "CLASS": kind,
-                "CLASS_NAME": "",
-                "DEVICE": product,
-                **_zeros("DEVICE_NAME DOMAIN FUNCTION IFNAME NUMA_NODE SHORT_ADDRESS SLOT SRIOV"),
-                "TYPE": f"{vendor}:{product}:{kind}",
-                "VENDOR": vendor,
-                "VENDOR_NAME": "",
+            more = {
+                "TYPE": ":".join(self.devices[number]),
                 "VMID": holder.id if holder in vms else -1,
             }
+            names = _zeros("CLASS_NAME DEVICE_NAME IFNAME SRIOV VENDOR_NAME")
+            return dict(sorted((self.device(number) | more | names).items()))
+
+        is_online = self.state != _OFFLINE
 
         disks = {"DISK_USAGE": 0, "FREE_DISK": self.free_disk_mb, "MAX_DISK": 0, "USED_DISK": 0}
         share = {
             **_zeros("MEM_USAGE CPU_USAGE TOTAL_MEM TOTAL_CPU"),
-            "MAX_MEM": self.memory_mb * 1024,
-            "MAX_CPU": self.cpus * 100,
+            "MAX_MEM": self.memory_mb * 1024 * is_online,
+            "MAX_CPU": self.cpus * 100 * is_online,
             "RUNNING_VMS": len(vms),
             "VMS_THREAD": 1,
             "DATASTORES": disks,
-            "PCI_DEVICES": {"PCI": [device(n, *one) for n, one in enumerate(self.devices)]},
+            "PCI_DEVICES": {"PCI": list(map(device, range(len(self.devices))))},
             "NUMA_NODES": {},
         }
         return {
@@ -168,12 +223,13 @@ class Host:
             "HOST_SHARE": share,
             "VMS": {"ID": [vm.id for vm in vms]},
             "TEMPLATE": self.template,
-            "MONITORING": {"CAPACITY": {"FREE_CPU": 150}},
+            "MONITORING": {},  # only hostpool.monitoring has it
         }
 
 
 class Oned:
-    def __init__(self, clock, schemas=None):
+    def __init__(self, clock, schemas=None, tls=None):
+        self._tls = tls
         self._clock, self._numbers = clock, itertools.count()
         self._schemas = {
             root: etree.XMLSchema(etree.parse(schemas / name))
@@ -187,9 +243,11 @@ class Oned:
         self.changes, self.faults = [], []
         #: Called with a method's name when its work is done, and before its answer.
         self.before_answering = lambda _: None
-        #: The hosts on which no deployment is accepted.
+        #: The hosts on which a quota lets no VM be deployed.
         self.declining = set()
-        self.callers_group = 0
+        self.callers_group = self.zone = 0
+        #: Answers to give as they are, by method.
+        self.canned = {}
 
     def __enter__(self):
         class Handler(SimpleXMLRPCRequestHandler):
@@ -197,7 +255,10 @@ class Oned:
 
         self._server = SimpleXMLRPCServer(("127.0.0.1", 0), Handler, logRequests=False)
         self._server.register_instance(self)
-        self.url = f"http://127.0.0.1:{self._server.server_address[1]}/RPC2"
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
+        scheme = "https" if self._tls else "http"
+        self.url = f"{scheme}://127.0.0.1:{self._server.server_address[1]}/RPC2"
         threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
         return self
 
@@ -216,8 +277,8 @@ class Oned:
         self.datastores[number] = {"ID": number, **plain, "TEMPLATE": {}} | more
 
     def submit(self, cpu=1, memory=1024, pci=(), state="PENDING", uid=0, template=None, **user):
-        fields = ("VENDOR", "DEVICE", "CLASS")
-        wanted = [{f: x for f, x in zip(fields, one, strict=True) if x} for one in pci]
+        wanted = [{f: x for f, x in zip(_PCI_FIELDS, one, strict=True) if x} for one in pci]
+        wanted = [one | {"PCI_ID": n, "VM_BUS": "0x01"} for n, one in enumerate(wanted)]
         template = {"CPU": cpu, "MEMORY": memory, "PCI": wanted, **(template or {})}
         self.vms.append(Vm(next(self._numbers), int(self._clock()), state, uid, template, user))
         return self.vms[-1]
@@ -225,45 +286,75 @@ class Oned:
     def settle(self):
         """The drivers and the guests finish what they were doing."""
         for vm in self.vms:
-            vm.state = _NEXT.get(vm.state, vm.state)
+            is_asked = vm.last_action in (_ACTION_CODES["undeploy"], _ACTION_CODES["terminate"])
+            if not (vm.is_deaf and is_asked and vm.state.startswith("SHUTDOWN")):
+                while vm.state in _NEXT:
+                    vm.state = _NEXT[vm.state]
+
+    def fail(self, vm):
+        """A driver gives up on saving it, or on shutting it down."""
+        assert vm.state in ("SAVE_STOP", "SHUTDOWN", "SHUTDOWN_UNDEPLOY")
+        vm.state, vm.last_action = "RUNNING", 0
 
     def deploy(self, number, host_id, enforce, datastore):
-        vm, host = self._vm(number), next(one for one in self.hosts if one.id == host_id)
+        if not (host := next((one for one in self.hosts if one.id == host_id), None)):
+            raise No(f"Error getting host [{host_id}].", _NO_EXISTS, host_id)
+        if host.state == _OFFLINE:
+            raise No("Host is offline, cannot use it to deploy VM")
+        vm = self._unlocked(number)
+        if self.datastores[datastore]["TYPE"] != 1:
+            use = f"Trying to use datastore [{datastore}] to deploy the VM"
+            raise No(f"{use}, but it is not of type system datastore.", _INTERNAL)
+        if host.cluster not in self.datastores[datastore]["CLUSTERS"]["ID"]:
+            both = f"datastore [{datastore}] and host [{host.id}]"
+            raise No(f"{both} are not in the same cluster [{host.cluster}].")
         if vm.state not in _OFF_HOST:
             raise No(f"Deploy action is not available for state {vm.state}")
-        if host.cluster not in self.datastores[datastore]["CLUSTERS"]["ID"]:
-            raise No("datastore and host are not in the same cluster")
+        devices = self._fit(vm, host, enforce)
         if host.name in self.declining:
-            raise No("Cluster quota exceeded")
-        there, holders = [*self._on(host), vm], {}
-        for key, most in (("CPU", host.cpus), ("MEMORY", host.memory_mb)):
-            if enforce and sum(float(one.template[key]) for one in there) > most:
-                raise No(f"Not enough {key}")
-        for wanted in vm.template["PCI"]:
-            free = (
-                n
-                for n, device in enumerate(host.devices)
-                if host.holders.get(n) not in there[:-1] and n not in holders
-                if set(wanted.values()) <= set(device)
-            )
-            if (found := next(free, None)) is None:
-                raise No("Unavailable PCI device.")
-            holders[found] = vm
-        host.holders = {n: one for n, one in host.holders.items() if one is not vm} | holders
+            limit = f"limit of 1 reached for VMS quota in VM with ID: {host.cluster}"
+            raise No(f"User [0] : user [{vm.uid}] {limit}.", _AUTHORIZATION)
+        for wanted, device in zip(vm.template["PCI"], devices, strict=True):
+            wanted |= host.device(device) | _zeros("VM_ADDRESS VM_DOMAIN VM_FUNCTION VM_SLOT")
+        others = {n: one for n, one in host.holders.items() if one is not vm}
+        host.holders = others | dict.fromkeys(devices, vm)
         vm.host, vm.datastore, vm.state, vm.last_action = host, datastore, "PROLOG", 0
+        vm.deployments += 1
         return number
 
-    def _action(self, action, number):
-        vm = self._vm(number)
-        if vm.is_locked or vm.state not in _ACTIONS[action]:
-            raise No(f"This action is not available for state {vm.state}")
-        vm.state, vm.last_action = _ACTIONS[action][vm.state], _ACTION_CODES.get(action, 0)
+    def _fit(self, vm, host, enforce):
+        """Returns the first free device that matches, for each that the VM wants."""
+        there, devices = self._on(host), []
+        misfit = f"virtual machine [{vm.id}] does not fit in host [{host.id}]."
+        limits = ("CPU", "CPU", host.cpus, 100), ("MEMORY", "memory", host.memory_mb, 1024)
+        for key, word, most, unit in limits:
+            asked, *used = (round(float(one.template[key]) * unit) for one in (vm, *there))
+            if enforce and asked > (free := most * unit - sum(used)):
+                raise No(f"{misfit} Not enough {word}: {asked}/{free}")
+        for wanted in vm.template["PCI"]:
+            matching = (
+                n
+                for n in range(len(host.devices))
+                if host.holders.get(n) not in there and n not in devices
+                if all(wanted.get(f) in (None, host.device(n)[f]) for f in _PCI_FIELDS)
+            )
+            if (found := next(matching, None)) is None:
+                raise No(f"{misfit} Unavailable PCI device.")
+            devices.append(found)
+        return devices
+
+    def act(self, action, number):
+        vm = self._unlocked(number)
+        if vm.state not in _ACTIONS[action]:
+            cause = f"This action is not available for state {vm.state}"
+            raise No(f'Error performing action "{action}": {cause}')
+        vm.state = _ACTIONS[action][vm.state]
+        vm.last_action = _ACTION_CODES.get(action, vm.last_action)
         return number
 
     def _update(self, number, template, kind):
         assert kind == 1, "anything else would replace the user's template"
-        attributes = {one.tag: one.text or "" for one in ElementTree.fromstring(template)}
-        self._vm(number).user_template |= attributes
+        self._unlocked(number).user_template |= _attributes(template)
         return number
 
     def _unlock(self, number):
@@ -273,7 +364,12 @@ class Oned:
     def _vm(self, number):
         if found := next((vm for vm in self.vms if vm.id == number), None):
             return found
-        raise No(f"Error getting virtual machine [{number}].")
+        raise No(f"Error getting virtual machine [{number}].", _NO_EXISTS, number)
+
+    def _unlocked(self, number):
+        if (vm := self._vm(number)).is_locked:
+            raise No(f"User [2] : VM is locked. [{number}].", _AUTHORIZATION)
+        return vm
 
     def _on(self, host):
         return [vm for vm in self.vms if vm.where == host.name]
@@ -292,8 +388,14 @@ class Oned:
     def _dispatch(self, method, arguments):
         session, *arguments = arguments
         if session != SESSION:
-            return [False, "User couldn't be authenticated, aborting call.", 0x0100]
-        changing = {"deploy": self.deploy, "action": self._action, "update": self._update}
+            return [
+                False,
+                f"[{method}] User couldn't be authenticated, aborting call.",
+                256,
+                -1,
+                -1,
+            ]
+        changing = {"deploy": self.deploy, "action": self.act, "update": self._update}
         changing["unlock"] = self._unlock
         users = [{"ID": uid, "GROUPS": {"ID": min(uid, 1)}} for uid in (0, 7, 8)]
         clusters = [{"ID": number, **one} for number, one in self.clusters.items()]
@@ -307,15 +409,18 @@ class Oned:
             "one.userpool.info": lambda: self._pool("USER", users),
             "one.user.info": lambda _: xml("USER", {"GROUPS": {"ID": self.callers_group}}),
             "one.vm.info": lambda number: xml("VM", self._vm(number).described()),
+            "one.system.config": lambda: xml(
+                "OPENNEBULA_CONFIGURATION", {"FEDERATION": {"ZONE_ID": self.zone}}
+            ),
             "one.acl.info": lambda: self._pool("ACL", self.rules),
             **{f"one.vm.{name}": handler for name, handler in changing.items()},
         }
         if method.removeprefix("one.vm.") in changing:
             self.changes.append((method.removeprefix("one.vm."), *arguments))
         try:
-            answer = [True, handlers[method](*arguments), 0]
+            answer = [True, self.canned.get(method) or handlers[method](*arguments), 0]
         except No as refusal:
-            answer = [False, f"[{method}] {refusal}", 0x0800]
+            answer = [False, f"[{method}] {refusal}", *refusal.reply]
         except Exception as fault:
             self.faults.append(fault)
             raise

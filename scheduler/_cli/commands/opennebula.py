@@ -1,6 +1,7 @@
 """`opennebula`."""
 
 import argparse
+import os
 
 from scheduler._cli.daemon import Daemon
 from scheduler._cli.signals import Signals
@@ -16,5 +17,9 @@ class OpenNebula(Daemon):
             from scheduler._integrations.opennebula.gateway import Gateway
 
         conf = self.configure(parsed_args)
+        # pyone would send even a call for this machine, and its password, to `http_proxy`.
+        others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+        if others != "*":
+            os.environ["no_proxy"] = f"localhost,127.0.0.0/8,::1,{others}"
         with self.client(parsed_args) as client:
             signals.supervise(Gateway(conf, client).run)

@@ -81,14 +81,33 @@ def allocations_of(vm: Vm, host: Host) -> Json:
 def flavor_of(vm: Vm, known: Collection[Kind]) -> Json:
     size = _size(vm)
     specs: Json = {f"resources:{CPU}": size[CPU]}
-    wanted = Counter(map(Kind.of, vm.each("TEMPLATE/PCI")))
-    for number, (kind, count) in enumerate(sorted(wanted.items()), 1):
+    for number, (kind, count) in enumerate(sorted(_wanted(vm).items()), 1):
         specs[f"resources{number}:{_class_for(kind, known)}"] = count
         specs |= {f"trait{number}:{trait}": "required" for trait in kind.traits}
         specs["group_policy"] = "none"
     template = vm.text("TEMPLATE/TEMPLATE_ID")
     named = {"name": f"template-{template}"} if template else {}
     return named | {"memory_mb": size[MEMORY], "extra_specs": specs}
+
+
+def needs_of(vm: Vm, known: Collection[Kind]) -> Counter[str]:
+    """By resource class."""
+    return Counter(_size(vm)) + Counter(_class_for(one, known) for one in _wanted(vm).elements())
+
+
+def totals_of(selection: Json) -> Counter[str]:
+    return sum(map(Counter, selection["allocations"].values()), Counter[str]())
+
+
+def has_very_devices(vm: Vm, selection: Json) -> bool:
+    """Whether a selection has just the kinds that the VM's template spells out."""
+    host, allocations = selection["host"], selection["allocations"]
+    given = {path: sum(some.values()) for path, some in allocations.items() if path != host}
+    return given == {f"{host}/{kind.provider}": count for kind, count in _wanted(vm).items()}
+
+
+def _wanted(vm: Vm) -> Counter[Kind]:
+    return Counter(map(Kind.of, vm.each("TEMPLATE/PCI")))
 
 
 def _size(vm: Vm) -> dict[str, int]:

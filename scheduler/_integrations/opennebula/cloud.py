@@ -5,7 +5,14 @@ from functools import cached_property
 
 from scheduler._client import Json
 from scheduler._integrations.opennebula import requirements
-from scheduler._integrations.opennebula.amounts import Kind, devices_of, flavor_of
+from scheduler._integrations.opennebula.amounts import (
+    Kind,
+    devices_of,
+    flavor_of,
+    has_very_devices,
+    needs_of,
+    totals_of,
+)
 from scheduler._integrations.opennebula.objects import Datastore, Host, Object, Unfit, Vm
 from scheduler._integrations.opennebula.oned import Oned
 from scheduler._integrations.opennebula.rights import Rights
@@ -41,10 +48,17 @@ class Cloud:
             "force_hosts": sorted(host.name for host in self._hosts_for(vm)),
         }
 
-    def check_size(self, vm: Vm, lease: Json) -> None:
-        now, booked = (Flavor(**one) for one in (self._flavor_of(vm), lease["request"]["flavor"]))
-        if now != booked:
+    def is_suited(self, vm: Vm, lease: Json) -> bool:
+        """Whether the VM can use an active lease's room. Raises if no room of that size will do."""
+        if not lease["selections"]:
+            return False
+        (room,) = lease["selections"]
+        if needs_of(vm, self._kinds) != totals_of(room):
             raise Unfit("its CPU, MEMORY or PCI has changed since its lease was made")
+        now, booked = (Flavor(**one) for one in (self._flavor_of(vm), lease["request"]["flavor"]))
+        # oned writes the device that it picks into the template, and from then on takes no other.
+        has_its_devices = now == booked or has_very_devices(vm, room)
+        return has_its_devices and any(host.name == room["host"] for host in self._hosts_for(vm))
 
     def datastore_for(self, vm: Vm, host: Host) -> Datastore:
         """The system datastore with the most space."""

@@ -11,12 +11,12 @@ from oslo_log import log
 from oslo_service import systemd
 
 from scheduler._client import Client, Json
+from scheduler._integrations.opennebula import messages, steps, terms
 from scheduler._integrations.opennebula.cloud import Cloud
 from scheduler._integrations.opennebula.mirror import Mirror
-from scheduler._integrations.opennebula.objects import Unfit, Vm
+from scheduler._integrations.opennebula.objects import LEASE_ID, Unfit, Vm
 from scheduler._integrations.opennebula.oned import Declined, Oned
-from scheduler._integrations.opennebula.steps import Step, next_step
-from scheduler._integrations.opennebula.terms import asks_for_a_lease, terms_of
+from scheduler._integrations.opennebula.steps import Action, Eviction, Note, Phase
 from scheduler.errors import Conflict, NotFound, NoValidHost, SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
@@ -24,9 +24,7 @@ LOG = log.getLogger(__name__)
 # A refused VM is tried again sooner only if it, or a host, has changed.
 _RETRY_S = 60
 _HOSTS_TRIED = 3
-_NOT_PLACED = "Cannot be placed"
 _OUR_INSTANCE = re.compile("@one-[0-9]+")
-_OUR_LEASE = re.compile("@one-([0-9]+)-[0-9]+")
 
 
 class _Attempt(NamedTuple):
@@ -41,6 +39,9 @@ class Gateway:
         self._options, self._client, self._clock = conf.opennebula, client, clock
         self._oned, self._mirror = Oned(conf), Mirror(client)
         self._refused: dict[int, _Attempt] = {}
+        self._evictions: dict[tuple[int, int | None], Eviction] = {}
+        #: The hosts on which a reservation is losing time.
+        self._awaited: set[str] = set()
 
     def run(self, stop: threading.Event) -> None:
         LOG.info("Scheduling for OpenNebula at %s, with %s", self._oned.endpoint, self._client)
@@ -53,28 +54,34 @@ class Gateway:
                     LOG.info("Scheduling again")
                 outage = None
             except SchedulerError as problem:
-                if outage != _cause(str(problem)):
+                if outage != messages.gist(str(problem)):
                     LOG.error("Will try again: %s", problem)
-                outage = _cause(str(problem))
+                outage = messages.gist(str(problem))
             stop.wait(self._options.poll_interval)
 
     def make_a_round(self, stop: threading.Event | None = None) -> None:
-        self._oned.check_account()
+        self._oned.check_settings()
         state = self._client.get_mirror_state()
         cloud = Cloud(self._oned, self._options.zone_id)
-        leases = {one["id"]: one for one in self._client.list_leases()}
-        has_freed = self._let_go(cloud, leases)
-        if self._mirror.copy(cloud, state) or has_freed:
+        leases = self._client.list_leases()
+        # They are listed by arrival, so each VM gets its newest.
+        newest = {ours["first"]: one for one in leases if (ours := LEASE_ID.fullmatch(one["id"]))}
+        has_freed = [self._release_claims(cloud), self._end_leases(cloud, leases, newest)]
+        if self._mirror.copy(cloud, state) or any(has_freed):
             self._refused.clear()
+        stays = {vm.stay for vm in cloud.vms.values() if vm.host_id is not None}
+        self._evictions = {stay: one for stay, one in self._evictions.items() if stay in stays}
+        late = (one for one in leases if one["state"] == "reserved" and one["at_risk"])
+        self._awaited = {room["host"] for one in late for room in one["selections"]}
         # Those on hosts come first, so that no trouble with a new VM keeps a lease from ending.
         for vm in sorted(cloud.vms.values(), key=lambda vm: (vm.host_id is None, vm.id)):
             if stop and stop.is_set():
                 return
             if not (vm.is_locked and vm.host_id is None):
-                self._attend(cloud, vm, leases.get(vm.lease_id))
+                self._attend(cloud, vm, newest.get(vm.lease_id()))
 
-    def _let_go(self, cloud: Cloud, leases: dict[str, Json]) -> bool:
-        """Release the claims of VMs that are on no host, and end the leases of those now gone."""
+    def _release_claims(self, cloud: Cloud) -> bool:
+        """Those of VMs that are on no host."""
         placed = {vm.instance for vm in cloud.vms.values() if vm.host_id is not None}
         left = [
             claim
@@ -85,65 +92,147 @@ class Gateway:
         ]
         for claim in left:
             self._client.release(claim["instance_uuid"], claim["claim_id"])
-        gone = leases.keys() - {vm.lease_id for vm in cloud.vms.values()}
-        for lease_id in (ours := list(filter(self._is_of_a_finished_vm, gone))):
-            self._client.end_lease(lease_id)
-        return bool(left or ours)
+        return bool(left)
 
-    def _is_of_a_finished_vm(self, lease_id: str) -> bool:
-        """It is not enough that a reading lacks the VM: were it back, it would be terminated."""
-        named = _OUR_LEASE.fullmatch(lease_id)
-        vm = self._oned.vm(int(named[1])) if named else None
-        return vm is not None and (vm.state, vm.lease_id) == ("DONE", lease_id)
+    def _end_leases(self, cloud: Cloud, leases: list[Json], newest: dict[str, Json]) -> bool:
+        """Those that have been replaced, and those that their VMs are done with."""
+
+        def is_spent(lease: Json) -> bool:
+            ours = LEASE_ID.fullmatch(lease["id"])
+            if not ours or lease["state"] in ("ended", "cancelled"):
+                return False
+            if newest[ours["first"]] is not lease:
+                return True
+            # It is not enough that one reading lacks the VM.
+            vm = cloud.vms.get(int(ours["vm"])) or self._oned.vm(int(ours["vm"]))
+            if not (vm and vm.lease_id() == ours["first"]):
+                return False
+            if vm.state == "DONE" or steps.has_moved_on(vm, lease):
+                return True
+            # The next in the queue need not wait out the last seconds, unless they were extended.
+            has_left = vm.has_run and vm.host_id is None and self._phase(vm, lease) == "ending"
+            return has_left and self._phase(vm, self._client.get_lease(lease["id"])) == "ending"
+
+        for lease in (spent := list(filter(is_spent, leases))):
+            lease |= self._client.end_lease(lease["id"])
+        return bool(spent)
 
     def _attend(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
-        if vm.host_id is not None and vm.message.startswith(_NOT_PLACED):
-            self._annotate(vm, vm.MESSAGE, "")
+        note = Note.of(vm)
         try:
-            if lease or asks_for_a_lease(vm):
+            # A VM does not shed its lease by losing the attribute.
+            if lease or terms.asks_for_a_lease(vm) or (note and not note.is_over):
                 self._follow_lease(cloud, vm, lease or self._finished_lease(vm))
+            elif vm.host_id is not None:
+                self._tell(vm, "")
             elif self._is_waiting(vm) and self._is_due(vm):
                 self._place(cloud, vm)
         except Unavailable:
             raise
         except (Unfit, Declined, SchedulerError) as problem:
+            message = messages.failure(vm, problem)
+            if self._is_due(vm) and (vm.is_locked or str(problem) not in message):
+                LOG.warning("VM %d: %s", vm.id, problem)
             self._refused[vm.id] = _Attempt(_asked(vm), self._clock())
-            failure = _NOT_PLACED if vm.host_id is None else "Cannot be held to its lease"
-            self._annotate(vm, vm.MESSAGE, f"{failure}: {problem}")
+            self._tell(vm, message)
 
     def _follow_lease(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
-        if not lease:
-            if not (vm.state in ("PENDING", "HOLD") and self._is_due(vm)):
-                return
-            terms = terms_of(vm, self._clock())
-            lease = self._client.create_lease(cloud.request_for(vm), *terms, id=vm.lease_id)
-        match step := self._next_step(vm, lease):
-            case None:
-                pass
-            case "deploy":
-                if self._is_due(vm):
-                    cloud.check_size(vm, lease)
-                    self._deploy(cloud, vm, self._claim({"lease": vm.lease_id}))
-            case "wait":
-                self._annotate(vm, vm.MESSAGE, _waiting_for(lease))
-            case "unmark":
+        phase = self._phase(vm, lease)
+        if lease and phase != "over":
+            self._annotate(vm, vm.NOTE, steps.note_for(vm, lease, phase).text)
+        if vm.host_id is None:
+            if phase == "over" or not (lease or terms.asks_for_a_lease(vm)):
+                self._close(cloud, vm, lease)
+            elif vm.wants_a_host and lease:
+                self._await_or_start(cloud, vm, lease)
+            elif vm.wants_a_host and self._is_due(vm):
+                self._book(cloud, vm, _lease_id(vm))
+        elif phase in ("unbooked", "running"):
+            self._evictions.pop(vm.stay, None)
+            if vm.state == "RUNNING":
                 self._annotate(vm, vm.SUSPENDED_MARK, "")
-            # The round's list of leases may be from before an extension.
-            case _ if step == self._next_step(vm, self._client.get_lease(vm.lease_id)):
-                self._enforce(vm, step)
+            self._tell(vm, "" if lease or Note.of(vm) else messages.UNLEASED)
+        else:
+            self._evict(cloud, vm, lease)
 
-    def _next_step(self, vm: Vm, lease: Json) -> Step | None:
-        return next_step(vm, lease, self._clock(), self._options.lease_lead_time)
+    def _close(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+        """The VM stays as it is, until its owner asks for another lease."""
+        lease_id = lease["id"] if lease and not steps.has_moved_on(vm, lease) else _lease_id(vm)
+        self._annotate(vm, vm.NOTE, Note(lease_id, is_over=True).text)
+        number = terms.number_of(vm) if terms.asks_for_a_lease(vm) else 0
+        if number <= vm.lease_number(lease_id):
+            self._annotate(vm, vm.SUSPENDED_MARK, "")
+            self._tell(vm, messages.over(vm, lease_id))
+        elif self._is_due(vm):
+            self._annotate(vm, vm.SUSPENDED_MARK, "YES")
+            self._book(cloud, vm, vm.lease_id(number))
 
-    def _enforce(self, vm: Vm, action: str) -> None:
-        if vm.is_locked:
+    def _book(self, cloud: Cloud, vm: Vm, lease_id: str) -> None:
+        asked = terms.terms_of(vm, self._clock())
+        lease = self._client.create_lease(cloud.request_for(vm), *asked, id=lease_id)
+        self._take_up(cloud, vm, lease)
+
+    def _take_up(self, cloud: Cloud, vm: Vm, lease: Json) -> None:
+        self._annotate(vm, vm.NOTE, steps.note_for(vm, lease, self._phase(vm, lease)).text)
+        self._await_or_start(cloud, vm, lease)
+
+    def _await_or_start(self, cloud: Cloud, vm: Vm, lease: Json) -> None:
+        if self._phase(vm, lease) != "running":
+            self._tell(vm, messages.waiting_for(lease))
+        elif self._is_due(vm):
+            if cloud.is_suited(vm, lease):
+                self._deploy(cloud, vm, self._claim({"lease": lease["id"]}))
+            else:
+                self._take_up(cloud, vm, self._replacement(cloud, vm, lease))
+
+    def _replacement(self, cloud: Cloud, vm: Vm, lease: Json) -> Json:
+        """A lease for the time that is left, on a host that suits the VM as it is today."""
+        stem, _, count = lease["id"].partition(".")
+        new = self._client.create_lease(
+            cloud.request_for(vm),
+            "best-effort" if lease["preemptions"] else "now",
+            int(steps.end_of(lease) - self._clock()) + lease["owed"],
+            preemptible=lease["preemptible"],
+            priority=lease["priority"],
+            id=f"{stem}.{int(count or 0) + 1}",
+        )
+        LOG.info("VM %d: lease %s takes the place of %s", vm.id, new["id"], lease["id"])
+        self._client.end_lease(lease["id"])
+        return self._client.get_lease(new["id"])
+
+    def _evict(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+        if vm.has_failed:
+            raise Unfit("it has failed, and keeps its room until it is recovered or terminated")
+        if not (action := self._next_action(cloud, vm, lease)):
+            return
+        # The round's readings may be from before an extension, or before ON_END was removed.
+        lease = lease and self._client.get_lease(lease["id"])
+        fresh = self._oned.vm(vm.id)
+        if not (
+            fresh and fresh.stay == vm.stay and action == self._next_action(cloud, fresh, lease)
+        ):
+            return
+        if fresh.is_locked:
             self._oned.unlock(vm.id)
         # One that its owner had turned off is not ours to turn on again.
-        is_to_resume = vm.state in ("RUNNING", "UNKNOWN") and not action.startswith("terminate")
-        if is_to_resume and not vm.is_marked_suspended:
+        if fresh.state in ("RUNNING", "UNKNOWN") and not action.startswith("terminate"):
             self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "YES")
         self._oned.act(vm.id, action)
-        LOG.info("VM %d: %s, as lease %s has it", vm.id, action, vm.lease_id)
+        self._evictions[vm.stay].record(action, self._clock())
+        LOG.info("VM %d: %s, as lease %s has it", vm.id, action, _lease_id(vm))
+
+    def _next_action(self, cloud: Cloud, vm: Vm, lease: Json | None) -> Action | None:
+        if (phase := self._phase(vm, lease)) in ("unbooked", "running"):
+            return None
+        is_awaited = any(vm.id in cloud.hosts[n].vm_ids for n in self._awaited & cloud.hosts.keys())
+        lead_time, now = self._options.lease_lead_time, self._clock()
+        patience = lead_time if is_awaited else max(lead_time, steps.PATIENCE_S)
+        eviction = self._evictions.setdefault(vm.stay, Eviction())
+        terminates = steps.may_terminate(vm, lease, phase, now)
+        return eviction.next_action(vm, phase, now, patience, terminates)
+
+    def _phase(self, vm: Vm, lease: Json | None) -> Phase:
+        return steps.phase_of(vm, lease, self._clock(), self._options.lease_lead_time)
 
     def _place(self, cloud: Cloud, vm: Vm) -> None:
         """oned has checks of its own, such as on pinned CPUs, which another host may pass."""
@@ -181,8 +270,10 @@ class Gateway:
         self._annotate(vm, vm.SUSPENDED_MARK, "")
 
     def _finished_lease(self, vm: Vm) -> Json | None:
+        if (note := Note.of(vm)) and note.is_over:
+            return None
         try:
-            return self._client.get_lease(vm.lease_id)
+            return self._client.get_lease(_lease_id(vm))
         except NotFound:
             return None
 
@@ -193,32 +284,29 @@ class Gateway:
         last = self._refused.get(vm.id)
         return not last or last.asked != _asked(vm) or self._clock() - last.at >= _RETRY_S
 
+    def _tell(self, vm: Vm, message: str) -> None:
+        if message or messages.is_ours(vm.message):
+            self._annotate(vm, vm.MESSAGE, message)
+
     def _annotate(self, vm: Vm, attribute: str, text: str) -> None:
-        if _cause(text) == _cause(vm.text(f"USER_TEMPLATE/{attribute}")):
+        old = vm.text(f"USER_TEMPLATE/{attribute}")
+        if vm.is_locked or messages.gist(text) == messages.gist(old):
             return
         try:
             self._oned.annotate(vm.id, attribute, text)
+            vm.annotate(attribute, text)
         except Declined as problem:
             LOG.warning("VM %d cannot be given its %s: %s", vm.id, attribute, problem)
-        if text:
+        if text and attribute == vm.MESSAGE:
             LOG.info("VM %d: %s", vm.id, text)
+
+
+def _lease_id(vm: Vm) -> str:
+    note = Note.of(vm)
+    return note.lease_id if note else vm.lease_id(vm.number(f"USER_TEMPLATE/{terms.NUMBER}"))
 
 
 def _asked(vm: Vm) -> object:
     parts = (*vm.xml.iterfind("TEMPLATE/*"), *vm.xml.iterfind("USER_TEMPLATE/*"))
-    return [(part.tag, *part.itertext()) for part in parts if part.tag != vm.MESSAGE]
-
-
-def _waiting_for(lease: Json) -> str:
-    if lease["state"] in ("ended", "cancelled"):
-        return f"Lease {lease['id']} is over, and the VM was never deployed"
-    if lease["state"] == "active":
-        return f"Lease {lease['id']} is about to {'be preempted' if lease['owed'] else 'end'}"
-    when = f"starts at {lease['start']}" if lease["start"] else "is in the queue"
-    risk = f", and is at risk: {lease['at_risk']}" if lease["at_risk"] else ""
-    return f"Lease {lease['id']} {when}{risk}"
-
-
-def _cause(message: str) -> str:
-    """Without what differs from one attempt to the next."""
-    return re.sub(r" \(request [\w-]+\)$|0x[0-9a-f]+", "", message)
+    ours = vm.MESSAGE, vm.NOTE, vm.SUSPENDED_MARK
+    return [(part.tag, *part.itertext()) for part in parts if part.tag not in ours]

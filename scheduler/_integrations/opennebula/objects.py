@@ -8,6 +8,8 @@ from xml.etree.ElementTree import Element
 _PENDING, _HOLD, _ACTIVE, _STOPPED, _SUSPENDED, _DONE, _POWEROFF, _UNDEPLOYED = *range(1, 7), 8, 9
 _LCM_STATES = {3: "RUNNING", 12: "SHUTDOWN", 16: "UNKNOWN", 29: "SHUTDOWN_UNDEPLOY"}
 _LCM_FAILURES = {*range(36, 43), 44, *range(46, 51), 61}
+# The disks of a stopped or undeployed VM are being resized or copied.
+_LCM_OFF_HOST = 64, 67, 68
 _ACTIONS = {5: "undeploy", 6: "undeploy-hard", 9: "stop", 28: "terminate-hard"}
 _STATES = {
     _PENDING: "PENDING",
@@ -21,9 +23,19 @@ _STATES = {
 _MONITORED, _DISABLED, _OFFLINE = (1, 2), (4, 7), 8
 _SYSTEM_DATASTORE, _READY = 1, 0
 
+#: A VM's later leases add `-2`, `-3` and so on. One that replaces another adds `.1`.
+LEASE_ID = re.compile(
+    r"(?P<first>@one-(?P<vm>[0-9]{1,9})-[0-9]+)(?:-(?P<number>[0-9]{1,9}))?(?:\.[0-9]{1,9})?"
+)
+
 
 class Unfit(Exception):
     """Why a VM cannot be placed, for its owner to read."""
+
+
+def storable(text: str) -> str:
+    """oned keeps an attribute inside CDATA."""
+    return "".join(c if c.isprintable() else " " for c in text).replace("]]>", "]] >")
 
 
 class Object:
@@ -108,18 +120,23 @@ class Datastore(Object):
 
 
 class Vm(Object):
-    #: In its template while it is off its host for a preemption, and so is ours to resume.
+    #: In its template while it is off its host for its lease's sake, and so is ours to resume.
     SUSPENDED_MARK = "SCHED_SUSPENDED"
+    NOTE = "SCHED_LEASE"
     MESSAGE = "SCHED_MESSAGE"
 
     @property
     def instance(self) -> str:
         return f"@one-{self.id}"
 
-    @property
-    def lease_id(self) -> str:
+    def lease_id(self, number: int = 1) -> str:
         """With its time of creation, since an OpenNebula that is installed anew reuses ids."""
-        return f"@one-{self.id}-{self.number('STIME')}"
+        return f"@one-{self.id}-{self.number('STIME')}" + (f"-{number}" if number > 1 else "")
+
+    def lease_number(self, lease_id: str) -> int:
+        """Which of its leases that is, or 0 if none."""
+        found = LEASE_ID.fullmatch(lease_id)
+        return int(found["number"] or 1) if found and found["first"] == self.lease_id() else 0
 
     @property
     def project(self) -> str:
@@ -140,7 +157,18 @@ class Vm(Object):
     def host_id(self) -> int | None:
         """A VM that is suspended or powered off still holds its room."""
         holds_room = self.number("STATE") in (_ACTIVE, _SUSPENDED, _POWEROFF)
-        return self._last("HID") if holds_room else None
+        is_there = holds_room and self.number("LCM_STATE") not in _LCM_OFF_HOST
+        return self._last("HID") if is_there else None
+
+    @property
+    def stay(self) -> tuple[int, int | None]:
+        """It differs each time that the VM is deployed."""
+        return self.id, self._last("SEQ")
+
+    @property
+    def wants_a_host(self) -> bool:
+        was_suspended = self.state in ("STOPPED", "UNDEPLOYED") and self.is_marked_suspended
+        return was_suspended or self.state in ("PENDING", "HOLD")
 
     @property
     def has_run(self) -> bool:
@@ -177,6 +205,14 @@ class Vm(Object):
 
         disks = filter(is_copied, self.each("TEMPLATE/DISK"))
         return sum(d.number("SIZE") + d.number("DISK_SNAPSHOT_TOTAL_SIZE") for d in disks)
+
+    def annotate(self, attribute: str, text: str) -> None:
+        """Keeps this reading in step with what oned has been told."""
+        for template in self.xml.iterfind("USER_TEMPLATE"):
+            for old in template.findall(attribute):
+                template.remove(old)
+            template.append(new := template.makeelement(attribute, {}))
+            new.text = storable(text)
 
     def _last(self, field: str) -> int | None:
         history = self.each("HISTORY_RECORDS/HISTORY")

@@ -8,13 +8,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
-from xml.sax.saxutils import escape
 
 import pyone
 from oslo_config import cfg
 
 from scheduler import _config
-from scheduler._integrations.opennebula.objects import Object, Vm
+from scheduler._integrations.opennebula.objects import Object, Vm, storable
+from scheduler._listening import is_loopback
 from scheduler.errors import InvalidConfig, Unavailable
 
 _EVERYONES, _ANY_ID, _ANY_STATE_BUT_DONE = -2, -1, -1
@@ -31,10 +31,8 @@ class Oned:
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         options = conf.opennebula
-        self.endpoint: str = options.endpoint
-        if not re.match("https?://[^@/]+(/|$)", self.endpoint):
-            raise InvalidConfig("[opennebula] endpoint: must be like http://HOST:2633/RPC2")
-        self._timeout = options.call_timeout
+        self.endpoint = _checked(options.endpoint)
+        self._timeout, self._zone = options.call_timeout, options.zone_id
         trusted = str(_config.path_of(conf, options.ca_file)) if options.ca_file else True
         self._server = pyone.OneServer(
             self.endpoint, _session(conf), https_verify=trusted, protocol="xmlrpc"
@@ -46,10 +44,18 @@ class Oned:
     def vms(self) -> list[Element]:
         return self.pool("vmpool.infoextended", _EVERYONES, _ANY_ID, _ANY_ID, _ANY_STATE_BUT_DONE)
 
-    def check_account(self) -> None:
-        """oned would leave out, in silence, the VMs that another account may not see."""
+    def check_settings(self) -> None:
+        # oned would leave out, in silence, the VMs that another account may not see.
         if _ONEADMIN not in Object(self._read("user.info", _CALLER)).ids("GROUPS"):
             raise InvalidConfig("[opennebula] auth_file: the account is not in the group oneadmin")
+        # Another zone's ACLs could open this zone's hosts.
+        if self._true_zone != self._zone:
+            cause = f"is {self._zone}, but the endpoint is that of zone {self._true_zone}"
+            raise InvalidConfig(f"[opennebula] zone_id: {cause}")
+
+    @functools.cached_property
+    def _true_zone(self) -> int:
+        return Object(self._read("system.config")).number("FEDERATION/ZONE_ID")
 
     def vm(self, number: int) -> Vm | None:
         try:
@@ -68,9 +74,8 @@ class Oned:
         self._call("vm.action", action, vm)
 
     def annotate(self, vm: int, attribute: str, text: str) -> None:
-        # pyone does not escape a dictionary's values, and oned stores these inside CDATA.
-        safe = "".join(c if c.isprintable() else " " for c in text).replace("]]>", "]] >")
-        template = f"<TEMPLATE><{attribute}>{escape(safe)}</{attribute}></TEMPLATE>"
+        # oned ignores an element with nothing in it, so only empty CDATA clears an attribute.
+        template = f"<TEMPLATE><{attribute}><![CDATA[{storable(text)}]]></{attribute}></TEMPLATE>"
         self._call("vm.update", vm, template, _MERGE)
 
     def _read(self, method: str, *arguments: object) -> Element:
@@ -106,6 +111,18 @@ class Oned:
         except Exception as problem:
             cause = f"failed at one.{method}: {problem}"
         raise Unavailable(f"OpenNebula at {self.endpoint} {cause}")
+
+
+def _checked(endpoint: str) -> str:
+    found = re.match(r"(https?)://([\w.-]+|\[[\w:.]+\])(:[0-9]+)?(/|$)", endpoint)
+    if not found:
+        raise InvalidConfig("[opennebula] endpoint: must be like http://127.0.0.1:2633/RPC2")
+    if found[1] == "http" and not is_loopback(found[2].strip("[]")):
+        raise InvalidConfig(
+            "[opennebula] endpoint: each call would send an administrator's password in the clear:"
+            " use https, or a loopback address on the front-end or through a tunnel"
+        )
+    return endpoint
 
 
 def _session(conf: cfg.ConfigOpts) -> str:
