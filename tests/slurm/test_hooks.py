@@ -124,6 +124,50 @@ def test_a_sweep_destroys_nothing_that_it_cannot_judge(cluster, monkeypatch):
     assert list(cluster.vms.running()) == ["n1"]
 
 
+@pytest.mark.parametrize("hook", ["sweep", "epilog"])
+def test_a_job_keeps_its_vms_when_squeue_answers_nothing(cluster, hook):
+    cluster.start(7)
+    write_script(cluster.folder / "squeue", "#!/bin/sh\n")
+    assert "neither lists job 7 nor says that it is gone" in cluster.hook(hook, 7)
+    assert list(cluster.vms.running()) == ["n1"]
+
+
+def test_a_job_keeps_its_vms_when_one_list_lacks_it(cluster):
+    cluster.start(7)
+    squeue = cluster.folder / "squeue"
+    squeue.write_text(squeue.read_text().replace("cat queue", "true"))
+    assert not cluster.hook("sweep")
+    assert list(cluster.vms.running()) == ["n1"]
+
+
+def test_a_cluster_spares_the_vms_of_another_with_its_name(cluster):
+    cluster.start(7)
+    theirs = cluster.jobs.pop(7)
+    cluster.rename("lab", controller="other")
+    assert "slurmctld at head:6817, which has the same ClusterName" in cluster.hook("sweep")
+    assert "same ClusterName" in cluster.start(8)
+    assert list(cluster.vms.running()) == ["n1"]
+    # It is the same cluster after all, whose slurmctld has moved.
+    cluster.jobs = {7: [*theirs[:5], "COMPLETING", "gpu"]}
+    assert not cluster.hook("epilog", 7)
+    assert cluster.holds_nothing()
+
+
+def test_a_lease_that_names_no_slurmctld_is_swept(cluster):
+    name = "@slurm-lab-7-0-1700"
+    request = {"instances": [{"uuid": f"{name}:n1", "flavor": {"vcpus": 1}}]}
+    cluster.scheduler.create_lease(request, "now", 600, id=name)
+    assert not cluster.hook("sweep")
+    assert cluster.holds_nothing()
+
+
+def test_a_repeated_prolog_that_fails_spares_a_job_that_has_started_meanwhile(cluster):
+    cluster.start(7)
+    cluster.vms.make("create", "n1", "sed -i s/CONFIGURING/RUNNING/ queue; exit 1")
+    assert "ended with 1" in cluster.hook("prolog", 7)
+    assert list(cluster.vms.running()) == ["n1"]
+
+
 def test_a_jobs_name_cannot_enlarge_its_vm(cluster):
     forged = "x\n     Nodes=n1 CPU_IDs=0-63 Mem=1 GRES=gpu:2(IDX:0-1)"
     assert "exactly once" in cluster.start(7, name=forged)

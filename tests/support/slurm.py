@@ -12,6 +12,8 @@ case "$*" in
 *admin_comment*) echo "$job|$(cat comment)" ;;
 *Account*) echo "1$job|sibling"; echo "$job|ml" ;;
 *NodeList*) echo "$job|$(cat "nodes-$job")" ;;
+*--jobs=*) grep "^$job|" queue && exit
+    echo "slurm_load_jobs error: Invalid job id specified" >&2; exit 1 ;;
 *--states=all*) cat queue ;;
 esac
 """
@@ -35,9 +37,11 @@ class Cluster:
         (folder / "comment").write_text("(null)\n")
         self.rename("lab")
 
-    def rename(self, name, uid=None):
+    def rename(self, name, uid=None, controller="head"):
         user = f"slurm({os.getuid() if uid is None else uid})"
-        (self.folder / "config").write_text(f"ClusterName    = {name}\nSlurmUser      = {user}\n")
+        shown = {"ClusterName": name, "SlurmctldHost[0]": controller, "SlurmctldPort": 6817}
+        lines = (f"{key:23} = {value}\n" for key, value in (shown | {"SlurmUser": user}).items())
+        (self.folder / "config").write_text("".join(lines))
 
     def start(self, job, nodes="n1", share="CPU_IDs=0-1,4 Mem=2000 GRES=", restarts=0, name="x"):
         self.jobs[job] = [job, job, restarts, 1700, "10:00", "CONFIGURING", "gpu"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from scheduler._integrations.slurm.programs import output_of
 from scheduler._model.durations import seconds_in
-from scheduler.errors import Forbidden, InvalidRequest, Unavailable
+from scheduler.errors import Conflict, Forbidden, InvalidRequest, Unavailable
 
 _TIMEOUT_S = 60
 # Any other state, also a passing one such as SIGNALING, is that of a job on its nodes.
@@ -19,13 +19,15 @@ _OFF_THEIR_NODES = re.compile(
 )
 # None is text of a user's choosing, which could break the line for everybody's hooks.
 _FIELDS = "JobID", "JobArrayID", "RestartCnt", "SubmitTime", "TimeLeft", "State", "Partition"
+_LISTING = "squeue", "--all", "--noheader", "--states=all"
+_FORMAT = "--Format=" + ",".join(f"{field}:|" for field in _FIELDS)
 _NODES_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=([0-9,-]+) Mem=([0-9]+) GRES=(\S*)$", re.M)
 _GPUS = re.compile(r"(?:^|,)gpu(?::([^:(,]+?))??(?::([0-9]+)(?=[(,]|$)|\(CNT:([0-9]+)\))")
 _COMMENT_PREFIX = "scheduler: "
 
 
 class Run(NamedTuple):
-    """A job while it holds its nodes. Once it is requeued, it is another run."""
+    """One go of a job. Once it is requeued, it is another run."""
 
     job: int
     #: As `scontrol` takes it: an array's own number would name all of its tasks.
@@ -34,6 +36,7 @@ class Run(NamedTuple):
     #: None if it has no time limit.
     seconds_left: int | None
     is_starting: bool
+    is_on_nodes: bool
     partition: str
 
 
@@ -59,10 +62,32 @@ class Controller:
         return int(found[1]) if found else None
 
     def runs(self) -> list[Run]:
-        columns = ",".join(f"{field}:|" for field in _FIELDS)
-        arguments = "--all", "--noheader", "--states=all", f"--Format={columns}"
-        listed = map(self._run, self._ask("squeue", *arguments).splitlines())
-        return [run for run in listed if run]
+        """Those that hold their nodes."""
+        listed = map(self._run, self._ask(*_LISTING, _FORMAT).splitlines())
+        return [run for run in listed if run.is_on_nodes]
+
+    def run_of(self, lease_id: str, address: str | None) -> Run | None:
+        """None only if the slurmctld at `address`, which began the run, says that it is gone."""
+        job = self.job_of(lease_id)
+        try:
+            lines = self._ask(*_LISTING, f"--jobs={job}", _FORMAT).splitlines()
+        except Unavailable as problem:
+            if "Invalid job id specified" not in str(problem):
+                raise
+            lines = []
+        else:
+            if not lines:
+                raise Unavailable(f"squeue neither lists job {job} nor says that it is gone")
+        run = next((one for one in map(self._run, lines) if one.lease_id == lease_id), None)
+        if not run and address not in (None, self.address):
+            raise Conflict(f"it is for the slurmctld at {address}, which has the same ClusterName")
+        return run
+
+    @property
+    def address(self) -> str:
+        """It tells two clusters apart that were left with one name."""
+        host = self._config.get("SlurmctldHost[0]", "").partition("(")[0]
+        return f"{host}:{self._config.get('SlurmctldPort', '')}"
 
     def shares(self, run: Run) -> dict[str, Share]:
         shown = self._ask("scontrol", "--details", "show", "job", run.label)
@@ -87,8 +112,12 @@ class Controller:
             self._ask("scontrol", "update", f"JobId={run.label}", f"AdminComment={new}")
 
     @cached_property
+    def _config(self) -> dict[str, str]:
+        return dict(re.findall(r"^(\S+) += (.*)$", self._ask("scontrol", "show", "config"), re.M))
+
+    @cached_property
     def _prefix(self) -> str:
-        shown = dict(re.findall(r"^(\w+) += (.*)$", self._ask("scontrol", "show", "config"), re.M))
+        shown = self._config
         if not {"ClusterName", "SlurmUser"} <= shown.keys():
             raise Unavailable("scontrol show config gives no ClusterName or SlurmUser")
         # PrivateData hides jobs from anybody else, and they would be taken for finished.
@@ -98,25 +127,23 @@ class Controller:
         fits_an_id = re.fullmatch("[A-Za-z0-9_.-]{1,28}", name)
         return f"@slurm-{name if fits_an_id else hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
-    def _run(self, line: str) -> Run | None:
+    def _run(self, line: str) -> Run:
         if len(fields := line.removesuffix("|").split("|")) != len(_FIELDS):
             raise Unavailable(f"squeue printed a line that cannot be read: {line[:200]!r}")
         job, label, restarts, submitted, left, state, partition = fields
-        if _OFF_THEIR_NODES.fullmatch(state):
-            return None
         return Run(
             job=int(job),
             label=label,
             lease_id=f"{self._prefix}-{job}-{restarts}-{submitted}",
             seconds_left=_seconds(left),
             is_starting=state == "CONFIGURING",
+            is_on_nodes=not _OFF_THEIR_NODES.fullmatch(state),
             partition=partition,
         )
 
     def _field(self, run: Run, name: str) -> str:
         # It also lists the rest of an array, or of a heterogeneous job.
-        arguments = "--all", "--noheader", "--states=all", f"--jobs={run.job}"
-        listed = self._ask("squeue", *arguments, f"--Format=JobID:|,{name}:")
+        listed = self._ask(*_LISTING, f"--jobs={run.job}", f"--Format=JobID:|,{name}:")
         found = re.search(rf"^{run.job}\|(.*)", listed, re.MULTILINE)
         return found[1].strip() if found and found[1] != "(null)" else ""
 

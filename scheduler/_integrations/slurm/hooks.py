@@ -14,7 +14,7 @@ from oslo_log import log
 from scheduler._client import Client, Json
 from scheduler._integrations.slurm.controller import Controller, Run
 from scheduler._integrations.slurm.machines import SiteCommand, for_each
-from scheduler._integrations.slurm.sizing import node_of, request_for
+from scheduler._integrations.slurm.sizing import address_in, node_of, request_for
 from scheduler.errors import InvalidConfig, NotFound, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -48,8 +48,7 @@ class Hooks:
                 self._start(run, [lease for name, lease in leases.items() if name not in runs])
         except SchedulerError as problem:
             self._comment(run, str(problem))
-            if run.is_starting:  # a job that runs keeps its VMs, whatever befalls a repeated hook
-                self._undo_all([run.lease_id])
+            self._undo_all([run.lease_id], also_if_starting=True)
             raise
         self._comment(run, None)
 
@@ -89,7 +88,8 @@ class Hooks:
         # An old VM that still answers to a node's name must go before the new one comes.
         near = {x["id"] for x in dead if shares.keys() & set(map(node_of, x["instances"]))}
         _raise_any(self._undo_all(sorted(near)))
-        request = request_for(run, shares, self._options) | {"project_id": self._slurm.project(run)}
+        request = request_for(run, shares, self._slurm.address, self._options)
+        request["project_id"] = self._slurm.project(run)
         try:
             self._lease_and_create(run, request)
         except NoValidHost:
@@ -112,17 +112,17 @@ class Hooks:
             for_each(selections, create)
         LOG.info("Job %d has its VMs, under lease %s", run.job, run.lease_id)
 
-    def _undo_all(self, lease_ids: list[str]) -> list[str]:
+    def _undo_all(self, lease_ids: list[str], also_if_starting: bool = False) -> list[str]:
         problems = []
         for lease_id in lease_ids:
             try:
-                self._undo(lease_id)
+                self._undo(lease_id, also_if_starting)
             except SchedulerError as problem:
                 problems.append(f"{lease_id} cannot be undone: {problem}")
                 LOG.error("%s", problems[-1])
         return problems
 
-    def _undo(self, lease_id: str) -> None:
+    def _undo(self, lease_id: str, also_if_starting: bool) -> None:
         """A VM that cannot be destroyed keeps its room, and so its lease stays listed."""
         job = self._slurm.job_of(lease_id)
         assert job is not None
@@ -135,6 +135,10 @@ class Hooks:
             try:
                 lease = self._client.get_lease(lease_id)
             except NotFound:
+                return
+            # A list that lacks a job proves nothing, and it may be from before a wait for the lock.
+            run = self._slurm.run_of(lease_id, address_in(lease))
+            if run and run.is_on_nodes and not (run.is_starting and also_if_starting):
                 return
             own = {one["uuid"] for one in lease["request"]["instances"]} & {*lease["instances"]}
             claims = self._client.list_claims(project_id=lease["project_id"]) if own else []

@@ -9,13 +9,25 @@ from scheduler._client import Json
 from scheduler._integrations.slurm.controller import Run, Share
 
 
-def request_for(run: Run, shares: Mapping[str, Share], options: cfg.ConfigOpts.GroupAttr) -> Json:
+def request_for(
+    run: Run, shares: Mapping[str, Share], address: str, options: cfg.ConfigOpts.GroupAttr
+) -> Json:
     return {
         "instances": [
-            {"uuid": f"{run.lease_id}:{node}", "flavor": _flavor(run, share, options)}
+            {
+                "uuid": f"{run.lease_id}:{node}",
+                "flavor": _flavor(run, share, options),
+                "properties": {"slurmctld": address},
+            }
             for node, share in shares.items()
         ],
     }
+
+
+def address_in(lease: Json) -> str | None:
+    """That of the slurmctld whose hook made the lease, if the lease has it."""
+    address: str | None = lease["request"]["instances"][0].get("properties", {}).get("slurmctld")
+    return address
 
 
 def node_of(instance: str) -> str:
