@@ -333,3 +333,13 @@ def test_a_ledger_that_has_lost_an_extension_terminates_nothing(site):
     site.restart()
     site.run(after=3570)
     assert vm.state == "UNDEPLOYED"
+
+
+def test_a_waiting_vm_gets_its_lease_again_from_a_ledger_that_lacks_it(site, oned, swap_ledger):
+    vm = oned.submit(LEASE=HOUR | {"START": "+10m"})
+    site.run()
+    swap_ledger()
+    site.run()
+    assert site.lease_of(vm)["state"] == "reserved"
+    site.run(after=600)
+    assert vm.state == "RUNNING"
