@@ -248,6 +248,8 @@ class Policy(Value):
         for name in self.mirrored | mirrored:
             entry, new = self.aggregate(name), theirs.get(name) or MirroredAggregate()
             changes: dict[str, Any] = {"hosts": new.hosts, "metadata": new.metadata}
+            if name not in mirrored and entry.accepts and entry.accepts.projects is not None:
+                del changes["hosts"]  # it may only have been renamed, and its hosts are a team's
             if self.mirrored.get(name) and not new.stack:
                 changes["stack"] = None
             aggregates[name] = entry.model_copy(update=changes)

@@ -182,3 +182,13 @@ def test_only_a_request_that_asks_for_one_takes_a_whole_node():
     assert start(cloud, "forced", force_hosts=["node-1"])["host"] == "node-1"
     cloud.update_capabilities(host("node-2"))
     assert cloud.begin_move("forced")["host"] == "node-2"
+
+
+def test_a_teams_hosts_stay_kept_when_their_owner_renames_the_aggregate():
+    cloud = Simulation(fleet())
+    cloud.mirror_aggregates({"old": {"hosts": ["vault"]}})
+    cloud.update_aggregate("old", {"accepts": {"projects": "bank"}})
+    cloud.mirror_aggregates({"new": {"hosts": ["vault"], "stack": "default"}})
+    assert passing(cloud, ask(aggregate="new", **OUTSIDER)) == []
+    cloud.delete_aggregate("old")
+    assert passing(cloud, ask(aggregate="new", **OUTSIDER)) == ["vault"]
