@@ -14,10 +14,24 @@ _ENDS_A_KEY = ".[: "
 
 
 class File:
-    """Holds a mapping. `-` is standard input, and None stands for an empty mapping."""
+    """Holds a mapping. `-` is standard input, and None stands for an empty mapping.
 
-    def __init__(self, path: str | None, error: type[InvalidPolicy | InvalidRequest]) -> None:
+    By its `error` it is a request or a fleet. With `within`, it is that entry of a fleet.
+    """
+
+    def __init__(
+        self,
+        path: str | None,
+        error: type[InvalidPolicy | InvalidRequest],
+        within: tuple[str, ...] = (),
+    ) -> None:
         from scheduler._model.input.documents import content_of, load_document
+        from scheduler._model.input.parsing import check_scalar
+        from scheduler._model.policy import Fleet
+        from scheduler._model.request import Request
+
+        def check(steps: tuple[str | int, ...], text: str) -> None:
+            check_scalar(Fleet if error is InvalidPolicy else Request, (*within, *steps), text)
 
         self._path, self._error, self._content = path, error, b"{}"
         limit = MAX_FLEET_SIZE if error is InvalidPolicy else MAX_ARGUMENT_SIZE
@@ -27,7 +41,7 @@ class File:
             elif path is not None:
                 with Path(path).open("rb") as stream:
                     self._content = content_of(stream)
-            value = load_document(self._content, limit)
+            value = load_document(self._content, limit, check)
         except OSError as problem:
             raise error(f"{path}: {problem.strerror}") from None
         except ValueError as problem:

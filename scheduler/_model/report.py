@@ -22,12 +22,14 @@ from scheduler._model.input.parsing import (
     Name,
     NameSet,
     NotBoolean,
+    Number,
     Plain,
     Text,
     Value,
     comma_separated,
     describe,
     field_of,
+    validate,
 )
 from scheduler._model.input.sharing import shared
 from scheduler.errors import InvalidRequest
@@ -35,6 +37,7 @@ from scheduler.errors import InvalidRequest
 MAX_RATIO = 1000
 MAX_SEQ = 2**63 - 1
 
+_NO_FAULT = {"", "-", "0", "false", "no", "none", "null", "off", "n/a", "ok", "healthy"}
 _NO_FIELDS: set[str] = set()
 _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 
@@ -42,7 +45,7 @@ _WHOLE: TypeAdapter[int] = TypeAdapter(Whole)
 class Inventory(Value):
     total: Whole
     reserved: Whole = 0
-    allocation_ratio: Annotated[float, Field(gt=0, le=MAX_RATIO), NotBoolean] = 1.0
+    allocation_ratio: Annotated[Number, Field(gt=0, le=MAX_RATIO)] = 1.0
     min_unit: Unit | None = None
     max_unit: Unit | None = None
     step_size: Unit = 1
@@ -94,8 +97,9 @@ class Provider(Value):
 
     @field_validator("fault", mode="before")
     @classmethod
-    def _false_is_no_fault(cls, fault: object) -> object:
-        return "" if fault is False else fault
+    def _no_is_no_fault(cls, fault: object) -> object:
+        is_scalar = isinstance(fault, str | int)
+        return "" if is_scalar and str(fault).strip().lower() in _NO_FAULT else fault
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -227,13 +231,10 @@ def parse_broadcast(
         if not is_measured:
             limits.json_size(raw, limits.MAX_REPORT_SIZE)
         try:
-            report = Report.model_validate(raw)
+            report = validate(Report, raw)
         except ValidationError as problem:
-            found = problem.errors()
-            if faults := [e for e in found if e["type"] != "extra_forbidden"]:
-                raise ValueError(describe(faults)) from None
-            unknown = list(map(field_of, found))
-            report = Report.model_validate(raw, extra="ignore")
+            report = validate(Report, raw, extra="ignore")
+            unknown = list(map(field_of, problem.errors()))
         report.counts(countable)
         report.check_extent()
     except ValueError as problem:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
@@ -19,6 +20,8 @@ from scheduler.errors import InvalidRequest
 Json = dict[str, Any]
 #: Each request, by its file and line.
 Trace = dict[str, Json]
+
+_HEADER_WITHIN = 100
 
 
 class _Node(Value, extra="ignore"):
@@ -113,29 +116,59 @@ def error_at(where: str) -> Callable[[str], InvalidRequest]:
 
 def _rows(path: str, kind: type[Row]) -> dict[str, Row]:
     text, found = read_text(path), {}
-    header = text.lstrip().partition("\n")[0]
-    reader = csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count))
+    above, delimiter = _header(text, kind)
+    lines = itertools.islice(io.StringIO(text), above, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != "\t")
+
+    def here() -> str:
+        return f"{path}: line {above + max(reader.line_num, 1)}"
+
     try:
         rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
-        columns = [name.lower() for name in next(rows, [])]
-        refusal = error_at(f"{path}: line {max(reader.line_num, 1)}")
-        for name, field in kind.model_fields.items():
-            if field.is_required() and name not in columns:
-                raise refusal(f"has no column {name!r}{suggest(name, columns, 0.9)}")
-            if columns.count(name) > 1:
-                raise refusal(f"has the column {name!r} twice")
-        for column in sorted(set(columns) - kind.model_fields.keys()):
-            # Other columns are ignored, but not one that was meant as an optional one of ours.
-            if slip := suggest(column, kind.model_fields.keys() - columns, 0.8):
-                raise refusal(f"has {column!r}{slip}")
+        columns = list(map(_column, next(rows, [])))
+        _check_columns(columns, kind, error_at(here()))
         for row in rows:
-            where = f"{path}: line {reader.line_num}"
+            if list(map(_column, row)) == columns:
+                continue  # as where two files were joined
             if len(row) != len(columns):
-                raise InvalidRequest(f"{where}: has {len(row)} values, for {len(columns)} columns")
-            found[where] = parse(kind, dict(zip(columns, row, strict=True)), error_at(where))
+                raise InvalidRequest(f"{here()}: has {len(row)} values, for {len(columns)} columns")
+            found[here()] = parse(kind, dict(zip(columns, row, strict=True)), error_at(here()))
     except csv.Error as problem:
-        raise InvalidRequest(f"{path}: line {reader.line_num}: {problem}") from None
+        raise InvalidRequest(f"{here()}: {problem}") from None
     return found
+
+
+def _header(text: str, kind: type[Row]) -> tuple[int, str]:
+    """How many lines stand above the header, such as a title or Excel's `sep=`, and its delimiter.
+
+    The header is the first of the lines that name the most of our columns.
+    """
+
+    def named(line: str, delimiter: str) -> int:
+        cells = {_column(cell.strip(' "\n')) for cell in line.split(delimiter)}
+        return len(cells & kind.model_fields.keys())
+
+    top = enumerate(itertools.islice(io.StringIO(text), _HEADER_WITHIN))
+    choices = {(above, mark): named(line, mark) for above, line in top for mark in ",;\t|"}
+    return max(choices, key=choices.__getitem__, default=(0, ","))
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.lower())
+
+
+def _check_columns(
+    columns: list[str], kind: type[Row], refusal: Callable[[str], InvalidRequest]
+) -> None:
+    for name, field in kind.model_fields.items():
+        if field.is_required() and name not in columns:
+            raise refusal(f"has no column {name!r}{suggest(name, columns, 0.9)}")
+        if columns.count(name) > 1:
+            raise refusal(f"has the column {name!r} twice")
+    for column in sorted(set(columns) - kind.model_fields.keys()):
+        # Other columns are ignored, but not one that was meant as an optional one of ours.
+        if slip := suggest(column, kind.model_fields.keys() - columns, 0.8):
+            raise refusal(f"has {column!r}{slip}")
 
 
 def read_text(path: str) -> str:

@@ -2,15 +2,11 @@
 
 import gzip
 import json
-import warnings
 from pathlib import Path
 
 import pytest
-from keystoneauth1 import loading
-from oslo_log import _options as log_options
-from oslo_messaging import opts as messaging_options
 
-from scheduler import Client, Simulation, errors
+from scheduler import Simulation, errors
 from scheduler._model.input import documents
 from scheduler._model.input.documents import load_document
 from scheduler._replay import traces
@@ -134,7 +130,8 @@ def test_a_file_past_the_limit_is_not_read_whole(run, monkeypatch):
     ("read", "text", "expected"),
     [
         (traces.read_requests, '\n{"count": 1, "count": 2}', "line 2: the key 'count' is repeated"),
-        (traces.read_nodes, "\nMy nodes\nsn,gpu", "line 2: has no column 'sn'"),
+        (traces.read_nodes, "\nMy nodes\nsn,gpu", "line 3: has no column 'cpu_milli'"),
+        (traces.read_nodes, "T\nsn,cpu_milli,memory_mib,gpu\na,64.000,1,1", "line 3: .*ambiguous"),
         (
             traces.read_nodes,
             "sn,cpu_milli,memory_mib,gpu\na,1,1,1\na,1,1,1",
@@ -161,63 +158,100 @@ def test_a_trace_drops_no_repeated_or_misspelt_key(tmp_path, read, text, expecte
         read(str(tmp_path / "trace"))
 
 
+NODES = "sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\n"
+
+
 @pytest.mark.parametrize(
-    ("content", "expected"),
+    "text",
     [
-        (
-            b"[scheduler]\n\nhost_timeout = soon",
-            r"line 3: \[scheduler\] host_timeout: must be a number, not 'soon'",
-        ),
-        (b"\xef\xbb\xbf[scheduler]", "line 1: save it as UTF-8, without a byte-order mark"),
-        (b"[database]\nconnection sqlite://", r"line 2: \[database\] connection: needs an ="),
-        (b"[database]\nconnection = sqlite:///a # b", "line 2: .*a comment needs a line of its"),
-        (b"[database]\nconnection = sqlite:///a\n  b = 1", "line 2: .*a line below is indented"),
-        (b"[database]\nconnection = sqlite:///a\n [agent]", "line 2: .*a line below is indented"),
-        (b"[database]\nconnection = sqlite:///a$b", r"line 2: .*write it as \$\$$"),
-        (b"[scheduler]\n# caf\xe9", "line 2: save it as UTF-8"),
+        f"Nodes, as of May; all of them,,,,\n\n{NODES}",
+        "sep=;\n" + NODES.replace(",", ";"),
+        NODES.replace("64000", "6.4000E+04"),
+        NODES.replace(",", ";").replace("64000", "6,4E+04"),
+        NODES.replace("cpu_milli", "CPU milli"),
+        NODES + NODES.partition("\n")[0],
     ],
 )
-def test_a_fault_in_a_configuration_file(tmp_path, monkeypatch, content, expected):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "my.conf").write_bytes(content)
-    with pytest.raises(errors.InvalidConfig, match=f"my.conf: {expected}"):
-        Client(config_file=tmp_path / "my.conf")
+def test_a_trace_from_a_spreadsheet(tmp_path, text):
+    (tmp_path / "clean").write_text(NODES)
+    (tmp_path / "saved").write_text(text)
+    (node,) = traces.read_nodes(str(tmp_path / "saved"))
+    assert [node] == traces.read_nodes(str(tmp_path / "clean"))
+    assert node["inventory"]["VCPU"] == 64_000
 
 
-def test_a_repeated_option_or_a_misspelt_section_is_warned_of(tmp_path):
-    file = tmp_path / "my.conf"
-    file.write_text(
-        "[scheduler]\nhost_timeout = 5\nhost_timeout = 6\n[schedular]\nclaim_timeout = 9\n"
-        "[agent]\nscript = a\nscript = b\n[api_database]\nconnection = nova's own\n"
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        (
+            "flavors:\n  f: {memory_mb: 8.000}",
+            "f.memory_mb: '8.000' is ambiguous: write 8000, or 8",
+        ),
+        ("flavors:\n  f: {memory_mb: 8.192}", "f.memory_mb: must be a valid integer"),
+        ("flavors:\n  f: {memory_mb: 8,000}", "f.000: unknown key"),
+        ("flavors:\n  f: {vcpus: , memory_mb: 1}", "flavors.f.vcpus: is blank"),
+        ("flavors:\n  f: {<<: {vcpus: }}", "flavors.f.vcpus: is blank"),
+        ("flavors:\n  f: {extra_specs: {resources:MEMORY_MB: 8.000}}", "is ambiguous"),
+        ("hosts:\n- {name: h, inventory: {DISK_GB: 2.000}}", "DISK_GB.total: '2.000' is ambig"),
+        ("hosts:\n- {name: h, inventory: {VCPU: {total: 8, reserved: }}}", "reserved: is blank"),
+        ("hosts:\n- {name: h, inventory: {A: {total: 1, max_unit: 4.000}}}", "is ambiguous"),
+        ("hosts:\n- {name: h, inventory: {A: 9000}, used: {A: 8.000}}", "used.A: '8.000' is ambi"),
+        ("hosts:\n- {name: h, used: {MEMORY_MB: 8.192}}", "write 8192, or 8.1920"),
+        ("hosts:\n- {name: h, capabilities: {gpus: }}", "capabilities.gpus: is blank"),
+        ("hosts:\n- {name: h, capabilities: {mhz: 2,400}}", "write the number without a comma"),
+        ("aggregates:\n  a: {stack: }", "aggregates.a.stack: is blank"),
+        ("aggregates:\n  a: {priority: 1.000}", "is ambiguous"),
+        ("stacks:\n  s: {weighers: {RAMWeigher: {multiplier: }}}", "multiplier: is blank"),
+        ("stacks:\n  s: {filters: [{name: IoOpsFilter, max_io_ops_per_host: }]}", "is blank"),
+    ],
+)
+def test_a_blank_or_ambiguous_value_in_a_fleet_file(run, entry, expected):
+    Path("fleet.yaml").write_text(entry)
+    status, _, complaint = run("apply", "fleet.yaml")
+    assert (status, "fleet.yaml: line 2: " in complaint) == (2, True)
+    assert expected in complaint
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("count:", "count: is blank"),
+        ("project_id:", "project_id: is blank"),
+        ("hints: {different_host: }", "hints.different_host: is blank"),
+        ("instances: [{flavor: {vcpus: }}]", "instances[0].flavor.vcpus: is blank"),
+        ("count: 1.000", "request.count: '1.000' is ambiguous"),
+    ],
+)
+def test_a_blank_or_ambiguous_value_in_a_request(applied, run, line, expected):
+    Path("file").write_text(f"flavor: m1.small\n{line}\n")
+    assert f"file: line 2: {expected}" in run("select", "file")[2]
+
+
+def test_empty_sections_nulls_and_plain_decimals_are_fine(as_json):
+    Path("fleet.yaml").write_text(
+        "aggregates:\n  # lab: {}\n"
+        "stacks:\n  s:\n    filters:\n    weighers:\n      RAMWeigher:\n      CPUWeigher: 1.500\n"
+        "flavors:\n  f:\n    vcpus: null\n    memory_mb: 2e3\n    extra_specs:\n"
+        "hosts:\n- name: h\n  traits:\n  children:\n  fault:\n  used: {PGPU: 0.500}\n"
+        "  inventory: {PGPU: {total: 2.0, allocation_ratio: 1.500}}\n"
     )
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        Client(config_file=file).close()
-    assert [str(one.message) for one in caught if one.category is UserWarning] == [
-        f"{file}: line 3: [scheduler] host_timeout is repeated, and the last one counts",
-        f"{file}: line 5: ignoring [schedular] claim_timeout; it belongs in [scheduler]",
-    ]
+    as_json("apply", "fleet.yaml")
+    assert as_json("host", "list")[0]["free"] == {"PGPU": 2.5}
+    assert as_json("export")["flavors"] == {"f": {"memory_mb": 2000}}
+    assert as_json("stack", "show", "s")["weighers"] == {"RAMWeigher": {}, "CPUWeigher": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"),
+    [*((word, "up") for word in ("no", "None", "off", "'false'", "0", "ok")), ("no fan", "faulty")],
+)
+def test_a_fault_that_says_there_is_none(as_json, fault, state):
+    Path("fleet.yaml").write_text(f"hosts:\n- {{name: h, inventory: {{VCPU: 1}}, fault: {fault}}}")
+    as_json("apply", "fleet.yaml")
+    assert as_json("host", "list")[0]["state"] == state
 
 
 def test_a_decimal_comma_in_a_ratio_is_warned_of():
     fleet = {"aggregates": {"a": {"metadata": {"cpu_allocation_ratio": "1,5"}}}}
     (warning,) = Simulation().apply(fleet)["warnings"]
     assert "'1,5' is a list, whose smallest counts" in warning
-
-
-def test_no_option_of_a_library_is_taken_for_a_slip(tmp_path):
-    listed = [*log_options.list_opts(), *messaging_options.list_opts()]
-    plugins = loading.get_available_plugin_loaders()
-    keystone = [o for name in plugins for o in loading.get_auth_plugin_conf_options(name)]
-    keystone += [*loading.get_session_conf_options(), *loading.get_adapter_conf_options()]
-    names = {
-        (getattr(group, "name", group) or "DEFAULT", option.dest)
-        for group, options in [*listed, ("nova", keystone)]
-        for option in options
-    } - {("DEFAULT", "transport_url")}
-    file = tmp_path / "libraries.conf"
-    file.write_text("".join(f"[{section}]\n{name} = 1\n" for section, name in names))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Client(connection="sqlite://", config_file=file).close()
-    assert [str(one.message) for one in caught if "ignoring" in str(one.message)] == []

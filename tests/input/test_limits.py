@@ -1,12 +1,16 @@
 """Input past a limit is refused by name, before it costs anything. Large honest input is not."""
 
 import functools
+import json
+import resource
+import subprocess
 
 import pytest
 
 from scheduler import Client, Simulation, errors
 from scheduler._model.input import limits
 from scheduler._service.placing import admission
+from tests.support.cloud import SCHEDULER
 from tests.support.shapes import ask, host, hosts_of, refusal, select
 
 #: A trillion values, in a few hundred bytes.
@@ -109,6 +113,35 @@ def test_a_fleet_past_a_limit(simulation, fleet, expected):
     for call in simulation.apply, simulation.preview:
         with pytest.raises(errors.InvalidPolicy, match=expected):
             call(fleet)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (lambda: "hosts: [" + "1, " * 10**7 + "]", "hosts: has more than 250,000 entries"),
+        (lambda: json.dumps({"hosts": [1] * 10**7}), "hosts: has more than 250,000 entries"),
+        (lambda: json.dumps({"hosts": [host("h", children=[1] * 10**5)] * 100}), "hosts[0].child"),
+        (lambda: json.dumps({"flavors": keys(1500, keys(2000))}), "flavors.k0.k0: unknown key"),
+    ],
+    ids=["yaml", "json", "lists", "mappings"],
+)
+def test_millions_of_bad_entries_are_refused_in_bounded_memory(tmp_path, content, expected):
+    (tmp_path / "fleet").write_text(content())
+    done = subprocess.run(
+        [*SCHEDULER, "apply", tmp_path / "fleet"],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2 * 10**9,) * 2),
+    )
+    assert (done.returncode, f"fleet: line 1: {expected}" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_long_list_of_bad_entries_is_judged_by_its_first(simulation):
+    bad = [1] * 100_000
+    with pytest.raises(errors.InvalidRequest, match=r"'a': children\[0\]: must be a mapping$"):
+        simulation.update_capabilities(host("a", children=bad))
+    with pytest.raises(errors.InvalidRequest, match=r"^hosts\[0\]: must be a mapping$"):
+        simulation.mirror_hosts(bad, 0)
 
 
 @pytest.mark.parametrize("key", ["roles", "scheduler_tries"])

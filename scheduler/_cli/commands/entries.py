@@ -29,7 +29,7 @@ class Create(Named, Edit):
         parser.add_argument("--replace", action="store_true", help="replace it whole if it exists")
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        file = File(getattr(args, "file", None), InvalidPolicy)
+        file = File(getattr(args, "file", None), InvalidPolicy, (f"{self.section}s", args.name))
         entry = file.value | self.entry(args)
         with file.blamed(f"{self.section}s.{args.name}", entry):
             if args.replace:

@@ -1,6 +1,8 @@
 """YAML and JSON as people write them. What cannot be read is a ValueError, with its line."""
 
 import contextlib
+import io
+import itertools
 import json
 import re
 from collections import Counter
@@ -10,7 +12,7 @@ from typing import Any, Protocol
 import yaml
 
 from scheduler._model.input.limits import MAX_FILE_BYTES, MAX_FLEET_SIZE, MAX_NESTING
-from scheduler._model.input.yaml_reader import Steps, YamlReader, plain_scalar
+from scheduler._model.input.yaml_reader import AllFound, Check, Steps, YamlReader, plain_scalar
 
 # What YAML does not allow. Its parsers give no line for it.
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
@@ -63,7 +65,7 @@ def load_json(text: str | bytes) -> Any:
         raise ValueError(f"is nested more than {MAX_NESTING} deep") from None
 
 
-def load_document(content: bytes, limit: int = MAX_FLEET_SIZE) -> Any:
+def load_document(content: bytes, limit: int = MAX_FLEET_SIZE, check: Check | None = None) -> Any:
     """The value in a YAML or JSON file. Aliases may make it no larger than `limit`."""
     text = decoded(content)
     with contextlib.suppress(ValueError):
@@ -73,7 +75,7 @@ def load_document(content: bytes, limit: int = MAX_FLEET_SIZE) -> Any:
         line = text.count("\n", 0, found.start()) + 1
         raise ValueError(f"line {line}: has the control character {found[0]!r}")
     try:
-        return YamlReader(text, limit).read()
+        return YamlReader(text, limit, check=check).read()
     except yaml.MarkedYAMLError as problem:
         raise ValueError(_described(problem, text)) from None
 
@@ -82,7 +84,8 @@ def lines_of(content: bytes, places: Sequence[Steps]) -> list[int]:
     """The line of each place in a document, or of the nearest above it that has one, or else 0."""
     text = decoded(content)
     reader = YamlReader(text, MAX_FLEET_SIZE, places)
-    with contextlib.suppress(yaml.YAMLError):  # in the little of JSON that is not YAML
+    # A little of JSON is not YAML.
+    with contextlib.suppress(AllFound, yaml.YAMLError):
         reader.read()
     return [max(reader.lines[steps[:n]] for n in range(len(steps) + 1)) for steps in places]
 
@@ -94,7 +97,7 @@ def _described(problem: yaml.MarkedYAMLError, text: str) -> str:
     if began and began.line != mark.line:
         cause = f"{cause}, {problem.context} from line {began.line + 1}"
     # libyaml's words for the two commonest slips do not name them.
-    line = "".join(text.splitlines()[mark.line : mark.line + 1])
+    line = "".join(itertools.islice(io.StringIO(text), mark.line, mark.line + 1))
     if line.lstrip(" ").startswith("\t") and not text.lstrip().startswith("{"):
         cause = "is indented with a tab, and YAML takes only spaces"
     elif "alias" in (problem.context or ""):

@@ -21,6 +21,8 @@ MAX_COPIED_SIZE = 50_000_000
 MAX_TEXT = 100_000
 MAX_KEYS = 2000
 MAX_ITEMS = 100_000
+#: Of one section of a fleet, such as its hosts.
+MAX_ENTRIES = 250_000
 MAX_NESTING = 100
 #: Each of these costs a pass over the fleet. Columns must also all fit in the table's cache.
 MAX_COLUMNS = 40
@@ -30,6 +32,8 @@ MAX_PROVIDERS = 1000
 MAX_INVENTORIES = 5000
 MAX_LEVELS = 32
 MAX_SHARED_WITH = 1000
+
+TOO_LONG = f"has more than {MAX_ENTRIES:,} entries"
 
 _MAX_BITS = 1024
 _LONG_NUMBER = b"0" * (len(str(2**_MAX_BITS)) - 1)
@@ -113,8 +117,13 @@ def _check_fleet(fleet: object) -> None:
 
 
 def _entries(fleet: object) -> Iterator[tuple[tuple[object, ...], object]]:
-    for name, section in fleet.items() if isinstance(fleet, Mapping) else [("fleet", fleet)]:
+    sections = fleet if isinstance(fleet, Mapping) else {"fleet": fleet}
+    if len(sections) > MAX_KEYS:
+        raise ValueError(f"the fleet has more than {MAX_KEYS:,} keys")
+    for name, section in sections.items():
         if isinstance(section, Mapping | list | tuple):
+            if len(section) > MAX_ENTRIES:
+                raise ValueError(f"{path_of([name])}: {TOO_LONG}; apply it in parts")
             pairs = section.items() if isinstance(section, Mapping) else enumerate(section)
             yield from (((name, key), entry) for key, entry in pairs)
         else:

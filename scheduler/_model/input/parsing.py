@@ -7,8 +7,8 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from uuid import UUID
 
 from pydantic import (
@@ -21,16 +21,19 @@ from pydantic import (
     create_model,
     model_validator,
 )
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator
 
-from scheduler._model.input.limits import path_of
+from scheduler._model.input.limits import json_size, path_of
 from scheduler.errors import SchedulerError
 
 # Well inside what the JSON parser accepts, so that whatever is stored can be read back.
 MAX_DEPTH = 32
+BLANK = "is blank: give it a value, or remove it"
 _MAX_NAME = 255
 _NAMES_KEPT = 4096
 _ERRORS_SHOWN = 3
+_LARGEST_LISTED = 50_000
+_KINDS_KEPT = 256
 _LONGEST_CAUSE = 500
 _NEIGHBOURS = 100
 _WORDING = {
@@ -110,6 +113,22 @@ def _not_boolean(raw: object) -> object:
     return raw
 
 
+def _figure(raw: object) -> object:
+    if not isinstance(raw, str):
+        return _not_boolean(raw)
+    check_separators(raw)
+    # As a spreadsheet writes it. pydantic reads that only as a float.
+    is_scientific = re.fullmatch(r"[0-9]+([.,][0-9]+)?[eE][+]?[0-9]{1,2}", raw)
+    return float(raw.replace(",", ".")) if is_scientific else raw
+
+
+def check_separators(text: str) -> None:
+    """`8.000` is 8 in one country, and 8000 in the next."""
+    if found := re.fullmatch(r"\s*(-?[1-9][0-9]{0,2})\.([0-9]{3})\s*", text):
+        fraction = f"{found[1]}.{found[2]}0" if int(found[2]) % 10 else f"{float(text):g}"
+        raise ValueError(f"{text!r} is ambiguous: write {found[1]}{found[2]}, or {fraction}")
+
+
 def as_list(raw: object) -> object:
     """A list of one may be written as that one."""
     return [raw] if isinstance(raw, str | int | float) else raw
@@ -136,9 +155,11 @@ NameSet = Annotated[
 ]
 Plain = Annotated[Any, BeforeValidator(lambda raw: _plain(raw))]
 Properties = dict[Name, Plain]
-NotBoolean = BeforeValidator(_not_boolean)
-Number = Annotated[float, NotBoolean]
-Limit = Annotated[int, Field(ge=0, lt=2**31), NotBoolean]
+#: For a count or an amount.
+NotBoolean = BeforeValidator(_figure)
+# These two take `1.500` for 1.5. A plugin's options are stored as written, and must read back.
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Limit = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_boolean)]
 Cursor = Annotated[int, Field(ge=0, lt=2**63), NotBoolean]
 CommaList = Annotated[Names, BeforeValidator(comma_separated)]
 
@@ -149,9 +170,79 @@ V = TypeVar("V", bound=BaseModel)
 def parse(kind: type[V], raw: object, error: Callable[[str], SchedulerError]) -> V:
     """Check `raw` as a `kind`, or raise `error` with the field and the cause."""
     try:
-        return kind.model_validate(raw)
+        return validate(kind, raw)
     except ValidationError as problem:
         raise error(describe(problem.errors(), kind)) from None
+
+
+def validate(kind: type[V], raw: object, extra: Literal["ignore"] | None = None) -> V:
+    """pydantic lists every problem, at a kilobyte each. That is allowed only for small input."""
+    try:
+        value: V = _failing_fast(kind).validate_python(raw, extra=extra)
+    except ValidationError as first:
+        try:
+            json_size(raw, _LARGEST_LISTED)
+        except ValueError:
+            raise first from None
+        return kind.model_validate(raw, extra=extra)
+    return value
+
+
+@functools.lru_cache(_KINDS_KEPT)
+def _failing_fast(kind: type[BaseModel]) -> SchemaValidator:
+    """Stops at the first bad entry of each list and mapping."""
+
+    def changed(part: Any) -> Any:
+        if isinstance(part, list):
+            return list(map(changed, part))
+        if not isinstance(part, dict):
+            return part
+        is_schema = isinstance(part.get("type"), str)
+        inner = {k: v if is_schema and k == "default" else changed(v) for k, v in part.items()}
+        is_collection = part.get("type") in ("list", "tuple", "set", "frozenset", "dict")
+        return inner | {"fail_fast": True} if is_collection else inner
+
+    kind.model_rebuild()
+    return SchemaValidator(changed(kind.__pydantic_core_schema__), _use_prebuilt=False)
+
+
+def check_scalar(kind: type[Value], steps: Sequence[int | str], text: str) -> None:
+    """Refuses a bare value of a YAML file that `kind` would misread, in silence.
+
+    Only the file tells a blank from a null, and has `8.192` as it was typed.
+    """
+    if text:
+        if re.fullmatch("(resources.*:)?MEMORY_MB|resources.*:.*|max_.*_per_host", str(steps[-1])):
+            check_separators(text)
+    elif _needs_a_value(kind, steps):
+        # As in {memory_mb: 8,000}.
+        is_split = re.fullmatch("[0-9]+", str(steps[-1])) and isinstance(steps[-1], str)
+        raise ValueError("write the number without a comma" if is_split else BLANK)
+
+
+def _needs_a_value(kind: Any, steps: Sequence[int | str]) -> bool:
+    """Whether a null there counts as absent, although it is no section that may be empty."""
+    if kind is Any:
+        return True
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        if not steps:
+            return False
+        if not (field := kind.model_fields.get(str(steps[0]))):
+            # A plugin's options stand beside its name. Any other unknown key has its own error.
+            return "options" in kind.model_fields or len(steps) > 1
+        if steps[1:]:
+            return _needs_a_value(field.annotation, steps[1:])
+        return field.default != "" and not _is_section(field.annotation)
+    if get_origin(kind) in (dict, list, tuple):
+        inner = get_args(kind)[get_origin(kind) is dict]
+        return bool(steps) and _needs_a_value(inner, steps[1:])
+    return any(_needs_a_value(part, steps) for part in get_args(kind))
+
+
+def _is_section(kind: object) -> bool:
+    if isinstance(kind, type):
+        return issubclass(kind, BaseModel)
+    return get_origin(kind) in (dict, list, tuple) or any(map(_is_section, get_args(kind)))
 
 
 @contextlib.contextmanager

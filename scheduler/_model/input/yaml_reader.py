@@ -5,12 +5,12 @@ without limit.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NoReturn
 
 import yaml
 
-from scheduler._model.input.limits import MAX_NESTING, too_large
+from scheduler._model.input.limits import MAX_ENTRIES, MAX_NESTING, TOO_LONG, path_of, too_large
 from scheduler._model.specs import to_number
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -19,6 +19,12 @@ _PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 #: The keys and indexes that lead to a value.
 Steps = tuple[str | int, ...]
+#: Judges a value that is blank or a bare decimal, by raising ValueError.
+Check = Callable[[Steps, str], None]
+
+
+class AllFound(Exception):
+    """Every line that was wanted is known, so the rest of the file need not be read."""
 
 
 def plain_scalar(text: str) -> object:
@@ -35,7 +41,11 @@ def plain_scalar(text: str) -> object:
 class YamlReader:
     """Raises yaml.YAMLError."""
 
-    def __init__(self, text: str, limit: int, wanted: Sequence[Steps] = ()) -> None:
+    def __init__(
+        self, text: str, limit: int, wanted: Sequence[Steps] = (), check: Check | None = None
+    ) -> None:
+        self._check = check
+        self._unfound = set(filter(None, wanted))
         self._events = yaml.parse(text, _PARSER)
         self._limit, self._size = limit, 0
         #: Each anchor's value, and its size with its own aliases written out.
@@ -67,6 +77,8 @@ class YamlReader:
         if isinstance(event, yaml.ScalarEvent):
             is_text = is_key or event.tag or event.style
             value = event.value if is_text else plain_scalar(event.value)
+            if steps and not is_text and (not event.value or "." in event.value):
+                self._check_scalar(event, steps)
         elif len(steps) >= MAX_NESTING:
             _refuse(event, f"is nested more than {MAX_NESTING} deep")
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -81,6 +93,7 @@ class YamlReader:
         items: list[Any] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             items.append(self._value(event, self._noted(event, (*steps, len(items)))))
+            _check_length(event, steps, items)
         return items
 
     def _mapping(self, steps: Steps) -> dict[str, Any]:
@@ -93,6 +106,7 @@ class YamlReader:
             if key in own:
                 _refuse(event, f"the key {key[:80]!r} is repeated")
             own[key] = self._value(next(self._events), self._noted(event, (*steps, key)))
+            _check_length(event, steps, own)
             if key == "<<" and not getattr(event, "style", None):
                 merge = event
         return _merged(merge, own) if merge else own
@@ -100,12 +114,29 @@ class YamlReader:
     def _noted(self, event: Any, steps: Steps) -> Steps:
         if steps in self.lines:
             self.lines[steps] = event.start_mark.line + 1
+            self._unfound.discard(steps)
+            if not self._unfound:
+                raise AllFound
         return steps
+
+    def _check_scalar(self, event: Any, steps: Steps) -> None:
+        own = tuple(step for step in steps if step != "<<")
+        try:
+            if self._check and own:
+                self._check(own, event.value)
+        except ValueError as problem:
+            _refuse(event, f"{path_of(own)}: {problem}")
 
     def _grow(self, event: Any, size: int) -> None:
         self._size += size
         if self._size > self._limit:
             _refuse(event, f"up to here, with any aliases written out, it {too_large(self._limit)}")
+
+
+def _check_length(event: Any, steps: Steps, entries: Sized) -> None:
+    """No call would take it, and the rest of it could take a minute to read."""
+    if len(entries) > MAX_ENTRIES:
+        _refuse(event, f"{path_of(steps) or 'the file'}: {TOO_LONG}")
 
 
 def _merged(event: Any, own: dict[str, Any]) -> dict[str, Any]:
