@@ -1,5 +1,6 @@
 """Who is calling: the holder of a token; or, with no tokens, a program on this machine."""
 
+import functools
 import hashlib
 import re
 from pathlib import Path
@@ -11,8 +12,8 @@ from starlette.requests import Request
 from scheduler._api.failures import Refused
 from scheduler._listening import is_loopback
 from scheduler._model.context import END_USER
-from scheduler._model.input.documents import load_document
-from scheduler._model.input.parsing import CommaList, Name, Value, parse
+from scheduler._model.input.documents import lines_of, load_document
+from scheduler._model.input.parsing import BLANK, CommaList, Name, Value, parse
 from scheduler.errors import Forbidden, InvalidConfig
 
 Context = dict[str, Any]
@@ -27,6 +28,17 @@ class _Holder(Value):
     #: Checked by hand, since an error must not quote it.
     token: Annotated[Any, Field(repr=False)] = None
     sha256: Any = None
+
+    @classmethod
+    def expand(cls, raw: Any) -> object:
+        if raw.keys() - cls.model_fields.keys():
+            # The unknown key is not named, since it may be a token that lacks its space.
+            keys = ", ".join(cls.model_fields)
+            raise ValueError(f"may have only the keys {keys}, each with a colon and a space")
+        for key in ("project", "roles"):
+            if key in raw and raw[key] is None:
+                raise ValueError(f"{key} {BLANK}")
+        return raw
 
     @model_validator(mode="after")
     def _has_one_secret(self) -> Self:
@@ -46,10 +58,6 @@ class _Holder(Value):
         return str(self.sha256).lower() if self.token is None else _digest(self.token)
 
 
-class _TokensFile(Value):
-    tokens: tuple[_Holder, ...]
-
-
 class Tokens:
     """A browser sends no bearer token by itself, so other sites need no keeping out."""
 
@@ -63,7 +71,7 @@ class Tokens:
             return InvalidConfig(f"[api] tokens_file: {path}: {cause}")
 
         try:
-            document = load_document(path.read_bytes())
+            document = load_document(content := path.read_bytes())
         except OSError as problem:
             raise bad(problem.strerror) from None
         except ValueError as problem:
@@ -73,13 +81,18 @@ class Tokens:
         entries = document.get("tokens") if isinstance(document, dict) else None
         if not (isinstance(entries, list) and all(isinstance(one, dict) for one in entries)):
             raise bad("must have the key tokens, with a list of {user, token, project, roles}")
-        if len(document) > 1 or any(one.keys() - _Holder.model_fields.keys() for one in entries):
-            keys = ", ".join(_Holder.model_fields)
-            raise bad(f"an entry may have only the keys {keys}, each with a colon and a space")
+        if len(document) > 1:
+            raise bad("may have only the key tokens")
+
+        def bad_entry(number: int, cause: str) -> InvalidConfig:
+            (line,) = lines_of(content, [("tokens", number)])
+            return bad(f"line {line}: tokens[{number}]: {cause}")
+
         contexts: dict[str, Context] = {}
-        for number, holder in enumerate(parse(_TokensFile, document, bad).tokens):
+        for number, entry in enumerate(entries):
+            holder = parse(_Holder, entry, functools.partial(bad_entry, number))
             if holder.digest in contexts:
-                raise bad(f"tokens[{number}]: an earlier entry has the same token")
+                raise bad_entry(number, "an earlier entry has the same token")
             # It always has a user, since an empty context is an operator's.
             contexts[holder.digest] = {
                 "user_id": holder.user,

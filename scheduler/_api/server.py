@@ -29,13 +29,8 @@ class Server:
     def __init__(self, conf: cfg.ConfigOpts, client: Client, bind: str | None = None) -> None:
         address = Address.of(bind or conf.api.bind)
         tokens, certificate, key = (_path(conf, f"{n}_file") for n in ("tokens", "cert", "key"))
-        if not (address.is_loopback or tokens):
-            raise InvalidConfig(
-                f"{address} is not a loopback address, so it needs [api] tokens_file"
-            )
-        _check_certificate(certificate, key)
-        if not (address.is_loopback or certificate):
-            LOG.warning("Tokens will cross the network in the clear: set [api] cert_file")
+        _check_exposure(conf, address)
+        _check_certificate(conf, certificate, key)
         self._tokens = Tokens(tokens) if tokens else None
         self._server = uvicorn.Server(
             uvicorn.Config(
@@ -88,9 +83,27 @@ def _path(conf: cfg.ConfigOpts, option: str) -> Path | None:
     return _config.path_of(conf, conf.api[option]) if conf.api[option] else None
 
 
-def _check_certificate(certificate: Path | None, key: Path | None) -> None:
+def _check_exposure(conf: cfg.ConfigOpts, address: Address) -> None:
+    api = conf.api
+    if api.behind_tls_proxy and not api.tokens_file:
+        # A proxy on this machine would make an operator of everybody who reaches it.
+        place = _config.place_of(conf, "api", "behind_tls_proxy")
+        raise InvalidConfig(f"{place}[api] behind_tls_proxy needs tokens_file")
+    if address.is_loopback:
+        return
+    if not api.tokens_file:
+        raise InvalidConfig(f"{address} is not a loopback address, so it needs [api] tokens_file")
+    if not (api.cert_file or api.behind_tls_proxy):
+        raise InvalidConfig(
+            f"{address} is not a loopback address, so tokens would cross the network in the clear: "
+            "set [api] cert_file, or behind_tls_proxy = true if a proxy serves HTTPS"
+        )
+
+
+def _check_certificate(conf: cfg.ConfigOpts, certificate: Path | None, key: Path | None) -> None:
+    place = _config.place_of(conf, "api", "cert_file" if certificate else "key_file")
     if key and not certificate:
-        raise InvalidConfig("[api] key_file needs cert_file")
+        raise InvalidConfig(f"{place}[api] key_file needs cert_file")
     try:
         if certificate:
             # A key with a password would be asked for on a terminal that a daemon does not have.
@@ -99,4 +112,4 @@ def _check_certificate(certificate: Path | None, key: Path | None) -> None:
         files = " and ".join(str(path) for path in (certificate, key) if path)
         is_content = isinstance(problem, ssl.SSLError)
         cause = "must be a certificate and its key, in PEM" if is_content else problem.strerror
-        raise InvalidConfig(f"[api] cert_file and key_file: {files}: {cause}") from None
+        raise InvalidConfig(f"{place}[api] cert_file and key_file: {files}: {cause}") from None

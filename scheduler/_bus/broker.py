@@ -34,7 +34,7 @@ class Broker:
         except (cfg.Error, ValueError, RuntimeError, oslo_messaging.DriverLoadFailure) as problem:
             cause = getattr(problem, "ex", problem)
             raise InvalidConfig(f"transport_url or [oslo_messaging_rabbit]: {cause}") from None
-        tls.check_files(self._connections.options)
+        tls.check(conf, parsed, self._connections.options)
 
     def connect(self, heartbeat: int = 0, patience: float = _PATIENCE_S) -> Any:
         """An open kombu connection to any of the broker's hosts that answers."""

@@ -7,6 +7,7 @@ extends the driver's own class.
 import copy
 import functools
 import os
+import ssl
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
@@ -78,11 +79,13 @@ class _Failover(kombu.Connection):  # type: ignore[misc]
                 causes[url] = f"{host}: {problem}"
         raise ConnectionError("; ".join(sorted(causes.values())))
 
-    def _init_params(self, *, hostname: str, ssl: Any, **others: Any) -> None:
-        if isinstance(ssl, dict) and "server_hostname" in ssl:
-            # kombu would expect the first host's name in the certificates of all the others.
-            ssl = ssl | {"server_hostname": hostname}
-        super()._init_params(hostname=hostname, ssl=ssl, **others)
+    def _init_params(self, **params: Any) -> None:
+        if tls := params["ssl"]:
+            # The driver has the name checked only with ssl_ca_file, and without that file some
+            # values of ssl_version check nothing. kombu would expect the first host's name of all.
+            checks = {"cert_reqs": ssl.CERT_REQUIRED, "server_hostname": params["hostname"]}
+            params["ssl"] = (tls if isinstance(tls, dict) else {}) | checks
+        super()._init_params(**params)
 
 
 def _read_ahead(transport: Any) -> None:

@@ -42,6 +42,14 @@ class Command(command.Command):
 
         return Client(config_file=args.config_file)
 
+    def explain_emptiness(self, client: "Client") -> None:
+        """The likeliest cause of an empty answer is a configuration that was not found."""
+        if client._is_on_default_ledger:
+            print(
+                f"No broker or ledger is configured, so this is from {printable(str(client))}",
+                file=self.app.stderr,
+            )
+
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
             print(f"warning: {printable(warning)}", file=self.app.stderr)

@@ -37,9 +37,14 @@ class _Answering(Command):
         """More warnings."""
         return ()
 
+    def is_empty(self, answer: Any) -> bool:
+        return False
+
     def _ask(self, args: argparse.Namespace) -> Any:
         with self.client(args) as client:
             self._answer = answer = self.answer(client, args)
+            if self.is_empty(answer):
+                self.explain_emptiness(client)
         if self.warns and isinstance(answer, dict):
             self.warn(answer.get("warnings", ()))
             answer = {key: value for key, value in answer.items() if key != "warnings"}
@@ -94,6 +99,9 @@ class Lister(lister.Lister, _Answering):
 
     def rows(self, answer: Any) -> Iterable[Json]:
         return list(answer)
+
+    def is_empty(self, answer: Any) -> bool:
+        return not list(self.rows(answer))
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
         args = parsed_args

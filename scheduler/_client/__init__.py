@@ -37,6 +37,8 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls, Mir
     _seed: str | None = None
     #: The time in this process. None is the ledger's.
     _now: Callable[[], float] | None = None
+    #: Whether nothing named a broker or a ledger.
+    _is_on_default_ledger = False
 
     def __init__(
         self,
@@ -50,6 +52,9 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls, Mir
     ) -> None:
         if transport_url and connection:
             raise InvalidConfig("give a Client transport_url or connection, not both")
+        if "" in (transport_url, connection):
+            # Most likely an unset variable, which must not select the local ledger.
+            raise InvalidConfig("transport_url or connection is blank: give a URL, or None")
         if not (isinstance(timeout, int | float) and 0 < timeout <= 86_400):
             raise InvalidConfig(f"timeout: must be seconds, up to a day, not {timeout!r}")
         conf = _config.load(config_file)
@@ -59,6 +64,7 @@ class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls, Mir
         if url := transport_url or (not connection and conf.transport_url):
             self._backend = OverTheBus(Broker(conf, url), _config.settings(conf), timeout)
         else:
+            self._is_on_default_ledger = not (connection or conf.database.connection)
             ledger = connection or _config.ledger_url(conf)
             self._backend = InProcess(conf, ledger, self._now, self._seed)
 

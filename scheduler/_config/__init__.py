@@ -8,15 +8,15 @@ from typing import Any
 
 import platformdirs
 from oslo_config import cfg
-from oslo_messaging import opts as messaging
 
-from scheduler._config import options, slips
-from scheduler._model.input.documents import load_document
-from scheduler._model.input.parsing import suggest
+from scheduler._config import slips
+from scheduler._config.files import PROJECT, Configuration, expanded, place_of, usual_files
+from scheduler._model.input.documents import lines_of, load_document
+from scheduler._model.input.parsing import BLANK, suggest
 from scheduler._model.settings import Settings
 from scheduler.errors import InvalidConfig
 
-PROJECT = "scheduler"
+__all__ = ["PROJECT", "place_of"]
 
 _Path = str | os.PathLike[str]
 #: One file, several, or None for the usual places.
@@ -29,38 +29,21 @@ def load(
     """Read `files` and the environment, and check every value. `register` adds more options."""
     if isinstance(files, str | os.PathLike):
         files = [files]
-    named = [os.fspath(file) for file in files or ()]
-    conf = cfg.ConfigOpts()
-    for group, group_options in options.list_opts():
-        conf.register_opts(group_options, group)
+    conf = Configuration()
+    for (section, _), option in slips.own_options().items():
+        conf.register_opt(option, None if section == "DEFAULT" else section)
     register(conf)
     # oslo.messaging's own default is a broker on localhost. Here, unset means no broker.
-    conf.register_opts([o for o in dict(messaging.list_opts())[None] if o.name == "transport_url"])
     conf.set_default("transport_url", None)
-    try:
-        conf(
-            [f"--config-file={file}" for file in named],
-            project=PROJECT,
-            default_config_files=None if files is None else [],
-            default_config_dirs=None if files is None else [],
-        )
-        for file in conf.config_file:
-            slips.refuse_misreadings(file)
-            slips.warn_of_slips(file)
-        for section, name in slips.own_options():
-            slips.check_value(conf, section, name)
-    except cfg.ConfigFileParseError as problem:
-        slips.check_encoding(problem.config_file)
-        # oslo.config quotes the line, which may hold a password.
-        raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
-    except cfg.NoSuchOptError:
-        raise InvalidConfig(f"configuration: {slips.BARE_DOLLAR}") from None
-    except (cfg.Error, OSError, UnicodeError) as problem:
-        for file in cfg.find_config_files(PROJECT) if files is None else named:
-            slips.check_encoding(file)
-        raise InvalidConfig(f"configuration: {problem}") from None
-    except SystemExit:
-        raise InvalidConfig("configuration: a value in it cannot be used") from None
+    conf.read(usual_files() if files is None else [Path(file).expanduser() for file in files])
+    slips.check(conf)
+    return conf
+
+
+def load_foreign(paths: Sequence[str]) -> cfg.ConfigOpts:
+    """Another service's files and directories. The caller registers the options that it wants."""
+    conf = Configuration()
+    conf.read(expanded(paths))
     return conf
 
 
@@ -85,29 +68,54 @@ def path_of(conf: cfg.ConfigOpts, name: str) -> Path:
 
 
 def _beside(conf: cfg.ConfigOpts, name: str) -> Path | None:
-    paths = (Path(file).expanduser().parent / name for file in reversed(conf.config_file))
-    return next((path for path in paths if path.exists()), None)
+    for file in map(Path, reversed(conf.config_file)):
+        for folder in file.parents[: 2 if file.parent.name.endswith(".conf.d") else 1]:
+            # A link that leads nowhere must be an error, and not pass for an absent file.
+            if os.path.lexists(folder / name):
+                return folder / name
+    return None
 
 
 def access_rules(conf: cfg.ConfigOpts) -> dict[str, str]:
     """The oslo.policy rules that the operator has replaced."""
-    named = conf.oslo_policy.policy_file
-    path = path_of(conf, named) if named else _beside(conf, "policy.yaml")
-    if not path:
+    if not (path := _policy_file(conf)):
         return {}
+
+    def bad(cause: object) -> InvalidConfig:
+        place = place_of(conf, "oslo_policy", "policy_file")
+        return InvalidConfig(f"{place}[oslo_policy] policy_file: {path}: {cause}")
+
     try:
-        rules = load_document(path.read_bytes()) or {}
+        rules = load_document(content := path.read_bytes()) or {}
     except (OSError, ValueError) as problem:
-        cause = problem.strerror if isinstance(problem, OSError) else problem
-        raise InvalidConfig(f"[oslo_policy] policy_file: {path}: {cause}") from None
-    if not (isinstance(rules, dict) and all(isinstance(rule, str) for rule in rules.values())):
-        raise InvalidConfig(f"[oslo_policy] policy_file: {path}: must map names to rules, as text")
+        raise bad(problem.strerror if isinstance(problem, OSError) else problem) from None
+    if not isinstance(rules, dict):
+        raise bad("must map names to rules, as text")
+    for name, rule in rules.items():
+        # To oslo.policy, an empty rule lets anyone in.
+        if not (isinstance(rule, str) and rule.strip()):
+            (line,) = lines_of(content, [(name,)])
+            raise bad(f'line {line}: {name}: must be a rule, as text; "@" is anyone, "!" nobody')
     return rules
+
+
+def _policy_file(conf: cfg.ConfigOpts) -> Path | None:
+    if named := conf.oslo_policy.policy_file:
+        return path_of(conf, named)
+    path = _beside(conf, "policy.yaml")
+    # Beside a shared file, these are the other service's.
+    if not path and isinstance(conf, Configuration) and not slips.is_shared(conf):
+        for name in ("policy.yml", "policy.json", "policy.d", "policies.yaml"):
+            if misnamed := _beside(conf, name):
+                raise InvalidConfig(f"{misnamed}: is not read; put the access rules in policy.yaml")
+    return path
 
 
 def ledger_url(conf: cfg.ConfigOpts) -> str:
     if conf.database.connection:
         return str(conf.database.connection)
+    if place := place_of(conf, "database", "connection"):
+        raise InvalidConfig(f"{place}[database] connection: {BLANK}")
     try:
         folder = platformdirs.user_state_path("aggregate-scheduler", ensure_exists=True)
     except OSError as problem:

@@ -270,7 +270,8 @@ API = [
     cfg.StrOpt(
         "bind",
         default="127.0.0.1:8780",
-        help="The address and port to listen on. Any but a loopback address needs tokens_file.",
+        help="The address and port to listen on. Any but a loopback address needs tokens_file, "
+        "and either cert_file or behind_tls_proxy.",
     ),
     cfg.StrOpt(
         "tokens_file",
@@ -279,6 +280,12 @@ API = [
     ),
     cfg.StrOpt("cert_file", help="A certificate chain in PEM, with which to serve HTTPS."),
     cfg.StrOpt("key_file", help="The certificate's key, unless it is in cert_file."),
+    cfg.BoolOpt(
+        "behind_tls_proxy",
+        default=False,
+        help="Whether callers reach the API only through a proxy that serves HTTPS, so that it "
+        "needs no cert_file. It needs tokens_file.",
+    ),
 ]
 
 OPENNEBULA = [

@@ -1,129 +1,213 @@
-"""Finds the slips in a configuration file that oslo.config takes in silence, or words badly."""
+"""Refuses the slips that oslo.config takes in silence, each of which leaves a default in force.
 
-import codecs
-import contextlib
+A file may be shared with other OpenStack services, so an unknown option is not in itself a slip.
+It is one if it looks like an option of ours: by its name, or by what it says.
+"""
+
+import difflib
 import functools
+import math
+import os
 import re
 import warnings
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from oslo_config import cfg, iniparser
+from oslo_config import cfg, types
+from oslo_messaging import opts as messaging
+from oslo_messaging._drivers import amqp, impl_rabbit
 
 from scheduler._config import options
-from scheduler._model.input.parsing import suggest
+from scheduler._config.files import Assignment, Configuration, place_of
+from scheduler._model.input.parsing import BLANK, check_separators
 from scheduler.errors import InvalidConfig
 
+RABBIT = "oslo_messaging_rabbit"
+
 # What follows the $ is most likely part of a password.
-BARE_DOLLAR = "a $ in a value names no option; write it as $$"
-# They also hold the options of oslo's libraries, or of keystoneauth.
-_SHARED_SECTIONS = ("DEFAULT", "database", "oslo_policy", "nova")
+_BARE_DOLLAR = "a $ in a value names no option; write it as $$"
+# Most of the options in these are those of oslo's libraries, or of keystoneauth.
+_LIBRARY_SECTIONS = ("DEFAULT", "database", "oslo_policy", "nova", RABBIT)
+_NEAR, _FAIRLY_NEAR = 0.8, 0.7
+
+#: A blank is most often a template's unset variable, but lists and oslo.messaging's options may be
+#: empty. These are the exceptions. A compute node's nova.conf may have a blank `connection`, so
+#: that is refused only when the ledger is opened.
+_MAY_BE_BLANK = {"connection": True, "metrics_bind": True, "config_files": False, "ssl": False}
+#: A name that is near one of these is a slip in any section.
+_VITAL = ("connection", "transport_url", "tokens_file")
+#: Names of ours that other services use too, in sections of their own.
+_COMMON = re.compile(
+    r"host|bind|script|topology|endpoint|nics|partitions|probes|\w+_allocation_ratio|state_dir"
+    r"|(ca|cert|key|lock|auth|policy)_file|(poll|report)_interval|(call|command)_timeout"
+)
+#: Options of other services that look like ours, as `section name`.
+_OTHERS = re.compile(
+    r"(\w+_)?database (\w+_connection|connection_\w+)|\w+_database connection"
+    r"|\w+_notifications transport_url|profiler connection_string|coordination backend_url"
+    r"|oslo_policy policy_dirs|scheduler max_attempts|vault token_file"
+    rf"|{RABBIT} (rabbit_(durable_queues|max_retries)|kombu_ssl_\w+)"
+)
+#: While one of these options is unset, a line that matches its pattern was likely meant to set it.
+_STAND_INS = {
+    ("database", "connection"): r"(sqlite|postgres|mysql|mariadb)[\w+]*\s?:\s?//"
+    r"|^(database|db|ledger) (url|uri|dsn|host|server|name|path|file)\b|^\S+ ledger",
+    ("DEFAULT", "transport_url"): r"(rabbit|amqp)\w*\s?:\s?//|^\S+ (broker|rabbit_hosts?)\b",
+    ("api", "tokens_file"): r"^api (\S*token|auth_file)",
+    ("api", "cert_file"): r"^api (ssl|tls|https|cert)",
+    (RABBIT, "ssl"): r"^((\S*rabbit\S*|broker|oslo.messaging) \S*|DEFAULT )(ssl|tls)"
+    r"(_enabled?)?:(true|yes|on|1)$",
+    ("oslo_policy", "policy_file"): r"^(oslo.)?policy (policy_dirs|file|path|rules)",
+}
 
 
-class _Assignment(NamedTuple):
-    #: Its file and line.
-    place: str
-    section: str
-    name: str
-    #: Each line of its value.
-    lines: list[str]
+@functools.cache
+def own_options() -> dict[tuple[str, str], cfg.Opt[Any]]:
+    """By section and name. Those of oslo.messaging for the broker count as ours."""
+    own = {(group or "DEFAULT", o.dest): o for group, opts in options.list_opts() for o in opts}
+    (url,) = (o for o in dict(messaging.list_opts())[None] if o.name == "transport_url")
+    # The driver registers these again, and would not know copies for the same.
+    of_rabbit = {(RABBIT, o.dest): o for o in (*impl_rabbit.rabbit_opts, *amqp.amqp_opts)}
+    return own | {("DEFAULT", url.dest): url} | of_rabbit
 
 
-def own_options() -> list[tuple[str, str]]:
-    named = [(group or "DEFAULT", o.dest) for group, opts in options.list_opts() for o in opts]
-    return [*named, ("DEFAULT", "transport_url")]
+def check(conf: Configuration) -> None:
+    own, written = own_options(), conf.assignments
+    shared = is_shared(conf)
+    for one in written:
+        _check_syntax(one)
+    _check_repeats(written)
+    for one in written:
+        if (one.section, one.name) not in own:
+            _check_unknown(one, conf, shared or not one.file)
+    for one in {(one.section, one.name): one for one in written}.values():
+        if (one.section, one.name) in own:
+            _check_value(one, conf)
+    _check_variables()
 
 
-def check_value(conf: cfg.ConfigOpts, section: str, name: str) -> None:
+def is_shared(conf: Configuration) -> bool:
+    """Whether the files have a section that only another service would have."""
+    return any(
+        one.file
+        and not (one.section.startswith("oslo_messaging") or _meant_section(one.section))
+        and (not _homes(one.name) or _OTHERS.fullmatch(f"{one.section} {one.name}"))
+        for one in conf.assignments
+    )
+
+
+def _check_syntax(one: Assignment) -> None:
+    name, *rest = one.name.split()
+    lines = one.value.split("\n")
+    swallowed = [found[1] for line in lines[1:] if (found := re.match(r"(\w+\s*=|\[.*\]$)", line))]
+    is_own = (one.section, name) in own_options()
+    if any(is_own or _homes(text.rstrip("= \t")) or text[0] == "[" for text in swallowed):
+        raise one.error("a line below is indented, and so would be part of its value")
+    if is_own and rest:
+        raise one.error("needs an = after its name")
+    comment = r"(^|\s)#" if name.endswith("_command") else r"(^|\s)[#;]"
+    if is_own and one.file and name != "script" and re.search(comment, one.value):
+        raise one.error("a comment needs a line of its own, and no indent")
+
+
+def _check_repeats(written: Sequence[Assignment]) -> None:
+    """A later file may well override an earlier one. Within one file, a line was overlooked."""
+    first: dict[object, Assignment] = {}
+    for one in written:
+        option = own_options().get((one.section, one.name))
+        earlier = first.setdefault((one.file, one.section, one.name), one)
+        if option and not option.multi and earlier.value != one.value:
+            raise one.error(f"has another value at {earlier.place.rpartition(': ')[2]}")
+
+
+def _check_unknown(one: Assignment, conf: Configuration, shared: bool) -> None:
+    line = f"{one.section} {one.name}"
+    is_known = _OTHERS.fullmatch(line)
+    if is_known and shared:
+        return
+    if not is_known and (advice := _advice(one, shared)):
+        raise one.error(advice)
+    for (section, name), pattern in _STAND_INS.items():
+        if not place_of(conf, section, name) and re.search(pattern, f"{line}:{one.value}", re.I):
+            raise one.error(f"is not read; did you mean [{section}] {name}?")
+    is_ours = one.section in _sections() and one.section not in _LIBRARY_SECTIONS
+    if is_ours and not (shared or is_known):
+        # It may be an option of a later release, or of a plugin.
+        _warn_once(f"{one.place}: ignoring [{one.section}] {one.name.split()[0]}")
+
+
+def _advice(one: Assignment, shared: bool) -> str | None:
+    """Which of our options an unknown one is a slip for, going by its name."""
+    section, homes = _meant_section(one.section), _homes(one.name)
+    neighbours = [name for home, name in own_options() if home == section]
+    cutoff = _NEAR if shared or section in _LIBRARY_SECTIONS else _FAIRLY_NEAR
+    if near := _nearest(one.name.split()[0], neighbours, cutoff):
+        homes = [section] if section else []
+    elif homes:
+        # keystoneauth's plugins may have an option of any name.
+        is_foreign = one.section in ("nova", "placement") or (shared and section not in homes)
+        is_common = homes == [RABBIT] or _COMMON.fullmatch(one.name)
+        near = None if is_foreign and is_common else one.name
+    elif near := _nearest(one.name.split()[0], _VITAL, 0.9):
+        homes = _homes(near)
+    if near == one.name:
+        return "belongs in " + " or ".join(f"[{home}]" for home in homes)
+    return near and f"is not an option; did you mean [{homes[0]}] {near}?"
+
+
+def _check_value(one: Assignment, conf: Configuration) -> None:
     """oslo.config converts a value only when it is first read."""
+    kind = own_options()[one.section, one.name].type
+    is_list = isinstance(kind, types.List | types.Dict)
+    if not (one.value.strip() or _MAY_BE_BLANK.get(one.name, is_list or one.section == RABBIT)):
+        raise one.error(BLANK)
     try:
-        (conf if section == "DEFAULT" else conf[section])[name]
-    except (cfg.ConfigFileValueError, cfg.NoSuchOptError) as problem:
-        lines = [line for file in conf.config_file for line in _assignments(file)]
-        places = [f"{one.place}: " for one in lines if (one.section, one.name) == (section, name)]
-        raise InvalidConfig(f"{''.join(places[-1:])}{_bad(section, name, problem)}") from None
-    except cfg.ConfigSourceValueError as problem:
-        raise InvalidConfig(_bad(section, name, problem)) from None
+        if isinstance(kind, types.Float) and not one.name.endswith("_ratio"):
+            check_separators(one.value)
+        value = (conf if one.section == "DEFAULT" else conf[one.section])[one.name]
+    except cfg.NoSuchOptError:
+        raise one.error(_BARE_DOLLAR) from None
+    except (cfg.Error, ValueError) as problem:
+        cause = str(problem).rpartition("is not valid: ")[2]
+        if found := re.fullmatch("(?:invalid literal for (int)|could not conv).*: ('.*')", cause):
+            cause = f"must be a {'whole ' * bool(found[1])}number, not {found[2]}"
+        raise one.error(cause) from None
+    if isinstance(value, float) and math.isnan(value):
+        raise one.error("must be a number, not nan")
 
 
-def _bad(section: str, name: str, problem: Exception) -> str:
-    is_dollar = isinstance(problem, cfg.NoSuchOptError)
-    cause = BARE_DOLLAR if is_dollar else str(problem).rpartition("is not valid: ")[2]
-    if found := re.fullmatch("(?:invalid literal for (int)|could not convert).*: ('.*')", cause):
-        cause = f"must be a {'whole ' * bool(found[1])}number, not {found[2]}"
-    return f"[{section}] {name}: {cause}"
+def _check_variables() -> None:
+    """Those in the wrong case, or without their section or the two underscores after it."""
+    for variable in (name for name in os.environ if name.upper().startswith("OS_")):
+        letters = variable[3:].lower().replace("_", "")
+        for section, name in own_options():
+            right = f"OS_{section}__{name}".upper()
+            spellings = (section.lower() + name, name * (name in _VITAL))
+            if variable != right and letters in {one.replace("_", "") for one in spellings if one}:
+                raise InvalidConfig(f"{variable}: is not read; did you mean {right}?")
 
 
-def refuse_misreadings(file: str) -> None:
-    """oslo.config takes each of these in silence, which could select another, empty ledger."""
-    own = own_options()
-    for place, section, key, lines in _assignments(file):
-        name, *rest = key.split()
-        if (section, name) not in own:
-            continue
-        if rest:
-            cause = "needs an = after its name"
-        elif any(re.match(r"\w+\s*=|\[.*\]$", line) for line in lines[1:]):
-            cause = "a line below is indented, and so would be part of its value"
-        elif name != "script" and any(re.search(r"(^|\s)#", line) for line in lines):
-            cause = "a comment needs a line of its own, and no indent"
-        else:
-            continue
-        raise InvalidConfig(f"{place}: [{section}] {name}: {cause}")
+def _homes(name: str) -> list[str]:
+    return [section for section, option in own_options() if option == name]
 
 
-def warn_of_slips(file: str) -> None:
-    """Only a warning, because the file may be shared with other programs, or a later release."""
-    own, seen = own_options(), set()
-    repeatable = {o.dest for _, opts in options.list_opts() for o in opts if o.multi}
-    for place, section, name, _ in _assignments(file):
-        if (section, name) in own:
-            if (section, name) in seen and name not in repeatable:
-                _warn_once(f"{place}: [{section}] {name} is repeated, and the last one counts")
-            seen.add((section, name))
-        elif (hint := _slip(section, name)) is not None:
-            _warn_once(f"{place}: ignoring [{section}] {name}{hint}")
+def _sections() -> set[str]:
+    return {section for section, _ in own_options()}
 
 
-def _slip(section: str, name: str) -> str | None:
-    """What was meant, which may be unknown; or None if it is likely another library's option."""
-    own = own_options()
-    homes = [home for home, option in own if option == name]
-    neighbours = [option for home, option in own if home == section]
-    misplaced = "; it belongs in " + " or ".join(f"[{home}]" for home in homes) if homes else ""
-    if not neighbours:
-        return misplaced if suggest(section, homes, 0.85) else None
-    if section not in _SHARED_SECTIONS:
-        return misplaced or suggest(name, neighbours)
-    # keystoneauth's plugins may have an option of any name.
-    return (section != "nova" and misplaced) or suggest(name, neighbours, 0.8) or None
+def _meant_section(section: str) -> str | None:
+    """Ours that it is, or is a slip for."""
+    is_other = section.endswith("_database") or re.fullmatch("oslo_messaging_[^r].*", section)
+    return None if is_other else _nearest(section, _sections(), _NEAR)
 
 
-def _assignments(file: str) -> list[_Assignment]:
-    found = []
-
-    class Parser(iniparser.BaseParser):
-        def new_section(self, section: str) -> None:
-            self.section = section if section == "DEFAULT" else section.lower()
-
-        def assignment(self, key: str, value: list[str]) -> None:
-            # This is called at the line after the value's last.
-            place = f"{file}: line {self.lineno - len(value)}"
-            found.append(_Assignment(place, self.section, key, value))
-
-    Parser().parse([*Path(file).expanduser().read_text().split("\n"), ""])
-    return found
-
-
-def check_encoding(file: str) -> None:
-    """oslo.config opens the file itself, and its own error would not name this cause."""
-    with contextlib.suppress(OSError):
-        content = Path(file).expanduser().read_bytes()
-        for number, line in enumerate(content.splitlines(), 1):
-            if line.startswith(codecs.BOM_UTF8) or line != line.decode(errors="ignore").encode():
-                raise InvalidConfig(
-                    f"{file}: line {number}: save it as UTF-8, without a byte-order mark"
-                ) from None
+def _nearest(typed: str, known: Iterable[str], cutoff: float) -> str | None:
+    folded = {name.lower(): name for name in known}
+    typed = typed.strip().lower().replace("-", "_")
+    # One wrong letter is a large part of a short name.
+    cutoff = min(cutoff, 1 - 1 / len(typed) - 0.01) if len(typed) > 2 else cutoff
+    close = difflib.get_close_matches(typed, folded, n=1, cutoff=cutoff)
+    return folded[close[0]] if close else None
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import pytest
 import trustme
 
 from scheduler import errors
+from scheduler._listening import Address
 from tests.support.cloud import SCHEDULER, Process, write_config
 from tests.support.documents import example
 from tests.support.http import ML, OPERATOR, WEB, Api, failure, gpu_host
@@ -49,6 +50,20 @@ def test_a_form_cannot_post(api):
 def test_an_open_address_needs_tokens(cloud, serve):
     with pytest.raises(errors.InvalidConfig, match=r"needs \[api\] tokens_file"):
         serve(cloud, bind="0.0.0.0:0")
+
+
+def test_tokens_need_tls_off_loopback_and_a_proxy_needs_tokens(
+    cloud, serve, tokens_file, monkeypatch
+):
+    # So that no test listens beyond this machine.
+    monkeypatch.setattr(Address, "is_loopback", False)
+    with pytest.raises(errors.InvalidConfig, match=r"in the clear: set \[api\] cert_file"):
+        serve(cloud, tokens_file=tokens_file)
+    api = serve(cloud, tokens_file=tokens_file, behind_tls_proxy="true")
+    assert api.call("status", OPERATOR).status_code == 200
+    monkeypatch.setattr(Address, "is_loopback", True)
+    with pytest.raises(errors.InvalidConfig, match=r"line 3: .*behind_tls_proxy needs tokens_file"):
+        serve(cloud, behind_tls_proxy="true")
 
 
 def test_with_tokens_nothing_is_told_without_one(guarded):
@@ -149,6 +164,8 @@ def test_a_tenant_cannot_ask_about_hosts(guarded, name, arguments):
         ("tokens: [{user: a, token: sesame}]", "16 or more"),
         ("tokens: [{user: a, token:sesame-0123456789abc}]", "a colon and a space"),
         ("tokens: [{user: a, token: *sesame-0123456789abc}]", "line 1: is not YAML"),
+        ("tokens:\n- {user: a, roles: , token: sesame-0123456789abc}", "line 2: .*roles is blank"),
+        ("tokens:\n- {user: a, project: , token: sesame-0123456789abc}", "project is blank"),
         ("tokens: [{user: a}]", "either token or sha256"),
         ("tokens: [{token: sesame-0123456789abc}]", "user"),
         ("tokens: [{user: a, token: sesame-0123456789abc", "tokens_file"),
@@ -184,6 +201,10 @@ def test_the_command_reads_its_tokens_again_on_a_signal(tmp_path, tokens_file):
                 server.wait_for("Reloaded")
                 assert api.call("list_claims", ML).status_code == 401
                 assert api.call("list_claims", "another").status_code == 200
+                write_config(conf, api={"tokens_fle": tokens_file})
+                server.send_signal(signal.SIGHUP)
+                server.wait_for(f"Keeping the old configuration: {conf}: line 2")
+                assert api.call("list_claims").status_code == 401
         finally:
             server.terminate()
     assert server.returncode == 0

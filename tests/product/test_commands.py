@@ -63,18 +63,15 @@ def test_the_agent_prints_without_sending_and_says_where_a_report_goes(run, as_j
     assert as_json("host", "show", "node", "--config-file", file)["free"]["PGPU"] == 2
 
 
-def test_a_misspelt_or_misplaced_option_is_warned_of_once(tmp_path):
+def test_an_unknown_option_is_warned_of_once(tmp_path):
     file = write_config(
-        tmp_path / "slips.conf",
+        tmp_path / "later.conf",
         DEFAULT={"debug": "false", "log_file": "x"},
-        agent={"toplogy": "zone:z1", "transport_url": "rabbit://"},
+        agent={"colour": "red"},
     )
     command = [*SCHEDULER, "agent", "--once", f"--config-file={file}"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stderr.splitlines()[:-1] == [
-        f"warning: {file}: line 5: ignoring [agent] toplogy; did you mean 'topology'?",
-        f"warning: {file}: line 6: ignoring [agent] transport_url; it belongs in [DEFAULT]",
-    ]
+    assert done.stderr.splitlines()[:-1] == [f"warning: {file}: line 5: ignoring [agent] colour"]
 
 
 def test_db_upgrade_is_safe_to_repeat(run):

@@ -91,6 +91,8 @@ class Export(Command):
                 (entry["version"] for entry in client.list_policy_versions(limit=1)), default=0
             )
             fleet = client.export()
+            if not any(fleet.values()):
+                self.explain_emptiness(client)
         if parsed_args.format == "json":
             print(json.dumps(fleet, indent=2), file=self.app.stdout)
         else:

@@ -37,5 +37,8 @@ class Status(ShowOne):
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.status()
 
+    def is_empty(self, answer: Json) -> bool:
+        return not any(answer["hosts"].values())
+
     def remarks(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
         return [f"nobody serves aggregate {name!r}" for name in answer["unserved"]]
