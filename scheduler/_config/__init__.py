@@ -18,6 +18,8 @@ from scheduler.errors import InvalidConfig
 
 __all__ = ["PROJECT", "place_of"]
 
+_NOT_RULES = "must map names to rules, as text"
+
 _Path = str | os.PathLike[str]
 #: One file, several, or None for the usual places.
 Files = _Path | Sequence[_Path] | None
@@ -90,12 +92,14 @@ def access_rules(conf: cfg.ConfigOpts) -> dict[str, str]:
     except (OSError, ValueError) as problem:
         raise bad(problem.strerror if isinstance(problem, OSError) else problem) from None
     if not isinstance(rules, dict):
-        raise bad("must map names to rules, as text")
+        raise bad(_NOT_RULES)
     for name, rule in rules.items():
         # To oslo.policy, an empty rule lets anyone in.
-        if not (isinstance(rule, str) and rule.strip()):
+        is_blank = not rule or (isinstance(rule, str) and rule.isspace())
+        if is_blank or not isinstance(rule, str):
             (line,) = lines_of(content, [(name,)])
-            raise bad(f'line {line}: {name}: must be a rule, as text; "@" is anyone, "!" nobody')
+            cause = 'is blank: write "@" for anyone, or "!" for nobody' if is_blank else _NOT_RULES
+            raise bad(f"line {line}: {name}: {cause}")
     return rules
 
 

@@ -328,7 +328,7 @@ def test_a_line_that_cannot_be_read_is_not_quoted():
 @pytest.mark.parametrize("rule", ["", "''", '" "', "[]"])
 def test_a_blank_access_rule_lets_nobody_in(rule):
     Path("policy.yaml").write_text(f"list_hosts: role:reader\napply: {rule}\n")
-    assert "policy.yaml: line 2: apply: must be a rule" in refusal("")
+    assert "policy.yaml: line 2: apply: is blank" in refusal("")
 
 
 def test_access_rules_that_would_not_be_read():
