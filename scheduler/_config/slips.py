@@ -31,9 +31,14 @@ _LIBRARY_SECTIONS = ("DEFAULT", "database", "oslo_policy", "nova", RABBIT)
 _NEAR, _FAIRLY_NEAR = 0.8, 0.7
 
 #: A blank is most often a template's unset variable, but lists and oslo.messaging's options may be
-#: empty. These are the exceptions. A compute node's nova.conf may have a blank `connection`, so
-#: that is refused only when the ledger is opened.
-_MAY_BE_BLANK = {"connection": True, "metrics_bind": True, "config_files": False, "ssl": False}
+#: empty. These are the exceptions.
+_MAY_BE_BLANK = {
+    "config_files": False,
+    "ssl": False,
+    "metrics_bind": True,
+    # These are refused where they are needed. A compute node's nova.conf may have the first blank.
+    **dict.fromkeys(("connection", "create_command", "destroy_command"), True),
+}
 #: A name that is near one of these is a slip in any section.
 _VITAL = ("connection", "transport_url", "tokens_file")
 #: Names of ours that other services use too, in sections of their own.

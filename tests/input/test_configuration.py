@@ -205,7 +205,8 @@ def test_two_values_in_one_file_are_refused_but_a_later_file_overrides(sqlite_le
 )
 def test_a_shared_file_works_without_a_word(recwarn, ours, destination):
     Path("nova.conf").write_text(SHARED + ours)
-    with Client(config_file="nova.conf") as client:
+    # A warning is given once for each place, so this has a path of its own.
+    with Client(config_file=Path("nova.conf").absolute()) as client:
         assert str(client).endswith(destination)
     assert [one for one in recwarn if "ignoring" in str(one.message)] == []
 
