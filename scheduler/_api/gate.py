@@ -19,6 +19,7 @@ from scheduler.errors import Forbidden, InvalidConfig
 Context = dict[str, Any]
 
 _SHORTEST_TOKEN = 16
+_OF_A_PROXY = "forwarded", "x-forwarded-for", "x-real-ip", "via"
 
 
 class _Holder(Value):
@@ -122,6 +123,8 @@ def admit_local(request: Request) -> Context:
     if request.headers.get("authorization"):
         # Its sender takes itself for a tenant, and the operator likely for guarded.
         raise Forbidden("a token was sent, but [api] tokens_file is not set")
+    if any(name in request.headers for name in _OF_A_PROXY):
+        raise Forbidden("the request came through a proxy, but [api] tokens_file is not set")
     own = f"{request.scope['scheme']}://{host}"
     site = request.headers.get("sec-fetch-site", "none")
     if request.headers.get("origin", own) != own or site not in ("none", "same-origin"):

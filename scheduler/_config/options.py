@@ -289,7 +289,11 @@ API = [
 ]
 
 OPENNEBULA = [
-    cfg.StrOpt("endpoint", default="http://127.0.0.1:2633/RPC2", help="oned's XML-RPC endpoint."),
+    cfg.StrOpt(
+        "endpoint",
+        default="http://127.0.0.1:2633/RPC2",
+        help="oned's XML-RPC endpoint. Only a loopback address may use http.",
+    ),
     cfg.StrOpt(
         "auth_file",
         help="A file with USER:PASSWORD, of an account in the group oneadmin. The default is that "

@@ -8,7 +8,7 @@ from scheduler._engine.fleet.metadata import smallest
 from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.plugins import Check, ColumnFilter
-from scheduler._model.amounts import Whole
+from scheduler._model.input.parsing import Limit
 from scheduler._model.request import Instance
 
 
@@ -35,7 +35,7 @@ class NumInstancesFilter(_Cap):
     counts = "num_instances"
     option = "max_instances_per_host"
 
-    def __init__(self, max_instances_per_host: Whole = 50) -> None:
+    def __init__(self, max_instances_per_host: Limit = 50) -> None:
         self.cap = max_instances_per_host
 
 
@@ -47,7 +47,7 @@ class IoOpsFilter(_Cap):
     counts = "num_io_ops"
     option = "max_io_ops_per_host"
 
-    def __init__(self, max_io_ops_per_host: Whole = 8) -> None:
+    def __init__(self, max_io_ops_per_host: Limit = 8) -> None:
         self.cap = max_io_ops_per_host
 
 

@@ -12,8 +12,8 @@ from scheduler import errors
 from scheduler._listening import Address
 from tests.support.cloud import SCHEDULER, Process, write_config
 from tests.support.documents import example
-from tests.support.http import ML, OPERATOR, WEB, Api, failure, gpu_host
-from tests.support.shapes import OPEN_TO_ALL, ask
+from tests.support.http import ML, OPERATOR, Api, failure
+from tests.support.shapes import ask
 
 
 @pytest.mark.parametrize(
@@ -75,64 +75,9 @@ def test_with_tokens_nothing_is_told_without_one(guarded):
     assert len(guarded.answer("list_hosts", OPERATOR)["items"]) == 4
 
 
-def test_a_tenant_sees_its_own_and_no_host(guarded, cloud):
-    said, called = [], set()
-
-    def as_ml(name, status=200, /, **arguments):
-        response = guarded.call(name, ML, **arguments)
-        assert response.status_code == status, response.text
-        said.append(response.text)
-        called.add(name)
-        return response.json()
-
-    guarded.answer("select_destinations", WEB, request=ask("theirs"))
-    guarded.answer("create_lease", WEB, request=ask(), start="now", duration=99, id="theirs")
-    (selection,) = as_ml("select_destinations", request=ask("mine", gpus=1))["selections"]
-    assert selection["amounts"]["PGPU"] == 1
-    as_ml("begin_move", instance_uuid="mine")
-    as_ml("revert_move", instance_uuid="mine")
-    as_ml("begin_move", instance_uuid="mine")
-    as_ml("confirm_move", instance_uuid="mine")
-    as_ml("confirm", instance_uuid="mine")
-    as_ml("claim_alternate", 403, instance_uuid="mine", host="any")
-    for uuid, way in {
-        "by-query": {"query": "resources=VCPU:1&in_tree=secret-0"},
-        "by-spec": {"specs": {"capabilities:host": "secret-0"}},
-    }.items():
-        cloud.select_destinations(ask(uuid, project_id="ml", **way))
-        as_ml("why", id=uuid)
-    as_ml("create_lease", request=ask(gpus=1), start="now", duration="1h", id="own")
-    as_ml("select_destinations", request={"lease": "own"})
-    as_ml("allocate_hosts", 409, name="pool", project_id="ml", count=9)
-    cloud.apply({"hosts": [gpu_host("secret-spare")]})
-    as_ml("allocate_hosts", name="pool", project_id="ml", count=1)
-    as_ml("select_destinations", request=ask("inside", aggregate="pool"))
-    as_ml("release_hosts", 409, name="pool")
-    as_ml("resize_private_aggregate", 409, name="pool", count=9)
-    as_ml("get_private_aggregate", name="pool")
-    as_ml("update_private_aggregate", name="pool", stack="gpu-packing")
-    as_ml("extend_lease", id="own", duration=1)
-    refusal = as_ml("select_destinations", 409, request=ask(gpus=9))
-    as_ml("why", id=refusal["error"]["request_id"])
-    for number in range(4):
-        failed = {"name": "numa0", "fault": f"secret-{number} is on fire"}
-        cloud.update_capabilities(gpu_host(f"secret-{number}") | {"children": [failed]})
-    cloud.advance(1)
-    as_ml("why", id="mine")
-    as_ml("get_lease", id="own")
-    assert as_ml("describe_hints")["items"]
-    for name in ("claims", "leases", "lease_events", "decisions", "private_aggregates", "topology"):
-        assert as_ml(f"list_{name}")["items"]
-    as_ml("end_lease", id="own"), as_ml("cancel_lease", id="own")
-    as_ml("release", instance_uuid="mine")
-    as_ml("list_flavors"), as_ml("get_flavor", 404, name="none")
-    assert called == OPEN_TO_ALL
-    assert not re.findall(".{0,60}(?:secret|theirs).{0,20}", " ".join(said))
-
-    as_ml("get_lease", 403, id="theirs")
-    as_ml("list_claims", 403, project_id="web")
-    guarded.call("release", ML, instance_uuid="theirs")
-    assert "theirs" in [claim["instance_uuid"] for claim in cloud.list_claims()]
+@pytest.mark.parametrize("header", ["Forwarded", "X-Forwarded-For", "X-Real-IP", "Via"])
+def test_without_tokens_a_proxy_makes_nobody_an_operator(api, header):
+    assert failure(api.get("/v1/status", headers={header: "192.0.2.7"})) == (403, "Forbidden")
 
 
 @pytest.mark.parametrize(

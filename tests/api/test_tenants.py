@@ -105,6 +105,7 @@ def test_no_answer_or_error_of_any_call_has_a_mark(guarded, cloud):
     ml("update_private_aggregate", name="pool", stack="gpu-packing")
     ml("update_private_aggregate", 400, name="pool", stack="gpu-packin")
     ml("describe_hints")
+    ml("list_claims", 403, project_id="web")
 
     # The catalogue's flavors, and what an operator asks for the project, name hosts.
     def use_each_tie(status):

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from oslo_config import cfg
 
+from scheduler import _config
 from scheduler._model.amounts import Countable
 from scheduler.errors import InvalidConfig
 
@@ -77,19 +77,12 @@ class Settings:
 
 def read_nova_conf(paths: Sequence[str]) -> cfg.ConfigOpts:
     """Files and directories, as Nova's own services are given them."""
-    conf = cfg.ConfigOpts()
+    try:
+        conf = _config.load_foreign(paths)
+    except InvalidConfig as problem:
+        raise InvalidConfig(f"[nova] config_files: {problem}") from None
     for group, options in _OF_NOVA.items():
         conf.register_opts(options, group)
-    arguments = [
-        f"--config-{'dir' if Path(path).expanduser().is_dir() else 'file'}={path}" for path in paths
-    ]
-    try:
-        conf(arguments, default_config_files=[], default_config_dirs=[])
-    except cfg.ConfigFileParseError as problem:
-        # oslo.config quotes the line, which may hold a password.
-        raise InvalidConfig(str(problem).rpartition(": ")[0]) from None
-    except (cfg.Error, OSError, UnicodeError) as problem:
-        raise InvalidConfig(f"[nova] config_files: {problem}") from None
     return conf
 
 
