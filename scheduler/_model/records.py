@@ -12,6 +12,16 @@ from scheduler._model.report import Report
 
 
 @dataclass(frozen=True, slots=True)
+class NewClaim:
+    """A recent claim on a host that lists no instances. Its instance may not have started."""
+
+    #: Since when it has been active. None while it is pending or moving.
+    since: float | None = None
+    #: The paths and classes whose use has not yet risen to cover it.
+    awaited: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class HostRecord:
     name: str
     #: Its entry in a fleet file.
@@ -24,6 +34,10 @@ class HostRecord:
     counted: Amounts = field(default_factory=dict)
     #: The use that no claim of ours explained when the last broadcast arrived.
     foreign: Allocations = field(default_factory=dict)
+    #: The part of that use which pending claims will explain, once they are confirmed.
+    provisional: Allocations = field(default_factory=dict)
+    #: By the claims' ids.
+    new_claims: dict[str, NewClaim] = field(default_factory=dict)
     #: The revision at which each class appeared on each path, unless it was there from the first.
     appeared: dict[str, dict[str, int]] = field(default_factory=dict)
     #: It is disabled until an operator first enables it.

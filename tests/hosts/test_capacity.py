@@ -199,3 +199,142 @@ def test_a_claim_on_the_whole_host_explains_the_use_of_what_it_has_gained():
     simulation.update_capabilities(host("h", gpus=2, used={"PGPU": 2}, instances=["u1"]))
     simulation.release("u1")
     assert free(simulation, "h") == 2
+
+
+class Unlisting:
+    """A node with four GPUs that does not list its instances."""
+
+    def __init__(self, describe, name="h"):
+        self.cloud, self._describe, self._name = Simulation(), describe, name
+        if name != "h":
+            self.cloud.apply({"hosts": [host("h")]})
+        self.sees(0)
+
+    def sees(self, used):
+        """Reports that use, and returns what is free then."""
+        self.cloud.update_capabilities(self._describe(used))
+        return free(self.cloud, self._name)
+
+    def start(self, *uuids):
+        for uuid in uuids:
+            start(self.cloud, uuid, gpus=1)
+
+
+@pytest.fixture(params=["used", "free count", "pool"])
+def unlisting(request):
+    if request.param == "used":
+        return Unlisting(lambda used: host("h", gpus=4, used={"PGPU": used}))
+    if request.param == "free count":
+        return Unlisting(lambda used: host("h", capabilities={"gpus": 4 - used}))
+    pool = {"name": "p", "shares_with": ["default"], "inventory": {"PGPU": 4}}
+    return Unlisting(lambda used: pool | {"used": {"PGPU": used}}, "p")
+
+
+def test_a_claim_explains_use_only_once_use_has_risen_to_cover_it(unlisting):
+    unlisting.sees(3)
+    unlisting.start("u1")
+    assert unlisting.sees(3) == 0
+    with pytest.raises(errors.NoValidHost):
+        unlisting.start("u2")
+    assert [unlisting.sees(used) for used in (4, 3)] == [0, 1]
+
+
+def test_or_a_claim_timeout_after_it_was_confirmed(unlisting):
+    unlisting.sees(1)
+    select(unlisting.cloud, "u1", gpus=1)
+    unlisting.cloud.advance(290)
+    unlisting.sees(1)
+    unlisting.cloud.confirm("u1")
+    for seconds, left in (0, 2), (299, 2), (1, 3):
+        unlisting.cloud.advance(seconds)
+        assert unlisting.sees(1) == left
+
+
+def test_a_rise_does_not_say_which_of_several_claims_has_started(unlisting):
+    unlisting.sees(1)
+    unlisting.start("u1", "u2")
+    assert [unlisting.sees(used) for used in (1, 2)] == [1, 1]
+    unlisting.cloud.release("u1")
+    assert unlisting.sees(1) == 2
+
+
+def test_the_use_of_a_released_instance_does_not_cover_the_next_claim(unlisting):
+    unlisting.sees(1)
+    unlisting.start("u1")
+    unlisting.sees(2)
+    unlisting.cloud.release("u1")
+    unlisting.start("u2")
+    assert [unlisting.sees(used) for used in (2, 1, 2)] == [2, 2, 2]
+
+
+def test_a_rise_beside_a_claim_that_was_never_confirmed_stays_foreign(unlisting):
+    select(unlisting.cloud, "given up", gpus=1)
+    unlisting.sees(1)
+    unlisting.cloud.release("given up")
+    unlisting.start("u1")
+    assert unlisting.sees(1) == 2
+
+
+@pytest.mark.parametrize("foreign", [0, 1])
+@pytest.mark.parametrize("steps", ["select confirm run", "select run confirm"])
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_a_host_whose_use_follows_its_claims_fills_and_fills_again(
+    unlisting, foreign, steps, at_once
+):
+    cloud, used = unlisting.cloud, foreign
+    uuids = [f"u{number}" for number in range(4 - foreign)]
+    for _ in range(2):
+        assert unlisting.sees(used) == len(uuids)
+        for first in range(0, len(uuids), at_once):
+            for step, uuid in itertools.product(steps.split(), uuids[first : first + at_once]):
+                if step == "select":
+                    select(cloud, uuid, gpus=1)
+                elif step == "confirm":
+                    cloud.confirm(uuid)
+                used += step == "run"
+                left = unlisting.sees(used)
+            assert left == 4 - used
+        for uuid in uuids:
+            cloud.release(uuid)
+            unlisting.sees(used)
+            used -= 1
+            assert unlisting.sees(used) == 4 - used
+
+
+def test_neither_end_of_a_move_explains_away_foreign_use():
+    simulation = Simulation()
+
+    def free_when(**used):
+        for name, amount in used.items():
+            simulation.update_capabilities(host(name, gpus=2, used={"PGPU": amount}))
+        return [free(simulation, name) for name in "ab"]
+
+    free_when(a=1, b=1)
+    start(simulation, "u1", gpus=1, force_hosts=["a"])
+    simulation.advance(1000)
+    free_when(a=2, b=1)
+    simulation.begin_move("u1")
+    assert free_when(a=1, b=1) == [0, 0]
+    simulation.confirm_move("u1")
+    assert free_when(b=1) == [1, 0]
+
+
+def test_use_that_rises_bit_by_bit_covers_only_its_own_class():
+    simulation = Simulation()
+
+    def free_when(gpus, ram):
+        used = {"PGPU": gpus, "MEMORY_MB": ram}
+        simulation.update_capabilities(host("h", gpus=2, ram=100, used=used))
+        return free(simulation, "h"), free(simulation, "h", "MEMORY_MB")
+
+    free_when(1, 10)
+    start(simulation, "u1", gpus=1, ram=50)
+    assert [free_when(1, ram) for ram in (10, 30, 60, 55)] == [(0, 40)] * 3 + [(0, 45)]
+
+
+def test_a_first_broadcast_does_not_explain_away_a_fleet_files_use():
+    report = host("h", gpus=2, used={"PGPU": 1})
+    simulation = Simulation({"hosts": [report]})
+    start(simulation, "u1", gpus=1)
+    simulation.update_capabilities(report)
+    assert free(simulation, "h") == 0

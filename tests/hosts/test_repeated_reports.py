@@ -48,6 +48,23 @@ def test_use_becomes_foreign_when_its_claim_ends(worker, repeat):
     assert free(worker) == 3
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_time_alone_lets_a_claim_explain_use_that_has_not_risen(world, worker, repeat, restarts):
+    other = world.start_worker()
+    repeat(used={"PGPU": 1})
+    call(worker, "select_destinations", request=ask("u1", gpus=1))
+    call(worker, "confirm", instance_uuid="u1")
+    for _ in range(5):
+        repeat(used={"PGPU": 1})
+        assert (free(worker), free(other)) == (2, 2)
+        world.now += 60
+        if restarts:
+            world.listening.clear()
+            worker = world.start_worker()
+    repeat(1, used={"PGPU": 1})
+    assert (free(worker), free(other)) == (3, 3)
+
+
 def test_a_claim_is_confirmed_even_if_the_first_try_fails(world, worker, repeat):
     repeat(instances=["u1"])
     call(worker, "select_destinations", request=ask("u1", gpus=1))
@@ -94,7 +111,8 @@ def test_it_overrides_what_only_another_worker_heard(world, worker):
 
 
 def test_what_another_worker_settled_is_settled_anew_by_the_next_report(world, worker):
-    other, report = world.start_worker(), host("h", gpus=4, used={"PGPU": 1}, boot_id="b")
+    other = world.start_worker()
+    report = host("h", gpus=4, used={"PGPU": 1}, instances=["u1"], boot_id="b")
     other.hear([report | {"seq": 1}], world.now)
     call(other, "select_destinations", request=ask("u1", gpus=1))
     call(other, "confirm", instance_uuid="u1")

@@ -11,7 +11,7 @@ from scheduler._engine.fleet.stock import Place, charge, counts_of, stocks_of
 from scheduler._model.amounts import Allocations, Countable, thousandths
 from scheduler._model.claim import Claim
 from scheduler._model.mirror import Mirror
-from scheduler._model.records import HostRecord
+from scheduler._model.records import HostRecord, NewClaim
 from scheduler._model.report import Report
 
 
@@ -45,16 +45,71 @@ def with_broadcast(
     counted = record.counted | counted
     # Filled in below, since it is worked out from the rest of the record.
     foreign: Allocations = {}
-    heard = replace(record, report=report.content(), down=False, counted=counted, foreign=foreign)
+    heard = replace(
+        record,
+        report=report.content(),
+        down=False,
+        counted=counted,
+        foreign=foreign,
+        provisional={},
+        new_claims={},
+    )
     heard = _dated(record, heard, countable, revision)
     if counts or heard.appeared or not all(c.adds_up_on(record.name) for c in included):
         unexplained = _left_by_charging(heard, included, countable)
     else:
         unexplained = _left_by_subtracting(report, included)
-    for (path, resource_class), amount in unexplained.items():
-        if amount > 0:
-            foreign.setdefault(path, {})[resource_class] = amount
+    foreign.update(_by_path(unexplained))
     return heard
+
+
+def with_new_claims(
+    before: HostRecord,
+    heard: HostRecord,
+    claims: Collection[Claim],
+    countable: Countable,
+    now: float,
+    grace: float,
+) -> HostRecord:
+    """`heard`, keeping the foreign use of `before` that only new claims would explain away.
+
+    A report with no instances does not say whose use it shows. So a claim counts as started only
+    once use has risen to cover it, or after `grace`. Several are covered together or not at all,
+    since a rise does not say which of them has started.
+    """
+    if heard.mirror or heard.listed is not None:
+        return heard
+    new = _new_claims(before, claims, now, grace)
+    stocks = stocks_of(heard, countable) if new else {}
+    if not any(stock.reported for stock in stocks.values()):
+        return heard
+    earlier = stocks_of(before, countable)
+    # What was put down to a pending claim is somebody else's, if that claim is gone.
+    pending = {key for key, one in before.new_claims.items() if one.since is None}
+    provisional = before.provisional if pending <= {claim.id for claim in claims} else {}
+    left_by_all = _left_by_charging(heard, claims, countable)
+    left_by_started = _left_by_charging(heard, [_started(c, new) for c in claims], countable)
+
+    certain, covered = {}, set()
+    for (path, resource_class), stock in stocks.items():
+        place = path, resource_class
+        old = earlier.get(place)
+        known = old.foreign - provisional.get(path, {}).get(resource_class, 0) if old else 0
+        certain[place] = max(0, left_by_all[place], min(known, left_by_started[place]))
+        # Use that has only stayed level may still be that of an instance just released.
+        has_risen = not (old and known) or stock.reported > old.reported
+        if has_risen and left_by_all[place] >= known:
+            covered.add(place)
+    for claim in claims:
+        if claim.id in new and claim.move != "source":
+            awaited = tuple(place for place in new[claim.id].awaited if place not in covered)
+            new[claim.id] = replace(new[claim.id], awaited=awaited)
+    return replace(
+        heard,
+        foreign=_by_path({place: max(stocks[place].foreign, n) for place, n in certain.items()}),
+        provisional=_by_path({place: stocks[place].foreign - n for place, n in certain.items()}),
+        new_claims=new,
+    )
 
 
 def with_mirror(
@@ -65,10 +120,15 @@ def with_mirror(
     revision: int,
 ) -> HostRecord:
     """The record after a gateway described the host."""
-    foreign: Allocations = {}
-    for (path, resource_class), amount in unclaimed.items():
-        foreign.setdefault(path, {})[resource_class] = amount
-    described = replace(record, mirror=mirror, foreign=foreign, unlisted={}, orphans=frozenset())
+    described = replace(
+        record,
+        mirror=mirror,
+        foreign=_by_path(unclaimed),
+        provisional={},
+        new_claims={},
+        unlisted={},
+        orphans=frozenset(),
+    )
     return _dated(record, described, countable, revision)
 
 
@@ -91,8 +151,41 @@ def with_absences(
     return replace(record, unlisted=unlisted, orphans=orphans)
 
 
+def _new_claims(
+    record: HostRecord, claims: Collection[Claim], now: float, grace: float
+) -> dict[str, NewClaim]:
+    new = {}
+    for claim in claims:
+        noted, since = record.new_claims.get(claim.id), None
+        if claim.state == "active" and not claim.is_moving:
+            since = noted.since if noted else claim.starts_at
+            since = now if since is None else since
+        if since is None or now - since < grace:
+            places = tuple((path, resource_class) for path, resource_class, _ in claim.parts())
+            # An instance may leave the source of its move at any moment.
+            awaited = noted.awaited if noted and claim.move != "source" else places
+            new[claim.id] = NewClaim(since, awaited)
+    return new
+
+
+def _started(claim: Claim, new: Mapping[str, NewClaim]) -> Claim:
+    """As much of it as the host is known to use."""
+    if claim.id not in new or not (awaited := new[claim.id].awaited):
+        return claim
+    seen = {(path, name): n for path, name, n in claim.parts() if (path, name) not in awaited}
+    return replace(claim, allocations=_by_path(seen), whole=False)
+
+
+def _by_path(amounts: Mapping[Place, int]) -> Allocations:
+    allocations: Allocations = {}
+    for (path, resource_class), amount in amounts.items():
+        if amount > 0:
+            allocations.setdefault(path, {})[resource_class] = amount
+    return allocations
+
+
 def _left_by_charging(
-    record: HostRecord, claims: list[Claim], countable: Countable
+    record: HostRecord, claims: Collection[Claim], countable: Countable
 ) -> dict[Place, int]:
     stocks = stocks_of(record, countable)
     charge(stocks, claims)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from oslo_log import log
 
-from scheduler._engine.fleet.accounting import with_absences, with_broadcast
+from scheduler._engine.fleet.accounting import with_absences, with_broadcast, with_new_claims
 from scheduler._engine.fleet.host import Host
 from scheduler._model.claim import Claim
 from scheduler._model.contact import Contact
@@ -139,7 +139,7 @@ class Intake:
         """The record after a report. If that changes nothing, it is `held` itself."""
         replica, (report, stamp, digest) = self._replica, arrival
         host = replica.table.get(report.name)
-        claims = host.portions() if host else ()
+        claims, grace = host.portions() if host else (), replica.settings.claim_timeout
         # Another worker got there first, and settled it against the claims of that moment.
         is_repeat = contact.repeats(stamp) and report == held.report
         if is_repeat:
@@ -147,13 +147,15 @@ class Intake:
         else:
             countable = replica.table.countable
             record = with_broadcast(held, report, claims, countable, replica.revision + 1)
-        record = with_absences(record, claims, now, replica.settings.claim_timeout)
+            record = with_new_claims(held, record, claims, countable, now, grace)
+        record = with_absences(record, claims, now, grace)
         record = held if record == held else record
 
         if digest:
             assert record.report
-            # Time alone makes an orphan of an unlisted claim, and a confirmation may not commit.
-            is_open = record.unlisted.keys() != record.orphans or self._listed_pending(report)
+            # Time alone ages new and unlisted claims, and a confirmation may not commit.
+            is_ageing = record.new_claims or record.unlisted.keys() != record.orphans
+            is_open = is_ageing or self._listed_pending(report)
             seen = None if is_repeat or is_open else tuple(host.claims.values() if host else ())
             last = Arrival(record.report, stamp, digest)
             self._settled[report.name] = _Settled(last, record, replica.settings, seen)
