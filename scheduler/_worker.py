@@ -15,7 +15,7 @@ from oslo_service import systemd
 
 from scheduler import _config
 from scheduler._bus.broker import Broker
-from scheduler._bus.guard import hold_bus
+from scheduler._bus.guard import Guard
 from scheduler._bus.listener import Listener
 from scheduler._bus.notifier import Notifier
 from scheduler._bus.sender import Sender
@@ -31,6 +31,7 @@ _TEND_EVERY_S = 0.25
 _SCRAPE_PATIENCE_S = 4
 # Longer than a frozen worker can keep the ledger's lock from this one.
 _STALLED_AFTER_S = 20
+_ADMISSION_PATIENCE_S = 2
 _FORWARD_TIMEOUT_S = 30
 # What is left unsent stays in the ledger, for the next worker.
 _LAST_EVENTS_S = 2
@@ -56,17 +57,15 @@ class Worker:
             bus=self._forward,
         )
         self._servers = Servers(broker, service.methods, self._answer, self._check_health)
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
+        self._guard = Guard(service, self._name)
         self._listener = Listener(
-            broker,
-            service,
-            conf.scheduler.broadcast_queue_length,
-            on_connect=lambda channel: hold_bus(channel, service.ledger_id, service.ledger_name),
+            broker, service, conf.scheduler.broadcast_queue_length, self._guard
         )
         self._notifier = Notifier(broker, conf.scheduler.event_topics)
         self._complaints: set[str] = set()
         self._progressed_at = time.monotonic()
         self._outage: str | None = None
-        self._name = f"{socket.gethostname()}:{os.getpid()}"
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop`, then finish the calls in flight."""
@@ -147,6 +146,9 @@ class Worker:
                 LOG.warning("%s has changed, which takes a restart", name)
 
     def _answer(self, *call: Any) -> Any:
+        if not self._guard.admits(_ADMISSION_PATIENCE_S):
+            doubt = f"the worker {self._name} cannot tell yet that all workers share its ledger"
+            raise Unavailable(self._outage or doubt)
         answer = self._service.call(*call)
         self._progressed_at = time.monotonic()
         return answer
@@ -182,13 +184,13 @@ class Worker:
                 last_problem = str(problem)
 
     def _may_notify(self, stop: threading.Event) -> bool:
-        return self._listener.connected.is_set() and not stop.is_set()
+        return self._guard.admits() and not stop.is_set()
 
     def _serve(self, aggregates: Collection[str]) -> None:
-        is_connected = self._listener.connected.is_set()
-        has_changed = is_connected and self._servers.serve([*aggregates, None])
+        is_admitted = self._guard.admits()
+        has_changed = is_admitted and self._servers.serve([*aggregates, None])
         try:
-            self._service.announce(self._name, self._servers.served if is_connected else ())
+            self._service.announce(self._name, self._servers.served if is_admitted else ())
         finally:
             if has_changed:
                 LOG.info("Serving %s", ", ".join(sorted(self._servers.served)))

@@ -3,15 +3,28 @@
 Every worker declares one queue with its ledger's id in an argument, and holds it open. RabbitMQ
 refuses a declaration whose arguments differ, so there is no race, and the queue goes with the last
 worker.
+
+A copy of a ledger has the same id. So on each new connection a worker also writes a token in its
+ledger, and asks the others whether they find it in theirs. Of two that disagree, the one that began
+to serve later gives up.
 """
 
+import contextlib
+import math
 import re
-from typing import Any
+import threading
+import time
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import amqp
 from oslo_log import log
+from pydantic import BaseModel
 
-from scheduler.errors import InvalidConfig
+from scheduler._bus import fanout, topics
+from scheduler._model.workers import WorkerRecord
+from scheduler.errors import InvalidConfig, Unavailable
 
 LOG = log.getLogger(__name__)
 
@@ -19,26 +32,214 @@ QUEUE = "scheduler-ledger"
 _PREFIX = "ledger."
 # It outlasts a restart of the broker, so the workers that were there get their bus back.
 _UNUSED_FOR_MS = 60_000
+_HOLD_AGAIN_S = 5
+_ASK_EVERY_S = 0.5
+# How long an answer is waited for, and how long it counts.
+_PATIENCE_S = 2
+# A write may take a moment to reach another node of a database cluster.
+_OBJECTIONS = 4
+# After a freeze of this length the broker may have dropped this worker, and let another in.
+_ADMITTED_FOR_S = 20
 
 
-def hold_bus(channel: Any, ledger_id: str, ledger_name: str) -> None:
-    """Hold the bus for this ledger while `channel` is open, or raise InvalidConfig."""
-    arguments = {
-        "x-queue-type": "classic",
-        "x-expires": _UNUSED_FOR_MS,
-        # RabbitMQ compares only the arguments that it knows. No message ever reaches this one.
-        "x-dead-letter-exchange": _PREFIX + ledger_id,
-    }
-    try:
-        channel.queue_declare(QUEUE, durable=True, auto_delete=True, arguments=arguments)
-    except amqp.PreconditionFailed as problem:
-        others = set(re.findall(rf"{_PREFIX}([0-9a-f-]{{36}})", str(problem))) - {ledger_id}
-        raise InvalidConfig(
-            f"refusing to serve: this bus belongs to another ledger ({', '.join(others)}), not to "
-            f"{ledger_id} at {ledger_name}. Give all workers the same [database] connection"
-        ) from None
-    except amqp.NotFound as problem:
-        # The cluster node that holds the queue is down. That must not stop every worker.
-        LOG.warning("Cannot check that all workers share one ledger: %s", problem)
-        return
-    channel.basic_consume(QUEUE, no_ack=True, callback=lambda _: None)
+class Ledger(Protocol):
+    ledger_id: str
+    ledger_name: str
+
+    def now(self) -> float: ...
+
+    def leave_token(self, name: str, token: str) -> None: ...
+
+    def workers(self) -> tuple[list[WorkerRecord], str]: ...
+
+
+class _Note(BaseModel):
+    #: Names may repeat, as in containers.
+    sender: str
+    name: str
+    serves_since: float | None
+    token: str
+    #: None asks the others to look for the token.
+    found: bool | None = None
+
+    @property
+    def rank(self) -> tuple[float, str]:
+        """The lower has the better right to the bus."""
+        return math.inf if self.serves_since is None else self.serves_since, self.sender
+
+
+@dataclass(slots=True)
+class _Inquiry:
+    #: When it first asked, and when to ask again.
+    asked_at: float = math.inf
+    next_ask: float = 0.0
+    #: By sender: when it last answered, and how often in a row it has objected.
+    answers: dict[str, tuple[float, int]] = field(default_factory=dict)
+    #: When each worker had last written, at the first look.
+    first_seen: dict[str, float] | None = None
+    has_warned: bool = False
+
+
+class Guard:
+    """Only `admits` may be called from other threads than the connection's."""
+
+    def __init__(self, ledger: Ledger, name: str) -> None:
+        self._ledger, self._name = ledger, name
+        self._id = uuid.uuid4().hex
+        self._serves_since: float | None = None
+        self._token = ""
+        self._inquiry: _Inquiry | None = None
+        self._notes: list[_Note] = []
+        self._connection: Any = None
+        self._channel: Any = None
+        #: The channel on which it holds the queue, and when to try for that again.
+        self._holding: Any = None
+        self._next_hold = 0.0
+        self._changed = threading.Condition()
+        self._admitted_until = 0.0
+
+    def admits(self, patience: float = 0) -> bool:
+        """Whether this worker may serve, now or within `patience` seconds."""
+        with self._changed:
+            return self._changed.wait_for(lambda: time.monotonic() < self._admitted_until, patience)
+
+    def join(self, connection: Any) -> None:
+        """Hold the bus while `connection` is open, or raise InvalidConfig."""
+        self._connection, self._channel = connection, connection.channel()
+        self._holding, self._next_hold = None, 0.0
+        # First, so that whoever counts this worker can also reach it.
+        fanout.subscribe(self._channel, topics.WORKERS, _Note, self._notes.append)
+        self._hold()
+        self._inquire()
+
+    def leave(self) -> None:
+        self._admit_for(0)
+
+    def tend(self) -> None:
+        """Answer the others, and go on asking them. Raises InvalidConfig to end this worker."""
+        if not self._holding and time.monotonic() >= self._next_hold:
+            self._hold()
+        # Without its ledger a worker can give out nothing, and neither ask nor answer.
+        with contextlib.suppress(Unavailable):
+            self._read_notes()
+            if self._inquiry and self._is_cleared(self._inquiry):
+                self._inquiry, self._serves_since = None, self._serves_since or self._ledger.now()
+        if not self._inquiry:
+            self._admit_for(_ADMITTED_FOR_S)
+
+    def _admit_for(self, seconds: float) -> None:
+        with self._changed:
+            self._admitted_until = time.monotonic() + seconds
+            self._changed.notify_all()
+
+    def _hold(self) -> None:
+        ledger_id, channel = self._ledger.ledger_id, self._connection.channel()
+        arguments = {
+            "x-queue-type": "classic",
+            "x-expires": _UNUSED_FOR_MS,
+            # RabbitMQ compares only the arguments that it knows. No message ever reaches this one.
+            "x-dead-letter-exchange": _PREFIX + ledger_id,
+        }
+        try:
+            channel.queue_declare(QUEUE, durable=True, auto_delete=True, arguments=arguments)
+        except amqp.PreconditionFailed as problem:
+            others = set(re.findall(rf"{_PREFIX}([0-9a-f-]{{36}})", str(problem))) - {ledger_id}
+            raise self._refusal(
+                f"this bus belongs to another ledger ({', '.join(others)}), not to {ledger_id}"
+            ) from None
+        except amqp.NotFound as problem:
+            # The cluster node that has the queue is down. That must not stop every worker.
+            if not self._next_hold:
+                LOG.warning("Comparing ledgers without the queue %s: %s", QUEUE, problem)
+            self._next_hold = time.monotonic() + _HOLD_AGAIN_S
+            channel.close()
+        else:
+            channel.basic_consume(QUEUE, no_ack=True, callback=lambda _: None)
+            self._holding = channel
+
+    def _inquire(self) -> None:
+        self._admit_for(0)
+        # A new one, since a copy of the ledger may have the last.
+        self._inquiry, self._token = _Inquiry(), uuid.uuid4().hex
+
+    def _note(self, token: str, found: bool | None = None) -> _Note:
+        return _Note(
+            sender=self._id,
+            name=self._name,
+            serves_since=self._serves_since,
+            token=token,
+            found=found,
+        )
+
+    def _read_notes(self) -> None:
+        notes, self._notes[:] = [note for note in self._notes if note.sender != self._id], []
+        for note in notes:
+            if note.found is not None and note.token == self._token:
+                self._count(note, agrees=note.found)
+        if questions := {note.sender: note for note in notes if note.found is None}:
+            tokens = {worker.token for worker in self._ledger.workers()[0]}
+            for note in questions.values():
+                found = note.token in tokens
+                if not found and self._is_outranked_by(note):
+                    self._count(note, agrees=False)
+                fanout.publish(self._channel, topics.WORKERS, self._note(note.token, found))
+
+    def _is_outranked_by(self, note: _Note) -> bool:
+        return note.rank < self._note(self._token).rank
+
+    def _count(self, note: _Note, agrees: bool) -> None:
+        # One with a lesser right stops by itself.
+        objects = not agrees and self._is_outranked_by(note)
+        if objects and not self._inquiry:
+            self._inquire()
+        if inquiry := self._inquiry:
+            _, before = inquiry.answers.get(note.sender, (0, 0))
+            inquiry.answers[note.sender] = time.monotonic(), before + 1 if objects else 0
+            if objects and before + 1 >= _OBJECTIONS:
+                raise self._refusal(
+                    f"the worker {note.name} has another ledger, or a copy of this one: "
+                    "it does not see what is written to the ledger"
+                )
+
+    def _is_cleared(self, inquiry: _Inquiry) -> bool:
+        if time.monotonic() >= inquiry.next_ask:
+            inquiry.next_ask = time.monotonic() + _ASK_EVERY_S
+            # A worker that is alone may answer reads while it cannot write.
+            with contextlib.suppress(Unavailable):
+                # Each time, since a failover may have lost it.
+                self._ledger.leave_token(self._name, self._token)
+                fanout.publish(self._channel, topics.WORKERS, self._note(self._token))
+                inquiry.asked_at = min(inquiry.asked_at, time.monotonic())
+        now = time.monotonic()
+        objections = [count for at, count in inquiry.answers.values() if now - at < _PATIENCE_S]
+        if any(objections):
+            return False
+        has_waited = now - inquiry.asked_at >= _PATIENCE_S
+        if not self._holding:
+            return has_waited  # nothing says how many others there are
+        others = self._holding.queue_declare(QUEUE, passive=True).consumer_count - 1
+        if len(objections) >= others:
+            return True
+        return has_waited and self._is_in_use(inquiry)
+
+    def _is_in_use(self, inquiry: _Inquiry) -> bool:
+        """Whether others serve from this very ledger, for when some are frozen or too old to ask.
+
+        If not, this worker waits until they answer or the broker drops them.
+        """
+        workers, location = self._ledger.workers()
+        serving = [worker for worker in workers if worker.topics and worker.token != self._token]
+        seen = {worker.name: worker.seen_at for worker in serving}
+        first = inquiry.first_seen = seen if inquiry.first_seen is None else inquiry.first_seen
+        if any(worker.location == location for worker in serving) or seen.items() - first.items():
+            return True
+        if not inquiry.has_warned:
+            LOG.warning("Waiting for the other workers to show that they share this ledger")
+        inquiry.has_warned = True
+        return False
+
+    def _refusal(self, cause: str) -> InvalidConfig:
+        return InvalidConfig(
+            f"refusing to serve: {cause} at {self._ledger.ledger_name}. "
+            "Give all workers the same [database] connection"
+        )

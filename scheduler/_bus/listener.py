@@ -1,5 +1,6 @@
 """Reads the nodes' broadcasts with kombu: in order, in batches, and from a bounded queue."""
 
+import collections
 import contextlib
 import threading
 import time
@@ -11,10 +12,11 @@ import amqp
 import tenacity
 from oslo_log import log
 
-from scheduler._bus import topics
+from scheduler._bus import roll_call, topics
 from scheduler._bus.broadcast import Broadcast
 from scheduler._bus.broker import Broker
 from scheduler._bus.connection import FAILURES
+from scheduler._bus.guard import Guard
 from scheduler._bus.pacing import Pacer
 from scheduler._model.meter import Meter
 from scheduler.errors import Unavailable
@@ -36,9 +38,36 @@ class Audience(Protocol):
 
     def now(self) -> float: ...
 
-    def hear(self, broadcasts: Sequence[object], listened_until: float | None) -> None: ...
+    def hear(
+        self, broadcasts: Sequence[object], listened_until: float | None, sent_after: float
+    ) -> None: ...
+
+    def roll_call(self) -> int | None: ...
 
     def stop_listening(self) -> None: ...
+
+
+class _Ages:
+    """Tells how old the reports in a queue can be, since they bear no time.
+
+    Whatever comes after those that were waiting at some moment was sent after that moment.
+    """
+
+    def __init__(self, subscribed_at: float) -> None:
+        self._sent_after = subscribed_at
+        self._taken = 0
+        #: How many must have been taken before each of these moments is passed.
+        self._marks: collections.deque[tuple[int, float]] = collections.deque()
+
+    def note(self, waiting: int, now: float) -> None:
+        self._marks.append((self._taken + waiting, now))
+
+    def take(self, count: int) -> float:
+        """A time after which the next `count` were all sent."""
+        while self._marks and self._marks[0][0] <= self._taken:
+            self._sent_after = self._marks.popleft()[1]
+        self._taken += count
+        return self._sent_after
 
 
 class Listener:
@@ -47,16 +76,17 @@ class Listener:
         broker: Broker,
         audience: Audience,
         queue_length: int,
-        on_connect: Callable[[Any], None],
+        guard: Guard,
     ) -> None:
-        """`on_connect` gets a channel of each new connection, before anything is read."""
+        """The `guard` works on the same connection and thread."""
         self._broker = broker
         self._audience = audience
         self._queue_length = queue_length
-        self._on_connect = on_connect
+        self._guard = guard
         self._pacer = Pacer(audience.meter)
         #: Those that the audience has yet to take.
         self._reports: list[object] = []
+        self._sent_after = 0.0
         self.connected = threading.Event()
         self._backlog, self._caught_up_at = 0, time.monotonic()
         audience.meter.gauge("broadcast_backlog", lambda: self._backlog)
@@ -84,8 +114,9 @@ class Listener:
             return
         connection = self._broker.connect(_HEARTBEAT_S, patience=_HEARTBEAT_S / 2)
         try:
-            self._on_connect(connection.channel())
+            self._guard.join(connection)
             messages: list[Any] = []
+            ages = _Ages(self._audience.now())
             channel = connection.channel()
             queue = self._subscribe(channel, messages.append)
             LOG.info("Reading broadcasts from %s", self._broker.name)
@@ -96,18 +127,26 @@ class Listener:
                 is_behind = len(messages) >= _BATCH
                 last_tag = messages[-1].delivery_tag if messages else last_tag
                 if not self._reports:
-                    self._take(messages)
+                    self._take(messages, ages)
                 listened_until = None
-                if time.monotonic() >= next_ask and not messages:
-                    next_ask = time.monotonic() + _IDLE_S
-                    listened_until = self._emptied_at(channel, queue, self._audience.now())
+                if time.monotonic() >= next_ask:
+                    next_ask, now = time.monotonic() + _IDLE_S, self._audience.now()
+                    # The broker is asked, as a dead connection is quiet too.
+                    self._backlog = channel.queue_declare(queue, passive=True).message_count
+                    ages.note(waiting := self._backlog + len(messages), now)
+                    listened_until = None if waiting else now
+                    self._guard.tend()
                 # Until it is acknowledged no more comes, so the backlog stays on the broker.
                 if self._deliver(listened_until, stop) and last_tag and not messages:
                     channel.basic_ack(last_tag, multiple=True)
                     last_tag = None
+                # Not behind a backlog, where the answers would pass for old reports.
+                if listened_until is not None and (hosts := self._audience.roll_call()) is not None:
+                    roll_call.call(connection, hosts)
                 connection.heartbeat_check()
             connection.release()
         finally:
+            self._guard.leave()
             connection.collect()
             self._reports = []  # or each new connection would add to them while the ledger is out
             self._audience.stop_listening()
@@ -128,13 +167,8 @@ class Listener:
         channel.basic_consume(queue, callback=on_message)
         return queue
 
-    def _emptied_at(self, channel: Any, queue: str, now: float) -> float | None:
-        """`now`, if no report waits. The broker is asked, as a dead connection is quiet too."""
-        self._backlog = channel.queue_declare(queue, passive=True).message_count
-        return None if self._backlog else now
-
-    def _take(self, messages: list[Any]) -> None:
-        meter = self._audience.meter
+    def _take(self, messages: list[Any], ages: _Ages) -> None:
+        meter, count = self._audience.meter, len(messages)
         for one in self._pacer.admit(_opened(messages), time.monotonic()):
             meter.count("broadcasts")
             if one.defect:
@@ -142,11 +176,12 @@ class Listener:
                 LOG.error("Dropping a broadcast that is not a report: %s", one.defect)
             else:
                 self._reports.append(one.report)
+        self._sent_after = ages.take(count - len(messages))
 
     def _deliver(self, until: float | None, stop: threading.Event) -> bool:
         """Whether the batch is done with. While the ledger is out, it is kept for another try."""
         try:
-            self._audience.hear(self._reports, until)
+            self._audience.hear(self._reports, until, self._sent_after)
         except Unavailable as problem:
             LOG.warning("Holding %d reports back: %s", len(self._reports), problem)
             self._audience.stop_listening()

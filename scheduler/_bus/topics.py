@@ -6,6 +6,9 @@ EXCHANGE = "scheduler"
 VERSION = "1.0"
 ANY = "scheduler-any"
 CAPABILITIES = "scheduler-capabilities"
+#: Fanout exchanges of our own, with plain JSON: from workers to agents, and among workers.
+ROLL_CALL = "scheduler-roll-call"
+WORKERS = "scheduler-workers"
 
 
 def topic_of(aggregate: str | None) -> str:

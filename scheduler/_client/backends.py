@@ -56,7 +56,7 @@ class InProcess:
 
 class OverTheBus:
     def __init__(self, broker: Broker, settings: Settings, timeout: float) -> None:
-        self._broker = broker
+        self.broker = broker
         self._settings = settings
         self._sender = Sender(broker, timeout, _PATIENCE_S)
         self.destination = f"the broker at {broker.name}"
@@ -75,7 +75,7 @@ class OverTheBus:
 
     def close(self) -> None:
         self._sender.close()
-        self._broker.close()
+        self.broker.close()
 
 
 def _named(request: object) -> list[str]:

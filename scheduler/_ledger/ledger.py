@@ -1,6 +1,7 @@
 """Opens a ledger, and hands out sessions on it."""
 
 import contextlib
+import hashlib
 import time
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,8 @@ from scheduler.errors import InvalidConfig
 
 # A slow failure is a server that does not answer, and would only be waited for twice.
 _RETRY_WITHIN_S = 5
+# Upkeep of a database, such as OPTIMIZE TABLE, can change its location under an open connection.
+_LOCATION_KEPT_S = 10
 
 
 class Ledger:
@@ -26,6 +29,8 @@ class Ledger:
         self.clock = Clock()
         self._read_head = READ_HEAD.add_columns(database_time(self._database.backend))
         self._lock_head = self._read_head.with_for_update()
+        self._connection: Connection | None = None
+        self._location, self._located_until = "", 0.0
         try:
             self.id = self._open()
         except BaseException:
@@ -49,6 +54,15 @@ class Ledger:
         finally:
             if locked:
                 database.roll_back()
+
+    def location(self, afresh: bool = False) -> str:
+        """Tells this ledger from its copies and replicas, which have the same id."""
+        if afresh or time.monotonic() >= self._located_until:
+            with self.session():
+                found = repr(self._database.kept().location())
+            self._location = hashlib.blake2b(found.encode(), digest_size=6).hexdigest()
+            self._located_until = time.monotonic() + _LOCATION_KEPT_S
+        return self._location
 
     def close(self) -> None:
         self._database.close()
@@ -84,6 +98,9 @@ class Ledger:
     def _session_on(
         self, connection: Connection, locked: bool, expected: Sequence[Query]
     ) -> Session:
+        if connection is not self._connection:
+            # The same address may lead to another server now.
+            self._connection, self._located_until = connection, 0.0
         if locked:
             connection.begin()
         connection.expect(expected)

@@ -1,9 +1,11 @@
 """When a host was last heard, and which of its reports are too old to believe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 _BOOTS_REMEMBERED = 32
+# Workers that keep up take one report to have been sent within this of each other.
+_SKEW_S = 2
 
 
 class Stamp(NamedTuple):
@@ -22,6 +24,8 @@ class Contact:
     replaced_boots: tuple[str, ...] = ()
     #: Its publisher writes to the ledger itself, so no report is missed for want of a listener.
     direct: bool = False
+    #: That of the ledger for which it was heard. A copy of the ledger has another.
+    location: str | None = None
 
     def outdates(self, stamp: Stamp, now: float, host_timeout: float) -> bool:
         # What seemed old is believed again once what seemed newer has stopped.
@@ -31,6 +35,10 @@ class Contact:
         is_lower = self.seq is not None and stamp.seq is not None and stamp.seq < self.seq
         # With no boot_id, that is the only sign of a publisher that restarted.
         return is_lower and (is_current or self.boot_id is not None)
+
+    def overtook(self, stamp: Stamp, sent_after: float, now: float) -> bool:
+        """For a report with no `seq`: whether it waited while another worker read later ones."""
+        return stamp.seq is None and sent_after + _SKEW_S < self.heard_at <= now
 
     def is_followed_by(self, stamp: Stamp) -> bool:
         """Whether the report is this one again or the very next, so none between can be late."""
@@ -47,14 +55,16 @@ class Contact:
     def repeats(self, stamp: Stamp) -> bool:
         return stamp.seq is not None and stamp == (self.boot_id, self.seq)
 
-    def after(self, stamp: Stamp, now: float, direct: bool) -> "Contact":
+    def after(
+        self, stamp: Stamp, now: float, direct: bool, location: str | None = None
+    ) -> "Contact":
         boot_id, seq, replaced = self.boot_id, self.seq, self.replaced_boots
         if stamp.boot_id == boot_id:
             seq = seq if stamp.seq is None else stamp.seq
         elif stamp.boot_id is not None:
             others = tuple(boot for boot in (*replaced, boot_id) if boot and boot != stamp.boot_id)
             boot_id, seq, replaced = stamp.boot_id, stamp.seq, others[-_BOOTS_REMEMBERED:]
-        return Contact(self.host, now, boot_id, seq, replaced, direct)
+        return Contact(self.host, now, boot_id, seq, replaced, direct, location)
 
     def adds_to(self, stored: "Contact", slack: float) -> bool:
         """Whether it says more than that the same report was heard up to `slack` seconds later."""
@@ -69,5 +79,5 @@ class Contact:
         if self.boot_id is None:
             return max(stored, self, key=lambda contact: contact.heard_at)
         seq = stored.seq if self.seq is None else max(self.seq, stored.seq or 0)
-        heard_at = max(self.heard_at, stored.heard_at)
-        return Contact(self.host, heard_at, self.boot_id, seq, stored.replaced_boots, stored.direct)
+        later = max(self, stored, key=lambda contact: contact.heard_at)
+        return replace(stored, seq=seq, heard_at=later.heard_at, location=later.location)

@@ -1,4 +1,4 @@
-"""What a worker says of itself, for `status`."""
+"""What a worker says of itself, for `status` and for other workers."""
 
 from dataclasses import dataclass, field
 
@@ -16,6 +16,10 @@ class WorkerRecord:
     topics: tuple[str, ...] = ()
     #: Why it cannot serve some of them.
     problems: dict[str, str] = field(default_factory=dict)
+    #: That of the ledger that it wrote this to. A copy of the ledger has another.
+    location: str | None = None
+    #: What it last asked other workers to find here, as proof that they share its ledger.
+    token: str | None = None
     seen_at: float = field(default=0.0, compare=False)
     samples: list[Sample] = field(default_factory=list, compare=False)
 

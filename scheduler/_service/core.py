@@ -79,11 +79,15 @@ class Core:
             self._reviewed = policy, problems
         return self._reviewed[1]
 
+    def catch_up(self) -> None:
+        self.replica.catch_up()
+        self.contacts.follow_the_ledger()
+
     def refresh(self) -> None:
         """Catch up with the ledger and the clock. Every call starts here."""
-        self.replica.catch_up()
+        self.catch_up()
         self._expire_claims()
-        self.contacts.mark_silent_hosts_down()
+        self.contacts.keep_watch()
         self.leasing.keep_time()
 
     def next_due(self) -> float:

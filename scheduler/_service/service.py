@@ -68,8 +68,16 @@ class Service:
     def now(self) -> float:
         return self._core.replica.clock()
 
-    def hear(self, broadcasts: Iterable[object], listened_until: float | None) -> None:
-        """Take in reports as decoded from JSON. If no others were waiting, say as of when."""
+    def hear(
+        self,
+        broadcasts: Iterable[object],
+        listened_until: float | None,
+        sent_after: float | None = None,
+    ) -> None:
+        """Take in reports as decoded from JSON. If no others were waiting, say as of when.
+
+        If they may have waited in a queue, give a time that they are known to be `sent_after`.
+        """
         core, reports, problems = self._core, [], []
         for raw in broadcasts:
             try:
@@ -81,10 +89,21 @@ class Service:
             core.meter.count("dropped_broadcasts", "invalid")
         with core.lock:
             if reports:
-                core.replica.catch_up()
-                core.intake.receive_each(reports)
+                core.catch_up()
+                core.intake.receive_each(reports, sent_after)
             if listened_until is not None:
                 core.contacts.listened(listened_until)
+
+    def roll_call(self) -> int | None:
+        """If hosts should be asked to report now, about how many there are."""
+        core = self._core
+        with core.lock:
+            if not core.contacts.needs_roll_call():
+                return None
+            count, unheard = len(core.replica.table.hosts), len(core.replica.table.unheard)
+        if unheard:
+            LOG.warning("%d hosts take nothing until they have reported again", unheard)
+        return count
 
     def stop_listening(self) -> None:
         """Broadcasts are being missed, so silence means nothing until `hear` says otherwise."""
@@ -140,14 +159,38 @@ class Service:
 
     def announce(self, name: str, topics: Collection[str]) -> None:
         """Tell `status` that this worker listens for these aggregates, if that is news or due."""
-        core, replica, last = self._core, self._core.replica, self._announced
+        core, replica = self._core, self._core.replica
         with core.lock:
-            now, version = replica.clock(), replica.policy.version
-            worker = WorkerRecord(name, version, tuple(sorted(topics)), core.review(), now)
-            if last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
-                with replica.transaction() as transaction:
-                    transaction.session.workers.put(replace(worker, samples=core.meter.samples()))
-                self._announced = worker
+            last, now = self._announced, replica.clock()
+            worker = WorkerRecord(
+                name,
+                replica.policy.version,
+                tuple(sorted(topics)),
+                core.review(),
+                core.contacts.location,
+                last.token if last else None,
+            )
+            if not last or last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
+                self._put(worker)
+
+    def leave_token(self, name: str, token: str) -> None:
+        """Write it in this worker's row, for other workers to find."""
+        with self._core.lock:
+            self._core.catch_up()
+            worker = self._announced or WorkerRecord(name, self._core.replica.policy.version)
+            self._put(replace(worker, token=token))
+
+    def workers(self) -> tuple[list[WorkerRecord], str]:
+        """Those that the ledger names, and its location."""
+        with self._core.lock:
+            return self._core.replica.workers(), self._ledger.location()
+
+    def _put(self, worker: WorkerRecord) -> None:
+        replica = self._core.replica
+        worker = replace(worker, seen_at=replica.clock())
+        with replica.transaction() as transaction:
+            transaction.session.workers.put(replace(worker, samples=self.meter.samples()))
+        self._announced = worker
 
     def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:
         self._rules = _rules(access_rules)

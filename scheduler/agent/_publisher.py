@@ -1,4 +1,4 @@
-"""Publishes a machine's report: at once when it changes, and otherwise on an interval."""
+"""Publishes a machine's report: at once when it changes or is asked for, and on an interval."""
 
 import itertools
 import random
@@ -11,7 +11,9 @@ from typing import Any, Self
 from oslo_log import log
 
 from scheduler import _config
+from scheduler._bus import roll_call
 from scheduler._client import Client
+from scheduler._client.backends import OverTheBus
 from scheduler._model.input.parsing import Value, parse
 from scheduler.agent._fragment import Instances
 from scheduler.agent._machine import Machine
@@ -45,6 +47,7 @@ class Publisher:
         self._publishing = threading.Lock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
+        self._is_called = threading.Event()
         self._sent: dict[str, Any] | None = None
         self._configure(None)
 
@@ -107,11 +110,27 @@ class Publisher:
             self._send(report)
             return True
 
+    def _answer_roll_call(self) -> None:
+        self._is_called.set()
+        self._wake.set()
+
     def _run(self) -> None:
         LOG.info("Reports of %s go to %s", self._machine.name, self._client)
+        # A compute service may pass a stand-in for a client, which need only send reports.
+        backend = getattr(self._client, "_backend", None)
+        if isinstance(backend, OverTheBus):
+            with roll_call.listening(backend.broker, self._answer_roll_call):
+                self._keep_publishing()
+        else:
+            self._keep_publishing()
+
+    def _keep_publishing(self) -> None:
         due, wait = 0.0, _FIRST_WAIT_S
         while self._thread is threading.current_thread():
             failure = None
+            if self._is_called.is_set():
+                self._is_called.clear()
+                due = 0.0
             try:
                 if self._send_news(even_if_none=time.monotonic() >= due):
                     # Waits start short and double: a broadcast is lost if no worker is there yet.

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from scheduler import errors
+from scheduler import Client, errors
 from tests.support.broadcasts import cast, publish_raw
 from tests.support.cloud import write_config
-from tests.support.documents import example
-from tests.support.shapes import ask, free, governed, host, select, start
+from tests.support.documents import example, run_as_documented
+from tests.support.shapes import ask, free, governed, host, refusal, select, start
 from tests.support.waiting import wait_until
 
 
@@ -68,6 +68,59 @@ def test_scenario_14_a_worker_that_was_killed_answers_at_once_when_restarted(clo
     assert select(cloud.client, gpus=1)["host"] == "h"
     with pytest.raises(errors.NoValidHost, match="short of PGPU"):
         select(cloud.client, gpus=1)
+
+
+#: An agent whose first waits are as long as its interval.
+QUIET_AGENT = """
+import sys
+from scheduler._cli.app import main
+from scheduler.agent import _publisher
+_publisher._FIRST_WAIT_S = 3600
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_after_a_restore_agents_report_at_once_and_other_nodes_are_waited_for(cloud, tmp_path):
+    cloud.configure(host_timeout=3600)
+    worker = cloud.worker()
+    file = write_config(tmp_path / "agent.conf", agent={"host": "node", "report_interval": 3600})
+    files = (f"--config-file={one}" for one in (cloud.config, file))
+    cloud.run(sys.executable, "-c", QUIET_AGENT, "agent", *files)
+    wait_until(lambda: cloud.host("node"))
+    cloud.broadcast(host("plain", gpus=1))
+    run_as_documented("Backing up", cloud.ledger, tmp_path)
+    start(cloud.client, "lost", gpus=1)
+    worker.terminate()
+    worker.wait()
+
+    cloud.ledger = f"sqlite:///{tmp_path}/backup.db"
+    cloud.configure(host_timeout=3600)
+    cloud.worker()
+
+    def is_placed():
+        with contextlib.suppress(errors.Unavailable):
+            return select(cloud.client, vcpus=0, ram=1, force_hosts=["node"])
+
+    wait_until(is_placed)
+    refusal(cloud.client, ask(gpus=1), errors.Unavailable)
+    cloud.broadcast(host("plain", gpus=1, used={"PGPU": 1}))
+    refusal(cloud.client, ask(gpus=1))
+
+
+def test_a_report_that_waited_for_a_frozen_worker_is_not_fresh(cloud):
+    cloud.configure(host_timeout=4)
+    worker = cloud.worker()
+    with Client(connection=cloud.ledger, host_timeout=4) as direct:
+        cloud.broadcast(host("h", gpus=2))
+        worker.send_signal(signal.SIGSTOP)
+        cloud.client.update_capabilities(host("h", gpus=2, used={"PGPU": 1}))
+        wait_until(lambda: direct.get_host("h")["report_age"] > 5)
+        worker.send_signal(signal.SIGCONT)
+        wait_until(lambda: free(direct, "h") == 1)
+        with pytest.raises((errors.Unavailable, errors.NoValidHost)):
+            select(direct, gpus=1)
+    cloud.broadcast(host("h", gpus=2, used={"PGPU": 1}))
+    assert select(cloud.client, gpus=1)["host"] == "h"
 
 
 def test_scenario_15_late_reports_and_garbage_change_nothing(cloud):

@@ -77,9 +77,9 @@ def test_scenario_14_a_restarted_worker_answers_at_once_and_correctly(world):
         world.wait(60)
         world.broadcast(report(1, seq=seq))
     call(killed, "select_destinations", request=ask("u1", gpus=1))
-    world.wait(59)
+    world.wait(29)
     world.listening.clear()
-    world.wait(200)
+    world.wait(30)
 
     restarted = world.start_worker()
     assert (is_up(restarted), is_up(restarted, "dead")) == (True, False)

@@ -26,6 +26,8 @@ class Witness(Client):
         nobody = {LOGIN: "operator@example"}
         super().__init__(connection=ledger, context=nobody, enable_new_hosts=False, **options)
         self.service = self._backend._service
+        # A kept ledger is read as the original, and not as a restored backup.
+        self.service._ledger.location = lambda afresh=False: "kept"
 
     def ask(self, call, arguments):
         return json.loads(json.dumps(getattr(self, call)(**arguments)))

@@ -28,6 +28,12 @@ class World:
         for worker in self.listening:
             worker.hear(reports, self.now)
 
+    def outage(self, seconds):
+        """Every worker is killed, and one starts after that long."""
+        self.listening.clear()
+        self.wait(seconds)
+        return self.start_worker()
+
 
 def call(worker, method, **arguments):
     return worker.call({}, None, method, arguments)

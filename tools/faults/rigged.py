@@ -44,14 +44,14 @@ def rig_broadcasts(knobs: Knobs, seed: str) -> None:
     hear, draw = Service.hear, random.Random(seed)
     past: collections.deque[object] = collections.deque(maxlen=200)
 
-    def mishear(service: Service, reports: list[object], until: float | None) -> Any:
+    def mishear(service: Service, reports: list[object], *times: float | None) -> Any:
         past.extend(reports)
         if knobs.mangles_broadcasts:
             # One that is left out now and drawn from the past later has been overtaken.
             kept = [report for report in reports if draw.random() < 0.6]
             reports = kept + draw.choices(past, k=len(reports))
             draw.shuffle(reports)
-        return hear(service, reports, until)
+        return hear(service, reports, *times)
 
     Service.hear = mishear
 

@@ -21,6 +21,8 @@ class Connection:
 
     backend: str
     _BEGIN: Statement
+    #: One row, which differs between a ledger and a copy of it, by whatever address it is read.
+    _LOCATION: Statement
 
     def __init__(self, driver: Any) -> None:
         self._driver = driver
@@ -46,6 +48,9 @@ class Connection:
         with contextlib.closing(self._unbuffered_cursor()) as cursor:
             cursor.execute(sql, arrange(NO_VALUES))
             return list(map(convert, cursor))
+
+    def location(self) -> Row:
+        return self.read(self._LOCATION)[0]
 
     def expect(self, queries: Iterable[Query]) -> None:
         """These are likely to follow the next `read`, and may share its round trip."""

@@ -11,6 +11,11 @@ from scheduler._ledger.databases.connection import Connection
 class MariaDBConnection(Connection):
     backend = "mariadb"
     _BEGIN = sa.text("BEGIN")
+    # A replica has another server_id, and a restore creates the table anew.
+    _LOCATION = sa.text("""
+        SELECT @@server_id, database(), unix_timestamp(max(create_time))
+        FROM information_schema.tables WHERE table_schema = database() AND table_name = 'head'
+    """)
 
     def __init__(self, driver: Any) -> None:
         driver.autocommit(True)

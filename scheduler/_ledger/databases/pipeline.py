@@ -25,6 +25,13 @@ class Pipeline(Connection):
     backend = "postgresql"
     # After waiting for the lock, a writer must see what its last holder wrote.
     _BEGIN = sa.text("BEGIN ISOLATION LEVEL READ COMMITTED")
+    # A promotion or a recovery to a point in time begins a timeline, which names the WAL's files.
+    _LOCATION = sa.text("""
+        SELECT system_identifier, current_database(), CAST(to_regclass('head') AS oid),
+            CASE WHEN NOT pg_is_in_recovery()
+            THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END
+        FROM pg_control_system()
+    """)
 
     def __init__(self, driver: ImpatientConnection) -> None:
         driver.autocommit = True

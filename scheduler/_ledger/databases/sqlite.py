@@ -7,7 +7,7 @@ import sqlite3
 import sqlalchemy as sa
 import tenacity
 
-from scheduler._ledger.databases.connection import Connection
+from scheduler._ledger.databases.connection import Connection, Row
 from scheduler._ledger.faults import Unusable, damaged
 
 _IS_OURS_OR_EMPTY = """
@@ -30,6 +30,16 @@ _ADVICE = {
 class SQLiteConnection(Connection):
     backend = "sqlite"
     _BEGIN = sa.text("BEGIN IMMEDIATE")
+    # SQLite's own ways to copy change the schema's version, also onto the same inode.
+    _LOCATION = sa.text(
+        "SELECT file, schema_version FROM pragma_database_list, pragma_schema_version "
+        "WHERE name = 'main'"
+    )
+
+    def location(self) -> Row:
+        # Not the path: containers may each have their own for one file.
+        path, schema_version = super().location()
+        return _inode(path), schema_version
 
     def roll_back(self) -> None:
         # After some errors SQLite has done so itself, and would refuse the statement.

@@ -14,7 +14,9 @@ def status(call: Call) -> Json:
         policy, now, workers = replica.policy, replica.clock(), replica.workers()
         if call.bus is None and not any(worker.is_up(now) for worker in workers):
             topics = tuple(policy.aggregate_names)
-            workers.append(WorkerRecord("this process", policy.version, topics, core.review(), now))
+            workers.append(
+                WorkerRecord("this process", policy.version, topics, core.review(), seen_at=now)
+            )
         counts = {name: int(replica.table.members(name).sum()) for name in policy.governing}
         hosts = count_by_state(replica.table)
 

@@ -1,17 +1,22 @@
-"""When each host was last heard, and which have been silent too long."""
+"""When each host was last heard, and whether its report can still be believed.
+
+A host that was silent for `host_timeout` while somebody listened is *down*. One that is not down is
+*unheard* if its last report is as old as that, or was heard before the ledger was restored. Nothing
+is written for that: each process works it out from the contacts. Both take nothing new.
+"""
 
 import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from oslo_log import log
 
 from scheduler._engine.fleet.host import Host
 from scheduler._ledger.session import Session
-from scheduler._model.contact import Contact
+from scheduler._model.contact import Contact, Stamp
 from scheduler._service.replica import Replica
 
 LOG = log.getLogger(__name__)
@@ -22,6 +27,9 @@ _BATCHES, _SMALLEST_BATCH = 150, 30
 # Workers hear the same report at most this part of a timeout apart, or each saves its own time.
 _SLACK = 0.01
 _RECHECK_S = 0.25
+# Each call asks the ledger whether others have heard this many unheard hosts. More wait a second.
+_FEW, _POLL_S = 100, 1
+_NO_LOCATION = "undone"
 
 
 class Contacts:
@@ -32,11 +40,38 @@ class Contacts:
         self._unsaved: OrderedDict[str, float] = OrderedDict()
         #: The span in which this process missed no broadcast.
         self._listened: tuple[float, float] | None = None
-        #: A heap of the hosts that are up, each with the first time at which it could go down.
+        #: When each host was last heard for the ledger as it is now.
+        self._vouched_at: dict[str, float] = {}
+        #: A heap of the hosts that are up, each with the first time at which that could change.
         self._agenda: list[tuple[float, str]] = []
-        self._on_agenda: set[str] = set()
+        #: Each host's time on the agenda. Its other entries there are void.
+        self._on_agenda: dict[str, float] = {}
         #: When to look for hosts that the agenda lacks.
         self._next_survey = -math.inf
+        self._next_poll = -math.inf
+        #: The ledger and the replica, as they were at the last look.
+        self.location: str | None = None
+        self._gaps, self._readings, self._looked_at = replica.gaps, 0, -math.inf
+        #: The last look at a history that has since been undone.
+        self._undone_at = -math.inf
+        self._has_missed_reports = False
+
+    def follow_the_ledger(self) -> None:
+        """To be called after each catch-up."""
+        replica = self._replica
+        has_gap = replica.gaps != self._gaps
+        location, now = replica.ledger.location(afresh=has_gap), replica.clock()
+        is_undone = has_gap or self.location not in (None, location)
+        if is_undone:
+            # A backup that lacks what this process saw was taken before it last looked.
+            self._undone_at, self._has_missed_reports = min(self._looked_at, now), True
+            self._vouched_at.clear()
+            self._unsaved.clear()
+        if is_undone or replica.readings != self._readings:
+            self._review(self._watched(), now)
+            self.check_again()
+        self.location, self._looked_at = location, now
+        self._gaps, self._readings = replica.gaps, replica.readings
 
     def listened(self, until: float | None) -> None:
         """Every broadcast before `until` has been read. None says that some may have been lost."""
@@ -46,17 +81,39 @@ class Contacts:
         since, last = self._listened or (until, until)
         # After a freeze, of the broker or of this process, reports are still on their way.
         froze = until - last > max(1, self._replica.settings.host_timeout / 3)
+        self._has_missed_reports |= froze or not self._listened
         self._listened = (until if froze else since), until
+
+    def needs_roll_call(self) -> bool:
+        """True once, after reports were missed or undone."""
+        is_needed, self._has_missed_reports = self._has_missed_reports, False
+        return is_needed
+
+    def after(self, contact: Contact, stamp: Stamp, sent_after: float, direct: bool) -> Contact:
+        """The contact after a report. One that waited in a queue is as old as it may be."""
+        heard_at = min(max(contact.heard_at, sent_after), self._replica.clock())
+        location = self.location if sent_after >= self._undone_at else _NO_LOCATION
+        return contact.after(stamp, heard_at, direct, location)
+
+    def is_unheard(self, name: str, now: float) -> bool:
+        if self._believed_for(name, now) > 0 or not self._is_watched(name):
+            return False
+        return not self._replica.host(name).record.mirror  # its owner has the last word
 
     def note(self, contact: Contact) -> None:
         """Remember a routine contact. It reaches the ledger later, with others."""
         self.known[contact.host] = contact
         self._unsaved.setdefault(contact.host, contact.heard_at)
+        if contact.location == self.location:
+            self._vouch(contact)
 
     def note_saved(self, contacts: Mapping[str, Contact]) -> None:
         self.known.update(contacts)
-        for host in contacts:
+        for host, contact in contacts.items():
             self._unsaved.pop(host, None)
+            if contact.location == self.location:
+                self._vouch(contact)
+        self._review(contacts, self._replica.clock())
 
     def load(self, session: Session, hosts: Collection[str]) -> None:
         """Take in what other processes have heard of these hosts."""
@@ -92,21 +149,28 @@ class Contacts:
         return self._next_survey if any(self._watched()) else math.inf
 
     def check_again(self) -> None:
-        self._agenda, self._on_agenda, self._next_survey = [], set(), -math.inf
+        self._agenda, self._on_agenda, self._next_survey = [], {}, -math.inf
 
-    def mark_silent_hosts_down(self) -> None:
-        now, due = self._replica.clock(), []
+    def keep_watch(self) -> None:
+        """Mark silent hosts down, and bring the table's unheard ones up to date."""
+        now, due, unheard = self._replica.clock(), [], self._replica.table.unheard
         if now >= self._next_survey:
             # A host that is first heard from now on cannot fall silent within a timeout.
             self._next_survey = now + self._replica.settings.host_timeout
             due = [name for name in self._watched() if name not in self._on_agenda]
         while self._agenda and self._agenda[0][0] <= now:
-            due.append(heapq.heappop(self._agenda)[1])
+            time, name = heapq.heappop(self._agenda)
+            if self._on_agenda.get(name) == time:
+                del self._on_agenda[name]
+                due.append(name)
+        if unheard and (len(unheard) <= _FEW or now >= self._next_poll):
+            self._next_poll = now + _POLL_S
+            due = list(dict.fromkeys([*due, *sorted(unheard)]))
         if due:
             try:
                 self._mark_down(due, now)
             finally:
-                self._put_on_agenda(due, now)
+                self._review(due, now)
 
     def _save(self, hosts: list[str]) -> None:
         # Every worker hears every report, and only the first need take the ledger's lock for it.
@@ -123,13 +187,24 @@ class Contacts:
             del self._unsaved[host]
 
     def _merge(self, stored: Contact) -> Contact:
+        # The last release noted no location.
+        if stored.location in (None, self.location) and stored.heard_at > self._undone_at:
+            self._vouch(stored)
         own = self.known.get(stored.host)
         merged = self.known[stored.host] = own.merged(stored) if own else stored
         return merged
 
+    def _vouch(self, contact: Contact) -> None:
+        earlier = self._vouched_at.get(contact.host, -math.inf)
+        self._vouched_at[contact.host] = max(earlier, contact.heard_at)
+
+    def _believed_for(self, name: str, now: float) -> float:
+        """How much longer a host's last report counts as fresh."""
+        return self._replica.settings.host_timeout - (now - self._vouched_at.get(name, -math.inf))
+
     def _mark_down(self, names: list[str], now: float) -> None:
         replica = self._replica
-        if suspects := self._silent(names, now):
+        if suspects := [name for name in names if self._believed_for(name, now) <= 0]:
             with replica.ledger.session() as session:
                 self.load(session, suspects)
         if suspects := self._silent(suspects, now):
@@ -142,15 +217,27 @@ class Contacts:
             for name in silent:
                 LOG.warning("Host %s is down: silent for %g s", name, replica.settings.host_timeout)
 
-    def _put_on_agenda(self, names: list[str], now: float) -> None:
-        timeout = self._replica.settings.host_timeout
-        self._on_agenda.difference_update(names)
-        for name in filter(self._is_watched, names):
-            wait = max(0, timeout - self._silence(name, now))
-            if wait and self._listened:
-                wait = max(wait, _RECHECK_S)
+    def _review(self, names: Iterable[str], now: float) -> None:
+        """Note which of these are unheard, and when to look at each again."""
+        replica = self._replica
+        for name in names:
+            if self.is_unheard(name, now):
+                replica.table.unheard.add(name)
+            elif name in replica.table.unheard:
+                replica.table.unheard.remove(name)
+                replica.book.is_stirred = True
+            if self._is_watched(name):
+                self._put_on_agenda(name, now)
+
+    def _put_on_agenda(self, name: str, now: float) -> None:
+        wait = max(0, self._replica.settings.host_timeout - self._silence(name, now))
+        if (believed_for := self._believed_for(name, now)) > 0:
+            wait = min(wait, believed_for)
+        if wait and self._listened:
+            wait = max(wait, _RECHECK_S)
+        if now + wait < self._on_agenda.get(name, math.inf):
+            self._on_agenda[name] = now + wait
             heapq.heappush(self._agenda, (now + wait, name))
-            self._on_agenda.add(name)
 
     def _watched(self) -> Iterator[str]:
         records = (host.record for host in self._replica.table.hosts)

@@ -8,7 +8,7 @@ from oslo_log import log
 from scheduler._engine.fleet.accounting import with_absences, with_broadcast, with_new_claims
 from scheduler._engine.fleet.host import Host
 from scheduler._model.claim import Claim
-from scheduler._model.contact import Contact
+from scheduler._model.contact import Contact, Stamp
 from scheduler._model.meter import Meter
 from scheduler._model.records import HostRecord
 from scheduler._model.report import Report
@@ -59,23 +59,29 @@ class Intake:
         last = settled.arrival if settled and settled.settings is settings else None
         return self._reader.read_json(raw, settings.countable_capabilities, last)
 
-    def receive(self, arrivals: Iterable[Arrival], direct: bool) -> None:
-        """Take reports in order of arrival. `direct` ones did not come over the bus."""
+    def receive(
+        self, arrivals: Iterable[Arrival], direct: bool, sent_after: float | None = None
+    ) -> None:
+        """Take reports in order of arrival. `direct` ones did not come over the bus.
+
+        If they may have waited, all that is known of their age is that they were `sent_after`.
+        """
         now, table = self._replica.clock(), self._replica.table
+        sent_after = now if sent_after is None else sent_after
         if len(self._settled) > 2 * len(table.hosts):
             self._settled = {name: one for name, one in self._settled.items() if table.get(name)}
         news: dict[str, list[Arrival]] = {}
         for arrival in arrivals:
             name = arrival.report.name
-            if direct or name in news or not self._pass_as_routine(name, arrival, now):
+            if direct or name in news or not self._pass_as_routine(arrival, sent_after, now):
                 news.setdefault(name, []).append(arrival)
         if news:
-            self._write(news, now, direct)
+            self._write(news, sent_after, now, direct)
 
-    def receive_each(self, broadcasts: Sequence[Arrival]) -> None:
+    def receive_each(self, broadcasts: Sequence[Arrival], sent_after: float | None) -> None:
         """As `receive`, but one that trips over a defect here takes no other down with it."""
         try:
-            self.receive(broadcasts, direct=False)
+            self.receive(broadcasts, direct=False, sent_after=sent_after)
         except Unavailable:
             raise
         except Exception:
@@ -84,12 +90,14 @@ class Intake:
                 self._meter.count("dropped_broadcasts", "invalid")
             else:
                 for arrival in broadcasts:
-                    self.receive_each([arrival])
+                    self.receive_each([arrival], sent_after)
 
-    def _pass_as_routine(self, name: str, arrival: Arrival, now: float) -> bool:
+    def _pass_as_routine(self, arrival: Arrival, sent_after: float, now: float) -> bool:
         """Note a report that only shows its host to be alive, and say whether it was one."""
-        host, contact = self._replica.table.get(name), self._contacts.known.get(name)
-        if not host or not contact or contact.direct:
+        name, table = arrival.report.name, self._replica.table
+        host, contact = table.get(name), self._contacts.known.get(name)
+        # Other processes wait for news of an unheard host, so that is saved at once.
+        if not host or not contact or contact.direct or name in table.unheard:
             return False
         # After a gap the ledger must learn the new seq, or another worker would take a late report.
         if not contact.is_followed_by(arrival.stamp):
@@ -100,10 +108,12 @@ class Intake:
                 return False
             if self._fold(host.record, contact, arrival, now) is not host.record:
                 return False
-        self._contacts.note(contact.after(arrival.stamp, now, direct=False))
+        self._contacts.note(self._contacts.after(contact, arrival.stamp, sent_after, direct=False))
         return True
 
-    def _write(self, news: dict[str, list[Arrival]], now: float, direct: bool) -> None:
+    def _write(
+        self, news: dict[str, list[Arrival]], sent_after: float, now: float, direct: bool
+    ) -> None:
         replica = self._replica
         returned, changed = [], []
         with replica.transaction() as transaction:
@@ -113,14 +123,15 @@ class Intake:
                 contact = self._contacts.known.get(name) or Contact(name)
                 confirmed: set[str] = set()
                 for arrival in arrivals:
-                    if contact.outdates(arrival.stamp, now, replica.settings.host_timeout):
+                    if self._is_outdated(contact, arrival.stamp, sent_after, now):
                         LOG.debug("Dropping an outdated report of %s", name)
                         self._meter.count("dropped_broadcasts", "outdated")
                         continue
                     if contact.is_skipped_past_by(arrival.stamp):
                         self._meter.count("dropped_broadcasts", "missing")
                     record = self._fold(record, contact, arrival, now)
-                    contact = transaction.contacts[name] = contact.after(arrival.stamp, now, direct)
+                    contact = self._contacts.after(contact, arrival.stamp, sent_after, direct)
+                    transaction.contacts[name] = contact
                     confirmed.update(self._listed_pending(arrival.report))
                 transaction.changes.activated += confirmed
                 if record is not held:
@@ -134,6 +145,14 @@ class Intake:
             LOG.info("Host %s is reporting", name)
         for before, after in changed:
             _log_faults(before, after)
+
+    def _is_outdated(self, contact: Contact, stamp: Stamp, sent_after: float, now: float) -> bool:
+        return (
+            contact.outdates(stamp, now, self._replica.settings.host_timeout)
+            or contact.overtook(stamp, sent_after, now)
+            # The very report that is in doubt cannot lift the doubt.
+            or (contact.repeats(stamp) and self._contacts.is_unheard(contact.host, now))
+        )
 
     def _fold(self, held: HostRecord, contact: Contact, arrival: Arrival, now: float) -> HostRecord:
         """The record after a report. If that changes nothing, it is `held` itself."""
