@@ -13,6 +13,8 @@ from scheduler.errors import InvalidConfig
 class _Adapter(BaseProbe):
     """A site's probe is wrapped, so that no name of its own can clash with one of the agent's."""
 
+    may_hold_back = True
+
     def __init__(self, node: Node, kind: type[Probe]) -> None:
         super().__init__(node)
         self._theirs = kind(NodeView(node.name, node.options))

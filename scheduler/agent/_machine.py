@@ -98,6 +98,9 @@ class Machine:
                 # An unseen instance may hold anything. And an old or partial list would confirm
                 # or orphan the wrong claims, where no list does neither.
                 tree.root.fault, is_listing_whole = _why(watch, failed[watch]), False
+            elif watch.probe.may_hold_back and not watch.has_worked:
+                # Nothing says what it would have found in use, or broken.
+                tree.root.fault = _why(watch, failed[watch])
         if failed:
             tree.capabilities["failed_probes"] = {w.name: cause for w, cause in failed.items()}
         tree.forward_faults()

@@ -52,6 +52,8 @@ class BaseProbe(abc.ABC):
     is_cheap = False
     #: Whether its fragments have `instances`, as can be known before it has ever answered.
     lists_instances: ClassVar[bool] = False
+    #: Whether it may report use or faults of what other probes find.
+    may_hold_back: ClassVar[bool] = False
     #: The class whose configured count is void once it finds devices, or cannot tell.
     device_class: ClassVar[str | None] = None
     #: Tells it from others of its kind.

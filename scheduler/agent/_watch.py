@@ -50,13 +50,17 @@ class Watch:
         self._due = 0.0
         self._failure = ""
         self._file = f"last-{kind} {probe.identity or probe.label}".strip()
+        #: Whether `probe.last` is something that it has said.
+        self.has_worked = False
         if predecessor := next((watch for watch in earlier if watch._file == self._file), None):
             probe.take_over(predecessor.probe)
+            self.has_worked = predecessor.has_worked
             if predecessor._look and predecessor._look.is_alive():
                 self._look = predecessor._look
         else:
             try:
                 probe.last = probe.node.state.read(self._file, Fragment)
+                self.has_worked = probe.node.state.path(self._file).exists()
             except InvalidConfig as problem:
                 LOG.warning("What the probe %s last reported is lost: %s", self.name, problem)
 
@@ -87,7 +91,9 @@ class Watch:
         if self._failure:
             LOG.info("The probe %s works again", self.name)
         self._failure = ""
-        if (outline := fragment.outline()) != self.probe.last:
+        is_first = self.probe.may_hold_back and not self.has_worked
+        self.has_worked = True
+        if (outline := fragment.outline()) != self.probe.last or is_first:
             self.probe.last = outline
             try:
                 self.probe.node.state.write(self._file, outline)

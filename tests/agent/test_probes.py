@@ -114,6 +114,24 @@ def test_a_command_that_goes_wrong_says_how(node, command, cause):
     assert cause in failure
 
 
+def test_a_script_that_has_never_worked_holds_back_the_whole_host(node, say):
+    options = {"script": [say("")], "instance_type_extra_specs": "gpus:2"}
+    host = node.start(**options)
+    assert host["free"]["PGPU"] == 0
+    assert "the probe script cat failed" in host["faults"]["n"]
+    say({})
+    assert node.look()["free"]["PGPU"] == 2
+    say("")
+    assert node.start(**options)["free"]["PGPU"] == 2, "it is known to hold nothing back"
+    options["script"] = [say("", "renamed")]
+    assert node.start(**options)["free"]["PGPU"] == 0
+
+
+def test_so_does_a_plugin(node, install):
+    install(example("docs/agent.md", "Writing a probe"), "HugePageProbe")
+    assert node.start(probes="cpu, site")["free"]["VCPU"] == 0
+
+
 def test_a_script_that_hangs_is_killed_with_its_children(node):
     pid = node.write("", hang=f"sleep 600 & echo $! > {node.folder}/pid; wait") / "pid"
     host = node.start(script=[f"sh {node.folder}/hang"], probe_timeout=0.3)

@@ -15,6 +15,8 @@ from scheduler.errors import InvalidConfig
 
 
 class ScriptProbe(BaseProbe):
+    may_hold_back = True
+
     def __init__(self, node: Node, command: list[str], label: str) -> None:
         super().__init__(node)
         self._command, self.label = command, label
