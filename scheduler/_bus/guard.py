@@ -214,13 +214,18 @@ class Guard:
         objections = [count for at, count in inquiry.answers.values() if now - at < _PATIENCE_S]
         if any(objections):
             return False
-        has_waited = now - inquiry.asked_at >= _PATIENCE_S
+        waited = now - inquiry.asked_at
         if not self._holding:
-            return has_waited  # nothing says how many others there are
+            return waited >= _PATIENCE_S  # nothing says how many others there are
         others = self._holding.queue_declare(QUEUE, passive=True).consumer_count - 1
         if len(objections) >= others:
             return True
-        return has_waited and self._is_in_use(inquiry)
+        if self._is_in_use(inquiry):
+            return waited >= _PATIENCE_S
+        if waited >= 2 * _PATIENCE_S and not inquiry.has_warned:
+            LOG.warning("Waiting for the other workers to show that they share this ledger")
+            inquiry.has_warned = True
+        return False
 
     def _is_in_use(self, inquiry: _Inquiry) -> bool:
         """Whether others serve from this very ledger, for when some are frozen or too old to ask.
@@ -231,12 +236,8 @@ class Guard:
         serving = [worker for worker in workers if worker.topics and worker.token != self._token]
         seen = {worker.name: worker.seen_at for worker in serving}
         first = inquiry.first_seen = seen if inquiry.first_seen is None else inquiry.first_seen
-        if any(worker.location == location for worker in serving) or seen.items() - first.items():
-            return True
-        if not inquiry.has_warned:
-            LOG.warning("Waiting for the other workers to show that they share this ledger")
-        inquiry.has_warned = True
-        return False
+        has_fresh_writes = bool(seen.items() - first.items())
+        return has_fresh_writes or any(worker.location == location for worker in serving)
 
     def _refusal(self, cause: str) -> InvalidConfig:
         return InvalidConfig(
