@@ -34,7 +34,9 @@ def subscribe(channel: Any, exchange: str, kind: type[Note], take: Callable[[Not
 def publish(channel: Any, exchange: str, note: BaseModel) -> None:
     _declare(channel, exchange)
     message = amqp.Message(note.model_dump_json(), content_type="application/json")
-    channel.basic_publish(message, exchange)
+    # That is the answer if one listener leaves just then. The others have the note.
+    with contextlib.suppress(amqp.exceptions.MessageNacked):
+        channel.basic_publish(message, exchange)
 
 
 def _declare(channel: Any, exchange: str) -> None:

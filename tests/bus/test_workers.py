@@ -195,6 +195,15 @@ def test_one_database_under_two_names_is_one_ledger(cloud_on, postgresql):
         cloud.spawn("worker", f"--config-file={file}").wait_for("Serving")
 
 
+def test_a_listener_whose_queue_refuses_notes_stops_no_worker(cloud):
+    cloud.worker()
+    with cloud.broker.connect() as connection:
+        channel, full = connection.channel(), {"x-max-length": 0, "x-overflow": "reject-publish"}
+        channel.queue_declare("refusing", exclusive=True, arguments=full)
+        channel.queue_bind("refusing", "scheduler-workers")
+        cloud.worker()
+
+
 #: A worker to which the broker says what it does when a queue's cluster node is down.
 WITHOUT_THE_QUEUE = """
 import sys, amqp
