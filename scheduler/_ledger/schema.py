@@ -6,12 +6,15 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 #: The newest migration that this release knows.
-FORMAT = 4
+FORMAT = 5
 
 metadata = sa.MetaData()
 
 _NAME = sa.String(255)
 _BODY = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+# To SQLite only an INTEGER key needs no index of its own, and each index slows every commit.
+_ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+_IS_LEASED = sa.text("lease_id IS NOT NULL")
 
 
 def _column(name: str, kind: Any, nullable: bool = False) -> sa.Column[Any]:
@@ -20,6 +23,12 @@ def _column(name: str, kind: Any, nullable: bool = False) -> sa.Column[Any]:
 
 def _key(name: str, kind: Any) -> sa.Column[Any]:
     return sa.Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _history(table: str) -> tuple[sa.Column[Any], sa.Index]:
+    """What `History` needs, beside a `project_id` and a `number`."""
+    size = sa.Column("size", sa.BigInteger, nullable=False, server_default="0")
+    return size, sa.Index(f"{table}_by_project", "project_id", "number")
 
 
 #: One row. Locking it locks out all other writers, and so orders the change log.
@@ -32,7 +41,7 @@ head = sa.Table(
     _column("oldest_usable_format", sa.Integer),
 )
 
-#: Recent changes in full, so that a worker catches up with one query.
+#: Recent changes, so that a worker catches up with one query.
 changes = sa.Table(
     "changes",
     metadata,
@@ -42,6 +51,7 @@ changes = sa.Table(
     _column("body", _BODY),
 )
 
+#: The newest version has its body, as have those from before format 5. The others have deltas.
 policies = sa.Table(
     "policies",
     metadata,
@@ -51,6 +61,18 @@ policies = sa.Table(
     _column("author", _NAME, nullable=True),
     _column("summary", _BODY, nullable=True),
     _column("host_edits", _BODY, nullable=True),
+)
+
+#: What leads back from a version to the one before: in a project's private aggregates, or the rest.
+policy_deltas = sa.Table(
+    "policy_deltas",
+    metadata,
+    _key("number", _ROW_NUMBER),
+    _column("version", sa.Integer),
+    _column("project_id", _NAME, nullable=True),
+    *_history("policy_deltas"),
+    _column("body", _BODY),
+    sa.Index("policy_deltas_by_version", "version"),
 )
 
 hosts = sa.Table("hosts", metadata, _key("name", _NAME), _column("body", _BODY))
@@ -82,6 +104,14 @@ claims = sa.Table(
     _column("group_name", _NAME, nullable=True),
     _column("lease_id", _NAME, nullable=True),
     _column("overstays_since", sa.BigInteger, nullable=True),
+    # The digests of its shared texts, with spaces between.
+    _column("shared", _BODY, nullable=True),
+    sa.Index("claims_by_lease", "lease_id", sqlite_where=_IS_LEASED, postgresql_where=_IS_LEASED),
+)
+
+#: The large parts of requests, once for all of a project's claims that have them.
+shared_texts = sa.Table(
+    "shared_texts", metadata, _key("digest", sa.String(64)), _column("body", _BODY)
 )
 
 #: A lease's holds are in its body, so that it changes all at once.
@@ -92,35 +122,41 @@ leases = sa.Table(
     _column("project_id", _NAME, nullable=True),
     _column("finished_at", sa.Double, nullable=True),
     _column("body", _BODY),
+    # The revision in which it finished.
+    _column("number", sa.BigInteger, nullable=True),
+    *_history("leases"),
     sa.Index("leases_by_finish", "finished_at"),
+    sa.Index("leases_by_number", "number"),
 )
 
-#: Numbered in the order of their commits, with no gaps.
+#: Numbered in the order of their commits.
 events = sa.Table(
     "events",
     metadata,
-    _key("number", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
+    _key("number", _ROW_NUMBER),
     _column("lease_id", _NAME),
     _column("project_id", _NAME, nullable=True),
     _column("happened_at", sa.Double),
     _column("body", _BODY),
+    *_history("events"),
     sa.Index("events_by_lease", "lease_id"),
 )
 
 #: One row: the last event that the broker has taken, and until when a worker is sending more.
 outbox = sa.Table("outbox", metadata, _key("sent", sa.BigInteger), _column("busy_until", sa.Double))
 
-#: `number` rises by each decision's size, which is what bounds the record.
 decisions = sa.Table(
     "decisions",
     metadata,
-    # To SQLite only an INTEGER key needs no index of its own, and each index slows every commit.
-    _key("number", sa.BigInteger().with_variant(sa.Integer, "sqlite")),
+    _key("number", _ROW_NUMBER),
     _column("request_id", _NAME),
     _column("call_name", sa.String(32)),
     _column("project_id", _NAME, nullable=True),
     _column("decided_at", sa.Double),
     _column("body", _BODY),
+    *_history("decisions"),
+    # How many it counts for against `max_decisions`.
+    sa.Column("instances", sa.Integer, nullable=False, server_default="0"),
     sa.Index("decisions_by_request", "request_id"),
 )
 
@@ -134,6 +170,17 @@ choices = sa.Table(
     # The newest decision's number when the instance's last claim ended.
     _column("ended_after", sa.BigInteger, nullable=True),
     sa.Index("choices_by_instance", "instance_uuid"),
+)
+
+#: What each project has in each table of history, as of the row that has the number `newest`.
+history_sizes = sa.Table(
+    "history_sizes",
+    metadata,
+    _key("kind", sa.String(32)),
+    _key("project_id", _NAME),
+    _column("size", sa.BigInteger),
+    _column("instances", sa.BigInteger),
+    _column("newest", sa.BigInteger),
 )
 
 workers = sa.Table(

@@ -7,10 +7,11 @@ import sqlalchemy as sa
 from scheduler._ledger.databases.connection import Connection, Query
 from scheduler._ledger.databases.statements import among, batches
 from scheduler._ledger.schema import abandoned, contacts, hosts
-from scheduler._ledger.tables.claims import Claims
+from scheduler._ledger.tables.claims import Claims, SharedText, Stored
 from scheduler._ledger.tables.codec import Codec
 from scheduler._ledger.tables.decisions import Decisions
 from scheduler._ledger.tables.events import Events
+from scheduler._ledger.tables.history import Limits
 from scheduler._ledger.tables.leases import Leases
 from scheduler._ledger.tables.log import HOST, Bookmark, Log, entries_of
 from scheduler._ledger.tables.policies import Policies
@@ -89,28 +90,40 @@ class Session:
             self._connection.write_each(_ADD[abandoned], rows)
             self._connection.write(_PRUNE_ABANDONED, {"since": now - _ABANDONED_KEPT_S})
 
-    def commit(self, changes: Changes, heard: Collection[Contact], now: float) -> None:
+    def commit(
+        self,
+        changes: Changes,
+        heard: Collection[Contact],
+        now: float,
+        settings: Settings,
+        unused: Iterable[SharedText] = (),
+    ) -> None:
+        """`unused` are the shared texts that no claim has after these changes."""
         if heard:
             self._replace(contacts, [(c.host, _CONTACT.encode(c)) for c in heard])
         if changes:
-            self._write(changes, now)
+            self._write(changes, now, Limits.of(settings), unused)
         self._connection.commit()
 
-    def _write(self, changes: Changes, now: float) -> None:
-        entries = entries_of(changes)
+    def _write(
+        self, changes: Changes, now: float, limits: Limits, unused: Iterable[SharedText]
+    ) -> None:
+        stored = Stored(changes)
+        entries = entries_of(changes, stored)
         if changes.policy:
-            self.policies.add(changes, entries["policy"][0], now)
+            self.policies.add(changes, now, limits.policies)
         if changes.hosts:
             names = (record.name for record in changes.hosts)
             self._replace(hosts, zip(names, entries["hosts"], strict=True))
         for statement in _REMOVE.values() if changes.removed else ():
             self._connection.write_among(statement, changes.removed)
-        Claims(self._connection).change(changes)
-        if changes.leases:
-            self.leases.put(zip(changes.leases, entries["leases"], strict=True), now)
+        Claims(self._connection).change(changes, stored, unused)
         if changes.events:
-            self.events.add(changes.events)
-        self.head = Log(self._connection).append(changes.revision, entries)
+            self.events.add(changes.events, changes.leases, limits.events)
+        if changes.leases:
+            encoded = zip(changes.leases, entries["leases"], strict=True)
+            self.leases.put(encoded, changes.revision, now, limits.leases)
+        self.head = Log(self._connection).append(self.head, entries)
 
     def _replace(self, table: sa.Table, named_bodies: Iterable[tuple[str, str]]) -> None:
         """An update would leave a later release's columns as they were, beside a new body."""

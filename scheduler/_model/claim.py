@@ -13,14 +13,18 @@ A lease's claims are its *holds*. They are stored as a part of the lease, and co
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
+from pydantic_core import from_json, to_json
 
 from scheduler._model.amounts import Allocations
 from scheduler._model.request import Instance
 from scheduler.errors import Unavailable
+
+# Below these sizes, storing a part by itself would cost more than it saves.
+_LARGE_ORIGIN, _LARGE_PART = 1500, 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +55,8 @@ class Claim:
     lease_id: str | None = None
     #: When that lease ended or was preempted. From then on the claim stands by itself.
     overstays_since: int | None = None
+    #: The large parts of its origin, which `origin` then lacks. Claims that are alike share them.
+    shared: tuple[str, ...] = ()
 
     @property
     def overstays(self) -> bool:
@@ -149,11 +155,24 @@ class Origin:
     def encode(self) -> str:
         return _ORIGIN.dump_json(self, exclude_defaults=True).decode()
 
+    def split(self, known: dict[str, str]) -> tuple[str, tuple[str, ...]]:
+        """A claim's `origin` and `shared`. `known` gathers one copy of each shared text."""
+        if len(whole := self.encode()) < _LARGE_ORIGIN:
+            return whole, ()
+        own = from_json(whole)
+        shared = []
+        for holder, name in _SHAREABLE:
+            values = own[holder] if holder else own
+            if len(text := to_json([holder, name, values.get(name)]).decode()) >= _LARGE_PART:
+                shared.append(known.setdefault(text, text))
+                del values[name]
+        return to_json(own).decode(), tuple(shared)
+
     @staticmethod
     def of(claim: Claim) -> "Origin":
         try:
-            return _ORIGIN.validate_json(claim.origin, extra="ignore")
-        except ValidationError as problem:
+            return _ORIGIN.validate_json(_joined(claim), extra="ignore")
+        except (ValueError, LookupError, TypeError) as problem:
             raise Unavailable(
                 f"the ledger is damaged (the origin of the claim of {claim.instance_uuid!r} does "
                 "not parse); release that instance, or restore a backup"
@@ -161,3 +180,17 @@ class Origin:
 
 
 _ORIGIN = TypeAdapter(Origin)
+#: The fields that instances may have in common, each after the field that holds it.
+_SHAREABLE = [
+    *((None, name) for name in ("hints", "warnings")),
+    *(("instance", one.name) for one in fields(Instance) if one.name != "uuid"),
+]
+
+
+def _joined(claim: Claim) -> str | bytes:
+    if not claim.shared:
+        return claim.origin
+    whole: dict[str, Any] = from_json(claim.origin)
+    for holder, name, value in map(from_json, claim.shared):
+        (whole[holder] if holder else whole)[name] = value
+    return to_json(whole)

@@ -1,10 +1,23 @@
 """The record of a decision, which `why` shows and a preview replays."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NotRequired
+
+from pydantic_core import to_json
 
 # pydantic needs this one before Python 3.12.
 from typing_extensions import TypedDict
+
+#: A request of this size is recorded whole. Each instance may add a little.
+WHOLE_BYTES = 16_000
+_BYTES_FOR_AN_INSTANCE = 300
+#: Of a larger request, the keys whose values are no larger than this are kept.
+_KEPT_BYTES = 1000
+#: Of a refusal of more instances than this, only the first few are recorded.
+_MOST_REFUSED, _FIRST_REFUSED = 1000, 100
+#: Of a larger outcome than this, so many items of each list are kept, and characters of each text.
+_OUTCOME_BYTES, _KEPT_ITEMS, _KEPT_CHARACTERS = 64_000, 50, 1000
 
 
 class Stage(TypedDict):
@@ -62,6 +75,43 @@ class Decision:
     draw: str = ""
     hints: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    #: What was too large to record whole, such as `request.hints` or `warnings`.
+    cut: tuple[str, ...] = ()
+
+    @property
+    def has_whole_request(self) -> bool:
+        return not any(name.startswith("request.") for name in self.cut)
+
+    def cut_down(self) -> "Decision":
+        """As much of it as is worth recording."""
+        request = self._request_cut_down()
+        cut = [f"request.{key}" for key, value in self.request.items() if request.get(key) != value]
+        outcome = {name: getattr(self, name) for name in ("tried", "refusal", "hints", "warnings")}
+        if len(to_json(outcome)) > _OUTCOME_BYTES:
+            outcome = {name: _shortened(value) for name, value in outcome.items()}
+            cut += [name for name, value in outcome.items() if value != getattr(self, name)]
+        return replace(self, request=request, cut=tuple(cut), **outcome)
+
+    def _request_cut_down(self) -> dict[str, Any]:
+        rest = dict(self.request)
+        members = rest.pop("instances")
+        if len(to_json(rest)) > WHOLE_BYTES:
+            rest = {key: value for key, value in rest.items() if len(to_json(value)) <= _KEPT_BYTES}
+        if self.refusal and len(members) > _MOST_REFUSED:
+            rest["count"], members = len(members), members[:_FIRST_REFUSED]
+        if len(to_json(members)) > WHOLE_BYTES + _BYTES_FOR_AN_INSTANCE * len(members):
+            members = [{"uuid": member["uuid"]} for member in members]
+        return rest | {"instances": members}
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, str) and len(value) > _KEPT_CHARACTERS:
+        return value[:_KEPT_CHARACTERS] + "…"
+    if isinstance(value, dict):
+        return {key: _shortened(value[key]) for key in itertools.islice(value, _KEPT_ITEMS)}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_shortened, value[:_KEPT_ITEMS]))
+    return value
 
 
 #: Each instance of a decision, with its choice unless it was refused.
@@ -73,3 +123,5 @@ class Replay(NamedTuple):
     decision: Decision
     #: For each instance, the last decision's number while it was there, or None if it still is.
     ends: dict[str, int | None]
+    #: The host that each instance got, unless they were refused.
+    hosts: dict[str, str]

@@ -9,6 +9,7 @@
 Times are whole Unix seconds, so a time that is shown is exactly the time that is meant.
 """
 
+import copy
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -97,6 +98,15 @@ class Lease:
         return [member["uuid"] for member in self.request["instances"]]
 
     @property
+    def shown_request(self) -> dict[str, Any]:
+        """A copy, without a list of instances that has only their ids, which may be very long."""
+        members = self.request["instances"]
+        if any(len(member) > 1 for member in members):
+            return copy.deepcopy(self.request)
+        rest = {key: value for key, value in self.request.items() if key != "instances"}
+        return copy.deepcopy(rest) | {"count": len(members)}
+
+    @property
     def until(self) -> float:
         return math.inf if self.end is None else self.end
 
@@ -152,3 +162,5 @@ class Event:
     reason: str | None
     #: The lease as `get_lease` showed it then.
     lease: dict[str, Any]
+    #: As stored, if it leaves a large request and its warnings to the lease: that one's `arrival`.
+    request_of: int | None = None

@@ -26,6 +26,7 @@ from scheduler._model.policy import Policy
 from scheduler._model.records import Changes, HostRecord
 from scheduler._model.settings import Settings
 from scheduler._model.workers import WorkerRecord
+from scheduler._service.storage import Storage
 from scheduler.errors import Unavailable
 
 LOG = log.getLogger(__name__)
@@ -148,7 +149,8 @@ class Replica:
         """Lock out other writers, catch up, and on leaving commit whatever was put in.
 
         Memory changes only after the commit. If the commit's outcome is lost, the next catch-up
-        finds it in the log. It is refused if its `caller` has given up on the call and moved on.
+        finds it in the log. It is refused if its `caller` has given up on the call and moved on,
+        or if it takes a project past its storage limit.
         """
         expected = self._tail()
         if caller:
@@ -166,11 +168,14 @@ class Replica:
                 raise Unavailable("the caller has abandoned this call")
             transaction = Transaction(session, touched, Changes(session.revision + 1))
             yield transaction
-            if transaction.changes.ended:
-                self.decisions(session).note_ends(self._leaving(transaction.changes))
-            session.commit(transaction.changes, transaction.contacts.values(), self.clock())
-        if transaction.changes:
-            self._apply([transaction.changes], session.head)
+            changes = transaction.changes
+            self._storage.admit(changes, session, self.settings)
+            if changes.ended:
+                self.decisions(session).note_ends(self._leaving(changes))
+            heard, unused = transaction.contacts.values(), self._storage.unused_after(changes)
+            session.commit(changes, heard, self.clock(), self.settings, unused)
+        if changes:
+            self._apply([changes], session.head)
 
     def _follow(self) -> None:
         with self.ledger.session(expected=self._tail()) as session:
@@ -209,6 +214,7 @@ class Replica:
         self.claims: dict[str, Claim] = {}
         self._claim_ids: dict[str, tuple[str, ...]] = {}
         self._expiries: list[tuple[float, str]] = []
+        self._storage = Storage(self.claims, self.book.leases)
         self.readings += 1
 
     def _apply(self, revisions: list[Changes], reached: Bookmark) -> list[Claim]:
@@ -224,6 +230,7 @@ class Replica:
             for record in changes.hosts:
                 self.book.describe(record)
             for lease in changes.leases:
+                self._storage.put_lease(lease)
                 affected += self.book.put(lease)
             if changes.ended:
                 affected += self._end(changes.ended)
@@ -241,8 +248,9 @@ class Replica:
         new = [claim for claim in changes.claimed if self.table.get(claim.host)]
         amended = [claim for claim in changes.amended if claim.id in self.claims]
         active = [self.claims[key].activated() for key in changes.activated if key in self.claims]
-        held = [*new, *amended, *active]
-        for claim in held:
+        held = []
+        for claim in map(self._storage.put_claim, (*new, *amended, *active)):
+            held.append(claim)
             if claim.id not in self.claims:
                 ids = self._claim_ids.get(claim.instance_uuid, ())
                 self._claim_ids[claim.instance_uuid] = (*ids, claim.id)
@@ -255,6 +263,7 @@ class Replica:
     def _end(self, ids: Iterable[str]) -> list[Claim]:
         ended = [self.claims.pop(key) for key in ids if key in self.claims]
         for claim in ended:
+            self._storage.drop_claim(claim)
             ids = self._claim_ids.pop(claim.instance_uuid)
             if others := tuple(key for key in ids if key != claim.id):
                 self._claim_ids[claim.instance_uuid] = others

@@ -1,4 +1,4 @@
-"""Workers of the last release keep serving on the upgraded ledger."""
+"""Workers of the last release keep serving on the upgraded ledger, or else are shut out."""
 
 import contextlib
 import json
@@ -98,8 +98,9 @@ def breaks(url, released, newest):
                 yield f"changes {column}"
 
 
-def test_no_migration_breaks_the_last_release(empty):
-    assert list(breaks(empty, LAST_RELEASED, schema.FORMAT)) == []
+def test_the_last_release_is_shut_out_and_none_of_its_tables_is_narrowed(empty):
+    """Its workers would lose the texts that claims share."""
+    assert list(breaks(empty, LAST_RELEASED, schema.FORMAT)) == ["shuts them out"]
 
 
 @pytest.mark.parametrize(

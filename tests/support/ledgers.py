@@ -4,6 +4,7 @@ import contextlib
 
 import sqlalchemy as sa
 
+from scheduler._ledger import schema
 from scheduler._ledger.databases.database import Database
 from scheduler._ledger.upgrade import upgrade
 from tests.support.cloud import write_config
@@ -17,6 +18,12 @@ def execute(url, statement, **values):
         rows = result.all() if result.returns_rows else None
         sql.commit()
         return rows
+
+
+def stored(url, *tables):
+    """The characters in all the rows of these tables, or of all."""
+    rows = (execute(url, f"SELECT * FROM {name}") for name in tables or schema.metadata.tables)
+    return sum(len(str(value)) for some in rows for row in some for value in row if value)
 
 
 def migrate(url, **options):

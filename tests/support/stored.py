@@ -24,7 +24,7 @@ BODIES = {
     HostRecord: "SELECT body FROM hosts",
     Lease: "SELECT body FROM changes WHERE kind = 'leases'",
     Origin: "SELECT origin FROM claims",
-    Policy: "SELECT body FROM policies",
+    Policy: "SELECT body FROM policies WHERE body <> ''",
     WorkerRecord: "SELECT body FROM workers",
 }
 

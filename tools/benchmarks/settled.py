@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
 
-from scheduler import Client
+from scheduler import Client, _config
 from scheduler._engine.fleet.accounting import with_broadcast
 from scheduler._ledger.ledger import Ledger
 from scheduler._model.claim import Claim
@@ -75,7 +75,7 @@ class SettledFleet(Fleet):
                 changes.hosts.append(record)
                 changes.claimed += claims
                 contacts.append(Contact(name).after(report, now, direct=False))
-            session.commit(changes, contacts, now)
+            session.commit(changes, contacts, now, _config.settings(_config.load(())))
         self.claim_ids += [claim.id for claim in changes.claimed]
 
 

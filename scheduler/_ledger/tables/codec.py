@@ -9,6 +9,10 @@ from scheduler._ledger.faults import Unusable, damaged
 T = TypeVar("T")
 
 
+def bytes_in(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
 class Codec(Generic[T]):
     def __init__(self, kind: type[T], name: str = "") -> None:
         self._adapter = TypeAdapter(kind)

@@ -1,6 +1,5 @@
-"""The record of decisions, bounded by age and by number."""
+"""The record of decisions, bounded by age, and for each project by number and by size."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,22 +9,21 @@ import sqlalchemy as sa
 from scheduler._ledger.databases.connection import Connection, Query
 from scheduler._ledger.databases.statements import among
 from scheduler._ledger.schema import choices, decisions
-from scheduler._ledger.tables.codec import Codec
+from scheduler._ledger.tables.codec import Codec, bytes_in
+from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limits, Row
 from scheduler._model.context import new_request_id
-from scheduler._model.decision import Choice, Choices, Decision, Replay
+from scheduler._model.decision import WHOLE_BYTES, Choice, Choices, Decision, Replay
 from scheduler._model.settings import Settings
 
-# Little and often, so that no call pays for much, even when all have grown old at once.
-_PRUNE_EVERY = 10
-_PRUNED_FOR_EACH_ADDED = 3
 # A refused instance has no choice to store, so a large refusal should not crowd out the rest.
 _REFUSED_TO_ONE = 20
+#: About what a choice takes beside its body and its instance's id, which is stored three times.
+_CHOICE_BYTES = 40
 
 _DECISION = Codec(Decision)
 _CHOICE = Codec(Choice)
 
 _NEWEST = sa.select(sa.func.coalesce(sa.func.max(decisions.c.number), 0)).scalar_subquery()
-_FIRST = sa.select(sa.func.min(decisions.c.number)).scalar_subquery()
 _NEWEST_AND_TAKEN = sa.select(
     _NEWEST, sa.exists().where(decisions.c.request_id == sa.bindparam("request_id"))
 )
@@ -38,12 +36,8 @@ _NOTE_END = (
     .where(among(choices.c.instance_uuid), choices.c.ended_after.is_(None))
     .values(ended_after=_NEWEST)
 )
-_OLDEST = (
-    sa.select(decisions.c.number, decisions.c.decided_at)
-    .where(decisions.c.number < _FIRST.correlate(None) + sa.bindparam("span", type_=sa.BigInteger))
-    .order_by(decisions.c.number)
-)
-_PRUNE = [t.delete().where(t.c.number <= sa.bindparam("last")) for t in (decisions, choices)]
+_HISTORY = HistoryTable(decisions.c.number, decisions.c.decided_at)
+_REMOVE_CHOICES = choices.delete().where(among(choices.c.number))
 
 
 def numbering(request_id: str) -> Query:
@@ -54,7 +48,7 @@ def numbering(request_id: str) -> Query:
 class Decisions:
     def __init__(self, connection: Connection, settings: Settings, now: float) -> None:
         self._connection = connection
-        self._most = settings.max_decisions
+        self._limit = Limits.of(settings).decisions
         self._since = now - settings.decision_retention
 
     def add(self, decision: Decision, chosen: Choices) -> str:
@@ -63,10 +57,17 @@ class Decisions:
         ((newest, is_taken),) = connection.read(*numbering(decision.request_id))
         if is_taken:
             decision = replace(decision, request_id=new_request_id())
-        number = newest + math.ceil(len(chosen) / (_REFUSED_TO_ONE if decision.refusal else 1))
-        if number // _PRUNE_EVERY > newest // _PRUNE_EVERY:
-            added = max(_PRUNE_EVERY, number - newest)
-            self._prune(up_to=number - self._most, most=_PRUNED_FOR_EACH_ADDED * added)
+        if bytes_in(body := _DECISION.encode(decision)) > WHOLE_BYTES:
+            decision = decision.cut_down()
+            body = _DECISION.encode(decision)
+            listed = (member["uuid"] for member in decision.request["instances"])
+            chosen = {uuid: chosen[uuid] for uuid in listed if uuid in chosen}
+        number, size, rows = newest + 1, ROW_BYTES + bytes_in(body), []
+        for uuid, choice in chosen.items():
+            text = _CHOICE.encode(choice) if choice else None
+            rows.append({"number": number, "instance_uuid": uuid, "body": text})
+            size += _CHOICE_BYTES + 3 * bytes_in(uuid) + bytes_in(text or "")
+        instances = math.ceil(len(chosen) / (_REFUSED_TO_ONE if decision.refusal else 1))
         connection.write(
             _ADD_DECISION,
             {
@@ -75,16 +76,14 @@ class Decisions:
                 "call_name": decision.call,
                 "project_id": decision.project_id,
                 "decided_at": decision.decided_at,
-                "body": _DECISION.encode(decision),
+                "body": body,
+                "size": size,
+                "instances": instances,
             },
         )
-        connection.write_each(
-            _ADD_CHOICE,
-            [
-                {"number": number, "instance_uuid": uuid, "body": choice and _CHOICE.encode(choice)}
-                for uuid, choice in chosen.items()
-            ],
-        )
+        connection.write_each(_ADD_CHOICE, rows)
+        if self._limit.is_due((newest, number), size, instances):
+            History(connection, _HISTORY, self._remove_choices).trim(self._limit, self._since)
         return decision.request_id
 
     def note_ends(self, instances: Iterable[str]) -> None:
@@ -126,13 +125,15 @@ class Decisions:
     def recent(self, call: str, limit: int) -> list[Replay]:
         """The last decisions of one call, oldest first."""
         found = self._newest(decisions.c.call_name == call, limit)
-        replays = {number: Replay(number, found[number], {}) for number in sorted(found)}
+        replays = {number: Replay(number, found[number], {}, {}) for number in sorted(found)}
         c = choices.c
-        query = sa.select(c.number, c.instance_uuid, c.ended_after)
+        query = sa.select(c.number, c.instance_uuid, c.ended_after, c.body)
         rows = self._connection.read(query.where(c.number >= min(found))) if found else ()
-        for number, uuid, ended_after in rows:
+        for number, uuid, ended_after, body in rows:
             if number in replays:
                 replays[number].ends[uuid] = number if found[number].refusal else ended_after
+                if body:
+                    replays[number].hosts[uuid] = _CHOICE.decode(body)["host"]
         return list(replays.values())
 
     def choices_of(self, decision: Decision) -> Choices:
@@ -143,16 +144,9 @@ class Decisions:
 
     def _newest(self, which: sa.ColumnElement[bool], limit: int) -> dict[int, Decision]:
         c = decisions.c
-        is_kept = (c.number > _NEWEST.correlate(None) - self._most) & (c.decided_at >= self._since)
-        query = sa.select(c.number, c.body).where(is_kept, which)
+        query = sa.select(c.number, c.body).where(c.decided_at >= self._since, which)
         rows = self._connection.read(query.order_by(c.number.desc()).limit(limit))
         return {number: _DECISION.decode(body) for number, body in rows}
 
-    def _prune(self, up_to: int, most: int) -> None:
-        """Decisions of about `most` instances, if there are any up to that number or too old."""
-        oldest = self._connection.read(_OLDEST, {"span": most})
-        gone = list(
-            itertools.takewhile(lambda row: row[0] <= up_to or row[1] < self._since, oldest)
-        )
-        for statement in _PRUNE if gone else ():
-            self._connection.write(statement, {"last": gone[-1][0]})
+    def _remove_choices(self, gone: list[Row]) -> None:
+        self._connection.write_among(_REMOVE_CHOICES, [row.key for row in gone])

@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from scheduler._ledger.databases.connection import Connection
 from scheduler._ledger.databases.statements import among
-from scheduler._ledger.schema import claims, leases
-from scheduler._ledger.tables.codec import Codec
+from scheduler._ledger.schema import claims, events, leases, outbox, workers
+from scheduler._ledger.tables.codec import Codec, bytes_in
+from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limit
 from scheduler._model.lease import Lease
 
 LEASE = Codec(Lease)
@@ -18,23 +19,43 @@ _ONE = _BODIES.where(leases.c.id == sa.bindparam("key"))
 _REMOVE = leases.delete().where(among(leases.c.id))
 _ADD = leases.insert()
 
+_HAS_SENDERS = (outbox.c.sent > 0) | (outbox.c.busy_until > 0) | sa.exists().select_from(workers)
+#: The number after which events wait for a worker to send them. Where none has served, none waits.
+SENT = sa.select(sa.case((_HAS_SENDERS, outbox.c.sent), else_=sa.literal_column(str(2**62))))
+
+_HISTORY = HistoryTable(
+    leases.c.id,
+    leases.c.finished_at,
+    may_go=~sa.exists().where(claims.c.lease_id == leases.c.id),
+    # Its events may have left their request to it.
+    may_go_early=~sa.exists().where(
+        events.c.lease_id == leases.c.id, events.c.number > SENT.scalar_subquery()
+    ),
+)
+
 
 class Leases:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def put(self, encoded: Iterable[tuple[Lease, str]], now: float) -> None:
+    def put(
+        self, encoded: Iterable[tuple[Lease, str]], revision: int, now: float, limit: Limit
+    ) -> None:
         rows: list[dict[str, Any]] = [
             {
                 "id": lease.id,
                 "project_id": lease.project_id,
                 "finished_at": None if lease.is_live else now,
                 "body": body,
+                "number": None if lease.is_live else revision,
+                "size": ROW_BYTES + bytes_in(body),
             }
             for lease, body in encoded
         ]
         self._connection.write_among(_REMOVE, [row["id"] for row in rows])
         self._connection.write_each(_ADD, rows)
+        if any(row["number"] for row in rows):
+            History(self._connection, _HISTORY).trim(limit)
 
     def get(self, key: str) -> Lease | None:
         body = self._connection.scalar(_ONE, {"key": key})
@@ -51,9 +72,7 @@ class Leases:
         return self._read(query.order_by(leases.c.finished_at.desc()).limit(limit))
 
     def prune(self, before: float) -> None:
-        overstayed = sa.select(claims.c.lease_id).where(claims.c.lease_id.is_not(None))
-        is_old = (leases.c.finished_at < before) & leases.c.id.not_in(overstayed)
-        self._connection.write(leases.delete().where(is_old))
+        History(self._connection, _HISTORY).prune(before)
 
     def _read(self, query: sa.Select[str]) -> list[Lease]:
         return list(map(LEASE.decode, self._connection.column(query)))

@@ -1,5 +1,6 @@
 """Shows decisions that were made."""
 
+from scheduler._ledger.tables.history import Limits
 from scheduler._model.decision import Attempt, Choices, Decision
 from scheduler._model.durations import written
 from scheduler._model.input.parsing import Cursor, Limit, Name
@@ -25,8 +26,10 @@ def why(call: Call, id: Name) -> Json:
     if not choices:
         settings = replica.settings
         raise NotFound(
-            f"no decision is on record for the instance or request {id!r}; the last "
-            f"{settings.max_decisions:,} are kept, for {written(settings.decision_retention)}"
+            f"no decision is on record for the instance or request {id!r}; of each project, the "
+            f"last {settings.max_decisions:,} are kept, for "
+            f"{written(settings.decision_retention)} and within "
+            f"{Limits.of(settings).decisions.size / 1e6:,g} MB"
         )
     view = _view(found[0], choices, id, call.access.sees_hosts and call.access.allows("explain"))
     return view | {"earlier": [_headline(decision) for decision in found[1:]]}
@@ -85,6 +88,7 @@ def _view(decision: Decision, choices: Choices, asked: str, sees_hosts: bool) ->
         "project_id": decision.project_id,
         "policy_version": decision.policy_version,
         "request": decision.request,
+        "cut": list(decision.cut),
         "tried": [_attempt_view(attempt, sees_hosts) for attempt in decision.tried],
         "refusal": decision.refusal,
         "aggregate": decision.aggregate,

@@ -2,10 +2,15 @@
 
 They are replayed twice, under today's policy and under the new one, from the same start and with
 the same ties. So whatever differs is the policy's doing, and not the fleet's drift since.
+
+A request is *adrift* if its real host could not take it today: a lease has the room, say, or the
+host is down. Any host that the file offers would look like a change for that request. So it holds
+no room, and shows only if the new policy would refuse it.
 """
 
+import contextlib
 import heapq
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -37,44 +42,74 @@ def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> 
         records = described(replica, given)
         edits, countable = host_edits(replica, records), replica.table.countable
         with replica.ledger.session() as session:
-            replays = replica.decisions(session).recent("select_destinations", limit)
+            recent = replica.decisions(session).recent("select_destinations", limit)
     # Their room was settled when their leases were made.
-    replays = [replay for replay in replays if "lease" not in replay.decision.request]
+    recent = [replay for replay in recent if "lease" not in replay.decision.request]
+    replays = [replay for replay in recent if replay.decision.has_whole_request]
     policy = today.policy.updated(given, propose(today.policy).dropped)
     for either in (policy, today.policy):
         if answer := handed_over(call, either, "preview", fleet=fleet, prune=prune, limit=limit):
             return dict(answer)
 
     proposed = replace(today, policy=policy, records=[*today.records, *records])
-    results = zip(replays, _replay(today, replays), _replay(proposed, replays), strict=True)
+    before, adrift = _baseline(today, replays)
+    results = zip(replays, before, _replay(proposed, replays, adrift), strict=True)
+    changes = [
+        change
+        for replay, old, new in results
+        for change in _changes(replay, old, new)
+        if replay.number not in adrift or change["outcome"] in ("refused", "unknown")
+    ]
     return {
         "version": today.policy.version,
         "diff": difference_views(differences(today.policy, policy, edits)),
         "warnings": advise(given, today.policy, policy, today.records, countable),
         "replayed": len(replays),
-        "changes": [change for result in results for change in _changes(*result)],
+        "too_large": len(recent) - len(replays),
+        "changes": changes,
     }
 
 
-def _replay(snapshot: Snapshot, replays: list[Replay]) -> list[Result]:
-    """Take the instances out, and place them again in order, each for as long as it stayed."""
-    staying = {uuid for replay in replays for uuid, end in replay.ends.items() if end is None}
-    rehearsal, results = Rehearsal(snapshot), list[Result]()
+def _baseline(today: Snapshot, replays: list[Replay]) -> tuple[list[Result], set[int]]:
+    """The results under today's policy, and the numbers of the requests that are adrift."""
+    results, adrift = _replay(today, replays, ()), set()
+    if strays := [one for one, got in zip(replays, results, strict=True) if _strayed(one, got)]:
+        # It may only have been crowded out by the others, so its own hosts are tried without them.
+        with _without_replayed(today, replays) as rehearsal:
+            for replay in strays:
+                request = _request_of(replay, force_hosts=sorted(set(replay.hosts.values())))
+                try:
+                    rehearsal.place(request, replay.decision.draw)
+                except SchedulerError:
+                    adrift.add(replay.number)
+    if adrift:
+        results = _replay(today, replays, adrift)
+    refused = (one for one, got in zip(replays, results, strict=True) if not isinstance(got, dict))
+    return results, adrift | {replay.number for replay in refused if replay.hosts}
+
+
+def _strayed(replay: Replay, result: Result) -> bool:
+    """Whether it was placed, and in the replay is not where it really went."""
+    if isinstance(result, SchedulerError):
+        return bool(replay.hosts)
+    return any(result[uuid]["host"] != host for uuid, host in replay.hosts.items())
+
+
+def _replay(snapshot: Snapshot, replays: list[Replay], adrift: Collection[int]) -> list[Result]:
+    """Place the instances again in order, each for as long as it stayed."""
+    results = list[Result]()
     leaving: list[tuple[int, str, Claim]] = []
-    with rehearsal.table.without([c for c in snapshot.claims if c.instance_uuid in staying]):
-        for number, decision, ends in replays:
-            while leaving and leaving[0][0] < number:
+    with _without_replayed(snapshot, replays) as rehearsal:
+        for replay in replays:
+            while leaving and leaving[0][0] < replay.number:
                 rehearsal.table.change_claims(drop=[heapq.heappop(leaving)[2]])
-            # A repeated request is decided only for those of its instances that had no claim.
-            members = [one for one in decision.request["instances"] if one["uuid"] in ends]
-            request = Request.model_validate(decision.request | {"instances": members})
             try:
-                aggregate, placed = rehearsal.place(request, decision.draw)
+                aggregate, placed = rehearsal.place(_request_of(replay), replay.decision.draw)
             except SchedulerError as problem:
                 results.append(problem)
                 continue
-            for claim in rehearsal.keep(placed):
-                if (end := ends[claim.instance_uuid]) is not None:
+            for claim in () if replay.number in adrift else rehearsal.keep(placed):
+                if (end := replay.ends[claim.instance_uuid]) is not None:
                     heapq.heappush(leaving, (end, claim.id, claim))
             results.append(
                 {
@@ -87,6 +122,21 @@ def _replay(snapshot: Snapshot, replays: list[Replay]) -> list[Result]:
                 }
             )
     return results
+
+
+@contextlib.contextmanager
+def _without_replayed(snapshot: Snapshot, replays: list[Replay]) -> Iterator[Rehearsal]:
+    staying = {uuid for replay in replays for uuid, end in replay.ends.items() if end is None}
+    rehearsal = Rehearsal(snapshot)
+    with rehearsal.table.without([c for c in snapshot.claims if c.instance_uuid in staying]):
+        yield rehearsal
+
+
+def _request_of(replay: Replay, **changes: Any) -> Request:
+    """A repeated request is decided only for those of its instances that had no claim."""
+    request = replay.decision.request
+    members = [one for one in request["instances"] if one["uuid"] in replay.ends]
+    return Request.model_validate(request | {"instances": members} | changes)
 
 
 def _changes(replay: Replay, before: Result, after: Result) -> Iterator[Json]:

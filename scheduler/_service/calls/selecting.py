@@ -91,7 +91,7 @@ def _swap(call: Call, transaction: Transaction, own: list[Claim], host: str) -> 
     (placement,) = planned.placements
     left = tuple(name for name in origin.alternates if name != host)
     origin = replace(origin, alternates=left, hints=placement.hints, replaces=old.id)
-    new = outcomes.pending_claim(replica, placement, old.aggregate, origin)
+    new = outcomes.pending_claim(replica, placement, old.aggregate, origin, {})
     transaction.changes.ended.append(old.id)
     transaction.changes.claimed.append(outcomes.as_destination(new) if old.is_moving else new)
     record = replace(record, aggregate=old.aggregate, stack=search.stack.name, hints=origin.hints)

@@ -14,9 +14,10 @@ from scheduler._leases.eviction import Eviction
 from scheduler._leases.planner import Planner
 from scheduler._leases.whole_hosts import about_hosts
 from scheduler._model.claim import Origin
+from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Value, suggest
 from scheduler._model.lease import Lease, Private
-from scheduler._model.request import Request
+from scheduler._model.request import Instance, Request
 from scheduler._service.placing.orders import Order, check_ids, step, walk, without_effect
 from scheduler._service.placing.outcomes import as_attempt, count_placed, recorded_refusal
 from scheduler._service.registry import BETWEEN_WORKERS, Call, declare
@@ -145,10 +146,17 @@ def _drawn_up(planner: Planner, order: Order, terms: Terms, aggregate: str) -> L
         preemptible=terms.preemptible,
         is_best_effort=terms.start == BEST_EFFORT,
         private=private,
-        origin=Origin(order.instances[0], "", (), {}, ()).encode() if request.group else "",
+        origin=_rule_of_group(order.instances[0]) if request.group else "",
     )
     search, instances = planner.search(lease, table)
     return replace(lease, warnings=tuple(without_effect(search, aggregate, instances)))
+
+
+def _rule_of_group(instance: Instance) -> str:
+    """An origin without all else that may be large, since the lease has its request."""
+    bare = replace(instance, flavor=Flavor(), query=None, ignore_hosts=(), force_hosts=())
+    bare = replace(bare, properties={}, hints={}, image_properties={})
+    return Origin(bare, "", (), {}, ()).encode()
 
 
 def _enqueue(call: Call, planner: Planner, lease: Lease, may_wait: bool) -> None:

@@ -1,6 +1,5 @@
 """Leases and their events as the plain JSON values that calls return."""
 
-import copy
 from collections import Counter
 from collections.abc import Collection
 from typing import Any
@@ -30,20 +29,12 @@ def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
         "preemptions": lease.preemptions,
         "owed": lease.owed,
         "at_risk": lease.at_risk,
-        "request": _summary(lease.request),
+        "request": lease.shown_request,
         "selections": [room_view(lease.claim_of(hold)) | {"alternates": []} for hold in holds],
         "instances": sorted({claim.instance_uuid for claim in instances}),
         "overstaying": sorted({claim.instance_uuid for claim in instances if claim.overstays}),
         "warnings": list(lease.warnings),
     }
-
-
-def _summary(request: dict[str, Any]) -> dict[str, Any]:
-    """Without a list of instances that has only their ids, which may be very long."""
-    if any(len(member) > 1 for member in request["instances"]):
-        return copy.deepcopy(request)
-    rest = {key: value for key, value in request.items() if key != "instances"}
-    return copy.deepcopy(rest) | {"count": len(request["instances"])}
 
 
 def lease_views(book: Book, leases: list[Lease]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Refuses what is small as written, but costly to search for or to store.
+"""Refuses what is small as written, but costly to work on.
 
 These checks are not in the models, which must go on reading whatever a ledger holds.
 """

@@ -204,7 +204,7 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
     warnings = tuple(without_effect(search, aggregate, instances))
     if own:
         warnings += tuple(given_up(instances[0], own[0]))
-    chosen = _Chosen(search, held, {}, {})
+    chosen, texts = _Chosen(search, held, {}, {}), dict[str, str]()
     offered = offers(search, planned.placements) if instances[0].mirrored else None
     for at, placement in enumerate(planned.placements):
         instance = placement.instance
@@ -213,7 +213,7 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
         if offered:
             alternates = tuple(offer.host for offer in offered[at][1:])
             origin = replace(origin, alternates=alternates, offers=offered[at])
-        claim = pending_claim(replica, placement, aggregate, origin)
+        claim = pending_claim(replica, placement, aggregate, origin, texts)
         chosen.new[instance.uuid] = as_destination(claim) if own else claim, origin
         chosen.choices[instance.uuid] = placement.choice
     return chosen

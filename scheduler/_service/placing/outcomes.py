@@ -18,15 +18,19 @@ from scheduler._service.views import Json
 from scheduler.errors import HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
 
 
-def pending_claim(replica: Replica, placement: Placement, aggregate: str, origin: Origin) -> Claim:
-    now = replica.clock()
+def pending_claim(
+    replica: Replica, placement: Placement, aggregate: str, origin: Origin, texts: dict[str, str]
+) -> Claim:
+    """The claims of one request are given the same `texts`, to share what is large."""
+    now, (encoded, shared) = replica.clock(), origin.split(texts)
     claim = placement.claim(
         id=new_id(),
         starts_at=now,
         expires_at=now + replica.settings.claim_timeout,
         aggregate=aggregate,
         revision=replica.revision,
-        origin=origin.encode(),
+        origin=encoded,
+        shared=shared,
     )
     return enclosed(replica.book, claim, placement.instance)
 
