@@ -96,7 +96,7 @@ class Session:
         heard: Collection[Contact],
         now: float,
         settings: Settings,
-        unused: Iterable[SharedText] = (),
+        unused: Collection[SharedText] = (),
     ) -> None:
         """`unused` are the shared texts that no claim has after these changes."""
         if heard:
@@ -106,7 +106,7 @@ class Session:
         self._connection.commit()
 
     def _write(
-        self, changes: Changes, now: float, limits: Limits, unused: Iterable[SharedText]
+        self, changes: Changes, now: float, limits: Limits, unused: Collection[SharedText]
     ) -> None:
         stored = Stored(changes)
         entries = entries_of(changes, stored)

@@ -1,6 +1,6 @@
 """Counts the bytes of each project's claims and live leases, and holds them to its limit."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ class Storage:
     def __init__(self, claims: Mapping[str, Claim], leases: Mapping[str, Lease]) -> None:
         """These are the replica's own. It tells of each change to them before it makes it."""
         self._claims, self._leases = claims, leases
-        self._used = Counter[str | None]()
+        self._used = defaultdict[str | None, int](int)
         self._lease_sizes: dict[str, int] = {}
         #: The one copy of each shared text, and how many claims have it.
         self._texts: dict[SharedText, str] = {}
@@ -81,8 +81,9 @@ class Storage:
         """They are of one request, and so of one project."""
         if not claims:
             return
-        texts = {key for claim in claims for key in _texts_of(claim) if key not in self._texts}
-        more = sum(map(_size_of, claims)) + sum(map(_size_of_text, texts))
+        more = sum(map(_size_of, claims))
+        if texts := {key for claim in claims if claim.shared for key in _texts_of(claim)}:
+            more += sum(map(_size_of_text, texts.difference(self._texts)))
         slack = _ROOM_FOR_MOVES if claims[0].is_moving else 1
         self._check(claims[0].project_id, more, settings, slack)
 
@@ -125,7 +126,7 @@ def _texts_of(claim: Claim) -> list[SharedText]:
 
 def _size_of(claim: Claim) -> int:
     """Without its shared texts."""
-    paths = sum(map(len, claim.allocations)) + _AMOUNTS_BYTES * len(claim.allocations)
+    paths = (_AMOUNTS_BYTES + len(claim.host)) * len(claim.allocations)
     return _CLAIM_BYTES + bytes_in(claim.origin) + paths
 
 

@@ -55,14 +55,14 @@ def test_decisions_that_grew_old_together_go_a_few_at_a_time(ledger):
     clock = [1_900_000_000.0]
     with Clocked(ledger, clock, decision_retention=60, claim_timeout=10**6) as client:
         client.apply({"hosts": [ROOMY]})
-        for _ in range(299):
+        for _ in range(499):
             select(client)
         clock[0] += 61
         select(client, "new")
-        assert 1 < count(ledger, "decisions") < 300
-        for _ in range(50):
+        assert 1 < count(ledger, "decisions") < 500
+        for _ in range(100):
             select(client)
-        assert count(ledger, "decisions") == count(ledger, "choices") == 51
+        assert count(ledger, "decisions") == count(ledger, "choices") == 101
         assert client.why("new")["host"] == "h"
 
 

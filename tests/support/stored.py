@@ -23,7 +23,8 @@ BODIES = {
     Event: "SELECT body FROM events",
     HostRecord: "SELECT body FROM hosts",
     Lease: "SELECT body FROM changes WHERE kind = 'leases'",
-    Origin: "SELECT origin FROM claims",
+    # Without the one whose image is so large that it is stored apart.
+    Origin: "SELECT origin FROM claims WHERE origin LIKE '%image_properties%'",
     Policy: "SELECT body FROM policies WHERE body <> ''",
     WorkerRecord: "SELECT body FROM workers",
 }

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import operator
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -40,17 +40,20 @@ class Stored:
     """One revision's claims as they are stored: with digests in place of their shared texts."""
 
     def __init__(self, changes: Changes) -> None:
+        #: By digest.
+        self.texts: dict[str, str] = {}
         self._digests: dict[SharedText, str] = {}
         self.claimed = list(map(self._with_digests, changes.claimed))
         self.amended = list(map(self._with_digests, changes.amended))
-        #: By digest.
-        self.texts = {digest: text for (_, text), digest in self._digests.items()}
 
     def _with_digests(self, claim: Claim) -> Claim:
         if not claim.shared:
             return claim
         keys = [(claim.project_id, text) for text in claim.shared]
-        self._digests |= {key: _digest(key) for key in keys if key not in self._digests}
+        for key in keys:
+            if key not in self._digests:
+                self._digests[key] = digest = _digest(key)
+                self.texts[digest] = key[1]
         return replace(claim, shared=tuple(self._digests[key] for key in keys))
 
 
@@ -70,7 +73,7 @@ class Claims:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def change(self, changes: Changes, stored: Stored, unused: Iterable[SharedText]) -> None:
+    def change(self, changes: Changes, stored: Stored, unused: Collection[SharedText]) -> None:
         """`unused` are the texts that no claim has after these changes."""
         if gone := [*changes.ended, *(claim.id for claim in changes.amended)]:
             self._connection.write_among(_REMOVE, gone)
@@ -80,8 +83,8 @@ class Claims:
             self._connection.write_among(_ACTIVATE, changes.activated)
         if stored.texts:
             self._add_texts(stored.texts)
-        if digests := list(map(_digest, unused)):
-            self._connection.write_among(_REMOVE_TEXTS, digests)
+        if unused:
+            self._connection.write_among(_REMOVE_TEXTS, map(_digest, unused))
 
     def all(self) -> list[Claim]:
         """Oldest first."""

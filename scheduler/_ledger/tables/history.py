@@ -22,10 +22,10 @@ ROW_BYTES = 200
 #: All projects together may keep this many times what one may.
 _PROJECTS = 10
 #: Small rows are counted this many at a time, so that a call seldom pays for it.
-_TRIM_EVERY = 50
+_TRIM_EVERY = 100
 #: A row that is more than this part of a limit is not small.
 _SMALL = 1 / 5000
-_PAGE = 100
+_PAGE = 150
 # So that no call pays for much, even when a limit was lowered or all have grown old at once.
 _DELETED_FOR_EACH_ADDED = 3
 
@@ -40,7 +40,7 @@ class Limit(NamedTuple):
 
     def is_due(self, numbers: tuple[int, int], size: int, instances: int = 0) -> bool:
         """Whether to trim, after adding the rows that took the newest number that far."""
-        before, after = (number // _TRIM_EVERY for number in numbers)
+        before, after = numbers[0] // _TRIM_EVERY, numbers[1] // _TRIM_EVERY
         return before < after or size > self.size * _SMALL or instances > self.instances * _SMALL
 
 
@@ -112,8 +112,10 @@ class HistoryTable:
         has_index = any(index.columns[0] is time for index in table.indexes)
         self.oldest = rows.order_by(time if has_index else c.number)
         rows = rows.where(sa.true() if may_go_early is None else may_go_early)
-        rows = rows.order_by(c.number)
-        self.oldest_of_project = rows.where(c.project_id == sa.bindparam("project"))
+        rows = rows.order_by(c.project_id, c.number)
+        # For an equality, PostgreSQL would go through all projects' rows in the order of numbers.
+        named = sa.bindparam("project")
+        self.oldest_of_project = rows.where(c.project_id.between(named, named))
         self.oldest_of_nobody = rows.where(c.project_id.is_(None))
         self.remove = table.delete().where(among(key))
 
