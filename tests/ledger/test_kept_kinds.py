@@ -90,4 +90,4 @@ def test_so_has_every_column():
 
 
 def test_the_log_has_every_kind_of_entry():
-    assert set(column("SELECT kind FROM changes")) == {"mark", "policy", *LISTS}
+    assert set(column("SELECT kind FROM changes")) == {"mark", "policy", "shared", *LISTS}

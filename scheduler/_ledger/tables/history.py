@@ -112,11 +112,11 @@ class HistoryTable:
         has_index = any(index.columns[0] is time for index in table.indexes)
         self.oldest = rows.order_by(time if has_index else c.number)
         rows = rows.where(sa.true() if may_go_early is None else may_go_early)
-        rows = rows.order_by(c.project_id, c.number)
-        # For an equality, PostgreSQL would go through all projects' rows in the order of numbers.
+        # Given `=`, PostgreSQL goes through all projects' rows. Given BETWEEN, MariaDB sorts.
         named = sa.bindparam("project")
-        self.oldest_of_project = rows.where(c.project_id.between(named, named))
-        self.oldest_of_nobody = rows.where(c.project_id.is_(None))
+        of_project = rows.where(c.project_id >= named, c.project_id <= named)
+        self.oldest_of_project = of_project.order_by(c.project_id, c.number)
+        self.oldest_of_nobody = rows.where(c.project_id.is_(None)).order_by(c.number)
         self.remove = table.delete().where(among(key))
 
 
