@@ -113,7 +113,7 @@ class HistoryTable:
         self.oldest = rows.order_by(time if has_index else c.number)
         rows = rows.where(sa.true() if may_go_early is None else may_go_early)
         # Given `=`, PostgreSQL goes through all projects' rows. Given BETWEEN, MariaDB sorts.
-        named = sa.bindparam("project")
+        named = sa.bindparam("project", type_=sa.String)
         of_project = rows.where(c.project_id >= named, c.project_id <= named)
         self.oldest_of_project = of_project.order_by(c.project_id, c.number)
         self.oldest_of_nobody = rows.where(c.project_id.is_(None)).order_by(c.number)
