@@ -25,6 +25,7 @@ from scheduler.errors import InvalidConfig
 #: What kombu and py-amqp raise when the broker is out of reach, or turns us away.
 FAILURES = (OSError, amqp.AMQPError, kombu.exceptions.KombuError)
 
+_DAY_S = 86_400
 _READ_AHEAD_BYTES = 8192
 _SHORTEST_POLL_S = 0.25
 _HEADER_FRAME = 2
@@ -152,6 +153,10 @@ class DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
             if isinstance(failure.__context__, InvalidConfig):
                 raise failure.__context__ from None
             raise
+
+    def _publish_and_creates_default_queue(self, *arguments: Any, **options: Any) -> None:
+        # Only notifications go this way. With no listener, their queue would grow for ever.
+        super()._publish_and_creates_default_queue(*arguments, **options | {"timeout": _DAY_S})
 
     def _transform_transport_url(self, url: Any, host: Any, **_: str) -> str:
         # The driver leaves a password's / bare. kombu then takes what precedes it for a port, and

@@ -64,7 +64,7 @@ SCHEDULER = [
         default=100_000,
         min=1,
         max=10**15,
-        help="The most decisions that are kept, counting one for each instance placed. Past it "
+        help="The most decisions kept of a project, counting one for each instance placed. Past it "
         "the oldest go first.",
     ),
     cfg.FloatOpt(
@@ -92,7 +92,7 @@ SCHEDULER = [
         "event_topics",
         default=["scheduler-events"],
         help="The topics on which workers send the events of leases, as oslo.messaging "
-        "notifications. Each has a queue that fills until somebody listens. Leave it empty to "
+        "notifications. An event waits there for up to a day. Leave it empty to "
         "send none. Give all workers the same value.",
     ),
     cfg.StrOpt(

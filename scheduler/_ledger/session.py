@@ -77,6 +77,9 @@ class Session:
         # Other writers may go on while the tables are read. Replaying them afterwards is harmless.
         return [self._snapshot(), *self._tail(self.head)]
 
+    def has_left_behind(self, seen: Bookmark) -> bool:
+        return Log(self._connection).has_left_behind(seen)
+
     def contacts(self, hosts: Collection[str]) -> Iterator[Contact]:
         for names in batches(hosts):
             yield from map(_CONTACT.decode, self._connection.column(_CONTACTS, names))

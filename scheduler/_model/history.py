@@ -32,6 +32,7 @@ def differences(before: Policy, after: Policy, hosts: HostEdits) -> list[Differe
     # To define a built-in stack is to replace it, and should show what that loses.
     for written, policy in ((old, before), (new, after)):
         written["stacks"] |= {name: policy.stack(name).written() for name in BUILT_IN}
+        written.setdefault("pci_aliases", {})
         written["private"] = policy.model_dump(mode="json", include={"private"})["private"]
     return list(_differences((), old, new))
 

@@ -191,9 +191,6 @@ class Request(Value):
         changes = {"flavor": written(self.flavor), "instances": tuple(members), "pci_aliases": used}
         return self.model_copy(update=changes)
 
-    def with_flavors(self, flavors: Mapping[str, Flavor]) -> Self:
-        return self.written_out(flavors, {})
-
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
 

@@ -75,7 +75,7 @@ class Replica:
         self._seen: Bookmark | None = None
         #: How often it has been. From one time to the next, revisions cannot be compared.
         self.readings = 0
-        #: How often the log no longer led on from this copy, as after a restore or a failover.
+        #: How often revisions that it had applied were undone, as by a restore or a failover.
         self.gaps = 0
         #: The aggregates in which others had just claimed when this process last got the lock.
         self.contested: set[str] = set()
@@ -190,7 +190,7 @@ class Replica:
     def _missed(self, session: Session) -> list[Changes]:
         missed = session.since(self._seen)
         if self._seen and missed and missed[0].is_snapshot:
-            self.gaps += 1
+            self.gaps += not session.has_left_behind(self._seen)
             LOG.warning(
                 "Reading the ledger afresh: it was restored, or its log is far past revision %d",
                 self.revision,
@@ -240,6 +240,10 @@ class Replica:
                 self.leases_changed_at = changes.revision
             for name in changes.removed:
                 self._remove(name)
+        if revisions and revisions[0].is_snapshot:
+            # A call under way must not believe these before the contacts have been reviewed.
+            records = (host.record for host in self.table.hosts)
+            self.table.unheard = {r.name for r in records if r.report and not (r.down or r.mirror)}
         self._seen = reached
         return affected
 

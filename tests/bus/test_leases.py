@@ -1,8 +1,10 @@
 """Leases on real workers, and their events as notifications."""
 
+import contextlib
 import re
 import sys
 
+import amqp
 import pytest
 
 from scheduler import errors
@@ -33,6 +35,20 @@ def test_events_go_out_although_workers_die(cloud):
     ]
     heard = re.findall(r"^(\S+) (lease\.\S+) (\S+)$", listener.log, re.MULTILINE)
     assert list(dict.fromkeys(heard)) == events
+
+
+def test_an_event_that_nobody_takes_does_not_stay_on_the_broker_for_ever(cloud):
+    cloud.seed({"hosts": [host("h")]})
+    cloud.worker()
+    cloud.client.create_lease(ask(), "now", "1h")
+
+    def taken():
+        with cloud.broker.connect() as connection, contextlib.suppress(amqp.NotFound):
+            if message := connection.channel().basic_get("scheduler-events.info", no_ack=True):
+                assert int(message.properties["expiration"]) == 86_400_000
+            return message
+
+    wait_until(taken)
 
 
 def test_each_aggregates_worker_decides_for_its_leases_and_private_hosts(cloud):

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from scheduler import _config, errors
+from scheduler._ledger.tables import log
 from tests.support.ledgers import execute
 from tests.support.shapes import ask, host
 from tests.support.world import call, is_up
@@ -122,3 +123,48 @@ def test_agents_are_called_once_each_time_that_reports_were_missed(world, first)
     first.stop_listening()
     world.wait(1)
     assert [first.roll_call(), first.roll_call()] == [1, None]
+
+
+def lease(worker, name, start):
+    return call(worker, "create_lease", request=ask(gpus=2), start=start, duration="1h", id=name)
+
+
+@pytest.mark.parametrize(("used", "state"), [(0, "active"), (1, "reserved")])
+def test_a_reservation_waits_for_its_hosts_report(world, first, used, state):
+    lease(first, "booked", "+60")
+    worker = world.outage(91)
+    waiting = call(worker, "get_lease", id="booked")
+    assert waiting["state"] == "reserved" and "yet to report" in waiting["at_risk"]
+    world.broadcast(report(6, used))
+    assert call(worker, "get_lease", id="booked")["state"] == state
+
+
+def test_so_do_a_queue_and_the_instances_of_an_active_lease(world, first):
+    lease(first, "running", "now")
+    lease(first, "queued", "best-effort")
+    worker = world.outage(91)
+    assert place(worker, lease="running") == errors.Unavailable
+    with pytest.raises(errors.Unavailable):
+        call(worker, "select_destinations", request={"lease": "running"})
+    assert call(worker, "end_lease", id="running")["state"] == "ended"
+    assert call(worker, "get_lease", id="queued")["state"] == "queued"
+    world.broadcast(report(6))
+    assert call(worker, "get_lease", id="queued")["state"] == "active"
+
+
+def test_nor_does_a_pool_give_anything(world, first):
+    pool = {"name": "ceph", "shares_with": "default", "inventory": {"DISK_GB": 10}}
+    world.broadcast(pool)
+    worker = world.outage(91)
+    world.broadcast(report(6))
+    assert place(worker, specs={"resources:DISK_GB": 1}) == errors.Unavailable
+    world.broadcast(pool)
+    assert place(worker, specs={"resources:DISK_GB": 1}) == "h"
+
+
+def test_falling_behind_the_log_is_no_outage(world, first, monkeypatch):
+    monkeypatch.setattr(log, "REVISIONS_KEPT", 10)
+    other = world.start_worker()
+    for number in range(30):
+        call(other, "create_flavor", name=f"f{number}")
+    assert place(first) == "h"

@@ -8,10 +8,10 @@ from unittest import mock
 
 from scheduler import errors
 from scheduler._engine.fitting import budget
-from scheduler._model.context import ABANDONED
+from scheduler._model.context import ABANDONED, END_USER
 from tests.support import plugins
 from tests.support.kept import Witness
-from tests.support.shapes import ask, host
+from tests.support.shapes import TENANT, ask, host
 from tests.support.trees import hard_to_pack
 
 Json = dict[str, Any]
@@ -71,7 +71,10 @@ def tell(cloud: Witness) -> list[Question]:
     cloud.service.send_events(lambda _: None)
     _let_time_pass(cloud)
     repeats += _leave_unfinished(cloud)
+    _be_large(cloud)
+    _use_aliases(cloud)
     _give_up(cloud)
+    _list_no_instances(cloud)
     _work(cloud)
     return repeats
 
@@ -124,7 +127,9 @@ def _broadcast(cloud: Witness, boot: str, cards: int, fault: str = "") -> None:
 
 
 def _mirror(cloud: Witness) -> Iterator[Question]:
-    cloud.mirror_aggregates({"theirs": {"hosts": ["cmp-1", "cmp-2"], "stack": "default"}})
+    isolated = {"name": "IsolatedHostsFilter", "isolated_hosts": ["cmp-2"]}
+    theirs = {"hosts": ["cmp-1", "cmp-2"], "stack": "default"}
+    cloud.mirror_aggregates({"theirs": theirs}, [isolated])
     consumers = [{"id": "adopted", "allocations": {"cmp-1": {"VCPU": 2}}}]
     hosts = [
         {"report": host("cmp-1"), "consumers": consumers},
@@ -222,6 +227,25 @@ def _leave_unfinished(cloud: Witness) -> Iterator[Question]:
     yield "extend_lease", {"id": "running", "duration": "1h", "token": "more"}
 
 
+def _be_large(cloud: Witness) -> None:
+    """A shared text, a decision that is cut down and counted, and an event without its request."""
+    with Witness(cloud.ledger, cloud.now, max_decisions=1000) as other:
+        _start(other, ask("large", image={"properties": {"notes": "x" * 17_000}}))
+    cloud.create_lease(ask(image={"properties": {"notes": "x" * 2100}}), "now", "1h", id="large")
+
+
+def _use_aliases(cloud: Witness) -> None:
+    """A tenant and an end user ask for devices by alias, with hints that find only their own."""
+    alias = {"resource_class": "FPGA", "traits": ["!CUSTOM_OLD"]}
+    accelerated = {"name": "fpga-1", "inventory": {"FPGA": 3}}
+    cloud.apply({"pci_aliases": {"fpga": alias}, "hosts": [accelerated]})
+    cloud.enable_host("fpga-1")
+    specs, hints = {"pci_passthrough:alias": "fpga:1"}, {"different_host": "whole"}
+    for name, context in (("tenants", TENANT), ("users", TENANT | {END_USER: True})):
+        _start(cloud.acting_as(context), ask(name, vcpus=0, ram=0, specs=specs, hints=hints))
+    cloud.create_lease(ask(vcpus=0, ram=0, specs=specs), "+1h", "1h", id="aliased")
+
+
 def _give_up(cloud: Witness) -> None:
     """A search runs out of its budget."""
     tree, query = hard_to_pack()
@@ -231,6 +255,15 @@ def _give_up(cloud: Witness) -> None:
     cloud.delete_host(tree["name"])
 
 
+def _list_no_instances(cloud: Witness) -> None:
+    """Use rises beside a confirmed claim and a pending one, but too little to cover them."""
+    cloud.update_capabilities(host("unlisting", used={"VCPU": 1}))
+    cloud.enable_host("unlisting")
+    _start(cloud, ask("unseen", force_hosts=["unlisting"]))
+    cloud.select_destinations(ask("early", force_hosts=["unlisting"]))
+    cloud.update_capabilities(host("unlisting", used={"VCPU": 3}))
+
+
 def _work(cloud: Witness) -> None:
     """As a worker that lacks a plugin, and that is killed while it sends events."""
     with Witness(cloud.ledger, cloud.now, plugin_modules=[plugins.MODULE]) as other:
@@ -238,6 +271,7 @@ def _work(cloud: Witness) -> None:
         other.create_aggregate("site", {"stack": "site"})
     cloud.service.tend()
     cloud.service.announce("worker-1", ["default", "gpu"])
+    cloud.service.leave_token("worker-1", "token")
     with contextlib.suppress(SystemExit):
         cloud.service.send_events(sys.exit)
 

@@ -46,7 +46,7 @@ def _counted(request: Json) -> Json:
     if not request["instances"][1:]:
         return request
     rest = {key: value for key, value in request.items() if key != "instances"}
-    return rest | {"count": len(request["instances"])}
+    return {"count": len(request["instances"])} | rest
 
 
 class Explain(ShowOne):

@@ -51,6 +51,7 @@ _TAIL = (
 READ_HEAD = sa.select(
     head, sa.select(_LOG.body).where(_LOG.revision == head.c.revision, _IS_MARK).scalar_subquery()
 )
+_OLDEST = sa.select(sa.func.min(_LOG.revision))
 _ADD = changes.insert()
 _SET_HEAD = head.update().values(revision=sa.bindparam("newest"))
 _PRUNE = changes.delete().where(_LOG.revision <= sa.bindparam("last"))
@@ -106,6 +107,10 @@ class Log:
 
     def bookmark(self, revision: int) -> Bookmark:
         return Bookmark(revision, self._connection.scalar(_MARK_OF, {"seen": revision}))
+
+    def has_left_behind(self, seen: Bookmark) -> bool:
+        """Whether that revision is older than all that are still logged."""
+        return (self._connection.scalar(_OLDEST) or 0) > seen.revision
 
     def append(self, last: Bookmark, entries: Entries) -> Bookmark:
         """Make the revision after `last` the head."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from scheduler._model.history import HostEdits, differences
 from scheduler._model.input.parsing import Limit
-from scheduler._model.policy import Fleet, Policy
+from scheduler._model.policy import SECTIONS, Fleet, Policy
 from scheduler._service.access import OPERATOR
 from scheduler._service.policy.advice import some
 from scheduler._service.policy.editing import Edit, edit, read_fleet
@@ -50,7 +50,7 @@ def diff_policy(call: Call, old: Limit | None = None, new: Limit | None = None) 
 def rollback_policy(call: Call, version: Limit, if_version: Limit | None = None) -> Json:
     """A host that was disabled for repair must not come back with an old stack."""
     old = _version(call, version)
-    fleet = Fleet(stacks=old.stacks, aggregates=old.aggregates, flavors=old.flavors)
+    fleet = Fleet(**{section: getattr(old, section) for section in SECTIONS})
 
     edits = _host_edits(call, old, _version(call, None))
     redescribed = sorted(name for name, (before, after) in edits.items() if before and after)

@@ -135,7 +135,7 @@ def _drawn_up(planner: Planner, order: Order, terms: Terms, aggregate: str) -> L
     lease = Lease(
         id=terms.id,
         state="queued" if terms.start == BEST_EFFORT else "reserved",
-        request=request.with_flavors(policy.flavors).to_json(),
+        request=request.written_out(policy.flavors, policy.pci_aliases).to_json(),
         fingerprint=terms.fingerprint(request),
         aggregate=aggregate,
         project_id=request.project_id,

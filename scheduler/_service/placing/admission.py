@@ -21,7 +21,7 @@ def admitted(call: Call, request: Request) -> Request:
     """The request as it is meant, which inside a lease may be for many more instances."""
     request = as_meant(call, request)
     replica = call.core.replica
-    flavors = request.flavors_used(replica.policy.flavors)
+    flavors, aliases = request.flavors_used(replica.policy.flavors), replica.policy.pci_aliases
     if len(request.instances or ()) > 1 and request.copied_size(flavors) > MAX_COPIED_SIZE:
         raise InvalidRequest(
             f"request: with a copy for each instance, it is larger than {MAX_COPIED_SIZE:,} "
@@ -30,7 +30,8 @@ def admitted(call: Call, request: Request) -> Request:
     for flavor, _ in flavors or [(Flavor(), 1)]:
         # Resolving the request says what is wrong with a flavor, and with which.
         with contextlib.suppress(ValueError):
-            check_needs(needs_of(flavor, request.query, replica.table.countable), "request")
+            needs = needs_of(flavor, request.query, replica.table.countable, aliases)
+            check_needs(needs, "request")
     return request
 
 

@@ -15,7 +15,6 @@ from scheduler._model.claim import Claim, Origin
 from scheduler._model.decision import Attempt, Choices, Decision
 from scheduler._model.input.parsing import Name
 from scheduler._model.request import Request, fingerprints
-from scheduler._model.translation import needs_of
 from scheduler._service.placing.moving import given_up, leaving
 from scheduler._service.placing.orders import Order, check_ids, step, walk, without_effect
 from scheduler._service.placing.outcomes import (
@@ -168,7 +167,7 @@ def _is_quick(call: Call, order: Order, aggregate: str) -> bool:
     """Whether a request has no long search or plan, which other workers would have to wait for."""
     table, (first, *others) = call.core.replica.table, order.instances
     order.check_policy(table)
-    if others or first.lease or not needs_of(first.flavor, first.query, table.countable).is_plain:
+    if others or first.lease or not first.needs(table.countable).is_plain:
         return False
     return not call.core.stacks.serving(table.policy, aggregate, first.hints).asks_host_by_host
 
