@@ -154,9 +154,13 @@ class DriverConnection(impl_rabbit.Connection):  # type: ignore[misc]
                 raise failure.__context__ from None
             raise
 
-    def _publish_and_creates_default_queue(self, *arguments: Any, **options: Any) -> None:
-        # Only notifications go this way. With no listener, their queue would grow for ever.
-        super()._publish_and_creates_default_queue(*arguments, **options | {"timeout": _DAY_S})
+    def notify_send(self, exchange_name: str, topic: str, msg: Any, **options: Any) -> None:
+        # With no listener, the queue that the driver makes for notifications would grow for ever.
+        exchange = kombu.Exchange(
+            exchange_name, "topic", durable=self.durable, auto_delete=self.amqp_auto_delete
+        )
+        publish, retry = self._publish_and_creates_default_queue, options.get("retry")
+        self._ensure_publishing(publish, exchange, msg, topic, timeout=_DAY_S, retry=retry)
 
     def _transform_transport_url(self, url: Any, host: Any, **_: str) -> str:
         # The driver leaves a password's / bare. kombu then takes what precedes it for a port, and
