@@ -113,6 +113,24 @@ def test_a_lock_spares_a_vm_also_once_it_is_lifted(site, oned):
     assert site.actions(vm) == ["undeploy", "undeploy"]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_so_it_does_one_that_is_off_and_whose_undeploy_is_lost(site, oned, restarts):
+    vm = running(site, DISPOSABLE)
+    vm.state, vm.is_locked = "POWEROFF", True
+
+    def lose_the_action(method):
+        if method.endswith("vm.action"):
+            vm.state = "HOTPLUG"
+
+    oned.before_answering = lose_the_action
+    site.round(after=3570)
+    oned.before_answering, vm.state = lambda _: None, "POWEROFF"
+    if restarts:
+        site.restart()
+    site.run(after=61)
+    assert vm.state == "UNDEPLOYED"
+
+
 def test_an_owner_may_think_again_during_the_round(site, oned):
     vm = running(site, DISPOSABLE)
     oned.before_answering = lambda method: (

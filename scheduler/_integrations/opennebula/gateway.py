@@ -212,13 +212,17 @@ class Gateway:
             fresh and fresh.stay == vm.stay and action == self._next_action(cloud, fresh, lease)
         ):
             return
+        eviction = self._evictions[vm.stay]
         if fresh.is_locked:
+            eviction.was_locked = True  # it takes no mark until it is unlocked
             self._oned.unlock(vm.id)
         # One that its owner had turned off is not ours to turn on again.
         if fresh.state in ("RUNNING", "UNKNOWN") and not action.startswith("terminate"):
             self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "YES")
+        elif eviction.was_locked and not fresh.is_marked:
+            self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "NO")
         self._oned.act(vm.id, action)
-        self._evictions[vm.stay].record(action, self._clock())
+        eviction.record(action, self._clock())
         LOG.info("VM %d: %s, as lease %s has it", vm.id, action, _lease_id(vm))
 
     def _next_action(self, cloud: Cloud, vm: Vm, lease: Json | None) -> Action | None:
@@ -228,7 +232,7 @@ class Gateway:
         lead_time, now = self._options.lease_lead_time, self._clock()
         patience = lead_time if is_awaited else max(lead_time, steps.PATIENCE_S)
         eviction = self._evictions.setdefault(vm.stay, Eviction())
-        terminates = steps.may_terminate(vm, lease, phase, now)
+        terminates = steps.may_terminate(vm, lease, phase, now) and not eviction.was_locked
         return eviction.next_action(vm, phase, now, patience, terminates)
 
     def _phase(self, vm: Vm, lease: Json | None) -> Phase:

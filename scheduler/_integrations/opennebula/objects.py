@@ -193,6 +193,11 @@ class Vm(Object):
         return self.number("LOCK/LOCKED") > 0
 
     @property
+    def is_marked(self) -> bool:
+        """Whether the gateway has set out to take it off its host, and keep its disks."""
+        return bool(self.text(f"USER_TEMPLATE/{self.SUSPENDED_MARK}"))
+
+    @property
     def is_marked_suspended(self) -> bool:
         return self.text(f"USER_TEMPLATE/{self.SUSPENDED_MARK}") == "YES"
 

@@ -90,14 +90,15 @@ def may_terminate(vm: Vm, lease: Json | None, phase: Phase, now: float) -> bool:
         and vm.instance in lease["instances"]
         and asks_to_be_terminated(vm, lease["id"])
         # The mark outlasts a lock, which is lifted to undeploy the VM.
-        and not (vm.is_locked or vm.is_marked_suspended)
+        and not (vm.is_locked or vm.is_marked)
     )
 
 
 class Eviction:
-    """What has been tried to get one VM off its host. To forget it only gives the guest longer."""
+    """What has been tried to get one VM off its host."""
 
     def __init__(self) -> None:
+        self.was_locked = False
         self._first: dict[Action, float] = {}
         self._last: dict[Action, float] = {}
 

@@ -30,9 +30,8 @@ def asks_for_a_lease(vm: Vm) -> bool:
 def asks_to_be_terminated(vm: Vm, lease_id: str) -> bool:
     """As its template says today, so an owner can think again. Any doubt means no."""
     wants_another = vm.number(f"USER_TEMPLATE/{NUMBER}") > vm.lease_number(lease_id)
-    return [one.text("ON_END").lower() for one in _written(vm)] == [
-        "terminate"
-    ] and not wants_another
+    endings = [one.text("ON_END").lower() for one in _written(vm)]
+    return endings == ["terminate"] and not wants_another
 
 
 def number_of(vm: Vm) -> int:
