@@ -14,6 +14,7 @@ from scheduler import _config
 from scheduler._api.app import HEADERS, make_app
 from scheduler._api.gate import Tokens
 from scheduler._client import Client
+from scheduler._config.files import place_of
 from scheduler._listening import Address
 from scheduler.errors import InvalidConfig
 
@@ -87,7 +88,7 @@ def _check_exposure(conf: cfg.ConfigOpts, address: Address) -> None:
     api = conf.api
     if api.behind_tls_proxy and not api.tokens_file:
         # A proxy on this machine would make an operator of everybody who reaches it.
-        place = _config.place_of(conf, "api", "behind_tls_proxy")
+        place = place_of(conf, "api", "behind_tls_proxy")
         raise InvalidConfig(f"{place}[api] behind_tls_proxy needs tokens_file")
     if address.is_loopback:
         return
@@ -101,7 +102,7 @@ def _check_exposure(conf: cfg.ConfigOpts, address: Address) -> None:
 
 
 def _check_certificate(conf: cfg.ConfigOpts, certificate: Path | None, key: Path | None) -> None:
-    place = _config.place_of(conf, "api", "cert_file" if certificate else "key_file")
+    place = place_of(conf, "api", "cert_file" if certificate else "key_file")
     if key and not certificate:
         raise InvalidConfig(f"{place}[api] key_file needs cert_file")
     try:

@@ -228,7 +228,7 @@ class Guard:
         return False
 
     def _is_in_use(self, inquiry: _Inquiry) -> bool:
-        """Whether others serve from this very ledger, for when some are frozen or too old to ask.
+        """Whether others serve from this very ledger, for when some are too stuck to answer.
 
         If not, this worker waits until they answer or the broker drops them.
         """

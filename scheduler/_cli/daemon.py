@@ -18,6 +18,7 @@ class Daemon(Command):
         from oslo_log import log
 
         from scheduler import _config
+        from scheduler._config.files import PROJECT
 
         conf = _config.load(args.config_file, log.register_options)
         conf.set_default("use_stderr", True)
@@ -26,7 +27,7 @@ class Daemon(Command):
         try:
             quiet = ["alembic=WARN", "uvicorn.error=WARN"]
             conf.set_default("default_log_levels", [*log.get_default_log_levels(), *quiet])
-            log.setup(conf, _config.PROJECT)
+            log.setup(conf, PROJECT)
         except (cfg.Error, log.LogConfigError, OSError, ValueError) as problem:
             raise InvalidConfig(f"logging: {problem}") from None
         escape_logs()

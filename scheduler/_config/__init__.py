@@ -1,6 +1,7 @@
 """Reads the configuration. Entry points do that once, and pass on plain values."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -10,13 +11,11 @@ import platformdirs
 from oslo_config import cfg
 
 from scheduler._config import slips
-from scheduler._config.files import PROJECT, Configuration, expanded, place_of, usual_files
+from scheduler._config.files import Configuration, expanded, place_of, usual_files
 from scheduler._model.input.documents import lines_of, load_document
 from scheduler._model.input.parsing import BLANK, suggest
 from scheduler._model.settings import Settings
 from scheduler.errors import InvalidConfig
-
-__all__ = ["PROJECT", "place_of"]
 
 _NOT_RULES = "must map names to rules, as text"
 
@@ -116,10 +115,17 @@ def _policy_file(conf: cfg.ConfigOpts) -> Path | None:
 
 
 def ledger_url(conf: cfg.ConfigOpts) -> str:
-    if conf.database.connection:
-        return str(conf.database.connection)
-    if place := place_of(conf, "database", "connection"):
+    url, place = conf.database.connection, place_of(conf, "database", "connection")
+    if url and re.fullmatch(r"sqlite[\w+]*://(/|/:memory:)?", url):
+        raise InvalidConfig(f"{place}[database] connection: names no file, so all would be lost")
+    if url:
+        return str(url)
+    if place:
         raise InvalidConfig(f"{place}[database] connection: {BLANK}")
+    # Whoever's database it is, a file that names one was not written for a local ledger.
+    for one in conf.assignments if isinstance(conf, Configuration) else ():
+        if one.file and re.match(slips.DATABASE_URL, one.value):
+            raise one.error("is not the ledger; set [database] connection")
     try:
         folder = platformdirs.user_state_path("aggregate-scheduler", ensure_exists=True)
     except OSError as problem:

@@ -23,6 +23,7 @@ from scheduler._model.input.parsing import BLANK, check_separators
 from scheduler.errors import InvalidConfig
 
 RABBIT = "oslo_messaging_rabbit"
+DATABASE_URL = r"(sqlite|postgres|mysql|mariadb)[\w+]*\s?:\s?//"
 
 # What follows the $ is most likely part of a password.
 _BARE_DOLLAR = "a $ in a value names no option; write it as $$"
@@ -48,21 +49,25 @@ _COMMON = re.compile(
 )
 #: Options of other services that look like ours, as `section name`.
 _OTHERS = re.compile(
-    r"(\w+_)?database (\w+_connection|connection_\w+)|\w+_database connection"
+    r"(\w+_)?database ((async\w*|slave)_connection|connection_(?!ur[il])\w+)"
+    r"|(?!scheduler|ledger)\w+_database connection"
     r"|\w+_notifications transport_url|profiler connection_string|coordination backend_url"
-    r"|oslo_policy policy_dirs|scheduler max_attempts|vault token_file"
+    r"|api auth_strategy|oslo_policy policy_dirs|scheduler max_attempts|vault token_file"
     rf"|{RABBIT} (rabbit_(durable_queues|max_retries)|kombu_ssl_\w+)"
 )
 #: While one of these options is unset, a line that matches its pattern was likely meant to set it.
 _STAND_INS = {
-    ("database", "connection"): r"(sqlite|postgres|mysql|mariadb)[\w+]*\s?:\s?//"
-    r"|^(database|db|ledger) (url|uri|dsn|host|server|name|path|file)\b|^\S+ ledger",
-    ("DEFAULT", "transport_url"): r"(rabbit|amqp)\w*\s?:\s?//|^\S+ (broker|rabbit_hosts?)\b",
-    ("api", "tokens_file"): r"^api (\S*token|auth_file)",
+    ("database", "connection"): rf"{DATABASE_URL}|^\S+ ledger|^(database|db|ledger|postgres\w*"
+    r"|mysql|mariadb|sqlite) (conn|url|uri|dsn|host|server|name|path|file)\b",
+    ("DEFAULT", "transport_url"): r"(rabbit|amqp)\w*\s?:\s?//|^\S+ (broker|rabbit_hosts?)\b"
+    r"|^(rabbit\w*|amqp|broker) (hosts?|server|ur[il])\b",
+    ("api", "tokens_file"): r"^api (\S*token|auth_file|auth_strategy|api_keys?:)|^auth (file|token)"
+    r"|^(http|DEFAULT) tokens?:",
     ("api", "cert_file"): r"^api (ssl|tls|https|cert)",
     (RABBIT, "ssl"): r"^((\S*rabbit\S*|broker|oslo.messaging) \S*|DEFAULT )(ssl|tls)"
     r"(_enabled?)?:(true|yes|on|1)$",
-    ("oslo_policy", "policy_file"): r"^(oslo.)?policy (policy_dirs|file|path|rules)",
+    ("oslo_policy", "policy_file"): r"^(oslo.)?policy (policy_dirs|file|path|rules)"
+    r"|^(DEFAULT|api|scheduler|policy) policy_file:",
 }
 
 
@@ -127,18 +132,30 @@ def _check_repeats(written: Sequence[Assignment]) -> None:
 
 def _check_unknown(one: Assignment, conf: Configuration, shared: bool) -> None:
     line = f"{one.section} {one.name}"
+    if line == "DEFAULT config_dir":
+        raise one.error("is not read; use scheduler.conf.d, or name each file with --config-file")
     is_known = _OTHERS.fullmatch(line)
     if is_known and shared:
         return
-    if not is_known and (advice := _advice(one, shared)):
+    advice = None if is_known else _advice(one, shared)
+    # A name such as `host` says less than its section does.
+    if not advice or _COMMON.fullmatch(one.name):
+        advice = _stand_in(one, conf) or advice
+    if advice:
         raise one.error(advice)
-    for (section, name), pattern in _STAND_INS.items():
-        if not place_of(conf, section, name) and re.search(pattern, f"{line}:{one.value}", re.I):
-            raise one.error(f"is not read; did you mean [{section}] {name}?")
     is_ours = one.section in _sections() and one.section not in _LIBRARY_SECTIONS
     if is_ours and not (shared or is_known):
         # It may be an option of a later release, or of a plugin.
         _warn_once(f"{one.place}: ignoring [{one.section}] {one.name.split()[0]}")
+
+
+def _stand_in(one: Assignment, conf: Configuration) -> str | None:
+    """Which of our options an unknown one was meant to set, going by what it says."""
+    line = f"{one.section} {one.name}:{one.value}"
+    for (section, name), pattern in _STAND_INS.items():
+        if not place_of(conf, section, name) and re.search(pattern, line, re.I):
+            return f"is not read; did you mean [{section}] {name}?"
+    return None
 
 
 def _advice(one: Assignment, shared: bool) -> str | None:

@@ -74,6 +74,19 @@ SLIPS = [
     (f"[database]\nConnection = {DB}", "did you mean [database] connection?"),
     (f"[database]\nurl = {DB}", "did you mean [database] connection?"),
     (f"[database]\n{DB}", "did you mean [database] connection?"),
+    (f"[database]\nsql_connection = {DB}", "did you mean [database] connection?"),
+    (f"[database]\nconnection_url = {DB}", "did you mean [database] connection?"),
+    (f"[scheduler_database]\nconnection = {DB}", "belongs in [database]"),
+    ("[database]\nconnection = sqlite://", "names no file"),
+    ("[database]\nconnection = sqlite:///:memory:", "names no file"),
+    ("[db]\nconn = ledger", "did you mean [database] connection?"),
+    ("[postgres]\nhost = db1", "did you mean [database] connection?"),
+    ("[rabbitmq]\nhost = mq1", "did you mean [DEFAULT] transport_url?"),
+    ("[auth]\nfile = tokens.yaml", "did you mean [api] tokens_file?"),
+    ("[http]\ntokens = tokens.yaml", "did you mean [api] tokens_file?"),
+    ("[api]\napi_key = hush", "did you mean [api] "),
+    ("[DEFAULT]\npolicy_file = rules.yaml", "[oslo_policy]"),
+    ("[DEFAULT]\nconfig_dir = more", "is not read"),
     (f"[DEFAULT]\nsql_connection = {DB}", "did you mean [database] connection?"),
     (f"[db]\nconnection = {DB}", "[db] connection: belongs in [database]"),
     (f"[DEFAULT]\nconnection = {DB}", "belongs in [database]"),
@@ -162,6 +175,7 @@ def test_a_slip_is_refused_with_its_line_alone_and_beside_a_shared_file(text, ca
         (f"[oslo_messaging_notifications]\ntransport_url = {BUS}", "[DEFAULT] transport_url?"),
         (f"[database]\nslave_connection = {DB}", "[database] connection?"),
         ("[oslo_policy]\npolicy_dirs = policy.d", "[oslo_policy] policy_file?"),
+        ("[api]\nauth_strategy = keystone", "[api] tokens_file?"),
         ("[http]\ncert_file = c", "belongs in [api]"),
         ("[DEFAULT]\ncpu_allocation_ratio = 0.5", "belongs in [agent]"),
         ("[agent]\nreserved_ram = 1", "did you mean [agent] reserved_"),
@@ -198,7 +212,6 @@ def test_two_values_in_one_file_are_refused_but_a_later_file_overrides(sqlite_le
 @pytest.mark.parametrize(
     ("ours", "destination"),
     [
-        ("", "aggregate-scheduler/ledger.db"),
         ("[database]\nconnection = sqlite:///own.db", "own.db"),
         (f"[DEFAULT]\ntransport_url = {BUS}\n[database]\nconnection =", "broker at 127.0.0.1:1"),
     ],
@@ -209,6 +222,13 @@ def test_a_shared_file_works_without_a_word(recwarn, ours, destination):
     with Client(config_file=Path("nova.conf").absolute()) as client:
         assert str(client).endswith(destination)
     assert [one for one in recwarn if "ignoring" in str(one.message)] == []
+
+
+def test_only_a_file_that_names_no_database_gets_the_local_ledger():
+    assert "[api_database] connection: is not the ledger" in refusal(SHARED)
+    Path("nova.conf").write_text(SHARED.replace(DB, ""))
+    with Client(config_file="nova.conf") as client:
+        assert str(client).endswith("aggregate-scheduler/ledger.db")
 
 
 def test_no_option_of_a_library_is_taken_for_a_slip(recwarn):
