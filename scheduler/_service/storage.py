@@ -76,6 +76,7 @@ class Storage:
                 more = _size_of_lease(lease) - self._lease_sizes.get(lease.id, 0)
                 self._check(lease.project_id, more, settings)
                 _check_unsent_events(lease.project_id, session, settings)
+                _check_overstays(lease.project_id, session, settings)
 
     def _admit_claims(self, claims: list[Claim], settings: Settings) -> None:
         """They are of one request, and so of one project."""
@@ -113,6 +114,15 @@ def _check_unsent_events(project_id: str | None, session: Session, settings: Set
         raise InvalidRequest(
             f"request: {unsent:,} bytes of events of {_named(project_id)} wait for the broker, and "
             f"[scheduler] project_storage_mb allows {limit:,.0f}; try again once they are sent"
+        )
+
+
+def _check_overstays(project_id: str | None, session: Session, settings: Settings) -> None:
+    limit = settings.project_storage_mb * 1e6
+    if session.leases.is_overstayed_by_more_than(project_id, limit):
+        raise InvalidRequest(
+            f"request: instances of {_named(project_id)} overstay leases of more than {limit:,.0f} "
+            "bytes, which [scheduler] project_storage_mb allows; release those instances"
         )
 
 

@@ -311,3 +311,21 @@ def test_the_history_of_format_4_counts_against_the_limits(empty):
         refusal(cloud, ask(vcpus=10**7))
         assert len(cloud.list_decisions()) < before - 5
         assert cloud.list_decisions(project_id="ml") == theirs != []
+
+
+def test_leases_that_instances_overstay_are_bounded(ledger, cloud_in):
+    cloud = cloud_in(ledger, project_storage_mb=0.1)
+
+    def overstay(name):
+        request = ask(name, project_id="a", image=image(20 * KB))
+        cloud.create_lease(request, "now", "1h", id=name)
+        cloud.select_destinations({"lease": name})
+        cloud.confirm(name)
+        cloud.end_lease(name)
+
+    for number in range(5):
+        overstay(f"u{number}")
+    with pytest.raises(errors.InvalidRequest, match="overstay leases of more than 100,000 bytes"):
+        overstay("more")
+    cloud.release("u0")
+    overstay("more")

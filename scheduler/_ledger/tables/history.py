@@ -84,7 +84,7 @@ class HistoryTable:
     def __init__(
         self,
         key: sa.Column[Any],
-        time: sa.Column[float] | None = None,
+        dated_by: sa.Column[float] | None = None,
         may_go: sa.ColumnElement[bool] | None = None,
         may_go_early: sa.ColumnElement[bool] | None = None,
     ) -> None:
@@ -105,7 +105,8 @@ class HistoryTable:
             .where(c.number > sa.bindparam("counted", type_=sa.BigInteger))
             .group_by(project)
         )
-        columns = key, c.project_id, c.number, c.size, instances, zero if time is None else time
+        time = zero if dated_by is None else dated_by
+        columns = key, c.project_id, c.number, c.size, instances, time
         rows = sa.select(*(column.label(None) for column in columns)).limit(_PAGE)
         rows = rows.where(c.number.is_not(None), sa.true() if may_go is None else may_go)
         # A time that has no index rises with the numbers, unless the clock is set back.

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from scheduler._ledger.databases.connection import Connection
 from scheduler._ledger.databases.statements import among
-from scheduler._ledger.schema import claims, events, leases, outbox, workers
+from scheduler._ledger.schema import claims, events, history_sizes, leases, outbox, workers
 from scheduler._ledger.tables.codec import Codec, bytes_in
 from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limit
 from scheduler._model.lease import Lease
@@ -23,10 +23,20 @@ _HAS_SENDERS = (outbox.c.sent > 0) | (outbox.c.busy_until > 0) | sa.exists().sel
 #: The number after which events wait for a worker to send them. Where none has served, none waits.
 SENT = sa.select(sa.case((_HAS_SENDERS, outbox.c.sent), else_=sa.literal_column(str(2**62))))
 
+_IS_OVERSTAYED = sa.exists().where(claims.c.lease_id == leases.c.id)
+_FINISHED_SIZE = sa.select(history_sizes.c.size).where(
+    history_sizes.c.kind == leases.name, history_sizes.c.project_id == sa.bindparam("project")
+)
+_OVERSTAYED_SIZE = sa.select(sa.func.sum(leases.c.size)).where(
+    sa.func.coalesce(leases.c.project_id, "") == sa.bindparam("project"),
+    leases.c.finished_at.is_not(None),
+    _IS_OVERSTAYED,
+)
+
 _HISTORY = HistoryTable(
     leases.c.id,
     leases.c.finished_at,
-    may_go=~sa.exists().where(claims.c.lease_id == leases.c.id),
+    may_go=~_IS_OVERSTAYED,
     # Its events may have left their request to it.
     may_go_early=~sa.exists().where(
         events.c.lease_id == leases.c.id, events.c.number > SENT.scalar_subquery()
@@ -70,6 +80,13 @@ class Leases:
         if project_id is not None:
             query = query.where(leases.c.project_id == project_id)
         return self._read(query.order_by(leases.c.finished_at.desc()).limit(limit))
+
+    def is_overstayed_by_more_than(self, project_id: str | None, size: float) -> bool:
+        """Whether the finished leases that a project's instances keep take more bytes than that."""
+        # The first is one row, and spares the second a pass over the table.
+        sizes = _FINISHED_SIZE, _OVERSTAYED_SIZE
+        project = {"project": project_id or ""}
+        return all((self._connection.scalar(query, project) or 0) > size for query in sizes)
 
     def prune(self, before: float) -> None:
         History(self._connection, _HISTORY).prune(before)
