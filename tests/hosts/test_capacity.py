@@ -250,6 +250,16 @@ def test_or_a_claim_timeout_after_it_was_confirmed(unlisting):
         assert unlisting.sees(1) == left
 
 
+def test_that_holds_if_no_report_came_before_a_late_confirmation(unlisting):
+    unlisting.sees(1)
+    select(unlisting.cloud, "u1", gpus=1)
+    unlisting.cloud.advance(295)
+    unlisting.cloud.confirm("u1")
+    for seconds, left in (10, 2), (290, 2), (5, 3), (1, 3):
+        unlisting.cloud.advance(seconds)
+        assert unlisting.sees(1) == left
+
+
 def test_a_rise_does_not_say_which_of_several_claims_has_started(unlisting):
     unlisting.sees(1)
     unlisting.start("u1", "u2")

@@ -158,13 +158,16 @@ def _new_claims(
     for claim in claims:
         noted, since = record.new_claims.get(claim.id), None
         if claim.state == "active" and not claim.is_moving:
-            since = noted.since if noted else claim.starts_at
+            # With no note, it may have been confirmed as late as it could be.
+            since = noted.since if noted else min(now, claim.starts_at + grace)
             since = now if since is None else since
         if since is None or now - since < grace:
             places = tuple((path, resource_class) for path, resource_class, _ in claim.parts())
             # An instance may leave the source of its move at any moment.
             awaited = noted.awaited if noted and claim.move != "source" else places
             new[claim.id] = NewClaim(since, awaited)
+        elif now < claim.starts_at + 2 * grace:
+            new[claim.id] = NewClaim(since, ())  # or it would pass for new again
     return new
 
 
