@@ -36,6 +36,8 @@ class Book:
         #: Whether a reservation has given up room, so that its victims might keep theirs.
         self.may_reprieve = True
         self._instances: dict[str, dict[str, Claim]] = defaultdict(dict)
+        #: The capabilities that each lease depends on.
+        self._watched: dict[str, set[str]] = {}
         self._alarms: list[tuple[int, str]] = []
         self._calendar: Calendar | None = None
 
@@ -117,6 +119,7 @@ class Book:
         self.may_reprieve |= bool(old and old.state == "reserved" and old.gives_up_room(lease))
         for ids in (self.queued, self.at_risk, self.cut_short):
             ids.discard(lease.id)
+        self._watched.pop(lease.id, None)
         if lease.is_live:
             self._enter(lease, holds, known=self._alarms_of(old) if old else set())
         return [*gone, *holds]
@@ -141,7 +144,7 @@ class Book:
             heapq.heappop(self._alarms)
 
     def _enter(self, lease: Lease, holds: list[Claim], known: set[int]) -> None:
-        self.leases[lease.id] = lease
+        self.leases[lease.id], self._watched[lease.id] = lease, _capabilities_of(lease)
         if lease.state == "queued":
             self.queued.add(lease.id)
         elif lease.at_risk:
@@ -172,7 +175,7 @@ class Book:
         is_other = old.topology != new.topology or old.layout != new.layout
         changed = {key for key in old.facts | new.facts if old.facts.get(key) != new.facts.get(key)}
         for key in {hold.lease_id or "" for hold in new.holds.values()}:
-            if is_other or (changed and not changed.isdisjoint(_capabilities_of(self.leases[key]))):
+            if is_other or not changed.isdisjoint(self._watched[key]):
                 self.troubled.add(key)
 
     def _holds_on(self, names: list[str]) -> list[Claim]:

@@ -4,9 +4,10 @@ import bisect
 import contextlib
 from dataclasses import replace
 
+from scheduler._engine.choosing.placement import check_is_final
 from scheduler._engine.choosing.placing import plan
 from scheduler._leases.planner import Planner
-from scheduler._leases.soundness import against_groups, without_room
+from scheduler._leases.soundness import against_groups, kept_for_others, without_room
 from scheduler._model.lease import Lease
 from scheduler.errors import SchedulerError
 
@@ -60,11 +61,14 @@ def _objection(planner: Planner, lease: Lease, until: int) -> str | None:
         if causes := causes or against_groups(table, [*holds, *inside]):
             return min(causes.values())
         search, instances = planner.search(lease, table)
+        if lease.private:
+            return min(kept_for_others(table, instances[0], holds).values(), default=None)
         by_uuid = {instance.uuid: instance for instance in instances}
-        for hold in () if lease.private else holds:
+        for hold in holds:
             # It keeps a host that has left its aggregate.
             there = replace(search, scope=table.named([hold.host]))
             if refusal := plan(there, [by_uuid[hold.instance_uuid]], 0).refusal:
+                check_is_final(refusal.funnel, refusal.text)
                 return refusal.text
             staying.enter_context(calendar.supposing([replace(hold, ends_at=until)]))
             calendar.during(lease.until, until)

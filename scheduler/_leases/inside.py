@@ -87,7 +87,8 @@ def _are_own(search: Search, lease: Lease, instances: Sequence[Instance]) -> boo
     """Whether they ask for just what the lease asked for them."""
     members = {member["uuid"]: member for member in lease.request["instances"]}
     asked = lease.request | {"instances": [members[instance.uuid] for instance in instances]}
-    booked = Request.model_validate(asked).resolve({}, search.table.countable)
+    table = search.table
+    booked = Request.model_validate(asked).resolve({}, table.countable, table.policy.pci_aliases)
     hints = search.stack.read_hints(booked[0].hints)
     return all(
         replace(own, hints=hints, **{key: getattr(one, key) for key in _INCIDENTAL}) == one

@@ -7,6 +7,7 @@ from scheduler._leases import steps
 from scheduler._leases.draft import Draft
 from scheduler._leases.planner import Planner
 from scheduler._leases.soundness import HANDOVER_S, awaits_reports, without_room
+from scheduler._model.amounts import Allocations
 from scheduler._model.claim import Claim
 from scheduler._model.lease import Lease
 
@@ -61,7 +62,12 @@ def _move(planner: Planner, lease: Lease, loose: set[str], cause: str) -> Lease 
             moved = planner.rehoused(lease, keeping)
         if isinstance(moved, Lease):
             risk = lease.at_risk if steps.troubles(draft, moved) else None
-            moved = draft.put(replace(moved, at_risk=risk), "move", cause)
+            is_elsewhere = _room(moved) != _room(lease)
+            moved = draft.put(replace(moved, at_risk=risk), "move" if is_elsewhere else None, cause)
             draft.displace(yielding, by=lease.id)
             return moved
     return None
+
+
+def _room(lease: Lease) -> list[Allocations]:
+    return [hold.allocations for hold in lease.holds]

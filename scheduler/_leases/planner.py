@@ -18,7 +18,7 @@ from scheduler._engine.judging.stack import Stack
 from scheduler._leases.book import Book
 from scheduler._leases.draft import Draft
 from scheduler._leases.openings import Minimum, openings
-from scheduler._leases.soundness import unsuitable
+from scheduler._leases.soundness import kept_for_others, unsuitable
 from scheduler._leases.timeline import PRESENCE
 from scheduler._leases.whole_hosts import choosing_hosts
 from scheduler._model.claim import Claim
@@ -111,8 +111,7 @@ class Planner:
             return {}
         search, instances = self._search_at_best(lease)
         if lease.private and lease.state == "active":
-            # The project has moved in, and may change its hosts as it likes.
-            search = replace(search, stack=replace(search.stack, filters=()))
+            return kept_for_others(search.table, instances[0], lease.claims())
         return unsuitable(search, instances, lease.claims())
 
     def minimum(self, lease: Lease) -> Minimum:
@@ -153,7 +152,7 @@ class Planner:
             hints = stack.read_hints(request.hints)
             instances = [
                 replace(instance, hints=hints, governed_by=lease.aggregate)
-                for instance in request.resolve({}, table.countable)
+                for instance in request.resolve({}, table.countable, table.policy.pci_aliases)
             ]
             label = request.aggregate if request.aggregate != lease.aggregate else None
             self._jobs[_key(lease)] = _Job(stack, Route([], label=label), instances)

@@ -58,7 +58,7 @@ class Queue:
         if lease.holds and awaits_reports(draft.book.table, lease.claims()):
             return lease
         obstacles = steps.obstacles(planner, lease) if lease.holds else {}
-        if obstacles and planner.unsuitable_at_best(lease):
+        if obstacles and planner.unsuitable_now(lease):
             lease, obstacles = draft.put(lease.unbooked()), {}
         grace = max(GRACE_S, GRACE_SHARE * (lease.duration or 0))
         if lease.start is not None and not obstacles and draft.now - lease.start <= grace:

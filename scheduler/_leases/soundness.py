@@ -1,7 +1,7 @@
 """Whether planned claims can still be honoured. Tenants read this, so no host is named."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +10,17 @@ from scheduler._engine.choosing.groups import Standing
 from scheduler._engine.choosing.search import Search
 from scheduler._engine.fleet.stock import Place
 from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging import isolation
 from scheduler._engine.judging.conditions import suitability
 from scheduler._engine.judging.plugins import Check
 from scheduler._model.claim import Claim, Origin
+from scheduler._model.needs import Needs
 from scheduler._model.request import Instance
 
 #: Most instances are gone within this time of their lease's end. Only then is a later reservation
 #: of their room disturbed.
 HANDOVER_S = 60
+_NO_LONGER = "a host no longer meets the request: it is "
 
 
 def trouble(table: HostTable, hold: Claim) -> str | None:
@@ -48,17 +51,30 @@ def unsuitable(
             continue
         needs, kind, row = search.needs_of(instance), id(instance.flavor), table.row(host)
         if kind not in checks:
-            checks[kind] = [*suitability(table, instance, needs), *stack.checks(table, instance)]
-        failed = (c.cause_for(np.array([row])) for _, c in checks[kind] if not c.passes[row])
-        cause = next(failed, None)
+            checks[kind] = [
+                *suitability(table, instance, needs),
+                *_of_label(table, instance),
+                *stack.checks(table, instance),
+            ]
+        cause = _first_failure(checks[kind], row) or _shortfall(hold, needs)
         if not cause and (hold.pools or not needs.is_plain):
             is_served = search.fitter.is_served_by(host, needs, hold.allocations)
             cause = None if is_served else "without the traits or the layout that were asked for"
         if not cause and ask_plugins:
             cause = next((f"turned down by {by}" for by in search.stack.vetoes(host, instance)), "")
         if cause:
-            causes[instance.uuid] = f"a host no longer meets the request: it is {cause}"
+            causes[instance.uuid] = _NO_LONGER + cause
     return causes
+
+
+def kept_for_others(table: HostTable, instance: Instance, holds: Iterable[Claim]) -> dict[str, str]:
+    """All that unseats a project from whole hosts that it has moved into."""
+    checks = list(isolation.of_project(table, instance))
+    return {
+        hold.instance_uuid: _NO_LONGER + cause
+        for hold in holds
+        if (host := table.get(hold.host)) and (cause := _first_failure(checks, table.row(host)))
+    }
 
 
 def awaits_reports(table: HostTable, holds: Iterable[Claim]) -> bool:
@@ -100,6 +116,22 @@ def against_groups(table: HostTable, claims: Collection[Claim]) -> dict[str, str
     finally:
         table.change_claims(drop=members)
     return causes
+
+
+def _of_label(table: HostTable, instance: Instance) -> Iterator[tuple[str, Check]]:
+    """A lease keeps a host that has left its aggregate, but a label says what the host must be."""
+    if (label := instance.aggregate) and label != instance.governed_by:
+        yield "label", Check(table.members(label), f"not in aggregate {label!r}")
+
+
+def _first_failure(checks: Iterable[tuple[str, Check]], row: int) -> str | None:
+    return next((c.cause_for(np.array([row])) for _, c in checks if not c.passes[row]), None)
+
+
+def _shortfall(hold: Claim, needs: Needs) -> str | None:
+    """A spec, such as a PCI alias, may have come to mean more since the hold was made."""
+    held = {name for _, name, _ in hold.parts()}
+    return next((f"held without {name}" for name in needs.totals if name not in held), None)
 
 
 def _crowding(

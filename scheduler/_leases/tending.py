@@ -75,9 +75,5 @@ def _serve_queues(planner: Planner, serves: Callable[[str], bool], everyone: boo
         for lease in draft.live(draft.book.queued):
             if lease.state == "queued" and serves(lease.aggregate):
                 queues.setdefault(lease.aggregate, []).append(lease)
-    table = draft.book.table
-    # Until its hosts have reported, a queue cannot tell whose turn it is.
-    unheard = table.aggregates_with(table.named(table.unheard)) if table.unheard else ()
     for aggregate, waiting in queues.items():
-        if aggregate not in unheard:
-            Queue(planner, aggregate, waiting).serve(everyone)
+        Queue(planner, aggregate, waiting).serve(everyone)

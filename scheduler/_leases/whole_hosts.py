@@ -35,6 +35,14 @@ def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
     return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
 
 
+def shares_metal(policy: Policy, source: str, stack: str | None) -> str | None:
+    """An objection. Only an operator knows whether bare metal has become a hypervisor."""
+    is_shared = stack and stack in policy.stack_names and not policy.stack(stack).gives_whole_hosts
+    if is_shared and policy.gives_whole_hosts(source):
+        return f"{stack!r} would put several instances on one bare-metal node"
+    return None
+
+
 def about_hosts(refusal: str) -> str:
     """The engine places an instance for each host, but the caller asked for none."""
     return refusal.replace(" instances fit;", " hosts were found;", 1)

@@ -24,6 +24,10 @@ def is_device(resource_class: str) -> bool:
     return not _ORDINARY.fullmatch(resource_class)
 
 
+def is_accelerator(resource_class: str) -> bool:
+    return any(word in resource_class for word in ("GPU", "FPGA", "MIG_"))
+
+
 class PciAlias(Value):
     resource_class: ClassName
     #: Each device has these. `!TRAIT` is one that it must not have.

@@ -12,6 +12,9 @@ from scheduler._model.input.parsing import CommaList, Text, Value, parse
 from scheduler._model.stacks import PluginEntry, short_name
 from scheduler.errors import InvalidPolicy
 
+#: The metadata that keeps hosts for projects, and for flavors.
+TENANTS_KEY, FLAVORS_KEY = "filter_tenant_id", "instance_type"
+
 PROJECTS = "AggregateMultiTenancyIsolation"
 FLAVORS = "AggregateTypeAffinityFilter"
 IMAGE_PROPERTIES = "AggregateImagePropertiesIsolation"

@@ -221,7 +221,7 @@ class Policy(Value):
         return name, self.stack(name)
 
     def gives_whole_hosts(self, aggregate: str) -> bool:
-        return self.stack_of(aggregate)[1].driver.name == "baremetal"
+        return self.stack_of(aggregate)[1].gives_whole_hosts
 
     def isolation(self) -> Isolation:
         listed = (entry for stack in self.stacks.values() for entry in stack.filters)

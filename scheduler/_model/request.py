@@ -25,7 +25,6 @@ from scheduler._model.devices import (
     PciAlias,
     PciAliases,
     aliases_used,
-    is_device,
 )
 from scheduler._model.flavor import Flavor
 from scheduler._model.group import Group
@@ -221,10 +220,7 @@ class Request(Value):
             flavor = _looked_up(flavor, where, flavors)
             used = aliases_used(flavor.extra_specs, known) if ALIAS in flavor.extra_specs else {}
             try:
-                needs = needs_of(flavor, self.query, countable, known)
-                if self.query is not None and not self.mirrored:
-                    _check_keeps_devices(needs, needs_of(flavor, None, countable, known))
-                return flavor, used, needs
+                return flavor, used, needs_of(flavor, self.query, countable, known)
             except ValueError as problem:
                 raise InvalidRequest(f"{where}: {problem}") from None
 
@@ -266,7 +262,7 @@ class Request(Value):
 
 def fingerprints(request: Mapping[str, Any]) -> dict[str, str]:
     """A digest of what `to_json` asks for each instance, to tell a repeat from another request."""
-    shared, digests = dict(request), {}
+    shared, digests = {key: value for key, value in request.items() if key != "sees"}, {}
     for member in shared.pop("instances"):
         asked = _SORTED_JSON.encode(shared | member)
         digests[member["uuid"]] = hashlib.sha256(asked.encode()).hexdigest()[:32]
@@ -307,15 +303,19 @@ def are_alike(instances: Sequence[Instance]) -> bool:
     )
 
 
+def image_traits(instance: Instance) -> set[str]:
+    """Those that its image requires. A gateway has written them into its query."""
+    return {
+        key.removeprefix("trait:")
+        for key, value in instance.image_properties.items()
+        if key.startswith("trait:") and value == "required" and not instance.mirrored
+    }
+
+
 def new_id() -> str:
     """A random UUID, at half the cost of the `uuid` module's."""
     x = secrets.token_hex(16)
     return f"{x[:8]}-{x[8:12]}-4{x[13:16]}-{'89ab'[int(x[16], 16) % 4]}{x[17:20]}-{x[20:]}"
-
-
-def _check_keeps_devices(of_query: Needs, of_flavor: Needs) -> None:
-    if lost := sorted(filter(is_device, of_flavor.totals.keys() - of_query.totals.keys())):
-        raise ValueError(f"asks for {lost[0]}, but the query replaces its amounts and has none")
 
 
 def _looked_up(flavor: Flavor | str, where: str, flavors: Mapping[str, Flavor]) -> Flavor:

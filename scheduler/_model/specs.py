@@ -27,8 +27,9 @@ _LEXICAL: dict[str, Callable[[str, str], bool]] = {
 }
 _LONGEST_FIRST = sorted([*_NUMERIC, *_LEXICAL, "<or>", "<in>", "<all-in>"], key=len, reverse=True)
 _OPERATOR = re.compile(rf"\s*({'|'.join(_LONGEST_FIRST)})(.*)", re.DOTALL)
-# With one dot it is a decimal number, as in Nova. A suffix, as in 5.15.0-generic, is ignored.
-_VERSION = re.compile(r"\s*v?([0-9]{1,20}(?:\.[0-9]{1,20}){2,})(?:[-+_~].*)?\s*")
+# With one dot it is a decimal number, as in Nova, unless its key names a GPU's software.
+_VERSION = re.compile(r"\s*v?([0-9]{1,20}(?:\.[0-9]{1,20}){2,})([-+_~].*)?\s*")
+_OF_A_VERSION = re.compile("(.*[^a-z])?(driver|cuda|rocm)(_version)?", re.I)
 _SHORT_VERSION = re.compile(r"\s*v?([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*")
 
 
@@ -43,13 +44,13 @@ class Requirement:
     def is_numeric(self) -> bool:
         return self.operator in _NUMERIC
 
-    def matches(self, reported: object) -> bool:
+    def matches(self, reported: object, key: str = "") -> bool:
         operands, value = self.operands, str(reported)
         if isinstance(reported, bool):
             # Nova spells a boolean as Python does; YAML and JSON users do not.
             operands = tuple(o.title() if o in ("true", "false") else o for o in operands)
         if self.is_numeric:
-            pair = comparable(value, operands[0])
+            pair = comparable(value, operands[0], key)
             return pair is not None and _NUMERIC[self.operator](*pair)
         if self.operator in _LEXICAL:
             return _LEXICAL[self.operator](value, operands[0])
@@ -72,7 +73,9 @@ def parse_requirement(text: str) -> Requirement:
         operands = rest.split()
     if not operands or not all(operands):
         raise ValueError(f"{symbol!r} needs a value after it, in {text!r}")
-    if symbol in _NUMERIC and not is_measurable(rest):
+    # A host's suffix, as in 5.15.0-generic, is ignored. One that is asked for must not be.
+    version = _VERSION.fullmatch(rest)
+    if symbol in _NUMERIC and to_number(rest) is None and not (version and not version[2]):
         if symbol in ("<", ">", "=") and not rest[0].isspace():
             return Requirement("", (text,))  # such as "<none>": text, not a comparison
         lexical = "s==" if symbol == "=" else f"s{symbol}"
@@ -105,18 +108,19 @@ def is_measurable(text: str) -> bool:
     return to_number(text) is not None or is_version(text)
 
 
-def comparable(left: str, right: str) -> tuple[Any, Any] | None:
-    """Two numbers; or, if either is like 570.86.15, two versions, which compare part by part."""
-    if not (is_version(left) or is_version(right)):
-        numbers = to_number(left), to_number(right)
-        return None if None in numbers else numbers
-    versions = []
-    for text in (left, right):
-        if not (found := _VERSION.fullmatch(text) or _SHORT_VERSION.fullmatch(text)):
-            return None
-        # Trailing zeros go, so that 12.4 equals 12.4.0.
-        versions.append(tuple(map(int, re.sub(r"(\.0+)+$", "", found[1]).split("."))))
-    return versions[0], versions[1]
+def comparable(left: str, right: str, key: str = "") -> tuple[Any, Any] | None:
+    """Two versions, which compare part by part, if either or their key says so. Else numbers."""
+    found = [_VERSION.fullmatch(text) or _SHORT_VERSION.fullmatch(text) for text in (left, right)]
+    are_versions = is_version(left) or is_version(right) or _OF_A_VERSION.fullmatch(key)
+    if are_versions and found[0] and found[1]:
+        return _parts(found[0][1]), _parts(found[1][1])
+    numbers = to_number(left), to_number(right)
+    return None if None in numbers else numbers
+
+
+def _parts(version: str) -> tuple[int, ...]:
+    """Trailing zeros go, so that 12.4 equals 12.4.0."""
+    return tuple(map(int, re.sub(r"(\.0+)+$", "", version).split(".")))
 
 
 def to_number(text: str) -> float | None:

@@ -80,6 +80,10 @@ class StackSpec(Value):
             return {name: {} for name in names}
         return raw
 
+    @property
+    def gives_whole_hosts(self) -> bool:
+        return self.driver.name == "baremetal"
+
     def written(self) -> dict[str, Any]:
         return {
             "driver": self.driver.written(),

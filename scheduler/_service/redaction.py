@@ -13,12 +13,13 @@ from urllib.parse import unquote
 
 from scheduler._engine.fleet import topology
 from scheduler._engine.fleet.readings import Reading
+from scheduler._engine.fleet.table import HostTable
 from scheduler._leases.steps import UNPLANNABLE
 from scheduler._model.amounts import in_units, thousandths
 from scheduler._model.flavor import Flavor
 from scheduler._model.host_query import HostQuery
 from scheduler._model.request import Request
-from scheduler._model.specs import capability_path
+from scheduler._model.specs import capability_path, metadata_key
 from scheduler._service.core import Core
 
 FAULT = "one of its devices has failed or gone"
@@ -88,7 +89,10 @@ class Redaction:
 
     def _is_naming_spec(self, key: str) -> bool:
         path = capability_path(key)
-        return key.startswith("in_tree") or bool(path and self._is_naming(path[0]))
+        if key.startswith("in_tree") or (path and self._is_naming(path[0])):
+            return True
+        with self._core.lock:
+            return _labels_by_name(self._core.replica.table, metadata_key(key) or "")
 
     def _is_naming_hint(self, name: str, value: object) -> bool:
         if name != "query":
@@ -104,6 +108,19 @@ class Redaction:
                 reading = Reading(self._core.replica.table, (capability,))
                 self._verdicts[capability] = reading.names_hosts
         return self._verdicts[capability]
+
+
+def _labels_by_name(table: HostTable, key: str) -> bool:
+    """Whether some aggregate's value for this metadata key is the names of its own hosts."""
+
+    def is_named(entry: str, value: str) -> bool:
+        return bool((host := table.get(entry)) and host.is_named_in(value))
+
+    return table.membership.sets(key) and any(
+        all(is_named(entry, one.metadata[key]) for entry in one.hosts)
+        for one in table.policy.aggregates.values()
+        if one.hosts and key in one.metadata
+    )
 
 
 def _has_a_tree(query: str | None) -> bool:

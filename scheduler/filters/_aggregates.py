@@ -1,6 +1,7 @@
 """Filters on the metadata of a host's aggregates."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from scheduler._engine.fleet.metadata import described
 from scheduler._engine.fleet.table import HostTable
@@ -36,7 +37,7 @@ class ScopedMetadataFilter(AggregateInstanceExtraSpecsFilter):
 
 
 def _matching(table: HostTable, key: str, spec: str) -> Check:
-    matches = parse_requirement(spec).matches
+    matches = partial(parse_requirement(spec).matches, key=key)
     return Check(
         table.where_metadata(("spec", key, spec), lambda m: any(map(matches, m.get(key, ())))),
         f"without metadata {key} {spec!r}",

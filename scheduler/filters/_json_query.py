@@ -99,7 +99,7 @@ def _compare(holds: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         return holds(left.astype(np.float64), right.astype(np.float64))
 
     def one(a: object, b: object) -> bool:
-        if any(isinstance(side, str) and is_version(side) for side in (a, b)):
+        if holds is not operator.eq and any(is_version(str(side)) for side in (a, b)):
             a, b = comparable(str(a), str(b)) or (a, b)
         try:
             return a is not None and b is not None and bool(holds(a, b))

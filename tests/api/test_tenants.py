@@ -256,6 +256,39 @@ def test_hints_still_find_what_a_caller_may_know_of(cloud):
     refusal(tenant, ask(hints={"same_host": "theirs-vm"}, sees="all"))
 
 
+def test_an_operators_move_does_not_widen_what_a_tenants_hints_find(cloud):
+    furnish(cloud)
+    tenant = cloud.acting_as(TENANT)
+    hints = {"different_host": "theirs-vm"}
+    select(tenant, "mine", hints=hints, force_hosts=["secret-0"])
+    assert cloud.begin_move("mine", {"force_hosts": ["secret-1"]})["host"] == "secret-1"
+    cloud.revert_move("mine")
+    with pytest.raises(errors.NoValidHost):
+        cloud.begin_move("mine", {"force_hosts": ["secret-1"], "hints": hints})
+
+
+def test_a_lease_is_no_way_to_pass_for_a_listed_instance(cloud):
+    furnish(cloud)
+    tenant = cloud.acting_as(TENANT | {END_USER: True})
+    tenant.create_lease(ask("mine"), "now", "1h", id="own")
+    refusal(tenant, ask("theirs-listed", lease="own"), errors.Conflict)
+
+
+def test_metadata_that_names_its_host_cannot_be_probed(cloud):
+    labels = {"one": {"hosts": "secret-0", "metadata": {"node": "secret-0", "disk": "ssd"}}}
+    cloud.apply({"aggregates": labels})
+    user = cloud.acting_as(TENANT | {END_USER: True})
+    refusal(user, ask(specs={"aggregate_instance_extra_specs:node": "x"}), errors.Forbidden)
+    assert select(user, specs={"aggregate_instance_extra_specs:disk": "ssd"})
+
+
+@pytest.mark.parametrize(("name", "model"), [("10.0.0.5", "A 10"), ("a100.example.org", "A100")])
+def test_a_model_is_no_hosts_name(name, model):
+    hosts = [host(name, capabilities={"model": model}), host("b", capabilities={"model": "A100"})]
+    user = Simulation({"hosts": hosts}).acting_as(TENANT | {END_USER: True})
+    assert select(user, specs={"capabilities:model": model})
+
+
 def test_an_end_user_cannot_pass_for_an_instance_or_a_gateway(guarded, cloud):
     furnish(cloud)
     for request, expected in (

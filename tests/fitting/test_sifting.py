@@ -141,7 +141,7 @@ def test_whole_hosts_are_sifted_by_what_they_have_and_not_by_their_rules():
         stacks={"metal": {"driver": "baremetal"}},
         aggregates={"metal": governed("*", stack="metal")},
     )
-    request = ask(vcpus=8, ram=0, specs={"hw:numa_nodes": 1})
+    request = ask(vcpus=8, ram=0, specs={"hw:numa_nodes": 1}, aggregate="metal")
     assert [one["host"] for one in simulation.explain(request, limit=5)["ranked"]] == ["large"]
 
 

@@ -88,12 +88,12 @@ def test_a_query_gives_the_amounts_and_its_flavor_the_rest():
         fast | {"name": "slow", "traits": []},
     ]
     specs = {"arch": "arm", "trait:CUSTOM_FAST": "required"}
-    request = ask(gpus=1, specs=specs, query="resources=VCPU:3")
+    request = ask(specs=specs | {"resources:VCPU": 2}, query="resources=VCPU:3")
     simulation = fleet_of(fast, *others)
     assert passing(simulation, request) == ["fast"]
     answer = simulation.select_destinations(request)
     assert answer["selections"][0]["allocations"] == {"fast/numa0": {"VCPU": 3}}
-    assert answer["warnings"] == ["the query replaces the extra spec 'gpus'"]
+    assert answer["warnings"] == ["the query replaces the extra spec 'resources:VCPU'"]
 
 
 def test_only_a_flavors_own_amounts_split_without_can_split():

@@ -107,6 +107,38 @@ def test_new_options_do_not_make_a_worker_forget_whom_it_waits_for(world, first)
     assert place(worker) == errors.Unavailable
 
 
+def test_the_route_goes_on_to_hosts_that_are_heard(world, first):
+    call(
+        first,
+        "apply",
+        fleet={"aggregates": {"first": {"hosts": "h", "accepts": {"projects": "*"}}}},
+    )
+    worker = world.outage(91)
+    world.broadcast(report(1, name="other"))
+    assert place(worker, project_id="ml") == "other"
+    assert lease(worker, "queued", "best-effort")["state"] == "queued"
+    world.broadcast(report(1, name="third"))
+    assert call(worker, "get_lease", id="queued")["state"] == "active"
+
+
+def test_what_no_unheard_host_could_take_is_plainly_refused(world, first):
+    worker = world.outage(91)
+    assert place(worker, vcpus=1000) == errors.NoValidHost
+    assert "yet to report" in call(worker, "explain", request=ask(gpus=1))["refusal"]
+
+
+def test_nothing_is_evicted_for_want_of_a_report(world, first):
+    call(first, "apply", fleet={"aggregates": {"default": {"preemption": True}}})
+    terms = {"start": "now", "duration": "9h", "preemptible": True, "id": "victim"}
+    end = call(first, "create_lease", request=ask(gpus=2), **terms)["end"]
+    world.broadcast(report(1, name="free"))
+    worker = world.outage(91)
+    world.broadcast(report(6))
+    with pytest.raises(errors.Unavailable):
+        lease(worker, "booked", "+1h")
+    assert call(worker, "get_lease", id="victim")["end"] == end
+
+
 def test_declared_and_mirrored_hosts_are_not_waited_for(world, first):
     call(first, "apply", fleet={"hosts": [host("declared", gpus=1)]})
     call(first, "mirror_hosts", hosts=[{"report": host("mirrored", gpus=1)}], revision=0)

@@ -5,7 +5,8 @@ import pytest
 from scheduler import errors
 from tests.support import plugins
 from tests.support.leases import Clocked, Site
-from tests.support.shapes import ask, host, hosts_of, refusal
+from tests.support.ledgers import execute
+from tests.support.shapes import ask, host, hosts_of, refusal, start
 
 X86 = [["x86_64", "kvm", "hvm"]]
 #: What a request asks, a host that meets it, and one that does not.
@@ -35,11 +36,11 @@ def change(request):
     return CHANGES[request.param]
 
 
-@pytest.mark.parametrize("start", [60, "now"])
-def test_its_room_moves_off_a_host_that_has_changed(change, start):
+@pytest.mark.parametrize("begins", [60, "now"])
+def test_its_room_moves_off_a_host_that_has_changed(change, begins):
     asked, fitting, unfitting = change
     site = Site([host("a", 1, **fitting), host("b", 1, **unfitting)])
-    site.lease("job", start, 120, **asked)
+    site.lease("job", begins, 120, **asked)
     site.apply({"hosts": [host("a", 1, **unfitting), host("b", 1, **fitting)]})
     assert site.where("job") == ["b"]
     site.until(60)
@@ -116,6 +117,52 @@ def test_whole_hosts_are_still_of_the_kind_that_was_asked_for():
     assert site.get_private_aggregate("own")["hosts"] == ["b"]
     site.apply({"hosts": [host("b", **unfitting), host("a", **fitting)]})
     assert site.get_private_aggregate("own")["hosts"] == ["b"], "its project upgraded it"
+
+
+def test_only_being_kept_for_other_projects_unseats_a_project_that_has_moved_in():
+    site = Site([host("a"), host("b")])
+    own = site.allocate_hosts("own", "ml", 1, duration="1h")
+    start(site, "u", project_id="ml", aggregate="own")
+
+    def risk(**metadata):
+        site.apply({"aggregates": {"kept": {"hosts": own["hosts"], "metadata": metadata}}})
+        return site.get_private_aggregate("own")["at_risk"]
+
+    assert risk(instance_type="big") is None
+    site.extend_lease(own["lease_id"], "1h")
+    assert "kept for other projects" in risk(filter_tenant_id="bank")
+    with pytest.raises(errors.NoValidHost, match="kept for other projects"):
+        site.extend_lease(own["lease_id"], "1h")
+
+
+def test_it_follows_the_label_that_it_names():
+    site = Site(2, fleet={"aggregates": {"certified": {"hosts": "h0"}}})
+    site.lease("job", 60, 60, aggregate="certified")
+    site.apply({"aggregates": {"certified": {"hosts": "h1"}}})
+    assert site.where("job") == ["h1"]
+
+
+def test_a_queued_lease_gives_up_a_slot_that_a_sites_filter_turns_down():
+    stacks = {"default": {"filters": [f"{plugins.MODULE}.RoleFilter"]}}
+    site = Site([host("a", 1, capabilities={"role": "db"})], fleet={"stacks": stacks})
+    site.lease("first", "now", 60, instances=[{"properties": {"role": "db"}}], count=0)
+    site.queue("job", 60, instances=[{"properties": {"role": "db"}}], count=0)
+    site.apply({"hosts": [host("a", 1, capabilities={"role": "web"})]})
+    site.until(60)
+    assert site.window("job") == ("queued", None, None)
+
+
+def test_one_that_was_stored_before_its_alias_meant_anything_gets_the_device(sqlite_ledger):
+    clock, aliases = [1000.0], {"h100": {"resource_class": "PGPU"}}
+    with Clocked(sqlite_ledger, clock) as command:
+        command.apply({"hosts": [host("cpu"), host("gpu", 1)], "pci_aliases": aliases})
+        command.create_lease(ask(specs={"hw:marker": "h100:1"}), "+1h", "1h", id="job")
+    alias = "replace(body, 'hw:marker', 'pci_passthrough:alias')"
+    execute(sqlite_ledger, f"UPDATE leases SET body = {alias}")
+    clock[0] += 3600
+    with Clocked(sqlite_ledger, clock) as command:
+        (selection,) = command.select_destinations({"lease": "job"})["selections"]
+    assert selection["allocations"]["gpu"]["PGPU"] == 1
 
 
 def test_an_operators_bound_on_load_does_not_unseat_it():

@@ -72,6 +72,11 @@ def test_an_aliass_devices_follow_numa_nodes(cloud):
         ({ALIAS: "h100:0.5"}, "must be like h100:2"),
         ({"pci_passthrough:aliases": "h100:1"}, "nothing gives what"),
         ({"accel:device_profile": "fpga"}, "nothing gives what"),
+        ({"Resources:PGPU": "1"}, "nothing gives what"),
+        ({"capability:gpu_model": "H100"}, "nothing gives what"),
+        ({"pci_passthrough_alias": "h100:1"}, "nothing gives what"),
+        ({"gpu": "1"}, "did you mean 'gpus'"),
+        ({"GPUs": "1"}, "did you mean 'gpus'"),
         ({"resource:PGPU": "1"}, "nothing gives what"),
     ],
 )
@@ -85,6 +90,28 @@ def test_a_device_that_cannot_be_given_is_an_error(cloud, specs, cause):
 @pytest.mark.parametrize("specs", [{ALIAS: "h100:1"}, {"gpus": 1}])
 def test_a_query_cannot_drop_a_flavors_devices(cloud, specs):
     refusal(cloud, ask(specs=specs, query="resources=VCPU:1"), errors.InvalidRequest)
+
+
+def test_nor_an_aliass_traits(cloud):
+    request = ask(specs={ALIAS: "h100:1"}, query="resources=PGPU:1")
+    assert "a query would replace" in str(refusal(cloud, request, errors.InvalidRequest))
+
+
+def test_an_instance_whose_spec_is_no_longer_read_can_still_migrate():
+    accepts = {"extra_specs": {"hw:pmem": "*"}}
+    cloud = Simulation({"hosts": [host("a"), host("b")]})
+    cloud.apply({"aggregates": {"default": {"accepts": accepts}}})
+    first = start(cloud, "u", specs={"hw:pmem": "4GB"})
+    cloud.apply({"aggregates": {"default": {}}})
+    assert cloud.begin_move("u")["host"] != first["host"]
+    refusal(cloud, ask(specs={"hw:pmem": "4GB"}), errors.InvalidRequest)
+
+
+def test_an_images_required_trait_is_given():
+    hosts = [host("plain", ram=10**6), host("tpm", traits=["CUSTOM_TPM"])]
+    label = {"hosts": "tpm", "metadata": {"trait:CUSTOM_TPM": "required"}}
+    cloud = Simulation({"hosts": hosts, "aggregates": {"tpm": label}})
+    assert passing(cloud, ask(image={"properties": {"trait:CUSTOM_TPM": "required"}})) == ["tpm"]
 
 
 def test_a_caller_cannot_define_an_alias(cloud):
@@ -168,6 +195,20 @@ def test_any_device_is_spared_but_no_entitlement(device):
     cloud = Simulation({"hosts": [having("special", device), usual, host("small", ram=1024)]})
     ranked = [one["host"] for one in cloud.explain(ask())["ranked"]]
     assert ranked == ["usual", "small", "special"]
+
+
+def test_asking_for_another_device_does_not_open_the_gpu_hosts():
+    def with_disks(one):
+        return one | {"inventory": one["inventory"] | {"CUSTOM_NVME": 2}}
+
+    cloud = Simulation({"hosts": [with_disks(BIG), with_disks(host("small", ram=2048))]})
+    assert select(cloud, specs={"resources:CUSTOM_NVME": 1})["host"] == "small"
+
+
+def test_whole_hosts_have_devices_only_if_they_must():
+    for_gpus = governed("gpu", accepts={"extra_specs": {"gpus": "*"}})
+    cloud = Simulation({"hosts": [BIG, host("cpu")], "aggregates": {"gpu": for_gpus}})
+    assert [cloud.allocate_hosts(name, "ml", 1)["hosts"] for name in "ab"] == [["cpu"], ["gpu"]]
 
 
 def test_asking_for_no_gpus_is_not_asking_for_gpus():

@@ -3,7 +3,17 @@
 import pytest
 
 from scheduler import Simulation, errors
-from tests.support.shapes import ask, governed, host, hosts_of, passing, refusal, select, start
+from tests.support.shapes import (
+    TENANT,
+    ask,
+    governed,
+    host,
+    hosts_of,
+    passing,
+    refusal,
+    select,
+    start,
+)
 
 WINDOWS = {"image": {"id": "win", "properties": {"os_distro": "windows"}}}
 LINUX = {"image": {"id": "deb", "properties": {"os_distro": "debian"}}}
@@ -22,6 +32,10 @@ WAYS = {
     "flavor": (kept(metadata={"instance_type": "big"}), {"flavor": {"name": "big", "vcpus": 1}}),
     "image property": (kept(metadata={"os_distro": "windows"}), WINDOWS),
     "image": ({"stacks": {"elsewhere": {"filters": [ISOLATED]}}}, WINDOWS),
+    "image by pattern": (
+        {"stacks": {"elsewhere": {"filters": [ISOLATED | {"isolated_hosts": "va*"}]}}},
+        WINDOWS,
+    ),
     "trait": (
         kept(metadata={"trait:CUSTOM_LICENSED": "required"}),
         {"flavor": {"vcpus": 1, "extra_specs": {"trait:CUSTOM_LICENSED": "required"}}},
@@ -143,6 +157,12 @@ def test_lists_of_isolated_hosts_add_up():
         ("accepts:\n      # projects: [bank]", 4, "accepts: is blank"),
         ("metadata:\n      filter_tenant_id:", 5, "must be text"),
         ("metadata:\n      filter_tenants_id: bank", 5, "did you mean 'filter_tenant_id'"),
+        ("metadata:\n      filter-tenant-id: bank", 5, "did you mean 'filter_tenant_id'"),
+        ("metadata:\n      filter_project_id: bank", 5, "did you mean 'filter_tenant_id'"),
+        ("metadata:\n      tenant_id: bank", 5, "did you mean 'filter_tenant_id'"),
+        ("metadata:\n      traits:CUSTOM_A: required", 5, "did you mean 'trait:CUSTOM_A'"),
+        ("metadata:\n      trait:CUSTOM_A: Required", 5, "with the value 'required'"),
+        ("accepts:\n      projects: ['*', '!web']", 4, "excepts only hosts"),
         ("metadata:\n      Instance_Type: big", 5, "did you mean 'instance_type'"),
     ],
 )
@@ -171,6 +191,32 @@ def test_a_flavor_for_bare_metal_never_lands_on_a_shared_host():
     cloud.delete_host("node-1", release_claims=True)
     assert "a flavor for bare metal" in str(refusal(cloud, request))
     assert hosts_of(cloud.select_destinations(request | {"aggregate": "default"})) == ["kvm"]
+
+
+def test_nor_does_it_for_a_project_that_may_not_have_the_metal():
+    metal = governed("node-*", stack="metal", accepts={"flavors": "bm.*", "projects": "bank"})
+    cloud = Simulation(METAL | {"aggregates": {"metal": metal}})
+    request = {"flavor": "bm.small", "project_id": "web"}
+    assert "a flavor for bare metal" in str(refusal(cloud, request))
+
+
+def test_only_an_operator_shares_a_node_among_instances():
+    cloud = Simulation(METAL | {"aggregates": {"metal": governed("node-*", stack="metal")}})
+    tenant = cloud.acting_as(TENANT)
+    with pytest.raises(errors.NoValidHost, match="several instances on one bare-metal node"):
+        tenant.allocate_hosts("own", "ml", 1, aggregate="metal", stack="default")
+    name = tenant.allocate_hosts("own", "ml", 1, aggregate="metal")["name"]
+    with pytest.raises(errors.InvalidRequest, match="several instances on one bare-metal node"):
+        tenant.update_private_aggregate("own", "default")
+    assert cloud.update_private_aggregate(name, "default")["stack"] == "default"
+
+
+@pytest.mark.parametrize("name", ["flavor", "image", "image by pattern", "trait"])
+def test_an_edit_that_stops_keeping_a_host_says_so(name):
+    cloud = Simulation(fleet())
+    cloud.apply(WAYS[name][0])
+    said = cloud.apply({"aggregates": {"kept": {}}, "stacks": {"elsewhere": {}}})["warnings"]
+    assert "no longer kept for some flavors or images: vault" in said
 
 
 def test_only_a_request_that_asks_for_one_takes_a_whole_node():

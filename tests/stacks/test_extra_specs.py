@@ -147,3 +147,17 @@ def test_so_they_do_in_the_other_filters(hints):
     versions = "98.1.1", "570.86.15"
     cloud = Simulation({"hosts": [host(one, capabilities={"driver": one}) for one in versions]})
     assert passing(cloud, ask(hints=hints)) == ["570.86.15"]
+
+
+def test_one_dot_makes_a_version_only_of_a_gpus_software():
+    cloud = Simulation({"hosts": [host("h", capabilities={"cuda_version": "12.4", "x": "12.4"})]})
+    assert passing(cloud, ask(specs={"cuda_version": ">= 12.10"})) == []
+    assert passing(cloud, ask(specs={"x": ">= 12.10"})) == ["h"]
+
+
+def test_a_suffix_that_is_asked_for_is_not_ignored():
+    cloud = Simulation({"hosts": [host("h", capabilities={"kernel": "5.15.0-generic"})]})
+    with pytest.raises(errors.InvalidRequest, match="'s==' compares text"):
+        passing(cloud, ask(specs={"kernel": "== 5.15.0-realtime"}))
+    hints = {"filters": ["JsonFilter"], "query": ["=", "$kernel", "5.15.0-realtime"]}
+    assert passing(cloud, ask(hints=hints)) == []

@@ -1,13 +1,16 @@
 """What placing a request comes to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from scheduler._engine.choosing.funnel import Rejection
+from scheduler._engine.judging.conditions import UNHEARD
 from scheduler._model.amounts import Allocations
 from scheduler._model.claim import Claim
 from scheduler._model.decision import Choice, Stage
 from scheduler._model.request import Instance
+from scheduler.errors import Unavailable
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,3 +57,13 @@ class Refusal:
 class Plan:
     placements: list[Placement]
     refusal: Refusal | None = None
+
+
+def awaits_hosts(funnel: Iterable[Stage]) -> bool:
+    return any(stage["stage"] == UNHEARD and stage["dropped"] for stage in funnel)
+
+
+def check_is_final(funnel: Iterable[Stage], refusal: str) -> None:
+    """While hosts that might do are unheard, the caller should only try again."""
+    if awaits_hosts(funnel):
+        raise Unavailable(f"hosts that might take it have not reported yet: {refusal}")

@@ -11,12 +11,10 @@ from scheduler._engine.choosing.ranking import Ranking
 from scheduler._engine.choosing.search import GROUP, Constraint, Search
 from scheduler._engine.choosing.turns import in_turn
 from scheduler._engine.fitting.budget import TOO_HARD
-from scheduler._engine.judging.conditions import UNHEARD
 from scheduler._model.amounts import size_of
 from scheduler._model.claim import Claim
 from scheduler._model.input.parsing import suggest
 from scheduler._model.request import Instance
-from scheduler.errors import Unavailable
 
 
 def plan(
@@ -37,8 +35,6 @@ def plan(
         planned = _in_one_domain(search, instances, alternates) or in_turn(
             search, instances, alternates, held
         )
-    if planned.refusal and _awaits_reports(search, instances, planned.refusal):
-        raise Unavailable(f"hosts that might take it have not reported yet: {planned.refusal.text}")
     if planned.refusal and planned.refusal.is_doubtful:
         text = f"{planned.refusal.text}; {TOO_HARD}"
         return replace(planned, refusal=replace(planned.refusal, text=text))
@@ -49,16 +45,6 @@ def goes_by_rank(instances: Sequence[Instance]) -> bool:
     """Whether the plan for a new request is just the first host of its ranking."""
     first = instances[0]
     return len(instances) == 1 and not (first.group or first.strict_hints or first.lease)
-
-
-def _awaits_reports(search: Search, instances: Sequence[Instance], refusal: Refusal) -> bool:
-    if not (unheard := search.table.unheard):
-        return False
-    pools = (pool for pool in search.table.pools_in(None) if pool.name in unheard)
-    pooled = {name for pool in pools for _, name in pool.stocks}
-    return any(pooled & instance.demand.keys() for instance in instances) or any(
-        stage["stage"] == UNHEARD and stage["dropped"] for stage in refusal.funnel
-    )
 
 
 def _in_one_domain(search: Search, instances: Sequence[Instance], alternates: int) -> Plan | None:

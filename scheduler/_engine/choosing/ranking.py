@@ -71,6 +71,7 @@ class Ranking:
         self._narrow(stack.checks(table, instance) if self._steady is None else self._steady)
         self._narrow(_by(TRAITS, conditions.traits(table, needs)))
         self._narrow(_by(CAPACITY, stack.room(table, needs.totals)))
+        self._narrow(conditions.heard(table))
         #: The hosts that pass the column filters and have the totals.
         self.passing = self._left
         # These are a part of fitting, so like it they change no score.

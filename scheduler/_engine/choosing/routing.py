@@ -11,10 +11,9 @@ from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.conditions import eligibility, within_reach
 from scheduler._model.amounts import Countable, units
-from scheduler._model.devices import is_device
 from scheduler._model.flavor import counted_class
 from scheduler._model.input.parsing import suggest
-from scheduler._model.policy import DEFAULT, Policy
+from scheduler._model.policy import DEFAULT, Accepts, Policy
 from scheduler._model.request import Instance
 from scheduler.errors import InvalidRequest, NotFound, SchedulerError
 
@@ -80,14 +79,12 @@ def route(
         which = "no host of force_hosts" if forced else "no host"
         return Route([], f"{which} is in aggregate {label!r}" if label else f"{which} is known yet")
     objections = {name: _objection(table, name, instances, purpose) for name in stocked}
-    # Whoever names a host, or asks for whole ones, gets no surprise.
-    is_open = purpose != "hosts" and not forced
-    if table.bare_metal and is_open:
+    if table.bare_metal and purpose != "hosts" and not forced:
         objections |= _of_the_other_kind(table, instances, _willing(objections))
     if not (willing := _willing(objections)):
         return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
-    if willing[1:] and is_open:
-        willing = _sparing_devices(table, instances, willing, wanted)
+    if willing[1:] and not forced:
+        willing = _sparing_devices(table, instances, willing, wanted, purpose)
     return Route(willing, label=label)
 
 
@@ -125,16 +122,22 @@ def _picks_flavors(policy: Policy, aggregate: str) -> bool:
     return bool(accepts and (accepts.flavors is not None or accepts.extra_specs))
 
 
+def _is_for(table: HostTable, aggregate: str, instance: Instance) -> bool:
+    """A flavor that an aggregate names is its kind, even for a project that it turns away."""
+    accepts = table.policy.aggregate(aggregate).accepts
+    named = [pattern for pattern in (accepts and accepts.flavors) or () if pattern != "*"]
+    if accepts and _matches(instance.flavor.name, named):
+        return not _objection_to_flavor(accepts, instance, table.countable)
+    is_picked = _picks_flavors(table.policy, aggregate)
+    return is_picked and not _objection(table, aggregate, [instance], "instances")
+
+
 def _of_the_other_kind(
     table: HostTable, instances: Sequence[Instance], willing: list[str]
 ) -> dict[str, str]:
     """Nothing goes from bare metal to a shared host, or back, only because the route goes on."""
     policy, flavors = table.policy, {id(one.flavor): one for one in instances}.values()
-    is_for_metal = any(
-        _picks_flavors(policy, name) and not _objection(table, name, [one], "instances")
-        for name in table.bare_metal
-        for one in flavors
-    )
+    is_for_metal = any(_is_for(table, name, one) for name in table.bare_metal for one in flavors)
     objections = {}
     for name in willing:
         if name not in table.bare_metal:
@@ -146,13 +149,15 @@ def _of_the_other_kind(
 
 
 def _sparing_devices(
-    table: HostTable, instances: Sequence[Instance], willing: list[str], wanted: Mask | None
+    table: HostTable,
+    instances: Sequence[Instance],
+    willing: list[str],
+    wanted: Mask | None,
+    purpose: Purpose,
 ) -> list[str]:
     """For instances without devices, the aggregates that would spend hosts with some come last."""
     first = instances[0]
-    if any(is_device(name) for one in instances for name in one.demand):
-        return willing
-    has_devices = table.device_kinds() > 0
+    has_devices = table.idle_devices({name for one in instances for name in one.demand}) > 0
     if not (doubtful := table.aggregates_with(has_devices).intersection(willing)):
         return willing
 
@@ -160,14 +165,14 @@ def _sparing_devices(
     for by, check in eligibility(table, first, first.needs(table.countable)):
         if by != "private":  # that depends on the aggregate
             plain = plain & check.passes
-    room = np.where(plain, len(instances), 0)
+    room = np.where(plain, 1 if purpose == "hosts" else len(instances), 0)
     for name in first.demand:
         most = max(one.demand.get(name, 0) for one in instances)
         room = np.minimum(room, within_reach(table, name) // most)
     roomy = table.aggregates_with(room > 0)
 
     def spends_devices(name: str) -> bool:
-        if name not in doubtful or _picks_flavors(table.policy, name):
+        if name not in doubtful or (purpose != "hosts" and _picks_flavors(table.policy, name)):
             return False
         if name not in roomy:
             return True
@@ -188,7 +193,6 @@ def _objection(
     if (accepts := table.policy.aggregate(aggregate).accepts) is None:
         return None
     for instance in instances:
-        flavor = instance.flavor
         if not _matches(instance.project_id, accepts.projects):
             return (
                 f"project {instance.project_id!r}"
@@ -197,12 +201,18 @@ def _objection(
             )
         if purpose == "hosts":
             return None  # whole hosts have no flavor
-        if not _matches(flavor.name, accepts.flavors):
-            return f"flavor {flavor.name!r}" if flavor.name else "a flavor with no name"
-        for key, patterns in accepts.extra_specs.items():
-            value = _spec(instance, key, table.countable)
-            if not _matches(value, patterns):
-                return f"a flavor without {key}" if value is None else f"{key} {value!r}"
+        if objection := _objection_to_flavor(accepts, instance, table.countable):
+            return objection
+    return None
+
+
+def _objection_to_flavor(accepts: Accepts, instance: Instance, countable: Countable) -> str | None:
+    if not _matches(name := instance.flavor.name, accepts.flavors):
+        return f"flavor {name!r}" if name else "a flavor with no name"
+    for key, patterns in accepts.extra_specs.items():
+        value = _spec(instance, key, countable)
+        if not _matches(value, patterns):
+            return f"a flavor without {key}" if value is None else f"{key} {value!r}"
     return None
 
 

@@ -257,7 +257,8 @@ class Host:
 
     def is_named_in(self, value: object) -> bool:
         """Whether its name, without any domain, stands as a word in this value."""
-        name, text = self.name.partition(".")[0].lower(), str(value).lower()
+        short = self.name.partition(".")[0]
+        name, text = (self.name if short.isdigit() else short).lower(), str(value).lower()
         if not isinstance(value, str | list | dict) or name not in text:
             return False
         return f" {_WORD_BREAK.sub(' ', name)} " in f" {_WORD_BREAK.sub(' ', text)} "

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from scheduler._model.amounts import DISK_GB, MAX_AMOUNT, MEMORY_MB, VCPU
+from scheduler._model.isolation import TENANTS_KEY
 from scheduler._model.policy import Policy
 from scheduler._model.report import MAX_RATIO
 from scheduler._model.specs import to_number
@@ -10,8 +11,6 @@ from scheduler._model.specs import to_number
 #: Every value that any of a host's aggregates gives for each key.
 Metadata = Mapping[str, frozenset[str]]
 
-TENANTS_KEY = "filter_tenant_id"
-FLAVORS_KEY = "instance_type"
 RATIO_KEYS = {
     "cpu_allocation_ratio": VCPU,
     "ram_allocation_ratio": MEMORY_MB,

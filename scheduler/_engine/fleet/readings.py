@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -67,10 +68,14 @@ class Reading:
         """Whether it tells which host is which: by its meaning, or since a name is in its value."""
         if (key := self._path[0]) in _IDENTITIES or not self._table.is_reported(key):
             return key in _IDENTITIES
-        naming = self._table.facts(
-            ("names", key), lambda host: host.is_named_in(host.facts.get(key))
-        )
-        return any(naming.distinct())
+
+        def if_named(host: Host) -> tuple[bool, str]:
+            return host.is_named_in(value := host.facts.get(key)), str(value)
+
+        values = self._table.facts(("names", key), if_named).distinct()
+        # A value that other hosts have too is a kind of host, after which one was named.
+        kinds = {value for is_named, value in values if not is_named}
+        return any(value not in kinds for _, value in values)
 
     def wanted(self, spec: str) -> str:
         """For a refusal, which names no host."""
@@ -111,7 +116,7 @@ class Reading:
 
     def matching(self, spec: str) -> Mask:
         """The hosts whose value satisfies an extra spec."""
-        return self.where(("spec", spec), parse_requirement(spec).matches)
+        return self.where(("spec", spec), partial(parse_requirement(spec).matches, key=self.name))
 
     def numbers(self) -> Numbers:
         """NaN for a host whose value is missing, or is no number."""

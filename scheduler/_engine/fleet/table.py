@@ -14,7 +14,7 @@ from scheduler._engine.fleet.roster import Roster
 from scheduler._engine.fleet.tallies import Tallies
 from scheduler._model.amounts import Countable
 from scheduler._model.claim import Claim
-from scheduler._model.devices import is_device
+from scheduler._model.devices import is_accelerator, is_device
 from scheduler._model.policy import Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.request import Instance
@@ -196,10 +196,15 @@ class HostTable(Grid):
             lambda of: smallest(self.membership.metadata(of), key, default),
         )
 
-    def device_kinds(self) -> Numbers:
-        """How many classes of device each host has."""
-        kinds = self.facts("devices", lambda host: len({c for _, c in host.stocks if is_device(c)}))
-        return kinds.map("number", float)
+    def idle_devices(self, demand: Iterable[str]) -> Numbers:
+        """How many classes of device each host has that this demand would leave unused.
+
+        None counts against an instance with an accelerator, which is what such hosts are for.
+        """
+        asked = frozenset(filter(is_device, demand))
+        is_welcome = any(map(is_accelerator, asked))
+        kinds = self.facts("devices", lambda h: frozenset(c for _, c in h.stocks if is_device(c)))
+        return kinds.map(asked, lambda own: 0 if is_welcome else len(own - asked))
 
     def located(self, level: str, name: str) -> Mask:
         names = self.facts(("topology", level), lambda host: host.topology.get(level))

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from scheduler._engine.fitting.bounds import scattered
-from scheduler._engine.fleet.columns import Numbers, Rows
+from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.pools import outage, pooled
 from scheduler._engine.fleet.table import HostTable
@@ -15,7 +15,7 @@ from scheduler._engine.judging.plugins import Check
 from scheduler._model.amounts import ONE, Amounts, units
 from scheduler._model.needs import Needs
 from scheduler._model.query import Terms
-from scheduler._model.request import Instance
+from scheduler._model.request import Instance, image_traits
 
 UNHEARD = "unheard"
 _BESIDE_LEASES = " beside leases"
@@ -28,6 +28,12 @@ def eligibility(table: HostTable, instance: Instance, needs: Needs) -> Iterator[
         Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
     )
     yield "down", Check(table.up(), "down (silent)")
+    if table.unheard:
+        yield UNHEARD, Check(~_awaiting_pools(table, needs), "waiting for a pool to report")
+
+
+def heard(table: HostTable) -> Iterator[tuple[str, Check]]:
+    """It comes last, so that it drops only the hosts that would do, by their last reports."""
     if table.unheard:
         yield UNHEARD, Check(~table.named(table.unheard), "yet to report since an outage")
 
@@ -44,6 +50,10 @@ def suitability(table: HostTable, instance: Instance, needs: Needs) -> Iterator[
         yield "source", Check(~table.named([instance.leaves]), "where it already is")
     if zone := instance.availability_zone:
         yield "availability_zone", Check(table.located("zone", zone), f"not in zone {zone!r}")
+    for trait in sorted(image_traits(instance)) if instance.image_properties else ():
+        terms = Terms((frozenset([trait]),))
+        having = table.facts("traits", Host.traits).where(terms, terms.hold_for)
+        yield "image", Check(having, f"without the trait {trait}, which the image requires")
     yield from isolation.checks(table, instance, needs)
 
 
@@ -120,6 +130,16 @@ def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
         if np.count_nonzero(passes) < len(passes):
             cause = partial(_scattered, name, piece, free, largest)
             yield Check(passes, cause, None, name, partial(_shortfall, largest, piece))
+
+
+def _awaiting_pools(table: HostTable, needs: Needs) -> Mask:
+    """The hosts that are short of something which an unheard pool of theirs has."""
+    waiting = table.named(())
+    for pool in (pool for pool in table.pools_in(None) if pool.name in table.unheard):
+        served = np.logical_or.reduce([waiting, *map(table.members, pool.shares_with or ())])
+        for name in (name for name in needs.totals if pool.stocks_in(name)):
+            waiting |= served & (within_reach(table, name) < needs.totals[name])
+    return waiting
 
 
 def _is_booked(host: Host) -> bool:

@@ -1,12 +1,13 @@
 """Keeps hosts for some projects, flavors or images, whatever the route and the stack."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 
+from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.membership import is_pattern
 from scheduler._engine.fleet.metadata import (
-    FLAVORS_KEY,
-    TENANTS_KEY,
     Metadata,
     described,
     required_traits,
@@ -14,9 +15,17 @@ from scheduler._engine.fleet.metadata import (
 )
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.plugins import Check
-from scheduler._model.isolation import FLAVORS, IMAGE_PROPERTIES, IMAGES, PROJECTS
+from scheduler._model.isolation import (
+    FLAVORS,
+    FLAVORS_KEY,
+    IMAGE_PROPERTIES,
+    IMAGES,
+    PROJECTS,
+    TENANTS_KEY,
+    IsolatedHosts,
+)
 from scheduler._model.needs import Needs
-from scheduler._model.request import Instance
+from scheduler._model.request import Instance, image_traits
 
 _Checks = Iterator[tuple[str, Check]]
 
@@ -30,7 +39,7 @@ def checks(table: HostTable, instance: Instance, needs: Needs) -> _Checks:
         yield FLAVORS, _unless_kept(table, FLAVORS_KEY, name, "kept for other flavors")
     # A gateway writes this rule into its query, if its cloud has it.
     if table.membership.keeps_for_traits and not instance.mirrored:
-        yield "isolated_aggregate", _for_traits(table, needs)
+        yield "isolated_aggregate", _for_traits(table, needs, image_traits(instance))
     yield from of_image(table, instance)
 
 
@@ -67,16 +76,25 @@ def of_image(table: HostTable, instance: Instance) -> _Checks:
 
     lists = isolation.isolated_hosts
     if own := [one for one in lists if instance.image_id in one.isolated_images]:
-        hosts = table.named(host for one in own for host in one.isolated_hosts)
+        hosts = _listed(table, own)
         yield IMAGES, Check(hosts, "not isolated, as the image must be")
     elif closed := [one for one in lists if one.restrict_isolated_hosts_to_isolated_images]:
-        hosts = table.named(host for one in closed for host in one.isolated_hosts)
+        hosts = _listed(table, closed)
         yield IMAGES, Check(~hosts, "kept for isolated images")
 
 
-def _for_traits(table: HostTable, needs: Needs) -> Check:
+def _listed(table: HostTable, lists: Iterable[IsolatedHosts]) -> Mask:
+    entries = [entry for one in lists for entry in one.isolated_hosts]
+    hosts = table.named(entries)
+    for pattern in filter(is_pattern, entries):
+        names = table.facts("name", lambda host: host.name)
+        hosts |= names.where(pattern, partial(fnmatchcase, pat=pattern))
+    return hosts
+
+
+def _for_traits(table: HostTable, needs: Needs, by_image: set[str]) -> Check:
     either = (*needs.wanted_traits, *needs.root_required.wanted)
-    asked = frozenset(trait for traits in either if len(traits) == 1 for trait in traits)
+    asked = frozenset(trait for traits in either if len(traits) == 1 for trait in traits) | by_image
     return Check(
         table.where_metadata(("traits", asked), lambda m: required_traits(m) <= asked),
         "kept for flavors that require a trait",

@@ -18,7 +18,7 @@ from scheduler._integrations.nova.settings import (
 from scheduler._integrations.nova.stacking import WAIVERS, Stacking
 from scheduler._integrations.nova.translation import check_honoured, request_of
 from scheduler._model.input.parsing import without_nulls
-from scheduler._model.isolation import FLAVORS, PROJECTS
+from scheduler._model.isolation import FLAVORS, FLAVORS_KEY, PROJECTS, TENANTS_KEY
 from scheduler._simulation import Simulation
 from scheduler.errors import InvalidPolicy, SchedulerError
 
@@ -27,7 +27,7 @@ _MAKES_CELLS = re.compile(
     "(hw:numa_nodes|hw:mem_page_size|hw:pmem)=.+|hw:cpu_policy=(dedicated|mixed)"
     "|resources[^:]*:PCPU=0*[1-9].*"
 )
-_ISOLATING_KEYS = {"filter_tenant_id": PROJECTS, "instance_type": FLAVORS}
+_ISOLATING_KEYS = {TENANTS_KEY: PROJECTS, FLAVORS_KEY: FLAVORS}
 _COUNTS_IO = ("IoOpsFilter", "AggregateIoOpsFilter")
 
 

@@ -14,6 +14,7 @@ from scheduler._integrations.nova.survey import Survey
 from scheduler._model.amounts import ONE, Amounts
 from scheduler._model.flavor import Flavor, counted_class
 from scheduler._model.input.parsing import parse
+from scheduler._model.isolation import TENANTS_KEY
 from scheduler._model.query_syntax import SUFFIX
 from scheduler.errors import InvalidRequest, NoValidHost
 
@@ -21,7 +22,6 @@ _Parameters = Iterator[tuple[str, str]]
 
 _RESOURCES = re.compile(f"resources{SUFFIX}:(.*)", re.DOTALL)
 _TRAIT = re.compile(f"trait({SUFFIX}):(.*)", re.DOTALL)
-_TENANTS_KEY = "filter_tenant_id"
 _OWNER = "OWNER_NOVA"
 
 
@@ -106,7 +106,7 @@ class _Writer:
         forbidden, tenants = set(destination.forbidden_aggregates), []
         may_leave_its_cell = destination.allow_cross_cell_move and destination.host
         for uuid, _, _, metadata in self._directory.aggregates:
-            if spec.project_id in (v for k, v in metadata.items() if k.startswith(_TENANTS_KEY)):
+            if spec.project_id in (v for k, v in metadata.items() if k.startswith(TENANTS_KEY)):
                 tenants.append(uuid)
             keys = {k for k, v in metadata.items() if k.startswith("trait:") and v == "required"}
             lacks_a_trait = any(key.removeprefix("trait:") not in traits for key in keys)
@@ -119,7 +119,7 @@ class _Writer:
             if tenants:
                 wanted.append(tenants)
             elif switches.TENANTS_NEED_ONE in prefilters:
-                raise NoValidHost(f"no aggregate has this project as a {_TENANTS_KEY}")
+                raise NoValidHost(f"no aggregate has this project as a {TENANTS_KEY}")
         return wanted, forbidden
 
     def _whereabouts(self, group: RequestGroup) -> _Parameters:

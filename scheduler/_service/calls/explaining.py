@@ -13,7 +13,8 @@ from scheduler._model.request import Request
 from scheduler._service.access import OPERATOR
 from scheduler._service.core import Core
 from scheduler._service.placing.admission import admitted
-from scheduler._service.placing.orders import Order, step, walk, without_effect
+from scheduler._service.placing.orders import Order, step, walk
+from scheduler._service.placing.unread import check_gets_its_devices, without_effect
 from scheduler._service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler._service.views import Json
 
@@ -71,6 +72,8 @@ def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> 
         else:
             planned = as_booked(core.replica.book, search, instances) or plan(search, instances, 0)
             refusal, hints = planned.refusal, [one.hints for one in planned.placements]
+        if not refusal:
+            check_gets_its_devices(search, aggregate, instances)
         miss = refusal and nearest_miss(search, instances, refusal)
         return answer | {
             "hints": {} if refusal else worst(hints),

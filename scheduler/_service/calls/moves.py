@@ -28,6 +28,8 @@ def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None =
     was = Origin.of(own[0]).instance
     if (asked.flavor, asked.query) == (was.flavor, was.query):
         kept["flavor"] = was.flavor  # with its name, whatever the catalogue has by now
+    if not any(map((request or {}).get, ("hints", "group"))):
+        kept["sees"] = was.sees  # they are still the words of whoever wrote them
     meant = admitted(call, asked).model_copy(update=kept)
     has_an_end = own[0].ends_at is not None or own[0].overstays
     if has_an_end and not (meant.lease or meant.aggregate in policy.private):

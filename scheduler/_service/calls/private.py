@@ -2,9 +2,10 @@
 
 import re
 
+from scheduler._engine.choosing.placement import check_is_final
 from scheduler._leases import resizing, steps
 from scheduler._leases.planner import Planner
-from scheduler._leases.whole_hosts import about_hosts
+from scheduler._leases.whole_hosts import about_hosts, shares_metal
 from scheduler._model.durations import Duration
 from scheduler._model.flavor import Flavor
 from scheduler._model.host_query import Capabilities, HostQuery
@@ -96,6 +97,7 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
             resizing.shrink(planner.draft, lease, count)
         elif refusal := resizing.grow(planner, lease, count):
             cause = f"aggregate {lease.aggregate!r}: {about_hosts(refusal.text)}"
+            check_is_final(refusal.funnel, cause)
             raise NoValidHost(f"{name!r} cannot grow to {count} hosts; {cause}")
 
     lease_id = _own(call, name).lease_id
@@ -140,6 +142,10 @@ def update_private_aggregate(call: Call, name: Name, stack: Name) -> Json:
     def propose(policy: Policy) -> Edit:
         if name not in policy.private or policy.private[name].lease_id != lease_id:
             raise NotFound(f"aggregate {name!r} has just been given back")
+        if call.access.is_tenant and (
+            cause := shares_metal(policy, policy.private[name].source, stack)
+        ):
+            raise InvalidRequest(f"stack: {cause}")
         return Edit(Fleet(aggregates={name: Aggregate(stack=stack)}))
 
     edit(call, "update_private_aggregate", propose)

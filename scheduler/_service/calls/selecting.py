@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from oslo_log import log
 
+from scheduler._engine.choosing.placement import check_is_final
 from scheduler._engine.choosing.placing import plan
 from scheduler._engine.choosing.routing import Route, route
 from scheduler._engine.fleet.table import HostTable
@@ -84,6 +85,7 @@ def _swap(call: Call, transaction: Transaction, own: list[Claim], host: str) -> 
             return refuse(replace(record, refusal=f"that host is not in {place}"))
         planned = plan(search, instances, 0, own)
         if planned.refusal:
+            check_is_final(planned.refusal.funnel, planned.refusal.text)
             tried = outcomes.refused_attempt(search, old.aggregate, instances, planned.refusal, own)
             refusal = f"that host cannot take the instance: {planned.refusal.text}"
             return refuse(replace(record, refusal=refusal, tried=[tried]))

@@ -8,18 +8,19 @@ import hashlib
 import json
 from dataclasses import replace
 
-from scheduler._engine.choosing.placement import Refusal
+from scheduler._engine.choosing.placement import Refusal, awaits_hosts
 from scheduler._engine.choosing.routing import Purpose
 from scheduler._leases.eviction import Eviction
 from scheduler._leases.planner import Planner
-from scheduler._leases.whole_hosts import about_hosts
+from scheduler._leases.whole_hosts import about_hosts, shares_metal
 from scheduler._model.claim import Origin
 from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Value, suggest
 from scheduler._model.lease import Lease, Private
 from scheduler._model.request import Instance, Request
-from scheduler._service.placing.orders import Order, check_ids, step, walk, without_effect
+from scheduler._service.placing.orders import Order, check_ids, step, walk
 from scheduler._service.placing.outcomes import as_attempt, count_placed, recorded_refusal
+from scheduler._service.placing.unread import check_gets_its_devices, without_effect
 from scheduler._service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler._service.times import BEST_EFFORT, NOW, iso_time, moment
 from scheduler._service.views import Json
@@ -45,7 +46,7 @@ class Terms(Value):
 
     def fingerprint(self, request: Request) -> str:
         """Without ids, which a client makes up afresh for each call."""
-        asked = request.to_json()
+        asked = request.model_copy(update={"sees": "all"}).to_json()
         asked["instances"] = [member | {"uuid": None} for member in asked["instances"]]
         terms = self.model_dump(mode="json", exclude={"id", "start_at"})
         return hashlib.sha256(json.dumps([asked, terms], sort_keys=True).encode()).hexdigest()[:32]
@@ -94,6 +95,8 @@ def _visit(call: Call, order: Order, terms: Terms) -> str:
                 count_placed(call, name)
                 return str(outcome["booked"])
             outcomes.append(outcome)
+        if any(awaits_hosts(one["refused"]["funnel"]) for one in outcomes):
+            break
 
     starts = [outcome["earliest"] for outcome in outcomes if outcome["earliest"]]
     remark = f"; the earliest start that would fit is {iso_time(min(starts))}" if starts else ""
@@ -107,6 +110,10 @@ def _attempt(call: Call, order: Order, terms: Terms, aggregate: str, at_any_cost
         order.check_policy(planner.draft.book.table)
         check_ids(planner.draft.book.table, order.instances)
         lease = _drawn_up(planner, order, terms, aggregate)
+        if lease.private and call.access.is_tenant:
+            policy = planner.draft.book.table.policy
+            if cause := shares_metal(policy, aggregate, lease.private.stack):
+                raise _Refused(Refusal(f"the stack {cause}", False), planner.stack_name(lease))
         if lease.state == "queued":
             _enqueue(call, planner, lease, at_any_cost)
         else:
@@ -149,6 +156,7 @@ def _drawn_up(planner: Planner, order: Order, terms: Terms, aggregate: str) -> L
         origin=_rule_of_group(order.instances[0]) if request.group else "",
     )
     search, instances = planner.search(lease, table)
+    check_gets_its_devices(search, aggregate, instances)
     return replace(lease, warnings=tuple(without_effect(search, aggregate, instances)))
 
 
@@ -179,7 +187,7 @@ def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> Non
     if isinstance(outcome := planner.rehoused(asked, ()), Lease):
         draft.put(outcome)
         return
-    if not may_evict:
+    if not may_evict or awaits_hosts(outcome.funnel):
         raise _Refused(outcome, planner.stack_name(lease))
     if never := _never(planner, lease):
         raise never

@@ -15,8 +15,8 @@ from scheduler._model.claim import Claim, Origin
 from scheduler._model.decision import Attempt, Choices, Decision
 from scheduler._model.input.parsing import Name
 from scheduler._model.request import Request, fingerprints
-from scheduler._service.placing.moving import given_up, leaving
-from scheduler._service.placing.orders import Order, check_ids, step, walk, without_effect
+from scheduler._service.placing.moving import given_up, keeps_its_size, leaving
+from scheduler._service.placing.orders import Order, check_ids, step, walk
 from scheduler._service.placing.outcomes import (
     as_destination,
     count_placed,
@@ -25,6 +25,7 @@ from scheduler._service.placing.outcomes import (
     recorded_refusal,
     refused_attempt,
 )
+from scheduler._service.placing.unread import check_gets_its_devices, without_effect
 from scheduler._service.registry import BETWEEN_WORKERS, Call, declare
 from scheduler._service.replica import Replica
 from scheduler._service.views import Json, selection
@@ -200,6 +201,9 @@ def _choose(call: Call, order: Order, goal: Goal, aggregate: str) -> _Chosen | A
             replica.table.mixes[aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
             return refused_attempt(search, aggregate, waiting, planned.refusal, own)
 
+    # What was promised, or runs already, may be older than these checks.
+    if not (booked or (own and keeps_its_size(instances[0], own[0]))):
+        check_gets_its_devices(search, aggregate, instances)
     warnings = tuple(without_effect(search, aggregate, instances))
     if own:
         warnings += tuple(given_up(instances[0], own[0]))

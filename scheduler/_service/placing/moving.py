@@ -74,7 +74,8 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
         raise InvalidRequest("request.mirrored: a move cannot change it")
     if was.project_id and request.project_id != was.project_id:
         raise InvalidRequest("request.project_id: a move cannot change it")
-    return request.model_copy(update={"pci_aliases": {} if has_flavor else was.pci_aliases})
+    aliases = {} if has_flavor else was.pci_aliases
+    return request.model_copy(update={"pci_aliases": aliases, "sees": was.sees})
 
 
 def given_up(instance: Instance, source: Claim) -> list[str]:
@@ -83,11 +84,15 @@ def given_up(instance: Instance, source: Claim) -> list[str]:
     return [f"the new flavor has no {', '.join(lost)}, which the instance has now"] if lost else []
 
 
-def leaving(instance: Instance, source: Claim) -> Instance:
-    """An instance that keeps its flavor is migrating, so its own host will not do unless forced."""
+def keeps_its_size(instance: Instance, source: Claim) -> bool:
     both = instance, Origin.of(source).instance
     new, old = ((one.flavor.model_copy(update={"name": None}), one.query) for one in both)
-    is_migration = new == old and not instance.force_hosts
+    return new == old
+
+
+def leaving(instance: Instance, source: Claim) -> Instance:
+    """An instance that keeps its flavor is migrating, so its own host will not do unless forced."""
+    is_migration = keeps_its_size(instance, source) and not instance.force_hosts
     return replace(instance, leaves=source.host) if is_migration else instance
 
 

@@ -1,33 +1,28 @@
 """A request made ready to place, and its walk from aggregate to aggregate."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from scheduler._engine.choosing.groups import unknown_level
 from scheduler._engine.choosing.routing import Purpose, Route, route
 from scheduler._engine.choosing.search import Search
 from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
 from scheduler._leases import inside
 from scheduler._leases.book import Book
-from scheduler._model.devices import ALIAS
 from scheduler._model.request import Instance, Request
 from scheduler._service.leases.requests import within_lease
 from scheduler._service.naming import named_aggregate, private_name
 from scheduler._service.placing import tenancy
 from scheduler._service.registry import Call
 from scheduler._service.stacks.building import Stacks
-from scheduler.errors import Conflict, Forbidden, InvalidRequest, SchedulerError, Unavailable
+from scheduler.errors import Conflict, Forbidden, SchedulerError, Unavailable
 
 T = TypeVar("T")
 
 _MOST_WALKS = 20
 _FIELD = "request.aggregate"
-#: Specs by which a flavor asks for devices that no stack gives, and slips for those that all do.
-_FOR_DEVICES = re.compile("accel:device_profile|hw:pmem|pci_passthrough:.*|resource:.*")
 
 
 class _PolicyChanged(Exception):
@@ -164,28 +159,3 @@ def search_in(
     with inside.room_of(book, lease) if lease else contextlib.nullcontext(table) as room:
         scope = room.named(h.host for h in lease.holds) if lease else way.scope(room, aggregate)
         yield Search(room, stack, scope, draw, Fitter(room, stack.takes_whole_hosts)), instances
-
-
-def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
-    """A warning for each extra spec, or group level, that has no effect in this aggregate.
-
-    One that asks for a device is an error instead, unless a gateway answers for it.
-    """
-    table = search.table
-    accepts = table.policy.aggregate(aggregate).accepts
-    routed_by = accepts.extra_specs if accepts else {}
-    warnings = set(filter(None, [unknown_level(table, instances[0].group)]))
-    for instance in {id(instance.flavor): instance for instance in instances}.values():
-        flavor = instance.flavor
-        for key in flavor.extra_specs:
-            if key == ALIAS or flavor.claims_by(key, table.countable):
-                if instance.query is not None and not key.startswith("trait:"):
-                    warnings.add(f"the query replaces the extra spec {key!r}")
-            elif key not in routed_by and not search.stack.reads_extra_spec(key, table):
-                if _FOR_DEVICES.fullmatch(key) and not instance.mirrored:
-                    raise InvalidRequest(
-                        f"request.flavor: nothing gives what {key!r} asks for; "
-                        f"ask for devices by resources:CLASS or {ALIAS}"
-                    )
-                warnings.add(f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}")
-    return sorted(warnings)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from scheduler._engine.choosing.near_misses import nearest_miss
-from scheduler._engine.choosing.placement import Placement, Refusal
+from scheduler._engine.choosing.placement import Placement, Refusal, check_is_final
 from scheduler._engine.choosing.search import CAPACITY, STRICT_HINTS, Search
 from scheduler._leases.inside import enclosed
 from scheduler._model.amounts import DISK_GB, MEMORY_MB, VCPU, Countable
@@ -84,6 +84,8 @@ def recorded_refusal(
     """The error for a request that every aggregate of its route has refused."""
     replica, request = call.core.replica, order.request
     refusal = order.route.refusal({one["aggregate"]: one["refusal"] for one in tried}) + remark
+    for attempt in tried:
+        check_is_final(attempt["funnel"], refusal)
     with call.core.lock, call.transaction() as transaction:
         order.check_policy(replica.table)
         asked = request.project_id, request.to_json()

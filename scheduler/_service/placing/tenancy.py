@@ -38,7 +38,10 @@ def _check_unlisted(call: Call, request: Request) -> None:
     """A claim under the id of a stranger that a host lists would explain that one's use away."""
     replica = call.core.replica
     with call.core.lock:
-        for uuid in () if request.lease else (member.uuid for member in request.instances or ()):
+        lease = replica.book.leases.get(request.lease or "")
+        # A lease's own ids were checked when it was made.
+        booked = lease.members if lease and call.access.acts_for(lease.project_id) else ()
+        for uuid in sorted({member.uuid for member in request.instances or ()}.difference(booked)):
             hosts = map(replica.host, replica.table.hosts_of(uuid))
             if not replica.claims_of(uuid) and any(uuid in host.unclaimed() for host in hosts):
                 raise Conflict(f"instance {uuid!r}: that id is in use")

@@ -11,6 +11,7 @@ from scheduler._engine.fleet.readings import COMPUTED
 from scheduler._model.amounts import Countable
 from scheduler._model.devices import device_requests
 from scheduler._model.input.parsing import suggest
+from scheduler._model.isolation import FLAVORS_KEY, IMAGES
 from scheduler._model.policy import DEFAULT, Fleet, Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.report import Report
@@ -166,6 +167,8 @@ def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str
     opened = [host for host in sorted(known) if not _covers(was.reach(host), now.reach(host))]
     if opened:
         yield f"more projects can now reach {some(opened)}"
+    if freed := [host for host in sorted(known) if was.kept_for(host) - now.kept_for(host)]:
+        yield f"no longer kept for some flavors or images: {some(freed)}"
     shared: dict[tuple[str, str], list[str]] = {}
     for host in sorted(hosts):
         for pair in now.leaks(host) - was.leaks(host):
@@ -189,6 +192,8 @@ class _Effects:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._membership = Membership(policy)
+        lists = policy.isolation().isolated_hosts
+        self._isolated = {entry for one in lists for entry in one.isolated_hosts}
         self._listed = {
             name: {plugin for plugin, _ in _plugins(policy.stack_of(name)[1])}
             for name in policy.governing
@@ -197,6 +202,12 @@ class _Effects:
     def reach(self, host: str) -> set[str]:
         """Patterns for the projects that can reach it."""
         return {one for name in self._governing(host) for one in self._reach_through(name, host)}
+
+    def kept_for(self, host: str) -> set[str]:
+        """The rules that keep it for some flavors or images."""
+        own = self._metadata(host)
+        rules = metadata.required_traits(own) | (own.keys() & {FLAVORS_KEY})
+        return rules | {IMAGES} if _covers(self._isolated, {host}) else rules
 
     def leaks(self, host: str) -> set[tuple[str, str]]:
         """Each of its aggregates that names projects, with each that names more of them."""

@@ -4,6 +4,7 @@ An edit is a function of the policy, worked out again under the ledger's lock. S
 edit at once each build on the other.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,12 +12,14 @@ from typing import Any
 from oslo_log import log
 
 from scheduler._engine.fleet.accounting import with_declaration
-from scheduler._engine.fleet.metadata import FLAVORS_KEY, TENANTS_KEY, family
+from scheduler._engine.fleet.membership import EXCEPT
+from scheduler._engine.fleet.metadata import family
 from scheduler._leases.whole_hosts import with_private_aggregates
 from scheduler._model.amounts import Countable
 from scheduler._model.devices import PciAlias, alias_counts
 from scheduler._model.history import Authorship, HostEdits
 from scheduler._model.input.parsing import parse, suggest
+from scheduler._model.isolation import FLAVORS_KEY, TENANTS_KEY
 from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.policy import SECTIONS, Fleet, Policy
 from scheduler._model.records import Changes, HostRecord
@@ -32,6 +35,7 @@ from scheduler.errors import Conflict, InvalidPolicy
 
 LOG = log.getLogger(__name__)
 
+_FOR_TENANTS = re.compile("(tenant|project)ids?|filter(tenant|project).*")
 _ANY = PciAlias(resource_class="PCI_DEVICE")
 
 
@@ -61,7 +65,7 @@ def read_fleet(call: Call, raw: Any) -> Fleet:
         raise InvalidPolicy("it is a host's report, and no fleet: list it under hosts")
     fleet = parse(Fleet, raw, InvalidPolicy)
     _check_counts(fleet, call.core.replica.settings.countable_capabilities)
-    _check_isolating_keys(fleet, call.core.replica.policy)
+    _check_isolation(fleet, call.core.replica.policy)
     return fleet
 
 
@@ -186,10 +190,27 @@ def _check_counts(fleet: Fleet, countable: Countable) -> None:
         raise InvalidPolicy(f"{where}.{problem}") from None
 
 
-def _check_isolating_keys(fleet: Fleet, policy: Policy) -> None:
-    """Other metadata may have any name, but a slip in one of these would leave its hosts open."""
-    isolating = TENANTS_KEY, FLAVORS_KEY
+def _check_isolation(fleet: Fleet, policy: Policy) -> None:
+    """A slip in what keeps hosts would leave them open. What the policy has already may stay."""
     for name, aggregate in fleet.aggregates.items():
-        for key in aggregate.metadata.keys() - policy.aggregate(name).metadata.keys():
-            if family(key) not in isolating and (slip := suggest(key, isolating, cutoff=0.88)):
-                raise InvalidPolicy(f"aggregates.{name}.metadata.{key}: isolates nothing{slip}")
+        old = policy.aggregate(name)
+        for key, value in sorted(aggregate.metadata.items() - old.metadata.items()):
+            if advice := _slip_in(key, value, is_new=key not in old.metadata):
+                raise InvalidPolicy(f"aggregates.{name}.metadata.{key}: isolates nothing{advice}")
+        if aggregate.accepts and aggregate.accepts != old.accepts:
+            patterns = *(aggregate.accepts.projects or ()), *(aggregate.accepts.flavors or ())
+            if any(pattern.startswith(EXCEPT) for pattern in patterns):
+                raise InvalidPolicy(
+                    f"aggregates.{name}.accepts: {EXCEPT} excepts only hosts; list what it takes"
+                )
+
+
+def _slip_in(key: str, value: str, is_new: bool) -> str:
+    if trait := re.fullmatch("traits?:(.+)", key, re.I):
+        is_right = key.startswith("trait:") and value.strip() == "required"
+        return "" if is_right else f"; did you mean 'trait:{trait[1]}' with the value 'required'?"
+    if not is_new or family(key) in (TENANTS_KEY, FLAVORS_KEY):
+        return ""
+    if _FOR_TENANTS.fullmatch(re.sub("[^a-z]", "", key.lower())):
+        return f"; did you mean {TENANTS_KEY!r}?"
+    return suggest(key, (TENANTS_KEY, FLAVORS_KEY), cutoff=0.88)

@@ -1,0 +1,73 @@
+"""The parts of a request that nothing acts on: most draw a warning, and a device an error."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from scheduler._engine.choosing.groups import unknown_level
+from scheduler._engine.choosing.search import Search
+from scheduler._model.devices import ALIAS, is_device
+from scheduler._model.input.parsing import suggest
+from scheduler._model.request import Instance
+from scheduler._model.translation import needs_of
+from scheduler.errors import InvalidRequest
+
+#: Specs for devices that no stack gives, and slips in the scopes that say what an instance needs.
+_WOULD_BIND = re.compile(
+    r"accel:device_profile|hw:pmem|pci.?pass.*|(resources?|traits?|capabilit(y|ies))\d*:.*", re.I
+)
+
+
+def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
+    """A warning for each extra spec, or group level, that has no effect in this aggregate."""
+    warnings = set(filter(None, [unknown_level(search.table, instances[0].group)]))
+    for instance in _kinds(instances):
+        warnings.update(
+            f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}"
+            for key in _unread(search, aggregate, instance)
+        )
+        warnings.update(
+            f"the query replaces the extra spec {key!r}"
+            for key in (instance.flavor.extra_specs if instance.query is not None else ())
+            if _claims(search, instance, key) and not key.startswith("trait:")
+        )
+    return sorted(warnings)
+
+
+def check_gets_its_devices(search: Search, aggregate: str, instances: Sequence[Instance]) -> None:
+    """A gateway answers for its own requests, whose query has all that they need."""
+    countable = search.table.countable
+    for instance in (one for one in _kinds(instances) if not one.mirrored):
+        for key in _unread(search, aggregate, instance):
+            slip = suggest(key, countable, cutoff=0.8)
+            if slip or _WOULD_BIND.fullmatch(key):
+                remedy = slip or f"; the scopes are resources, trait, capabilities and {ALIAS}"
+                raise InvalidRequest(f"request.flavor: nothing gives what {key!r} asks for{remedy}")
+        if instance.query is None:
+            continue
+        if ALIAS in instance.flavor.extra_specs:
+            raise InvalidRequest(f"request.flavor: a query would replace its {ALIAS}")
+        try:
+            asked = needs_of(instance.flavor, None, countable).totals
+        except ValueError as problem:
+            raise InvalidRequest(f"request.flavor: {problem}") from None
+        if lost := sorted(filter(is_device, asked.keys() - instance.demand.keys())):
+            raise InvalidRequest(
+                f"request.flavor: asks for {lost[0]}, but the query replaces its amounts "
+                "and has none"
+            )
+
+
+def _kinds(instances: Sequence[Instance]) -> list[Instance]:
+    return list({id(instance.flavor): instance for instance in instances}.values())
+
+
+def _claims(search: Search, instance: Instance, key: str) -> bool:
+    return key == ALIAS or instance.flavor.claims_by(key, search.table.countable)
+
+
+def _unread(search: Search, aggregate: str, instance: Instance) -> Iterator[str]:
+    accepts = search.table.policy.aggregate(aggregate).accepts
+    for key in instance.flavor.extra_specs:
+        is_used = _claims(search, instance, key) or (accepts and key in accepts.extra_specs)
+        if not (is_used or search.stack.reads_extra_spec(key, search.table)):
+            yield key
