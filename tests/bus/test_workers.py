@@ -292,7 +292,8 @@ def test_bad_calls_raise_our_own_errors_and_leave_the_worker_serving(cloud):
         (errors.NoValidHost, "aggregate 'default': of 1 host", lambda: select(client, gpus=1)),
         (errors.NotFound, "no host is named", lambda: client.get_host("x")),
         (errors.Conflict, "instance 'u1' has a claim", lambda: select(client, "u1", vcpus=2)),
-        (errors.Forbidden, "instance 'u1' belongs to another", lambda: tenant.release("u1")),
+        (errors.NotFound, "instance 'u1' has no claim", lambda: tenant.confirm("u1")),
+        (errors.Forbidden, ".*list_hosts", tenant.list_hosts),
     ]:
         with pytest.raises(error, match=f"^{cause}[^\n]*$") as raised:
             call()
