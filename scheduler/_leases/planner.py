@@ -25,7 +25,7 @@ from scheduler._model.claim import Claim
 from scheduler._model.group import HOST
 from scheduler._model.lease import HORIZON_S, Hold, Lease
 from scheduler._model.policy import Policy
-from scheduler._model.request import Instance, Request
+from scheduler._model.request import Instance, Request, one_per_flavor
 
 #: Gives the stack of an aggregate, or the one that a request's hints put in its place.
 Stacks = Callable[[Policy, str, Mapping[str, Any]], Stack]
@@ -122,7 +122,7 @@ class Planner:
     def _minimum(self, lease: Lease) -> Minimum:
         search, instances = self._search_at_best(lease)
         present, count, group = self.draft.book.table, len(instances), instances[0].group
-        kinds = {id(instance.flavor): instance for instance in instances}.values()
+        kinds = one_per_flavor(instances)
         hosts = np.logical_or.reduce([Ranking(search, kind).passing for kind in kinds])
         hosts &= present.up() & present.enabled()
         if search.stack.takes_whole_hosts:

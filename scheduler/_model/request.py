@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
@@ -301,6 +301,11 @@ def are_alike(instances: Sequence[Instance]) -> bool:
         (one.demand, one.flavor.extra_specs) == (first.demand, first.flavor.extra_specs)
         for one in instances
     )
+
+
+def one_per_flavor(instances: Iterable[Instance]) -> Collection[Instance]:
+    """The instances of a request share its flavor, unless they have their own."""
+    return {id(instance.flavor): instance for instance in instances}.values()
 
 
 def image_traits(instance: Instance) -> set[str]:

@@ -1,4 +1,4 @@
-"""Chooses the host and the card that strand the least GPU capacity."""
+"""Weighers that choose the host, and the card, that strand the fewest devices."""
 
 import math
 from collections import Counter
@@ -21,6 +21,16 @@ _DEMANDS_KEPT = 256
 # Harm is rounded to this many decimals of a thousandth, and the fuller host wins a tie.
 _DECIMALS = 3
 _PER_FREE_THOUSANDTH = 1e-8
+
+
+class DeviceWeigher(ColumnWeigher):
+    """Keeps instances without devices off hosts with some, whose CPUs those devices need."""
+
+    # So that it outweighs all the usual weighers together.
+    default_multiplier = -1000.0
+
+    def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
+        return of_range(table.idle_devices(instance.demand).take(rows))
 
 
 class _Best(NamedTuple):

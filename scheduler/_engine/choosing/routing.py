@@ -14,7 +14,7 @@ from scheduler._model.amounts import Countable, units
 from scheduler._model.flavor import counted_class
 from scheduler._model.input.parsing import suggest
 from scheduler._model.policy import DEFAULT, Accepts, Policy
-from scheduler._model.request import Instance
+from scheduler._model.request import Instance, one_per_flavor
 from scheduler.errors import InvalidRequest, NotFound, SchedulerError
 
 
@@ -136,7 +136,7 @@ def _of_the_other_kind(
     table: HostTable, instances: Sequence[Instance], willing: list[str]
 ) -> dict[str, str]:
     """Nothing goes from bare metal to a shared host, or back, only because the route goes on."""
-    policy, flavors = table.policy, {id(one.flavor): one for one in instances}.values()
+    policy, flavors = table.policy, one_per_flavor(instances)
     is_for_metal = any(_is_for(table, name, one) for name in table.bare_metal for one in flavors)
     objections = {}
     for name in willing:

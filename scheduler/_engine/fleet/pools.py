@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from scheduler._engine.fleet.columns import Numbers
+from scheduler._engine.fleet.columns import Mask, Numbers
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 
@@ -39,7 +39,10 @@ def pooled(
     return table.aggregates().map(question, of)
 
 
-def _audience(table: HostTable, pool: Host) -> tuple[int, str]:
+def served_by(table: HostTable, pool: Host) -> Mask:
     names = table.aggregates_of(pool)
-    served = table.aggregates().where(("in any", names), lambda own: not names.isdisjoint(own))
-    return int(served.sum()), pool.name
+    return table.aggregates().where(("in any", names), lambda own: not names.isdisjoint(own))
+
+
+def _audience(table: HostTable, pool: Host) -> tuple[int, str]:
+    return int(served_by(table, pool).sum()), pool.name

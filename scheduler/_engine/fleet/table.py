@@ -206,6 +206,10 @@ class HostTable(Grid):
         kinds = self.facts("devices", lambda h: frozenset(c for _, c in h.stocks if is_device(c)))
         return kinds.map(asked, lambda own: 0 if is_welcome else len(own - asked))
 
+    def with_trait(self, trait: str) -> Mask:
+        """The hosts that have it on any provider."""
+        return self.facts("traits", Host.traits).where(trait, lambda traits: trait in traits)
+
     def located(self, level: str, name: str) -> Mask:
         names = self.facts(("topology", level), lambda host: host.topology.get(level))
         return names.where(name, lambda own: own == name)

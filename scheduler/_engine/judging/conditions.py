@@ -8,7 +8,7 @@ import numpy as np
 from scheduler._engine.fitting.bounds import scattered
 from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.pools import outage, pooled
+from scheduler._engine.fleet.pools import outage, pooled, served_by
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging import isolation
 from scheduler._engine.judging.plugins import Check
@@ -50,10 +50,9 @@ def suitability(table: HostTable, instance: Instance, needs: Needs) -> Iterator[
         yield "source", Check(~table.named([instance.leaves]), "where it already is")
     if zone := instance.availability_zone:
         yield "availability_zone", Check(table.located("zone", zone), f"not in zone {zone!r}")
-    for trait in sorted(image_traits(instance)) if instance.image_properties else ():
-        terms = Terms((frozenset([trait]),))
-        having = table.facts("traits", Host.traits).where(terms, terms.hold_for)
-        yield "image", Check(having, f"without the trait {trait}, which the image requires")
+    for trait in sorted(image_traits(instance)):
+        cause = f"without the trait {trait}, which the image requires"
+        yield "image", Check(table.with_trait(trait), cause)
     yield from isolation.checks(table, instance, needs)
 
 
@@ -136,9 +135,8 @@ def _awaiting_pools(table: HostTable, needs: Needs) -> Mask:
     """The hosts that are short of something which an unheard pool of theirs has."""
     waiting = table.named(())
     for pool in (pool for pool in table.pools_in(None) if pool.name in table.unheard):
-        served = np.logical_or.reduce([waiting, *map(table.members, pool.shares_with or ())])
         for name in (name for name in needs.totals if pool.stocks_in(name)):
-            waiting |= served & (within_reach(table, name) < needs.totals[name])
+            waiting |= served_by(table, pool) & (within_reach(table, name) < needs.totals[name])
     return waiting
 
 

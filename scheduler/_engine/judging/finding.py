@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from scheduler._engine.fleet.columns import Mask
-from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.fleet.topology import names_hosts
@@ -18,7 +16,7 @@ def checks_of(table: HostTable, query: HostQuery) -> Iterator[Check]:
             yield Check(reading.matching(spec), f"without {reading.wanted(spec)}", subject=key)
     for trait in query.traits:
         name = trait.removeprefix("!")
-        having = _having(table, name)
+        having = table.with_trait(name)
         passes, word = (having, "without") if name == trait else (~having, "with")
         yield Check(passes, f"{word} the trait {name}", subject=name)
     for level, name in query.topology.items():
@@ -26,7 +24,3 @@ def checks_of(table: HostTable, query: HostQuery) -> Iterator[Check]:
             f"the {level} that is asked for" if names_hosts(table, level) else f"{level} {name!r}"
         )
         yield Check(table.located(level, name), f"not in {place}", subject=level)
-
-
-def _having(table: HostTable, trait: str) -> Mask:
-    return table.facts("traits", Host.traits).where(trait, lambda traits: trait in traits)

@@ -7,7 +7,7 @@ from scheduler._engine.choosing.groups import unknown_level
 from scheduler._engine.choosing.search import Search
 from scheduler._model.devices import ALIAS, is_device
 from scheduler._model.input.parsing import suggest
-from scheduler._model.request import Instance
+from scheduler._model.request import Instance, one_per_flavor
 from scheduler._model.translation import needs_of
 from scheduler.errors import InvalidRequest
 
@@ -20,7 +20,7 @@ _WOULD_BIND = re.compile(
 def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
     """A warning for each extra spec, or group level, that has no effect in this aggregate."""
     warnings = set(filter(None, [unknown_level(search.table, instances[0].group)]))
-    for instance in _kinds(instances):
+    for instance in one_per_flavor(instances):
         warnings.update(
             f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}"
             for key in _unread(search, aggregate, instance)
@@ -36,7 +36,7 @@ def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]
 def check_gets_its_devices(search: Search, aggregate: str, instances: Sequence[Instance]) -> None:
     """A gateway answers for its own requests, whose query has all that they need."""
     countable = search.table.countable
-    for instance in (one for one in _kinds(instances) if not one.mirrored):
+    for instance in (one for one in one_per_flavor(instances) if not one.mirrored):
         for key in _unread(search, aggregate, instance):
             slip = suggest(key, countable, cutoff=0.8)
             if slip or _WOULD_BIND.fullmatch(key):
@@ -55,10 +55,6 @@ def check_gets_its_devices(search: Search, aggregate: str, instances: Sequence[I
                 f"request.flavor: asks for {lost[0]}, but the query replaces its amounts "
                 "and has none"
             )
-
-
-def _kinds(instances: Sequence[Instance]) -> list[Instance]:
-    return list({id(instance.flavor): instance for instance in instances}.values())
 
 
 def _claims(search: Search, instance: Instance, key: str) -> bool:
