@@ -65,8 +65,7 @@ def act_on(
 ) -> list[Outcome]:
     """Build a lease's instances when it starts, and `stop(instance_uuid)` those that overstay it.
 
-    It goes by the lease as it is now, so a late event does no harm. A start that is repeated
-    builds again.
+    It goes by the lease as it is now, so a late or repeated event does no harm.
     """
     lease = client.get_lease(event["lease"]["id"])
     is_current = all(lease[key] == event["lease"][key] for key in ("state", "start"))
@@ -81,7 +80,12 @@ def act_on(
     if event["type"] != "lease.start" or not is_current or lease["private"]:
         return []
     outcomes = []
+    claims = client.list_claims(project_id=lease["project_id"]) if lease["instances"] else []
+    inside = (claim for claim in claims if claim["lease_id"] == lease["id"])
+    running = {claim["instance_uuid"] for claim in inside if claim["state"] == "active"}
     for uuid in (selection["instance_uuid"] for selection in lease["selections"]):
+        if uuid in running:
+            continue
         try:
             outcomes += launch(client, {"lease": lease["id"], "instances": [{"uuid": uuid}]}, build)
         except (NoValidHost, HintNotHonored, Conflict) as refusal:

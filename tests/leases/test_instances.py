@@ -218,6 +218,17 @@ def test_a_conductor_acts_on_events_however_often_they_come():
     assert [claim["instance_uuid"] for claim in site.list_claims()] == ["bystander"]
 
 
+def test_a_repeated_start_builds_only_what_is_not_running():
+    site, built = Site(2), []
+    site.lease("l", "now", 60, count=2)
+    (started,) = site.list_lease_events()
+    # As if a conductor had died during this build.
+    site.select_destinations({"lease": "l", "instances": [{"uuid": "l-1"}]})
+    assert len(act_on(site, started, built.append, None)) == 2
+    assert act_on(site, started, built.append, None) == []
+    assert [one["instance_uuid"] for one in built] == ["l-0", "l-1"]
+
+
 def test_a_conductor_does_not_rebuild_for_a_move_or_stumble_on_a_repeat():
     site, built = Site(3), []
     site.lease("l", "now", 60, count=2)
