@@ -21,7 +21,6 @@ from pydantic.json_schema import SkipJsonSchema
 from scheduler._model.amounts import Amounts, Countable
 from scheduler._model.devices import (
     ALIAS,
-    NO_ALIASES,
     PciAlias,
     PciAliases,
     aliases_used,
@@ -211,7 +210,7 @@ class Request(Value):
         )
 
     def resolve(
-        self, flavors: Mapping[str, Flavor], countable: Countable, aliases: PciAliases = NO_ALIASES
+        self, flavors: Mapping[str, Flavor], countable: Countable, aliases: PciAliases
     ) -> list[Instance]:
         """The listed instances, each with its flavor looked up and its amounts worked out."""
         parts, known = 0, {**aliases, **self.pci_aliases}

@@ -88,7 +88,9 @@ class Filling:
             if request.aggregate:
                 check_aggregate(self._policy, request.aggregate, "request.aggregate")
             instances = request.resolve(
-                self._policy.flavors, self._options["countable_capabilities"]
+                self._policy.flavors,
+                self._options["countable_capabilities"],
+                self._policy.pci_aliases,
             )
         except InvalidRequest as problem:
             raise error_at(where)(str(problem)) from None

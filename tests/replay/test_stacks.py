@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.shapes import ROOT, ask
+from tests.support.shapes import ROOT, ask, host
 from tests.support.trees import gpu_host
 
 BASELINES = f"--fleet={ROOT / 'etc/baselines.yaml'}"
@@ -70,6 +70,14 @@ def test_an_operators_own_requests_and_fleet_with_a_progress_bar(run, tmp_path):
     (tmp_path / "trace.jsonl").write_text('{"flavor": "three"}\n{"flavor": "four"}\n')
     complaint = run("replay", "trace.jsonl", "--fleet=fleet.json")[2]
     assert "trace.jsonl: line 2: request.flavor: no flavor is named 'four'" in complaint
+
+
+def test_a_request_may_ask_for_its_gpus_by_alias(as_json, tmp_path):
+    fleet = {"hosts": [host("h", gpus=4)], "pci_aliases": {"gpu": {"resource_class": "PGPU"}}}
+    (tmp_path / "fleet.json").write_text(json.dumps(fleet))
+    (tmp_path / "trace.jsonl").write_text(json.dumps(ask(specs={"pci_passthrough:alias": "gpu:3"})))
+    (figures,) = as_json("replay", "trace.jsonl", "--fleet=fleet.json")
+    assert figures["allocated_percent"] == 75
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def mirror_aggregates(
 @declare(OPERATOR, reads=True)
 def check_image(call: Call, host: Name, image: Image) -> Json:
     """For a rebuild: the instance stays where it is, whatever else would now keep it off."""
-    (instance,) = Request(flavor=Flavor(), image=image).identified().resolve({}, {})
+    (instance,) = Request(flavor=Flavor(), image=image).identified().resolve({}, {}, {})
     with call.core.lock:
         table, refusals = call.core.replica.table, []
         row = table.row(found := named_host(call, host))
