@@ -76,7 +76,8 @@ def test_scenario_4_a_release_left_in_a_frozen_worker_never_ends_a_newer_claim(c
     with Client(connection=cloud.ledger) as direct:
         newer = start(direct, "u1", gpus=1)["claim_id"]
         frozen.send_signal(signal.SIGCONT)
-        frozen.wait_for("release: Unavailable: the caller has abandoned this call")
+        # If the freeze was long, it refuses for that before it finds the call abandoned.
+        frozen.wait_for("release: Unavailable: ")
         assert [claim["claim_id"] for claim in direct.list_claims()] == [newer]
 
 
