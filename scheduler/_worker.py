@@ -28,6 +28,8 @@ from scheduler.errors import InvalidConfig, Unavailable
 LOG = log.getLogger(__name__)
 
 _TEND_EVERY_S = 0.25
+# After a slow look at the queues, a worker rests from that this many times as long.
+_QUEUES_REST = 4
 _SCRAPE_PATIENCE_S = 4
 # Longer than a frozen worker can keep the ledger's lock from this one.
 _STALLED_AFTER_S = 20
@@ -87,6 +89,7 @@ class Worker:
         # On a thread of its own, so that a broker that does not answer delays no lease.
         notifying = threading.Thread(target=self._notify, args=[drained], daemon=True)
         notifying.start()
+        threading.Thread(target=self._serve_queues, args=[stop], name="queues", daemon=True).start()
         try:
             while not stop.is_set():
                 self._tend()
@@ -182,6 +185,16 @@ class Worker:
                 if str(problem) != last_problem:
                     LOG.warning("Events wait to be sent: %s", problem)
                 last_problem = str(problem)
+
+    def _serve_queues(self, stop: threading.Event) -> None:
+        rest = 0.0
+        while not stop.wait(max(rest, _TEND_EVERY_S)):
+            try:
+                rest = _QUEUES_REST * self._service.serve_queues()
+            except Unavailable:
+                pass  # the upkeep says why
+            except Exception:
+                LOG.exception("The queues cannot be served")
 
     def _may_notify(self, stop: threading.Event) -> bool:
         return self._guard.admits() and not stop.is_set()

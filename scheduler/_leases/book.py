@@ -1,51 +1,73 @@
 """The live leases, and when each next needs attention."""
 
+import contextlib
+import copy
 import heapq
 import math
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.layer import Layer
 from scheduler._engine.fleet.table import HostTable
-from scheduler._leases.alarms import ringing
 from scheduler._leases.calendar import Calendar
 from scheduler._leases.soundness import HANDOVER_S, trouble
 from scheduler._model.claim import Claim
 from scheduler._model.lease import Lease
-from scheduler._model.policy import Policy
-from scheduler._model.records import HostRecord
 
 
 class Book:
-    """Whatever changes the table goes through here, so that the calendar follows it."""
+    """It keeps the leases' holds in the table, and is told of the table's other changes."""
 
     def __init__(self, table: HostTable, notice: int) -> None:
         self.table = table
         self.notice = notice
-        self.leases: dict[str, Lease] = {}
+        self.leases: Layer[str, Lease] = Layer()
         #: The ids of those that are queued, of the others that are at risk, and of victims.
         self.queued: set[str] = set()
         self.at_risk: set[str] = set()
         self.cut_short: set[str] = set()
+        #: Counts the news, so that `settle` can tell what came after a look had begun.
+        self._news = 0
         #: The leases with a hold on a host that has gone wrong, or may no longer suit them.
-        self.troubled: set[str] = set()
-        #: Whether room may have come free since those that wait were last looked at.
-        self.is_stirred = False
-        #: The same for the queues, if the last look left them out.
-        self.are_queues_stirred = False
+        self.troubled: dict[str, int] = {}
+        #: When room last came free, and when the leases at risk and the queues were last served.
+        self._freed = self._risks_served = self._queues_served = 0
         #: Whether a reservation has given up room, so that its victims might keep theirs.
         self.may_reprieve = True
-        self._instances: dict[str, dict[str, Claim]] = defaultdict(dict)
+        self._instances: Layer[str, dict[str, Claim]] = Layer()
         #: The capabilities that each lease depends on.
         self._watched: dict[str, set[str]] = {}
         self._alarms: list[tuple[int, str]] = []
         self._calendar: Calendar | None = None
+        self._below: Book | None = None
+
+    def overlay(self, table: HostTable) -> "Book":
+        """Its alarms are still this one's, so `due` is for the start of a plan."""
+        other = copy.copy(self)
+        other.table, other._calendar, other._below = table, None, self
+        other.leases, other._instances = self.leases.overlay(), self._instances.overlay()
+        other.queued, other.at_risk = self.queued.copy(), self.at_risk.copy()
+        other.cut_short, other.troubled = self.cut_short.copy(), self.troubled.copy()
+        return other
+
+    @contextlib.contextmanager
+    def calendar(self) -> Iterator[Calendar]:
+        """One is made on first use and kept. A plan that finds it in use makes another."""
+        below = self._below
+        is_same = below and not self.table.hosts.own and self.table.policy is below.table.policy
+        owner = below if below and is_same else self
+        calendar, owner._calendar = owner._calendar, None
+        calendar = calendar or Calendar(owner.table, owner._leased_hosts())
+        calendar.catch_up()
+        try:
+            yield calendar
+        finally:
+            owner._calendar = calendar
 
     @property
-    def calendar(self) -> Calendar:
-        """Made on first use, so a site with no leases pays nothing for it."""
-        self._calendar = self._calendar or Calendar(self.table)
-        return self._calendar
+    def capacity_freed(self) -> bool:
+        """Whether room may have come free since those that wait were last looked at."""
+        return self._freed > min(self._risks_served, self._queues_served)
 
     def instances(self, lease_id: str) -> list[Claim]:
         """The claims of those that were started in a lease, overstaying or not."""
@@ -53,108 +75,115 @@ class Book:
 
     def overstayed(self) -> set[str]:
         """The finished leases that still have instances."""
-        return self._instances.keys() - self.leases.keys()
+        return {key for key in self._instances if key not in self.leases}
 
-    def set_policy(self, policy: Policy) -> None:
-        table, before = self.table, self.table.policy
-        membership, isolation = table.membership, table.isolation
-        table.set_policy(policy)
-        self.is_stirred = True
-        for name in policy.disabled.keys() - before.disabled.keys():
+    def note_freed(self) -> None:
+        self._freed = self._news = self._news + 1
+
+    def note_policy(self, before: HostTable) -> None:
+        """`before` is the table under the last policy."""
+        table = self.table
+        self.note_freed()
+        for name in table.policy.disabled.keys() - before.policy.disabled.keys():
             self._inspect(name)
-        is_all = isolation != table.isolation
-        if is_all or policy.aggregates != before.aggregates:
+        is_all = before.isolation != table.isolation
+        if is_all or table.policy.aggregates != before.policy.aggregates:
+            was, now = before.membership.terms, table.membership.terms
             for lease in self.leases.values():
-                hosts = {hold.host for hold in lease.holds}
-                if is_all or any(membership.terms(h) != table.membership.terms(h) for h in hosts):
-                    self.troubled.add(lease.id)
+                if is_all or any(was(host) != now(host) for host in {h.host for h in lease.holds}):
+                    self._flag(lease.id)
 
-    def describe(self, record: HostRecord) -> None:
-        old = self.table.get(record.name)
-        self.table.describe(record)
-        self.is_stirred = True
-        self._inspect(record.name)
+    def note_host(self, name: str, old: Host | None) -> None:
+        self.note_freed()
         if old and old.holds:
+            self._inspect(name)
             self._compare(old, self.table.hosts[self.table.row(old)])
-        if self._calendar:
-            self._calendar.redescribe(record.name)
 
-    def remove(self, name: str) -> None:
-        """Take out a host that has no instances."""
-        holds = self.table.hosts[self.table.row_named(name)].holds.values()
-        self.table.change_claims(drop=[hold for hold in holds if hold.host == name])
-        self.table.remove(name)
-        self._calendar = None
-
-    def change_claims(self, put: Collection[Claim] = (), drop: Collection[Claim] = ()) -> None:
-        self.table.change_claims(put, drop)
-        self.is_stirred |= bool(drop)
-        if self._calendar:
-            self._calendar.change(put, drop)
-            # Its view of what a host lists depends on which instances are leased.
-            for claim in (c for c in (*put, *drop) if c.lease_id and not c.is_hold):
-                self._calendar.redescribe(claim.host)
+    def note_claims(self, put: Collection[Claim] = (), drop: Collection[Claim] = ()) -> None:
+        """Those of instances."""
+        if drop:
+            self.note_freed()
+        for claim in drop:
+            if claim.lease_id:
+                del self._instances.editable(claim.lease_id)[claim.id]
+                if not self._instances[claim.lease_id]:
+                    self._instances.put(claim.lease_id, None)
         for claim in put:
-            if claim.lease_id and not claim.is_hold:
-                self._instances[claim.lease_id][claim.id] = claim
+            if claim.lease_id:
+                if claim.lease_id not in self._instances:
+                    self._instances.put(claim.lease_id, {})
+                self._instances.editable(claim.lease_id)[claim.id] = claim
             if claim.overstays_since is not None:
                 for hold in self._holds_on(claim.places):
                     alarm = claim.overstays_since + HANDOVER_S, hold.lease_id or ""
                     heapq.heappush(self._alarms, alarm)
-        for claim in drop:
-            if claim.lease_id and not claim.is_hold:
-                del self._instances[claim.lease_id][claim.id]
-                if not self._instances[claim.lease_id]:
-                    del self._instances[claim.lease_id]
 
-    def put(self, lease: Lease) -> list[Claim]:
-        """Return the holds that it had and has."""
-        old, hosts = self.leases.pop(lease.id, None), self.table.get
+    def put(self, lease: Lease) -> None:
+        old, hosts = self.leases.get(lease.id), self.table.get
         # While the log is replayed over a snapshot, a hold may name a host deleted since.
         gone = [
             c for c in (old.claims() if old else ()) if (h := hosts(c.host)) and c.id in h.holds
         ]
         holds = [claim for claim in lease.claims() if hosts(claim.host)]
-        self.change_claims(holds, gone)
+        self.table.change_claims(holds, gone)
+        if gone:
+            self.note_freed()
         self.may_reprieve |= bool(old and old.state == "reserved" and old.gives_up_room(lease))
         for ids in (self.queued, self.at_risk, self.cut_short):
             ids.discard(lease.id)
         self._watched.pop(lease.id, None)
+        self.leases.put(lease.id, lease if lease.is_live else None)
         if lease.is_live:
             self._enter(lease, holds, known=self._alarms_of(old) if old else set())
-        return [*gone, *holds]
 
     def due(self, now: float) -> set[str]:
         """The leases that may have something to do by now."""
         return ringing(self._alarms, now)
 
-    def next_due(self, now: float) -> float:
-        someone_waits = self.is_stirred and (self.queued or self.at_risk)
-        is_hopeful = self.may_reprieve and self.cut_short
-        if self.troubled or self.are_queues_stirred or someone_waits or is_hopeful:
+    def next_due(self, now: float, with_queues: bool = True) -> float:
+        is_hopeful = (self.may_reprieve and self.cut_short) or (
+            self.at_risk and self._freed > self._risks_served
+        )
+        someone_waits = with_queues and self.queued and self._freed > self._queues_served
+        if self.troubled or is_hopeful or someone_waits:
             return now
         return self._alarms[0][0] if self._alarms else math.inf
 
-    def settle(self, now: float, with_queues: bool) -> None:
-        """All that was due by `now` has been seen to, as far as this process can."""
-        self.is_stirred = self.may_reprieve = False
-        self.are_queues_stirred = not with_queues
-        self.troubled.clear()
-        while self._alarms and (self._alarms[0][0] <= now or self._alarms[0][1] not in self.leases):
-            heapq.heappop(self._alarms)
+    def settle(self, seen: "Book", now: float, with_queues: bool) -> None:
+        """All that was due by `now` in `seen`, which is this or an earlier overlay, is done."""
+        news = self._risks_served = seen._news
+        if with_queues:
+            self._queues_served = news
+        self.may_reprieve &= news < self._news
+        self.troubled = {key: at for key, at in self.troubled.items() if at > news}
+        alarms, unseen = self._alarms, []
+        while alarms and (alarms[0][0] <= now or alarms[0][1] not in self.leases):
+            _, key = alarm = heapq.heappop(alarms)
+            if lease := self.leases.get(key):
+                unseen += [] if lease is seen.leases.get(key) else [alarm]
+                if lease.state == "queued" and not with_queues:
+                    self.note_freed()
+        for alarm in unseen:
+            heapq.heappush(alarms, alarm)
+
+    def _leased_hosts(self) -> set[str]:
+        holds = (hold for lease in self.leases.values() for hold in lease.claims())
+        inside = (claim for claims in self._instances.values() for claim in claims.values())
+        return set(filter(self.table.get, (n for claim in (*holds, *inside) for n in claim.places)))
+
+    def _flag(self, lease_id: str) -> None:
+        self.troubled[lease_id] = self._news = self._news + 1
 
     def _enter(self, lease: Lease, holds: list[Claim], known: set[int]) -> None:
-        self.leases[lease.id], self._watched[lease.id] = lease, _capabilities_of(lease)
-        if lease.state == "queued":
-            self.queued.add(lease.id)
-        elif lease.at_risk:
-            self.at_risk.add(lease.id)
+        self._watched[lease.id] = _capabilities_of(lease)
+        if lease.state == "queued" or lease.at_risk:
+            (self.queued if lease.state == "queued" else self.at_risk).add(lease.id)
+            self.note_freed()
         if lease.owed:
             self.cut_short.add(lease.id)
-        self.is_stirred |= lease.id in self.queued or lease.id in self.at_risk
         is_short = lease.start is not None and len(holds) < len(lease.members)
         if is_short or any(trouble(self.table, hold) for hold in holds):
-            self.troubled.add(lease.id)
+            self._flag(lease.id)
         for moment in self._alarms_of(lease) - known:
             heapq.heappush(self._alarms, (moment, lease.id))
 
@@ -167,8 +196,9 @@ class Book:
         return set(filter(None, moments))
 
     def _inspect(self, name: str) -> None:
-        holds = self._holds_on([name])
-        self.troubled.update(hold.lease_id or "" for hold in holds if trouble(self.table, hold))
+        for hold in self._holds_on([name]):
+            if trouble(self.table, hold):
+                self._flag(hold.lease_id or "")
 
     def _compare(self, old: Host, new: Host) -> None:
         """A look at a lease is dear, and some capabilities change with every report."""
@@ -176,10 +206,20 @@ class Book:
         changed = {key for key in old.facts | new.facts if old.facts.get(key) != new.facts.get(key)}
         for key in {hold.lease_id or "" for hold in new.holds.values()}:
             if is_other or not changed.isdisjoint(self._watched[key]):
-                self.troubled.add(key)
+                self._flag(key)
 
     def _holds_on(self, names: list[str]) -> list[Claim]:
         return [hold for host in map(self.table.get, names) if host for hold in host.holds.values()]
+
+
+def ringing(alarms: Sequence[tuple[float, str]], now: float) -> set[str]:
+    """The ids that are due. They stay until seen to, so the heap is walked from its root down."""
+    due, places = set(), [0]
+    for at in places:
+        if at < len(alarms) and alarms[at][0] <= now:
+            due.add(alarms[at][1])
+            places += [2 * at + 1, 2 * at + 2]
+    return due
 
 
 def _capabilities_of(lease: Lease) -> set[str]:

@@ -1,40 +1,122 @@
-"""The fleet as it will be during any window of time.
+"""The fleet as it will be during any window of time, and as it would be were it empty.
 
-A window is an ordinary table that has only the claims which overlap it. So every filter, weigher
-and group rule works there unchanged. Moving the window enters and removes only the difference.
+Each is an overlay of the present fleet, so every filter, weigher and group rule works there
+unchanged. A window has only the leased claims that overlap it, and moving the window enters and
+removes only the difference.
 """
 
 import contextlib
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from scheduler._engine.fleet.columns import Mask
+from scheduler._engine.fleet.columns import Mask, Numbers, Rows
+from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
-from scheduler._leases import twin
-from scheduler._leases.timeline import Timeline
 from scheduler._model.claim import Claim
+from scheduler._model.mirror import Mirror
+from scheduler._model.policy import Policy
+from scheduler._model.records import HostRecord
+from scheduler._model.report import Provider
+
+P = TypeVar("P", bound=Provider)
+
+#: Stands beside the resource classes. Each hold has one of it.
+PRESENCE = "presence"
+
+
+class Timeline:
+    """Each claim has a slot. A free slot starts at infinity, so it overlaps nothing."""
+
+    def __init__(self) -> None:
+        self.starts: Numbers = np.empty(0)
+        self.ends: Numbers = np.empty(0)
+        self.rows: Rows = np.empty(0, np.intp)
+        #: What each hold has of each class on its host. An instance draws on those, so has none.
+        self.amounts: dict[str, Numbers] = defaultdict(lambda: np.zeros(len(self.starts)))
+        self.ids: list[str] = []
+        self.slots: dict[str, int] = {}
+        self._free: list[int] = []
+
+    def overlapping(self, start: float, end: float) -> Mask:
+        return (self.starts < end) & (self.ends > start)
+
+    def put(self, claim: Claim, row: int) -> None:
+        self.drop(claim.id)
+        if not self._free:
+            self._grow()
+        slot = self.slots[claim.id] = self._free.pop()
+        self.ids[slot], self.rows[slot] = claim.id, row
+        self.starts[slot], self.ends[slot] = claim.since, claim.until
+        if claim.is_hold:
+            self.amounts[PRESENCE][slot] = 1
+            for _, name, amount in claim.portion(claim.host).parts():
+                self.amounts[name][slot] += amount
+
+    def drop(self, claim_id: str) -> None:
+        if (slot := self.slots.pop(claim_id, None)) is not None:
+            self._free.append(slot)
+            self.starts[slot] = np.inf
+            for column in self.amounts.values():
+                column[slot] = 0
+
+    def _grow(self) -> None:
+        size = len(self.ids)
+        more = max(size, 64)
+        self._free = list(reversed(range(size, size + more)))
+        self.ids += [""] * more
+        self.starts = np.pad(self.starts, (0, more), constant_values=np.inf)
+        self.ends, self.rows = np.pad(self.ends, (0, more)), np.pad(self.rows, (0, more))
+        self.amounts.update({name: np.pad(of, (0, more)) for name, of in self.amounts.items()})
 
 
 class Calendar:
-    """Each table that it gives is valid until it is next used."""
+    """For one plan at a time. Each table that it gives is valid until it is next used."""
 
-    def __init__(self, present: HostTable) -> None:
-        self.present = present
+    def __init__(self, present: HostTable, leased_hosts: Iterable[str]) -> None:
+        self._present = present
+        self._policy: Policy | None = None
         self.timeline = Timeline()
-        self._window, self._best = twin.over_time(present), twin.at_best(present)
+        self._window, self._empty = present.overlay(to_keep=True), present.overlay(to_keep=True)
+        self._empty.unheard = set()
+        #: The hosts as they were at the last catch-up. Its own rows are those changed since.
+        self._seen = present.hosts.overlay()
+        self._seen.own |= dict.fromkeys(map(present.row_named, leased_hosts))
+        #: What each row of the empty fleet was made from. The others are not emptied yet.
+        self._emptied: dict[int, HostRecord] = {}
         self._claims: dict[str, Claim] = {}
         #: What the window's table has, which slots that was for, and which claims have changed.
         self._shown: dict[str, Claim] = {}
         self._overlap: Mask = np.empty(0, np.bool_)
         self._stale: dict[str, None] = {}
-        for host in present.hosts:
-            self.change(put=[*host.claims.values(), *host.holds.values()])
 
-    def redescribe(self, host: str) -> None:
-        self._window.stale.add(host)
-        self._best.stale.add(host)
+    def catch_up(self) -> None:
+        present, window, empty = self._present, self._window, self._empty
+        changed = [(row, old, present.hosts[row]) for row, old in sorted(self._seen.own.items())]
+        self._seen, window.unheard = present.hosts.overlay(), present.unheard.copy()
+        was = {c.id: c for _, old, _ in changed if old for c in old.own_claims() if c.within}
+        now = {c.id: c for _, _, new in changed for c in new.own_claims() if c.within}
+        gone = [claim for key, claim in was.items() if now.get(key) is not claim]
+        window.change_claims(drop=[self._shown.pop(c.id) for c in gone if c.id in self._shown])
+        if self._policy is not present.policy:
+            # Holds keep others off private hosts in a window, for as long as they last.
+            self._policy = present.policy
+            window.set_policy(public := present.policy.model_copy(update={"private": {}}))
+            empty.set_policy(public.model_copy(update={"disabled": {}}))
+        for row, old, new in changed:
+            if old and (new.is_deleted or new.name != old.name):
+                window.put(row, old.deleted())
+                empty.put(row, old.deleted())
+        for row, _, host in changed:
+            window.put(row, self._in_the_window(host))
+            if self._emptied.get(row) is not host.record or host.is_deleted:
+                self._emptied.pop(row, None)
+                empty.put(row, host)
+        self.change([claim for key, claim in now.items() if was.get(key) is not claim], gone)
 
     def change(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         for claim in drop:
@@ -48,7 +130,7 @@ class Calendar:
             self._claims[claim.id] = claim
             self._stale[claim.id] = None
             if claim.within:
-                self.timeline.put(claim, self.present.row_named(claim.host))
+                self.timeline.put(claim, self._window.row_named(claim.host))
             else:
                 self.timeline.drop(claim.id)
 
@@ -64,7 +146,7 @@ class Calendar:
             self.change(before, put)
 
     def during(self, start: float, end: float) -> HostTable:
-        table, timeline = self._window.table(), self.timeline
+        table, timeline = self._window, self.timeline
         overlap = timeline.overlapping(start, end)
         crossed = overlap.copy()
         crossed[: len(self._overlap)] ^= self._overlap
@@ -86,8 +168,20 @@ class Calendar:
         """With only what has begun: that counts from all time, so it alone overlaps 1970."""
         return self.during(-math.inf, 0)
 
-    def at_best(self) -> HostTable:
-        return self._best.table()
+    def empty_fleet(self, around: Iterable[Claim] | None = None) -> HostTable:
+        """Every host empty, sound and in service; or at least those of some claims."""
+        table = self._empty
+        if around is None:
+            rows = set(range(len(table.hosts))) - self._emptied.keys()
+        else:
+            names = {name for claim in around for name in claim.places}
+            rows = set(map(table.row_named, filter(table.get, names))) - self._emptied.keys()
+        for row in rows:
+            if not (host := table.hosts[row]).is_deleted:
+                table.pause()
+                table.put(row, table.host_of(_pristine(host.record), host, ()))
+                self._emptied[row] = host.record
+        return table
 
     def starts_between(self, after: int, before: int) -> list[int]:
         starts = self.timeline.starts
@@ -96,3 +190,30 @@ class Calendar:
     def leases_during(self, start: float, end: float) -> set[str]:
         slots = np.flatnonzero(self.timeline.overlapping(start, end))
         return {self._claims[self.timeline.ids[slot]].lease_id or "" for slot in slots}
+
+    def _in_the_window(self, host: Host) -> Host:
+        leased = [claim for claim in host.claims_and_holds() if claim.within]
+        if not (leased or host.is_private):
+            return host
+        record, uuids = host.record, {c.instance_uuid for c in leased if not c.is_hold}
+        if uuids and record.report and record.report.instances:
+            # Their claims say how long they stay, which a report's list does not.
+            others = tuple(uuid for uuid in record.report.instances if uuid not in uuids)
+            record = replace(record, report=record.report.model_copy(update={"instances": others}))
+        claims = [claim for claim in host.claims.values() if not claim.within]
+        claims += (self._shown[claim.id] for claim in leased if claim.id in self._shown)
+        return self._window.host_of(record, host, claims)
+
+
+def _pristine(record: HostRecord) -> HostRecord:
+    declared, report, mirrored = (
+        one and _unused(one).model_copy(update={"instances": None})
+        for one in (record.declared, record.report, record.mirror.report if record.mirror else None)
+    )
+    copied = Mirror(mirrored) if mirrored else None
+    return HostRecord(record.name, declared, report, counted=record.counted, mirror=copied)
+
+
+def _unused(provider: P) -> P:
+    children = tuple(map(_unused, provider.children))
+    return provider.model_copy(update={"used": {}, "fault": "", "children": children})

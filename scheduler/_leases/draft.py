@@ -20,19 +20,20 @@ class Draft:
     """On leaving it, the calendar is as it was: only the ledger's revisions change that."""
 
     def __init__(self, book: Book, now: int, revision: int) -> None:
-        self.book, self.calendar = book, book.calendar
+        self.book = book
         self.now, self.revision = now, revision
         self.leases: dict[str, Lease] = {}
         #: The claims of instances whose leases now end at another time, or have ended.
         self.amended: dict[str, Claim] = {}
         self.happenings: list[Happening] = []
         #: Whether room may have come free, so that whatever waits deserves another look.
-        self.is_stirred = book.is_stirred or book.are_queues_stirred
+        self.capacity_freed = book.capacity_freed
         #: Whether a reservation has given up room, so that its victims might keep theirs.
         self.may_reprieve = book.may_reprieve
         #: Whether all that follows from its changes has been done.
         self.is_tended = False
         self._undoing = contextlib.ExitStack()
+        self.calendar = self._undoing.enter_context(book.calendar())
 
     def __enter__(self) -> Self:
         return self
@@ -65,7 +66,7 @@ class Draft:
             return lease
         self.leases[lease.id], self.is_tended = lease, False
         if old and old.gives_up_room(lease):
-            self.is_stirred = True
+            self.capacity_freed = True
             self.may_reprieve |= old.state == "reserved"
         is_over = lease.state != "active"
         amended = [

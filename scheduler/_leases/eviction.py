@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from scheduler._leases import steps
+from scheduler._leases.calendar import PRESENCE
 from scheduler._leases.planner import Planner
-from scheduler._leases.timeline import PRESENCE
 from scheduler._model.lease import Lease
 
 #: How many sets of victims are tried, in the hope of one smaller than a set with none to spare.

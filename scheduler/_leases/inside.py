@@ -1,7 +1,6 @@
 """Places instances inside an active lease."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from scheduler._engine.choosing.placement import Placement, Plan
@@ -32,14 +31,11 @@ def not_active(lease: Lease) -> Conflict:
     return Conflict(f"lease {lease.id!r} is {state}, and instances start only in an active one")
 
 
-@contextlib.contextmanager
-def room_of(book: Book, lease: Lease) -> Iterator[HostTable]:
+def room_of(book: Book, lease: Lease) -> HostTable:
     """A table whose hosts offer only what the lease has left on them."""
     holds = lease.claims()
-    with book.calendar.supposing(drop=holds):
-        table = book.calendar.during(lease.start or 0, lease.until)
-        with table.confined(lease.id, holds):
-            yield table
+    with book.calendar() as calendar, calendar.supposing(drop=holds):
+        return calendar.during(lease.start or 0, lease.until).confined(lease.id, holds)
 
 
 def enclosed(book: Book, claim: Claim, instance: Instance) -> Claim:
@@ -67,8 +63,9 @@ def as_booked(book: Book, search: Search, instances: Sequence[Instance]) -> Plan
     wanted = [holds[one.uuid] for one in instances]
     if without_room(table, wanted) or awaits_reports(table, wanted):
         return None
-    if unsuitable(*at_best(book, search, instances), wanted):
-        return None
+    with book.calendar() as calendar:
+        if unsuitable(*at_best(calendar.empty_fleet(wanted), search, instances), wanted):
+            return None
 
     def placement(instance: Instance) -> Placement:
         hold = holds[instance.uuid]

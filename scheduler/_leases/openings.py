@@ -12,8 +12,8 @@ import numpy as np
 from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.stock import Stock
-from scheduler._leases.calendar import Calendar
-from scheduler._leases.timeline import PRESENCE
+from scheduler._engine.fleet.table import HostTable
+from scheduler._leases.calendar import PRESENCE, Timeline
 from scheduler._model.amounts import Amounts
 
 
@@ -29,15 +29,19 @@ class Minimum:
 
 
 def openings(
-    calendar: Calendar, minimum: Minimum, duration: float, since: int, before: float
+    present: HostTable,
+    timeline: Timeline,
+    minimum: Minimum,
+    duration: float,
+    since: int,
+    before: float,
 ) -> list[int]:
     """In order. Room only grows when a hold ends, so no other moment needs trying."""
-    timeline = calendar.timeline
     held = timeline.overlapping(since, before + duration)
     later = np.unique(timeline.ends[held & (timeline.ends < before)])
     starts = np.concatenate([[since], later])
     held &= minimum.hosts.take(timeline.rows)
-    rows, begins, ends, copies = _stretches(calendar, minimum, held, since)
+    rows, begins, ends, copies = _stretches(present, timeline, minimum, held, since)
 
     supply, below = np.zeros(len(starts)), 0.0
     follows = np.concatenate([[False], rows[1:] == rows[:-1]])
@@ -54,16 +58,11 @@ def openings(
     return [int(start) for start in starts[supply >= minimum.count]]
 
 
-def lasting_room(calendar: Calendar, resource_class: str) -> Numbers:
-    """What each host would have free if there were no leases."""
-    return calendar.present.numbers(("lasting", resource_class), partial(_lasting, resource_class))
-
-
 def _stretches(
-    calendar: Calendar, minimum: Minimum, held: Mask, since: int
+    present: HostTable, timeline: Timeline, minimum: Minimum, held: Mask, since: int
 ) -> tuple[Rows, Numbers, Numbers, Numbers]:
     """Each host's future, cut where a hold starts or ends, with how many instances fit in each."""
-    timeline, hosts = calendar.timeline, np.flatnonzero(minimum.hosts)
+    hosts = np.flatnonzero(minimum.hosts)
     rows = np.concatenate([hosts, timeline.rows[held], timeline.rows[held]])
     begins = np.concatenate(
         [np.full(len(hosts), since), np.maximum(timeline.starts[held], since), timeline.ends[held]]
@@ -75,7 +74,8 @@ def _stretches(
         each = timeline.amounts[name][held]
         # Every hold also ends, so the running total is back at 0 where the next host begins.
         taken = np.concatenate([np.zeros(len(hosts)), each, -each])[order].cumsum()
-        copies = np.minimum(copies, (lasting_room(calendar, name)[rows] - taken) // amount)
+        lasting = present.numbers(("lasting", name), partial(_lasting, name))
+        copies = np.minimum(copies, (lasting[rows] - taken) // amount)
     ends = np.where(rows == np.roll(rows, -1), np.roll(begins, -1), np.inf)
     ends[-1:] = np.inf
     lasts = begins < ends
@@ -83,6 +83,7 @@ def _stretches(
 
 
 def _lasting(resource_class: str, host: Host) -> int:
+    """What it would have free if there were no leases."""
     if resource_class == PRESENCE:
         return all(claim.within for claim in host.claims.values())
     stocks: Iterable[Stock] = host.stocks.values()

@@ -1,7 +1,7 @@
 """Finds room for a lease, in a given window or in the earliest, under its aggregate's stack."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,23 +12,22 @@ from scheduler._engine.choosing.placing import plan
 from scheduler._engine.choosing.ranking import Ranking
 from scheduler._engine.choosing.routing import Route
 from scheduler._engine.choosing.search import Search
+from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.judging.stack import Stack
-from scheduler._leases.book import Book
+from scheduler._leases.calendar import PRESENCE
 from scheduler._leases.draft import Draft
 from scheduler._leases.openings import Minimum, openings
 from scheduler._leases.soundness import kept_for_others, unsuitable
-from scheduler._leases.timeline import PRESENCE
 from scheduler._leases.whole_hosts import choosing_hosts
 from scheduler._model.claim import Claim
 from scheduler._model.group import HOST
 from scheduler._model.lease import HORIZON_S, Hold, Lease
-from scheduler._model.policy import Policy
 from scheduler._model.request import Instance, Request, one_per_flavor
 
 #: Gives the stack of an aggregate, or the one that a request's hints put in its place.
-Stacks = Callable[[Policy, str, Mapping[str, Any]], Stack]
+Stacks = Callable[[str, Mapping[str, Any]], Stack]
 
 #: After this many moments that had the totals and still did not fit, the search takes strides.
 TRIED_ONE_BY_ONE = 100
@@ -44,17 +43,25 @@ class _Job:
 class Planner:
     """A lease's own holds are never in its way. Nothing is put into the draft."""
 
-    def __init__(self, draft: Draft, stacks: Stacks, draw: str) -> None:
+    def __init__(self, draft: Draft, stacks: Stacks, draw: str, budget: Budget | None) -> None:
+        """The `budget` is for a lease that is being asked for. Other searches get their own."""
         self.draft = draft
-        self._stacks, self._draw = stacks, draw
+        self._stacks, self._draw, self._budget = stacks, draw, budget
         self._jobs: dict[tuple[str, int], _Job] = {}
         self._minimums: dict[tuple[str, int], Minimum] = {}
 
     def search(self, lease: Lease, table: HostTable) -> tuple[Search, list[Instance]]:
         job = self._job(lease)
         scope = job.route.scope(table, lease.aggregate)
-        fitter = Fitter(table, job.stack.takes_whole_hosts)
+        budget = None if lease.id in self.draft.book.leases else self._budget
+        fitter = Fitter(table, job.stack.takes_whole_hosts, budget)
         return Search(table, job.stack, scope, self._draw, fitter), job.instances
+
+    @property
+    def reads_only_room(self) -> bool:
+        """Whether all that its plans have read of the claims on a host is the room they leave."""
+        table = self.draft.book.table
+        return all(job.stack.reads_only_room(table, job.instances) for job in self._jobs.values())
 
     def stack_name(self, lease: Lease) -> str:
         return self._job(lease).stack.name
@@ -94,7 +101,8 @@ class Planner:
         minimum, calendar = self.minimum(lease), self.draft.calendar
         with calendar.supposing(drop=self._own(lease)):
             before = min(before, self.draft.now + HORIZON_S + 1)
-            return openings(calendar, minimum, lease.duration or math.inf, since, before)
+            present, duration = self.draft.book.table, lease.duration or math.inf
+            return openings(present, calendar.timeline, minimum, duration, since, before)
 
     def at_best(self, lease: Lease) -> Plan:
         """Its plan for a fleet that is empty, sound and in service."""
@@ -109,7 +117,7 @@ class Planner:
         """The same at any other time, by what its hosts are, whatever runs on them."""
         if not lease.holds:
             return {}
-        search, instances = self._search_at_best(lease)
+        search, instances = self._search_at_best(lease, lease.claims())
         if lease.private and lease.state == "active":
             return kept_for_others(search.table, instances[0], lease.claims())
         return unsuitable(search, instances, lease.claims())
@@ -136,8 +144,11 @@ class Planner:
         is_apart = group and (group.policy, group.level) == ("anti-affinity", HOST)
         return Minimum(hosts, amounts, count, group.limit if group and is_apart else count)
 
-    def _search_at_best(self, lease: Lease) -> tuple[Search, list[Instance]]:
-        return at_best(self.draft.book, *self.search(lease, self.draft.calendar.at_best()))
+    def _search_at_best(
+        self, lease: Lease, holds: Iterable[Claim] | None = None
+    ) -> tuple[Search, list[Instance]]:
+        table = self.draft.calendar.empty_fleet(holds)
+        return at_best(table, *self.search(lease, table))
 
     def _own(self, lease: Lease) -> list[Claim]:
         stored = self.draft.get(lease.id)
@@ -146,7 +157,7 @@ class Planner:
     def _job(self, lease: Lease) -> _Job:
         if _key(lease) not in self._jobs:
             table, request = self.draft.book.table, Request.model_validate(lease.request)
-            stack = self._stacks(table.policy, lease.aggregate, request.hints)
+            stack = self._stacks(lease.aggregate, request.hints)
             if lease.private:
                 stack = choosing_hosts(stack, lease.private.wanted)
             hints = stack.read_hints(request.hints)
@@ -160,11 +171,10 @@ class Planner:
 
 
 def at_best(
-    book: Book, search: Search, instances: Sequence[Instance]
+    table: HostTable, search: Search, instances: Sequence[Instance]
 ) -> tuple[Search, list[Instance]]:
     """The same search of a fleet that is empty, sound and in service."""
-    table = book.calendar.at_best()
-    search = replace(search, table=table, fitter=Fitter(table, search.stack.takes_whole_hosts))
+    search = search.on(table)
     # On an empty fleet there is nobody to share a host with.
     hints = {name: value for name, value in instances[0].hints.items() if name != "same_host"}
     if hints == instances[0].hints:

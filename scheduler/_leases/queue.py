@@ -31,6 +31,7 @@ class Queue:
         draft, holders = self._draft, list[Lease]()
         depth = CONSERVATIVE_DEPTH if self._mode == "conservative" else 1
         for at, listed in enumerate(self._waiting):
+            draft.book.table.pause()
             lease = draft.get(listed.id) or listed
             may_gain = everyone or lease.id in draft.leases
             with steps.on_its_own(draft, lease):

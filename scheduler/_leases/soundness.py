@@ -49,6 +49,7 @@ def unsuitable(
     for instance in instances:
         if not ((hold := by_uuid.get(instance.uuid)) and (host := table.get(hold.host))):
             continue
+        table.pause()
         needs, kind, row = search.needs_of(instance), id(instance.flavor), table.row(host)
         if kind not in checks:
             checks[kind] = [
@@ -102,19 +103,15 @@ def against_groups(table: HostTable, claims: Collection[Claim]) -> dict[str, str
     """Which of these would break their group's rule, in a table that has none of them."""
     members = [claim for claim in claims if claim.group_name is not None]
     standings, causes = dict[str | None, Standing](), {}
-    table.change_claims(put=members)
-    try:
-        for claim in members:
-            if claim.group_name not in standings:
-                instance = Origin.of(claim).instance
-                assert instance.group
-                standings[claim.group_name] = Standing(table, instance, instance.group)
-            if standings[claim.group_name].is_broken_at(claim.host):
-                causes[claim.instance_uuid] = (
-                    f"a member of group {claim.group_name!r} is in the way"
-                )
-    finally:
-        table.change_claims(drop=members)
+    if members:
+        (table := table.overlay()).change_claims(put=members)
+    for claim in members:
+        if claim.group_name not in standings:
+            instance = Origin.of(claim).instance
+            assert instance.group
+            standings[claim.group_name] = Standing(table, instance, instance.group)
+        if standings[claim.group_name].is_broken_at(claim.host):
+            causes[claim.instance_uuid] = f"a member of group {claim.group_name!r} is in the way"
     return causes
 
 

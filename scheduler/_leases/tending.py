@@ -1,7 +1,7 @@
 """Does whatever has fallen due, in the one order in which it is safe."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from scheduler._leases import steps
 from scheduler._leases.extending import reprieve
@@ -20,7 +20,7 @@ def tend(
     planner: Planner,
     serves: Callable[[str], bool],
     due: set[str],
-    troubled: set[str],
+    troubled: Iterable[str],
     with_queues: bool = True,
 ) -> None:
     """Leases start and end in every aggregate. The rest is done where this process `serves`."""
@@ -29,7 +29,7 @@ def tend(
     for lease in draft.live(due):
         if lease.until <= draft.now:
             steps.run_out(draft, lease)
-        draft.is_stirred |= lease.state == "queued" and lease.id in due
+        draft.capacity_freed |= lease.state == "queued" and lease.id in due
 
     for lease in draft.live(troubled):
         if lease.state == "queued" and serves(lease.aggregate):
@@ -37,16 +37,16 @@ def tend(
                 if steps.troubles(draft, lease) or planner.unsuitable_at_best(lease):
                     draft.put(lease.unbooked())
     for _ in range(_ROUNDS):
-        is_stirred, draft.is_stirred = draft.is_stirred, False
-        _keep_promises(planner, serves, due | troubled | (book.at_risk if is_stirred else set()))
+        capacity_freed, draft.capacity_freed = draft.capacity_freed, False
+        _keep_promises(planner, serves, due.union(troubled, book.at_risk if capacity_freed else ()))
         if draft.may_reprieve:
             draft.may_reprieve = False
             for lease in draft.live(book.cut_short):
                 if lease.owed and serves(lease.aggregate):
                     reprieve(planner, lease)
         if with_queues:
-            _serve_queues(planner, serves, is_stirred)
-        if not draft.is_stirred:
+            _serve_queues(planner, serves, capacity_freed)
+        if not draft.capacity_freed:
             break
     for lease in draft.live(due):
         steps.give_notice(draft, lease)
@@ -56,6 +56,7 @@ def tend(
 def _keep_promises(planner: Planner, serves: Callable[[str], bool], ids: set[str]) -> None:
     draft = planner.draft
     for lease in sorted(draft.live(ids), key=lambda lease: (lease.start or 0, lease.arrival)):
+        draft.book.table.pause()
         if lease.state == "queued":
             continue
         if serves(lease.aggregate):

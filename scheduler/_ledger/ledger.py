@@ -29,7 +29,10 @@ class Ledger:
         self.clock = Clock()
         self._read_head = READ_HEAD.add_columns(database_time(self._database.backend))
         self._lock_head = self._read_head.with_for_update()
+        #: What a session raises inside a locked one.
+        self.failures = self._database.failures
         self._connection: Connection | None = None
+        self._locked: Session | None = None
         self._location, self._located_until = "", 0.0
         try:
             self.id = self._open()
@@ -42,10 +45,16 @@ class Ledger:
         """A session. Only a locked one may write, and there is one of those at a time.
 
         What it is `expected` to read may be fetched as it begins. Any failure is `Unavailable`.
+        Inside a locked session this is that same one, and a failure ends both.
         """
+        if self._locked:
+            yield self._locked
+            return
         database = self._database
         try:
-            yield self._begin(locked, expected)
+            session = self._begin(locked, expected)
+            self._locked = session if locked else None
+            yield session
         except database.failures as problem:
             raise database.unavailable(problem) from problem
         except (KeyboardInterrupt, SystemExit):
@@ -53,11 +62,16 @@ class Ledger:
             raise
         finally:
             if locked:
+                self._locked = None
                 database.roll_back()
+
+    @property
+    def is_located(self) -> bool:
+        return time.monotonic() < self._located_until
 
     def location(self, afresh: bool = False) -> str:
         """Tells this ledger from its copies and replicas, which have the same id."""
-        if afresh or time.monotonic() >= self._located_until:
+        if afresh or not self.is_located:
             with self.session():
                 found = repr(self._database.kept().location())
             self._location = hashlib.blake2b(found.encode(), digest_size=6).hexdigest()

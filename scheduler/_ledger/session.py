@@ -68,14 +68,16 @@ class Session:
 
     def since(self, seen: Bookmark | None) -> list[Changes]:
         """What leads from `seen` to `head`. It begins with a snapshot if the log lacks `seen`."""
-        if seen == self.head:
-            return []
-        if seen and (tail := self._tail(seen)):
+        if seen and (tail := self.tail(seen)) is not None:
             return tail
         # A writer that waited for the lock may have read the head without its mark.
         self.head = Log(self._connection).bookmark(self.revision)
         # Other writers may go on while the tables are read. Replaying them afterwards is harmless.
         return [self._snapshot(), *self._tail(self.head)]
+
+    def tail(self, seen: Bookmark) -> list[Changes] | None:
+        """What leads from `seen` to `head`, if the log goes on from that very revision."""
+        return [] if seen == self.head else self._tail(seen) or None
 
     def has_left_behind(self, seen: Bookmark) -> bool:
         return Log(self._connection).has_left_behind(seen)
@@ -93,24 +95,18 @@ class Session:
             self._connection.write_each(_ADD[abandoned], rows)
             self._connection.write(_PRUNE_ABANDONED, {"since": now - _ABANDONED_KEPT_S})
 
-    def commit(
-        self,
-        changes: Changes,
-        heard: Collection[Contact],
-        now: float,
-        settings: Settings,
-        unused: Collection[SharedText] = (),
-    ) -> None:
-        """`unused` are the shared texts that no claim has after these changes."""
+    def save_contacts(self, heard: Collection[Contact]) -> None:
         if heard:
             self._replace(contacts, [(c.host, _CONTACT.encode(c)) for c in heard])
-        if changes:
-            self._write(changes, now, Limits.of(settings), unused)
+
+    def commit(self) -> None:
         self._connection.commit()
 
-    def _write(
-        self, changes: Changes, now: float, limits: Limits, unused: Collection[SharedText]
+    def write(
+        self, changes: Changes, now: float, settings: Settings, unused: Collection[SharedText] = ()
     ) -> None:
+        """Add a revision. `unused` are the shared texts that no claim has after it."""
+        limits = Limits.of(settings)
         stored = Stored(changes)
         entries = entries_of(changes, stored)
         if changes.policy:

@@ -18,8 +18,8 @@ from scheduler._model.amounts import Allocations
 from scheduler._model.claim import Claim
 from scheduler._model.host_query import HostQuery
 
-State = Literal["queued", "reserved", "active", "ended", "cancelled"]
-LIVE: tuple[State, ...] = ("queued", "reserved", "active")
+LeaseState = Literal["queued", "reserved", "active", "ended", "cancelled"]
+LIVE: tuple[LeaseState, ...] = ("queued", "reserved", "active")
 #: No lease lasts longer than this, or is planned to start further ahead.
 HORIZON_S = 100 * 365 * 86_400
 
@@ -51,7 +51,7 @@ class Private:
 @dataclass(frozen=True, slots=True)
 class Lease:
     id: str
-    state: State
+    state: LeaseState
     #: With ids, and with its flavors written out, so that no edit of the policy changes it.
     request: dict[str, Any]
     #: A digest of the call that made it, to tell a repeat from another call.
@@ -90,8 +90,8 @@ class Lease:
         return self.state in LIVE
 
     @property
-    def turn(self) -> tuple[int, int]:
-        return -self.priority, self.arrival
+    def turn(self) -> tuple[int, int, str]:
+        return -self.priority, self.arrival, self.id
 
     @property
     def members(self) -> list[str]:

@@ -49,6 +49,11 @@ def fits_a_topic(aggregate: str) -> str:
     return aggregate
 
 
+def private_name(name: str, project_id: str | None) -> str:
+    """What a tenant's private aggregate is called, so that it can take no other's name."""
+    return name if name.endswith(f"@{project_id}") else f"{name}@{project_id}"
+
+
 AggregateName = Annotated[Name, AfterValidator(fits_a_topic)]
 Patterns = CommaList
 #: A comma may be a part of the value that these match.

@@ -78,7 +78,8 @@ class HostRecord:
 class Changes:
     """One revision of the ledger. Applying it twice is the same as applying it once."""
 
-    revision: int
+    #: The committer numbers it.
+    revision: int = 0
     #: It holds the whole ledger, and replaces whatever was known.
     is_snapshot: bool = False
     policy: Policy | None = None
@@ -99,3 +100,11 @@ class Changes:
     def __bool__(self) -> bool:
         of_claims = (self.claimed, self.amended, self.activated, self.ended)
         return any((self.policy, self.hosts, self.removed, self.leases, *of_claims))
+
+    @property
+    def is_of_claims_alone(self) -> bool:
+        return not (self.policy or self.hosts or self.removed or self.leases)
+
+    @property
+    def only_adds_claims(self) -> bool:
+        return self.is_of_claims_alone and not (self.amended or self.activated or self.ended)

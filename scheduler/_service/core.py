@@ -1,29 +1,38 @@
-"""The state that all calls share, behind one lock."""
+"""What all calls share, and the upkeep that comes before any of them."""
 
+import contextlib
 import math
-import threading
+import time
 from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, TypeVar
 
 from oslo_log import log
 
-from scheduler._leases.draft import Draft
 from scheduler._leases.planner import Planner
 from scheduler._ledger.ledger import Ledger
+from scheduler._model.context import Context
 from scheduler._model.meter import Meter
-from scheduler._model.policy import Policy
+from scheduler._model.records import Changes
 from scheduler._model.settings import Settings
-from scheduler._service.hosts.contacts import Contacts
-from scheduler._service.hosts.intake import Intake
-from scheduler._service.leases.leasing import Leasing
-from scheduler._service.leases.outbox import Outbox
-from scheduler._service.replica import Replica
-from scheduler._service.stacks.building import Stacks
+from scheduler._planners.leases import change_leases
+from scheduler._service.committer import SLOW_S, Committer
+from scheduler._service.intake import Intake
+from scheduler._service.liveness import Contacts
+from scheduler._service.turns import TooSlow, Turns
+from scheduler._state.proposal import Proposal
+from scheduler._state.state import State
 from scheduler.errors import Unavailable
 
 LOG = log.getLogger(__name__)
+T = TypeVar("T")
+
+_RETRY_S = 1
 
 
 class Core:
+    """Its methods are for the thread that has the turn."""
+
     def __init__(
         self,
         ledger: Ledger,
@@ -33,91 +42,92 @@ class Core:
         seed: str,
         is_worker: bool,
     ) -> None:
-        #: Held for any use of the rest, and never while waiting for another worker's answer.
-        self.lock = threading.Lock()
-        self.meter = Meter()
-        self.replica = Replica(ledger, settings, clock)
-        self.contacts = Contacts(self.replica)
-        self.intake = Intake(self.replica, self.contacts, self.meter)
-        self.stacks = Stacks(settings.plugin_modules)
-        self.leasing = Leasing(self.replica, self._planner, self.serves, is_worker)
-        self.outbox = Outbox(self.replica)
-        #: Those that this process serves. Empty means all.
-        self.aggregates = frozenset(aggregates)
-        self._seed = seed
-        #: A policy, and what was amiss with it. After a restore, its version may be another's.
-        self._reviewed: tuple[Policy, dict[str, str]] | None = None
-
-    @property
-    def draw(self) -> str:
-        """Settles ties: differently on each worker, and anew after each change to the ledger."""
-        return f"{self._seed} {self.replica.revision}"
-
-    def serves(self, aggregate: str) -> bool:
-        if not self.aggregates or aggregate in self.aggregates:
-            return True
-        private = self.replica.policy.private.get(aggregate)
-        return bool(private and private.source in self.aggregates)
-
-    def reconfigure(self, settings: Settings) -> None:
-        self.replica.reconfigure(settings)
-        self.stacks = Stacks(settings.plugin_modules)
-        self._reviewed = None
-        self.contacts.check_again()
-
-    def review(self) -> dict[str, str]:
-        """Load the stacks of the aggregates served, and say why for each that will not load."""
-        policy = self.replica.policy
-        # Looking for a missing plugin scans every installed package, while calls wait.
-        if not self._reviewed or self._reviewed[0] is not policy:
-            problems = {}
-            for name in filter(self.serves, policy.governing):
-                try:
-                    self.stacks.serving(policy, name)
-                except Unavailable as problem:
-                    problems[name] = str(problem)
-            self._reviewed = policy, problems
-        return self._reviewed[1]
-
-    def catch_up(self) -> None:
-        self.replica.catch_up()
-        self.contacts.follow_the_ledger()
+        self.turns, self.meter = Turns(), Meter()
+        self.state = State(ledger, settings, clock, self.turns, aggregates, seed)
+        self.committer = Committer(ledger, self.state, self.turns, self.meter)
+        self.contacts = Contacts(ledger, self.state, self.committer)
+        self.intake = Intake(self.state, self.committer, self.contacts, self.meter)
+        self._is_worker = is_worker
+        #: If not, they take too long for a call, and a worker leaves them to `serve_queues`.
+        self.calls_serve_queues = True
+        self._is_keeping_time, self._broken_until = False, 0.0
 
     def refresh(self) -> None:
-        """Catch up with the ledger and the clock. Every call starts here."""
-        self.catch_up()
-        self._expire_claims()
+        """Catch up with the ledger and the clock."""
+        self.committer.catch_up()
+        if self.state.next_expiry() <= self.state.clock():
+            self._expire_claims()
         self.contacts.keep_watch()
-        self.leasing.keep_time()
+        if self._are_leases_due(self.state.clock()):
+            self._keep_time()
+
+    def is_due(self) -> bool:
+        """Whether `refresh` would do more than catch up."""
+        now = self.state.clock()
+        is_expiring = self.state.next_expiry() <= now
+        return is_expiring or self.contacts.is_due(now) or self._are_leases_due(now)
 
     def next_due(self) -> float:
         """When `refresh` may next have something to do for a lease."""
-        replica = self.replica
-        if not replica.book.leases:
+        state = self.state
+        if not state.book.leases:
             return math.inf
-        due = replica.book.next_due(replica.clock())
-        return min(due, replica.next_expiry(), self.contacts.next_silence())
+        due = state.book.next_due(state.clock())
+        return min(due, state.next_expiry(), self.contacts.next_silence())
 
-    def abandon(self, tries: Collection[str]) -> None:
-        """From now on, no worker commits anything for these sends."""
-        if tries:
-            with self.replica.transaction() as transaction:
-                transaction.session.abandon(tries, self.replica.clock())
+    def change_leases(
+        self, work: Callable[[Planner], T], caller: Context | None = None
+    ) -> Proposal[T]:
+        planner = partial(change_leases, work=work, author=caller.author if caller else None)
+        if self._is_worker and self.state.book.queued and self.calls_serve_queues:
+            with contextlib.suppress(TooSlow):
+                return self.committer.plan_ahead(planner, caller, patience=SLOW_S)
+            self.calls_serve_queues = False
+        planner = partial(planner, with_queues=self.calls_serve_queues)
+        return self.committer.plan_ahead(planner, caller)
 
-    def _planner(self, draft: Draft) -> Planner:
-        return Planner(draft, self.stacks.serving, self.draw)
+    def serve_queues(self) -> float:
+        """Serve them if calls do not, and return how long that took."""
+        book, began = self.state.book, time.monotonic()
+        if self.calls_serve_queues or (book.queued and not book.capacity_freed):
+            return 0
+        log_events(self.committer.plan_ahead(partial(change_leases, work=_nothing, author=None)))
+        self.calls_serve_queues = (took := time.monotonic() - began) <= SLOW_S
+        return took
+
+    def _are_leases_due(self, now: float) -> bool:
+        is_due = self.state.book.next_due(int(now), self.calls_serve_queues) <= now
+        return is_due and not self._is_keeping_time and time.monotonic() >= self._broken_until
+
+    def _keep_time(self) -> None:
+        self._is_keeping_time = True
+        try:
+            log_events(self.change_leases(_nothing))
+        except Unavailable:
+            raise
+        except Exception:
+            # Every call begins here. Holds go on holding, so the other calls are safe without it.
+            LOG.exception("Leases cannot be started or ended")
+            self._broken_until = time.monotonic() + _RETRY_S
+        finally:
+            self._is_keeping_time = False
 
     def _expire_claims(self) -> None:
-        if not self.replica.expired():
-            return
-        with self.replica.transaction() as transaction:
-            expired = self.replica.expired()
-            transaction.changes.ended = [claim.id for claim in expired]
-        for claim in expired:
+        def expire(state: State) -> Proposal[Any]:
+            return Proposal(due := state.expired(), Changes(ended=[claim.id for claim in due]))
+
+        for claim in self.committer.commit(expire).result:
             self.meter.count("expired_claims")
-            LOG.warning(
-                "Claim %s of instance %s on %s expired unconfirmed",
-                claim.id,
-                claim.instance_uuid,
-                claim.host,
-            )
+            where = claim.id, claim.instance_uuid, claim.host
+            LOG.warning("Claim %s of instance %s on %s expired unconfirmed", *where)
+
+
+def log_events(committed: Proposal[Any]) -> None:
+    for event in committed.changes.events:
+        level = log.WARNING if event.type == "at_risk" else log.INFO
+        reason = f" ({event.reason})" if event.reason else ""
+        LOG.log(level, "Lease %s: %s%s", event.lease["id"], event.type, reason)
+
+
+def _nothing(_: Planner) -> None:
+    pass

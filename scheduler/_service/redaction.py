@@ -20,7 +20,7 @@ from scheduler._model.flavor import Flavor
 from scheduler._model.host_query import HostQuery
 from scheduler._model.request import Request
 from scheduler._model.specs import capability_path, metadata_key
-from scheduler._service.core import Core
+from scheduler._service.call import Call
 
 FAULT = "one of its devices has failed or gone"
 _DROPPED = {"host", "alternates", "offers", "vanished", "force_hosts", "ignore_hosts"}
@@ -29,10 +29,10 @@ _ENTERED = {"selections", "lease", "request", "instances", "flavor"}
 
 
 class Redaction:
-    """For one call, and for use with the service unlocked."""
+    """For one call."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, call: Call) -> None:
+        self._call = call
         self._verdicts: dict[str, bool] = {}
 
     def is_probed_by(self, request: Request) -> bool:
@@ -48,9 +48,8 @@ class Redaction:
         )
 
     def is_probed_by_picking(self, wanted: HostQuery) -> bool:
-        with self._core.lock:
-            table = self._core.replica.table
-            by_level = any(topology.names_hosts(table, level) for level in wanted.topology)
+        table = self._call.state.table
+        by_level = any(topology.names_hosts(table, level) for level in wanted.topology)
         keys = (key.removeprefix("capabilities:").partition(":")[0] for key in wanted.capabilities)
         return by_level or any(map(self._is_naming, keys))
 
@@ -91,8 +90,7 @@ class Redaction:
         path = capability_path(key)
         if key.startswith("in_tree") or (path and self._is_naming(path[0])):
             return True
-        with self._core.lock:
-            return _labels_by_name(self._core.replica.table, metadata_key(key) or "")
+        return _labels_by_name(self._call.state.table, metadata_key(key) or "")
 
     def _is_naming_hint(self, name: str, value: object) -> bool:
         if name != "query":
@@ -104,9 +102,8 @@ class Redaction:
 
     def _is_naming(self, capability: str) -> bool:
         if capability not in self._verdicts:
-            with self._core.lock:
-                reading = Reading(self._core.replica.table, (capability,))
-                self._verdicts[capability] = reading.names_hosts
+            reading = Reading(self._call.state.table, (capability,))
+            self._verdicts[capability] = reading.names_hosts
         return self._verdicts[capability]
 
 

@@ -14,8 +14,11 @@ from scheduler._model.settings import Settings
 from scheduler._model.workers import ANNOUNCE_EVERY_S, WorkerRecord
 from scheduler._service import calls as calls  # declares them
 from scheduler._service.access import Access, Rules
+from scheduler._service.call import Call, Forward
 from scheduler._service.core import Core
-from scheduler._service.registry import CALLS, Call, Forward
+from scheduler._service.outbox import Outbox
+from scheduler._service.registry import CALLS
+from scheduler._state.proposal import Proposal
 from scheduler.errors import InvalidRequest, Unavailable
 
 LOG = log.getLogger(__name__)
@@ -48,6 +51,7 @@ class Service:
             self._ledger, settings, clock, aggregates, seed or new_id(), is_worker=bus is not None
         )
         self._bus = bus
+        self._outbox = Outbox(self._core.state, self._core.committer)
         self._announced: WorkerRecord | None = None
         self.meter = self._core.meter
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
@@ -66,7 +70,7 @@ class Service:
         return CALLS[method].run(call, arguments)
 
     def now(self) -> float:
-        return self._core.replica.clock()
+        return self._core.state.clock()
 
     def hear(
         self,
@@ -87,9 +91,9 @@ class Service:
         for cause in problems:
             LOG.error("Dropping a bad %s", cause)
             core.meter.count("dropped_broadcasts", "invalid")
-        with core.lock:
+        with core.turns.held():
             if reports:
-                core.catch_up()
+                core.committer.catch_up()
                 core.intake.receive_each(reports, sent_after)
             if listened_until is not None:
                 core.contacts.listened(listened_until)
@@ -97,26 +101,29 @@ class Service:
     def roll_call(self) -> int | None:
         """If hosts should be asked to report now, about how many there are."""
         core = self._core
-        with core.lock:
+        with core.turns.held():
             if not core.contacts.needs_roll_call():
                 return None
-            count, unheard = len(core.replica.table.hosts), len(core.replica.table.unheard)
+            count, unheard = int(core.state.table.present().sum()), len(core.state.table.unheard)
         if unheard:
             LOG.warning("%d hosts take nothing until they have reported again", unheard)
         return count
 
     def stop_listening(self) -> None:
         """Broadcasts are being missed, so silence means nothing until `hear` says otherwise."""
-        with self._core.lock:
+        with self._core.turns.held():
             self._core.contacts.listened(None)
 
     def tend(self) -> set[str]:
         """Do what falls due between calls, and return the aggregates to serve now."""
         core = self._core
-        with core.lock:
+        with core.turns.held():
             core.refresh()
-            core.replica.table.refresh()
-            served = {*core.aggregates, *filter(core.serves, core.replica.policy.aggregate_names)}
+            core.state.table.refresh()
+            served = {
+                *core.state.aggregates,
+                *filter(core.state.serves, core.state.policy.aggregate_names),
+            }
         for _ in range(_MOST_SAVES):
             if not self._save_contacts():
                 break
@@ -124,49 +131,54 @@ class Service:
         return served
 
     def _save_contacts(self) -> bool:
-        with self._core.lock:
+        with self._core.turns.held():
             return self._core.contacts.save_some()
 
     def keep_time(self) -> float:
         """Do what is due, and say when more will be for any lease."""
-        with self._core.lock:
+        with self._core.turns.held():
             self._core.refresh()
             return self._core.next_due()
+
+    def serve_queues(self) -> float:
+        """For a worker's own thread, when the queues are too slow for calls. Returns its time."""
+        with self._core.turns.held():
+            return self._core.serve_queues()
 
     def send_events(self, send: Callable[[Mapping[str, Any]], None]) -> bool:
         """Send some that no worker has sent yet, and say whether there were any."""
         core = self._core
-        with core.lock:
-            events = core.outbox.take()
+        with core.turns.held():
+            events = self._outbox.take()
         for event in events:
             send(event)
         if events:
-            with core.lock:
-                core.outbox.mark_sent(events[-1]["cursor"])
+            with core.turns.held():
+                self._outbox.mark_sent(events[-1]["cursor"])
         return bool(events)
 
     def complaints(self) -> dict[str, int]:
         """What is amiss with the aggregates served, each with its log level."""
         core = self._core
-        with core.lock:
-            policy, problems = core.replica.policy, core.review()
+        with core.turns.held():
+            policy, problems = core.state.policy, self._problems()
             warnings = [
                 f"aggregate {name!r} does not exist yet"
-                for name in core.aggregates - policy.aggregate_names
+                for name in core.state.aggregates - policy.aggregate_names
             ]
-            warnings += self._rules.misspelt_hints(core.stacks.hint_names())
+            warnings += self._rules.misspelt_hints(core.state.stacks.hint_names())
         return dict.fromkeys(problems.values(), log.ERROR) | dict.fromkeys(warnings, log.WARNING)
 
     def announce(self, name: str, topics: Collection[str]) -> None:
         """Tell `status` that this worker listens for these aggregates, if that is news or due."""
-        core, replica = self._core, self._core.replica
-        with core.lock:
-            last, now = self._announced, replica.clock()
+        core, state = self._core, self._core.state
+        with core.turns.held():
+            last, now = self._announced, state.clock()
             worker = WorkerRecord(
                 name,
-                replica.policy.version,
+                state.policy.version,
                 tuple(sorted(topics)),
-                core.review(),
+                self._problems(),
                 core.contacts.location,
                 last.token if last else None,
             )
@@ -175,35 +187,40 @@ class Service:
 
     def leave_token(self, name: str, token: str) -> None:
         """Write it in this worker's row, for other workers to find."""
-        with self._core.lock:
-            self._core.catch_up()
-            worker = self._announced or WorkerRecord(name, self._core.replica.policy.version)
+        with self._core.turns.held():
+            self._core.committer.catch_up()
+            worker = self._announced or WorkerRecord(name, self._core.state.policy.version)
             self._put(replace(worker, token=token))
 
     def workers(self) -> tuple[list[WorkerRecord], str]:
         """Those that the ledger names, and its location."""
-        with self._core.lock:
-            return self._core.replica.workers(), self._ledger.location()
+        with self._core.turns.held():
+            return self._core.state.workers(), self._ledger.location()
+
+    def _problems(self) -> dict[str, str]:
+        state = self._core.state
+        return state.stacks.problems(state.policy, state.serves)
 
     def _put(self, worker: WorkerRecord) -> None:
-        replica = self._core.replica
-        worker = replace(worker, seen_at=replica.clock())
-        with replica.transaction() as transaction:
-            transaction.session.workers.put(replace(worker, samples=self.meter.samples()))
+        worker = replace(worker, seen_at=self.now())
+        row = replace(worker, samples=self.meter.samples())
+        self._core.committer.commit(lambda _: Proposal(None, write=lambda s: s.workers.put(row)))
         self._announced = worker
 
     def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:
-        self._rules = _rules(access_rules)
-        with self._core.lock:
-            self._core.reconfigure(settings)
+        self._rules, core = _rules(access_rules), self._core
+        with core.turns.held():
+            if core.state.reconfigure(settings):
+                core.committer.seen = None
+            core.contacts.check_again()
 
     def close(self) -> None:
-        with self._core.lock:
+        with self._core.turns.held():
             try:
                 self._core.contacts.save_all()
-                if self._announced:
-                    with self._core.replica.transaction() as transaction:
-                        transaction.session.workers.remove(self._announced.name)
+                if worker := self._announced:
+                    leaving = Proposal(None, write=lambda s: s.workers.remove(worker.name))
+                    self._core.committer.commit(lambda _: leaving)
             except Unavailable as problem:
                 LOG.warning("Could not save when hosts were last heard: %s", problem)
             self._ledger.close()

@@ -186,7 +186,7 @@ def test_a_report_that_trips_over_a_defect_takes_no_other_with_it(world, monkeyp
         assert report.name != "poison"
         return accounting.with_broadcast(record, report, *rest)
 
-    monkeypatch.setattr("scheduler._service.hosts.intake.with_broadcast", with_a_defect)
+    monkeypatch.setattr("scheduler._service.intake.with_broadcast", with_a_defect)
     worker = world.start_worker()
     world.broadcast(host("a"), host("poison"), host("b"))
     assert [entry["name"] for entry in worker.call({}, None, "list_hosts", {})] == ["a", "b"]

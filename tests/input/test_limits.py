@@ -9,7 +9,7 @@ import pytest
 
 from scheduler import Client, Simulation, errors
 from scheduler._model.input import limits
-from scheduler._service.placing import admission
+from scheduler._service import admission
 from tests.support.cloud import SCHEDULER
 from tests.support.shapes import ask, host, hosts_of, refusal, select
 

@@ -1,7 +1,6 @@
 """Several workers keep one calendar, and any of them may die."""
 
 import contextlib
-import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
@@ -160,7 +159,7 @@ def test_a_fault_in_keeping_time_stops_no_other_call(
     assert select(client)["host"] == "h" and "Leases cannot be started or ended" in caplog.text
 
 
-def test_a_resting_worker_still_serves_a_reservation_at_risk(
+def test_a_worker_leaves_slow_queues_to_its_own_thread_but_not_a_reservation_at_risk(
     sqlite_ledger, worker, clock, monkeypatch
 ):
     client = worker(sqlite_ledger)
@@ -170,10 +169,7 @@ def test_a_resting_worker_still_serves_a_reservation_at_risk(
     client.create_lease(ask(gpus=1), "+1h", "1h", id="reserved")
     client.create_lease(ask(gpus=1, force_hosts=["c"]), "best-effort", "1h", id="waiting")
     client.disable_host("a", "repair")
-    timer = itertools.count()
-    monkeypatch.setattr(
-        "scheduler._service.leases.leasing.time", Mock(monotonic=lambda: next(timer))
-    )
+    monkeypatch.setattr("scheduler._service.core.SLOW_S", -1)
     settings = _config.settings(_config.load(()))
     with contextlib.closing(
         Service(sqlite_ledger, settings, {}, clock=lambda: clock[0], bus=Mock())
@@ -183,12 +179,11 @@ def test_a_resting_worker_still_serves_a_reservation_at_risk(
             busy.call({}, None, "release", {"instance_uuid": f"on-{name}"})
 
         def states():
-            return [
-                (one["state"], one["at_risk"]) for one in busy.call({}, None, "list_leases", {})
-            ]
+            leases = busy.call({}, None, "list_leases", {})
+            return [(one["state"], one["at_risk"]) for one in leases]
 
         assert states() == [("reserved", None), ("queued", None)]
-        timer = itertools.count(1000)
+        busy.serve_queues()
         assert states() == [("reserved", None), ("active", None)]
 
 

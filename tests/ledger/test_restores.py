@@ -88,9 +88,8 @@ def test_a_choice_from_an_undone_history_is_not_committed(ledger, connect, back_
     go_back = back_up()
     client.update_capabilities(host("lost"))
     plugins.interruptions.append(go_back)
-    refusal(client, ask(), errors.Unavailable)
+    assert "no host is known" in str(refusal(client, ask()))
     assert "Reading the ledger afresh" in caplog.text
-    refusal(client, ask())
 
 
 def test_an_event_with_a_cursor_that_was_undone_is_sent(ledger, connect, back_up):

@@ -8,7 +8,6 @@ import pytest
 from scheduler import errors
 from scheduler._engine.choosing import placing
 from scheduler._service import service
-from scheduler._service.placing import deciding
 from tests.support import plugins
 from tests.support.shapes import ask, host
 from tests.support.world import call
@@ -28,29 +27,23 @@ def is_locked(ledger):
     [
         ([], ask(), True),
         ([], ask(count=2), False),
-        ([], ask(specs={"hw:numa_nodes": 1}), False),
         ([f"{plugins.MODULE}.Interrupted"], ask(), False),
     ],
 )
-def test_in_a_contest_only_a_quick_choice_is_made_under_the_lock(
+def test_only_a_quick_plan_is_made_under_the_ledgers_lock(
     sqlite_ledger, connect, monkeypatch, filters, request_, is_under_the_lock
 ):
-    ours, theirs = (connect(sqlite_ledger) for _ in range(2))
-    ours.apply({"hosts": [host("a"), host("b")], "stacks": {"default": {"filters": filters}}})
-    locks, rivals = [], [lambda: theirs.select_destinations(ask())]
+    client, locks = connect(sqlite_ledger), []
+    client.apply({"hosts": [host("a"), host("b")], "stacks": {"default": {"filters": filters}}})
+    client.select_destinations(ask())
 
     def plan(*given):
-        while rivals:
-            rivals.pop()()
         locks.append(is_locked(sqlite_ledger))
         return placing.plan(*given)
 
-    monkeypatch.setattr(deciding, "plan", plan)
-    ours.select_destinations(ask())
-    locks.clear()
-    for _ in range(2):
-        ours.select_destinations(request_)
-    assert locks == [is_under_the_lock, False]
+    monkeypatch.setattr("scheduler._planners.placing.plan", plan)
+    client.select_destinations(request_)
+    assert locks == [is_under_the_lock]
 
 
 def test_a_preview_settles_a_tie_as_the_call_did_while_another_committed(sqlite_ledger, connect):

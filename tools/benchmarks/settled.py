@@ -75,7 +75,9 @@ class SettledFleet(Fleet):
                 changes.hosts.append(record)
                 changes.claimed += claims
                 contacts.append(Contact(name).after(report, now, direct=False))
-            session.commit(changes, contacts, now, _config.settings(_config.load(())))
+            session.write(changes, now, _config.settings(_config.load(())))
+            session.save_contacts(contacts)
+            session.commit()
         self.claim_ids += [claim.id for claim in changes.claimed]
 
 

@@ -57,13 +57,15 @@ def rig_broadcasts(knobs: Knobs, seed: str) -> None:
 
 
 def remove_the_guard() -> None:
-    """Commit what was chosen from memory, whatever others have committed since."""
-    from scheduler._service.leases import leasing
-    from scheduler._service.placing import deciding
+    """Plan every request ahead of the lock, and commit it whatever others have done since."""
+    from scheduler._service.call import Call
+    from scheduler._state.proposal import Proposal
 
-    for owner in (deciding, leasing.Leasing):
-        assert callable(owner._is_stale)
-        owner._is_stale = lambda *_: False
+    assert callable(Proposal.is_stale) and callable(Call.commit_some)
+    route = Call.route
+    Call.route = lambda call, router, is_quick=False: route(call, router)
+    Call.commit_some = lambda *_: []
+    Proposal.is_stale = lambda *_: False
 
 
 def main(knobs_file: str, *arguments: str) -> int:

@@ -12,12 +12,9 @@ from scheduler._model.request import Instance
 
 def offers(search: Search, placements: Sequence[Placement]) -> list[tuple[Offer, ...]]:
     """For each placement its own, and then those of its alternates that are safe."""
-    table, trials = search.table, [placement.trial() for placement in placements]
-    table.change_claims(put=trials)
-    try:
-        return [(_own(search, one), *_alternates(search, one)) for one in placements]
-    finally:
-        table.change_claims(drop=trials)
+    search = search.on(search.table.overlay())
+    search.table.change_claims(put=[placement.trial() for placement in placements])
+    return [(_own(search, one), *_alternates(search, one)) for one in placements]
 
 
 def _own(search: Search, placement: Placement) -> Offer:

@@ -30,11 +30,11 @@ def plan(
     if len(instances) > 1:
         instances = sorted(instances, key=lambda one: size_of(one.demand), reverse=True)
     held = {path for claim in own for path in claim.allocations}
-    with search.table.without(own):
-        check_same_rule(search.table, instances[0])
-        planned = _in_one_domain(search, instances, alternates) or in_turn(
-            search, instances, alternates, held
-        )
+    if own:
+        search = search.on(search.table.without(own))
+    check_same_rule(search.table, instances[0])
+    planned = _in_one_domain(search, instances, alternates)
+    planned = planned or in_turn(search, instances, alternates, held)
     if planned.refusal and planned.refusal.is_doubtful:
         text = f"{planned.refusal.text}; {TOO_HARD}"
         return replace(planned, refusal=replace(planned.refusal, text=text))

@@ -127,9 +127,11 @@ class Ranking:
     def objections(self, host: Host) -> Iterator[Veto]:
         """The vetoes of a host other than for its tree."""
         search, instance = self.search, self.instance
-        for plugin in search.stack.vetoes(host, instance) if search.stack.host_filters else ():
-            if Constraint(plugin) != search.waived:
-                yield Veto(host, Constraint(plugin), f"turned down by {plugin}")
+        if search.stack.host_filters:
+            search.table.pause()
+            for plugin in search.stack.vetoes(host, instance):
+                if Constraint(plugin) != search.waived:
+                    yield Veto(host, Constraint(plugin), f"turned down by {plugin}")
         if instance.strict_hints:
             for hint, outcome in search.stack.outcomes(search.table, host, instance).items():
                 if outcome == MISSED and Constraint(STRICT_HINTS, hint) != search.waived:

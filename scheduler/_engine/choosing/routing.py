@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from scheduler._model.policy import DEFAULT, Accepts, Policy
 from scheduler._model.request import Instance, one_per_flavor
 from scheduler.errors import InvalidRequest, NotFound, SchedulerError
 
+#: So that a refusal fits on a screen.
+_AGGREGATES_SHOWN = 5
+
 
 @dataclass(frozen=True, slots=True)
 class Route:
@@ -29,13 +32,13 @@ class Route:
     #: Narrows it to the room of this lease.
     lease: str | None = None
 
-    def refusal(self, causes: Mapping[str, str]) -> str:
-        """The message, given why each aggregate refused."""
+    def refusal(self, tried: Sequence[Mapping[str, Any]]) -> str:
+        """The message, given each `aggregate` that was tried and its `refusal`."""
         if self.lease:
-            return f"within what lease {self.lease!r} has left: {'; '.join(causes.values())}"
-        return (
-            "; ".join(f"aggregate {name!r}: {why}" for name, why in causes.items()) or self.dead_end
-        )
+            causes = "; ".join(one["refusal"] for one in tried)
+            return f"within what lease {self.lease!r} has left: {causes}"
+        refusals = [f"aggregate {one['aggregate']!r}: {one['refusal']}" for one in tried]
+        return _first_few(refusals) or self.dead_end
 
     def scope(self, table: HostTable, aggregate: str) -> Mask:
         members = table.destinations(aggregate)
@@ -82,7 +85,7 @@ def route(
     if table.bare_metal and purpose != "hosts" and not forced:
         objections |= _of_the_other_kind(table, instances, _willing(objections))
     if not (willing := _willing(objections)):
-        return Route([], "; ".join(_turned_away(*pair) for pair in objections.items()))
+        return Route([], _first_few([_turned_away(*pair) for pair in objections.items()]))
     if willing[1:] and not forced:
         willing = _sparing_devices(table, instances, willing, wanted, purpose)
     return Route(willing, label=label)
@@ -180,6 +183,13 @@ def _sparing_devices(
         return bool(room[reached].sum() < len(instances))
 
     return sorted(willing, key=spends_devices)
+
+
+def _first_few(refusals: list[str]) -> str:
+    if len(refusals) <= _AGGREGATES_SHOWN + 1:
+        return "; ".join(refusals)
+    more = len(refusals) - _AGGREGATES_SHOWN
+    return "; ".join([*refusals[:_AGGREGATES_SHOWN], f"and {more:,} more aggregates refuse it"])
 
 
 def _turned_away(aggregate: str, objection: str | None) -> str:

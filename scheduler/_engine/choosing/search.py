@@ -39,6 +39,10 @@ class Search:
     #: Hosts that need fewer classes from pools come first, whatever their scores.
     spares_pools: bool = False
 
+    def on(self, table: HostTable) -> "Search":
+        """The same search of another table with the same rows, such as an overlay."""
+        return replace(self, table=table, fitter=self.fitter.on(table))
+
     def within(self, hosts: Mask) -> "Search":
         return replace(self, scope=self.scope & hosts)
 

@@ -20,7 +20,7 @@ from scheduler._model.request import Instance, are_alike
 def in_turn(
     search: Search, instances: Sequence[Instance], alternates: int, held: Collection[str]
 ) -> Plan:
-    """Leaves the table as it was. An instance stays on the paths `held`, where they will do."""
+    """An instance stays on the paths `held`, where they will do."""
     planned = _Turns(search, alternates, held).place_all(instances)
     if not planned.refusal or len(instances) == 1:
         return planned
@@ -48,22 +48,21 @@ class _Turns:
         self._last: Ranking | None = None
 
     def place_all(self, instances: Sequence[Instance]) -> Plan:
-        try:
-            for instance in instances:
-                self._enter()
-                if refusal := self._place(instance):
-                    return Plan(self.placements, refusal)
-            group = instances[0].group
-            if group and not (group.attracts or group.is_soft) and self._alternates:
-                self._renew_alternates()
-            return Plan(self.placements)
-        finally:
-            if entered := self.placements[: self._entered]:
-                self.search.table.change_claims(drop=[placement.trial() for placement in entered])
+        if instances[1:]:
+            self.search = self.search.on(self.search.table.overlay())
+        for instance in instances:
+            self._enter()
+            if refusal := self._place(instance):
+                return Plan(self.placements, refusal)
+        group = instances[0].group
+        if group and not (group.attracts or group.is_soft) and self._alternates:
+            self._renew_alternates()
+        return Plan(self.placements)
 
     def _enter(self) -> None:
         new, self._entered = self.placements[self._entered :], len(self.placements)
         if new:
+            self.search.table.pause()
             self.search.table.change_claims(put=[placement.trial() for placement in new])
 
     def _place(self, instance: Instance) -> Refusal | None:
@@ -82,13 +81,13 @@ class _Turns:
 
     def _renew_alternates(self) -> None:
         """Later members of an anti-affinity group have closed the hosts that came next."""
-        table = self.search.table
         for at, placement in enumerate(self.placements[:-1]):
             self._enter()
-            with table.without([placement.trial()]):
-                hosts = (one.host.name for one in Ranking(self.search, placement.instance).best())
-                others = itertools.islice(filter(placement.host.__ne__, hosts), self._alternates)
-                self.placements[at] = replace(placement, alternates=tuple(others))
+            self.search.table.pause()
+            search = self.search.on(self.search.table.without([placement.trial()]))
+            hosts = (one.host.name for one in Ranking(search, placement.instance).best())
+            others = itertools.islice(filter(placement.host.__ne__, hosts), self._alternates)
+            self.placements[at] = replace(placement, alternates=tuple(others))
 
     def _rank(self, instance: Instance) -> tuple[Ranking, list[Candidate]]:
         ranking = self._last = Ranking(self.search, instance, self._last)
@@ -110,16 +109,14 @@ class _Turns:
         needs = [
             search.needs_of(one) for one in (*(placements[at].instance for at in there), instance)
         ]
-        search.table.change_claims(drop=[placements[at].trial() for at in there])
-        try:
-            ways = search.fitter.allocate_jointly(host, needs)
-            if isinstance(ways, Misfit):
-                return ways
-            for at, allocations in zip(there, ways, strict=False):
-                placements[at] = replace(placements[at], allocations=allocations)
-            return None
-        finally:
-            search.table.change_claims(put=[placements[at].trial() for at in there])
+        cleared = search.table.without([placements[at].trial() for at in there])
+        ways = search.fitter.on(cleared).allocate_jointly(cleared.hosts[cleared.row(host)], needs)
+        if isinstance(ways, Misfit):
+            return ways
+        for at, allocations in zip(there, ways, strict=False):
+            placements[at] = replace(placements[at], allocations=allocations)
+        search.table.change_claims(put=[placements[at].trial() for at in there])
+        return None
 
     def _placement(self, ranking: Ranking, leaders: list[Candidate]) -> Placement:
         table, stack, host = self.search.table, self.search.stack, leaders[0].host

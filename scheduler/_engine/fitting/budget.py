@@ -1,8 +1,10 @@
 """Bounds the work of a request. Fitting is as hard as bin packing, so some trees take too long."""
 
+from collections.abc import Callable
+
 #: What each search has for nothing, so that a large fleet or request does not add up to much.
 FREE_NEEDS, FREE_DEAD_ENDS = 200, 50
-#: The steps that all the searches of one request may take beyond that, in one aggregate.
+#: The steps that all the searches of one request may take beyond that, on its whole route.
 STEPS = 50_000
 #: An instance that is placed in vain takes about as long as this many steps.
 _PLACING = 10
@@ -17,8 +19,9 @@ class OverBudget(Exception):
 
 
 class Budget:
-    def __init__(self) -> None:
-        self._shared = STEPS
+    def __init__(self, pause: Callable[[], None], is_spent: bool = False) -> None:
+        self._pause = pause
+        self._shared = 0 if is_spent else STEPS
         self._free = 0
         self._price = 1
         self._is_optional = False
@@ -49,4 +52,5 @@ class Budget:
     def _draw(self, steps: int) -> None:
         if self._is_optional or self._shared <= 0:
             raise OverBudget
+        self._pause()
         self._shared -= steps * self._price

@@ -1,5 +1,6 @@
 """Fits needs into the table's hosts, for one request and within one budget."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -51,16 +52,24 @@ class _Fit(NamedTuple):
 class Fitter:
     """With `whole_hosts`, a host offers all that it has, in pieces of any size."""
 
-    def __init__(self, table: HostTable, whole_hosts: bool = False) -> None:
+    def __init__(
+        self, table: HostTable, whole_hosts: bool = False, budget: Budget | None = None
+    ) -> None:
         self.table = table
         self.whole_hosts = whole_hosts
-        self.budget = Budget()
+        self.budget = budget or Budget(table.pause)
         # None is dropped: a way that was hard to find might not be found again within the budget.
         self._verdicts: dict[tuple[Needs, Trees], _Fit | Misfit] = {}
         self._last_fit: _Fit | None = None
         self._has_refused = False
         self._searches: Recent[TreeSearch] = Recent(_ANSWERS_KEPT)
         self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
+
+    def on(self, table: HostTable) -> "Fitter":
+        """It has the same budget and verdicts, which hold in any table."""
+        other = copy.copy(self)
+        other.table = table
+        return other
 
     def misfit(self, host: Host, needs: Needs) -> Misfit | None:
         if self._only_way(host, needs) is not None:
@@ -183,6 +192,7 @@ class Fitter:
         return verdict
 
     def _solve(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
+        self.table.pause()
         puzzle = Puzzle(needs, trees)
         # While all have fitted, the next is likely to, and counting would be the longer road.
         first_checks = bounds.misfits if self._has_refused else bounds.lacks

@@ -1,13 +1,15 @@
-"""Arrays with a value for each host, built on first use and then refreshed row by row."""
+"""Hosts in rows, and columns of them: arrays built on first use, then refreshed row by row."""
 
+import copy
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.layer import Layer
 
 Mask = NDArray[np.bool_]
 Numbers = NDArray[np.float64]
@@ -15,6 +17,10 @@ Rows = NDArray[np.intp]
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
+
+_COLUMNS_KEPT = 128
+_COLUMNS_KEPT_FRESH = 16
+_ROWS_AT_ONCE = 500
 
 
 class Recent(dict[Hashable, T]):
@@ -41,54 +47,60 @@ class Recent(dict[Hashable, T]):
 
 
 class Column:
+    """An array that it has given out never changes, so overlays and paused plans can share it."""
+
     def __init__(self, read: Callable[[Host], object], dtype: type[np.generic]) -> None:
         self._read = read
-        self._values: NDArray[Any] = np.empty(0, dtype)
+        self.values: NDArray[Any] = np.empty(0, dtype)
         self.stale: set[int] = set()
-        #: Rises when a value turns out to differ. Most reports leave most as they were.
-        self.changes = 0
 
-    def refresh(self, hosts: Sequence[Host]) -> NDArray[Any]:
-        if (known := len(self._values)) < len(hosts):
-            added = np.fromiter(map(self._read, hosts[known:]), self._values.dtype)
-            self._values = np.concatenate([self._values, added])
-            self.stale -= {row for row in self.stale if row >= known}
-            self.changes += 1
-        if self.stale:
-            for row in self.stale:
-                if (value := self._read(hosts[row])) != self._values.item(row):
-                    self._values[row] = value
-                    self.changes += 1
-            self.stale.clear()
-        return self._values
+    def overlay(self, size: int, differing: Iterable[int]) -> Self:
+        """The column for a table of `size` rows, which differs from this one's in some."""
+        column = copy.copy(self)
+        column.values = self.values if len(self.values) <= size else self.values[:size]
+        column.stale = {row for row in (*self.stale, *differing) if row < size}
+        return column
+
+    def refresh(self, hosts: Layer[int, Host]) -> NDArray[Any]:
+        values = self.values
+        if (known := len(values)) < len(hosts):
+            added = map(self._read, map(hosts.__getitem__, range(known, len(hosts))))
+            values = np.concatenate([values, np.fromiter(added, values.dtype)])
+        for row in self.stale:
+            # Most reports leave most values as they were.
+            if row < known and (value := self._read(hosts[row])) != values.item(row):
+                values = values.copy() if values is self.values else values
+                values[row] = value
+        self.stale.clear()
+        self.values = values
+        return values
 
 
-class Coded(Generic[H]):
+class Coded(Column, Generic[H]):
     """A dictionary-coded column: a question is put to each distinct value once, not each host."""
 
     def __init__(self, read: Callable[[Host], H]) -> None:
-        self._dictionary: dict[H, int] = {}
+        dictionary = self._dictionary = dict[H, int]()
+        super().__init__(lambda host: dictionary.setdefault(read(host), len(dictionary)), np.intp)
         self._answers: Recent[NDArray[Any]] = Recent(256)
-        #: Answers spread over the hosts, good until a host's value changes.
+        #: Answers spread over the hosts. These two hold for the codes `_spread_over`.
         self._spread: Recent[NDArray[Any]] = Recent(16)
         self._distinct: list[H] | None = None
-        self.codes: Rows = np.empty(0, np.intp)
-        self._column = Column(lambda host: self._encode(read(host)), np.intp)
-        self.stale = self._column.stale
-        self._changes_seen = 0
+        self._spread_over = self.values
+
+    @property
+    def codes(self) -> Rows:
+        return self.values
 
     @property
     def is_bloated(self) -> bool:
         """Whether it is mostly values that no host has any more, as happens to a load figure."""
         return len(self._dictionary) > 2 * len(self.codes) + 64
 
-    def refresh(self, hosts: Sequence[Host]) -> None:
-        self.codes = self._column.refresh(hosts)
-        # Kept between calls, since a plugin's reader may raise with some rows already changed.
-        if self._column.changes != self._changes_seen:
-            self._changes_seen = self._column.changes
-            self._spread.clear()
-            self._distinct = None
+    def refresh(self, hosts: Layer[int, Host]) -> Rows:
+        if (codes := super().refresh(hosts)) is not self._spread_over:
+            self._spread, self._distinct, self._spread_over = Recent(16), None, codes
+        return codes
 
     def distinct(self, hosts: Mask | None = None) -> list[H]:
         """The values that any of these hosts has, or with None any host."""
@@ -125,5 +137,128 @@ class Coded(Generic[H]):
             spread.flags.writeable = False
         return spread
 
-    def _encode(self, value: H) -> int:
-        return self._dictionary.setdefault(value, len(self._dictionary))
+
+class Grid:
+    """A row keeps its number for good. A deleted host stays in it until a new host takes it.
+
+    A column's reader must go by the host and the column's key alone, since overlays share it.
+    """
+
+    def __init__(self) -> None:
+        self.hosts: Layer[int, Host] = Layer()
+        self._rows: Layer[str, int] = Layer()
+        self._vacant: frozenset[int] = frozenset()
+        self._by_name: Rows | None = None
+        self._numbers: Recent[Column] = Recent(_COLUMNS_KEPT)
+        self._facts: Recent[Coded[Any]] = Recent(_COLUMNS_KEPT)
+        self._below: Self | None = None
+
+    def overlay(self) -> Self:
+        """A snapshot, which can be changed without changing this one."""
+        other = copy.copy(self)
+        other.hosts, other._rows, other._below = self.hosts.overlay(), self._rows.overlay(), self
+        other._numbers, other._facts = Recent(_COLUMNS_KEPT), Recent(_COLUMNS_KEPT)
+        return other
+
+    def __iter__(self) -> Iterator[Host]:
+        """The hosts and pools, without the deleted ones."""
+        return map(self.hosts.__getitem__, map(self._rows.__getitem__, self._rows))
+
+    def get(self, name: str) -> Host | None:
+        row = self._rows.get(name)
+        return None if row is None else self.hosts[row]
+
+    def row(self, host: Host) -> int:
+        return self._rows[host.name]
+
+    def row_named(self, name: str) -> int:
+        return self._rows[name]
+
+    def numbers(self, key: Hashable, read: Callable[[Host], float]) -> Numbers:
+        """A number for each host, read again when the host or its claims change."""
+        return self._column(key, read, np.float64).values
+
+    def objects(self, key: Hashable, read: Callable[[Host], object]) -> NDArray[np.object_]:
+        """As `numbers`, for any kind of value."""
+        return self._column(key, read, np.object_).values
+
+    def facts(self, key: Hashable, read: Callable[[Host], H]) -> Coded[H]:
+        """A value for each host that no claim can alter, read again when its description does."""
+        facts = self._facts.recall(key)
+        if facts is None or (facts.stale and facts.is_bloated):
+            if self._below is None or facts is not None:
+                facts = Coded(read)
+            else:
+                facts = self._below.facts(key, read).overlay(len(self.hosts), self.hosts.own)
+            self._facts.keep(key, facts).refresh(self.hosts)
+        elif facts.stale or not len(facts.values):
+            facts.refresh(self.hosts)
+        return facts
+
+    def refresh(self) -> None:
+        """Bring the columns that were last used up to date, so that the next call need not."""
+        caches: tuple[Recent[Any], ...] = self._numbers, self._facts
+        for cache in caches:
+            for key, column in list(cache.items())[-_COLUMNS_KEPT_FRESH:]:
+                try:
+                    column.refresh(self.hosts)
+                    if isinstance(column, Coded) and column.is_bloated:
+                        del cache[key]
+                except Exception:
+                    del cache[key]  # the next call that reads it will fail, and name the plugin
+
+    def named(self, names: Iterable[str]) -> Mask:
+        mask = np.zeros(len(self.hosts), np.bool_)
+        mask[[row for row in map(self._rows.get, names) if row is not None]] = True
+        return mask
+
+    def rows(self, mask: Mask) -> Rows:
+        """The rows in `mask` by host name, an order that all workers agree on."""
+        by_name = self._in_order()
+        return by_name.compress(mask.take(by_name))
+
+    def each_row(self, mask: Mask) -> Iterator[int]:
+        """As `rows`, for one who may want only the first few."""
+        by_name = self._in_order()
+        for start in range(0, len(by_name), _ROWS_AT_ONCE):
+            some = by_name[start : start + _ROWS_AT_ONCE]
+            yield from some[mask[some]].tolist()
+
+    def _column(
+        self, key: Hashable, read: Callable[[Host], object], dtype: type[np.generic]
+    ) -> Column:
+        if (column := self._numbers.recall(key)) is None:
+            if self._below is None:
+                column = Column(read, dtype)
+            else:
+                theirs = self._below._column(key, read, dtype)
+                column = theirs.overlay(len(self.hosts), self.hosts.own)
+            self._numbers.keep(key, column).refresh(self.hosts)
+        elif column.stale or not len(column.values):
+            column.refresh(self.hosts)
+        return column
+
+    def _in_order(self) -> Rows:
+        if self._by_name is None:
+            if self._below is not None and not self._rows.own:
+                return self._below._in_order()
+            self._by_name = np.array([self._rows[name] for name in sorted(self._rows)], np.intp)
+        return self._by_name
+
+    def _row_for(self, name: str) -> int:
+        row: int | None = self._rows.get(name)
+        return next(iter(self._vacant), len(self.hosts)) if row is None else row
+
+    def _put_row(self, row: int, host: Host) -> None:
+        old = self.hosts.get(row)
+        if not old or (old.name, old.is_deleted) != (host.name, host.is_deleted):
+            if old and self._rows.get(old.name) == row:
+                self._rows.put(old.name, None)
+            if not host.is_deleted:
+                self._rows.put(host.name, row)
+            if old or host.is_deleted:
+                self._vacant = self._vacant | {row} if host.is_deleted else self._vacant - {row}
+            self._by_name = None
+        self.hosts.put(row, host)
+        for column in (*self._facts.values(), *self._numbers.values()):
+            column.stale.add(row)

@@ -20,7 +20,10 @@ _WORD_BREAK = re.compile(r"[\W_]+")
 
 
 class Host:
-    """A compute host, or a shared pool."""
+    """A compute host, or a shared pool. Overlays share it, so only its table may change it."""
+
+    #: It only keeps its row from being empty, and is in no aggregate.
+    is_deleted = False
 
     def __init__(
         self,
@@ -29,8 +32,9 @@ class Host:
         metadata: Metadata,
         is_private: bool = False,
         former: "Host | None" = None,
+        claims: Iterable[Claim] = (),
     ) -> None:
-        """It takes over the claims of its `former` self."""
+        """Its `former` self only spares it some work."""
         self.name = record.name
         self.record = record
         self.metadata = metadata
@@ -70,10 +74,32 @@ class Host:
         self.claims: dict[str, Claim] = {}
         self.holds: dict[str, Claim] = {}
         self._confined_to: tuple[str, Collection[Claim]] | None = None
-        self._countable = countable
+        self.countable = countable
         #: How many claims there are whose amounts do not simply add up. New paths count as one.
         self._irregular = int(bool(record.appeared))
-        self.change_claims(put=(*former.claims.values(), *former.holds.values()) if former else ())
+        self.change_claims(put=claims)
+
+    def __copy__(self) -> "Host":
+        other = object.__new__(Host)
+        other.__dict__ = self.__dict__ | {
+            "stocks": {place: stock.__copy__() for place, stock in self.stocks.items()},
+            "instances": self.instances.copy(),
+            "claims": self.claims.copy(),
+            "holds": self.holds.copy(),
+        }
+        return other
+
+    def deleted(self) -> "Host":
+        gone = Host(self.record, self.countable, {}, former=self)
+        gone.is_deleted, gone.shares_with, gone.instances = True, frozenset(), {}
+        return gone
+
+    def claims_and_holds(self) -> list[Claim]:
+        return [*self.claims.values(), *self.holds.values()]
+
+    def own_claims(self) -> list[Claim]:
+        """Its claims and holds, without those that only draw on it as a pool."""
+        return [claim for claim in self.claims_and_holds() if claim.host == self.name]
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         was_irregular = self._irregular
@@ -94,9 +120,9 @@ class Host:
         """`claims` or `holds`, whichever is for this one."""
         return self.holds if claim.is_hold else self.claims
 
-    def confine(self, lease: tuple[str, Collection[Claim]] | None) -> None:
-        """Offer only what a lease's instances have left of these holds; or, with None, all."""
-        self._confined_to = lease
+    def confine(self, lease: str, holds: Collection[Claim]) -> None:
+        """Offer only what a lease's instances have left of these holds."""
+        self._confined_to = lease, holds
         self._charge()
 
     def portions(self) -> list[Claim]:
@@ -252,7 +278,7 @@ class Host:
     def capabilities(self) -> dict[str, Any]:
         """A copy of the facts, with each countable capability at its current free count."""
         free = self.free_amounts()
-        counts = {key: units(free[name]) for key, name in self._countable.items() if name in free}
+        counts = {key: units(free[name]) for key, name in self.countable.items() if name in free}
         return copy.deepcopy(self.facts) | counts
 
     def is_named_in(self, value: object) -> bool:

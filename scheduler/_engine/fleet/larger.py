@@ -11,13 +11,17 @@ K = TypeVar("K", bound=Hashable)
 class Larger(Generic[K]):
     def __init__(self) -> None:
         #: What instances have, and what holds have.
-        self._totals: dict[K, list[int]] = {}
+        self._totals: dict[K, tuple[int, int]] = {}
+
+    def __copy__(self) -> "Larger[K]":
+        other = Larger[K]()
+        other._totals = self._totals.copy()
+        return other
 
     def add(self, key: K, claim: Claim, amount: int) -> int:
         """Return by how much that changes the larger of the two."""
-        totals = self._totals.pop(key, [0, 0])
-        before = max(totals)
-        totals[claim.is_hold] += amount
+        drawn, held = before = self._totals.pop(key, (0, 0))
+        totals = (drawn, held + amount) if claim.is_hold else (drawn + amount, held)
         if any(totals):
             self._totals[key] = totals
-        return max(totals) - before
+        return max(totals) - max(before)

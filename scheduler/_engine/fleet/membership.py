@@ -1,9 +1,12 @@
 """Which aggregates a host is in, under one version of the policy."""
 
 import fnmatch
+import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Set
 
+from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.metadata import Metadata, family, pooled, required_traits
 from scheduler._model.policy import DEFAULT, Policy
 
@@ -22,11 +25,12 @@ def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
 
 
 class Membership:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, before: "Membership | None" = None) -> None:
+        """What an earlier one has worked out is kept, for hosts that the changes leave alone."""
         self._policy = policy
-        self._governing = policy.governing
+        self.governing = policy.governing
         #: The governing aggregates, in the order in which a request tries them.
-        self.turns = sorted(self._governing, key=lambda name: _turn(policy, name))
+        self.turns = sorted(self.governing, key=lambda name: _turn(policy, name))
         self._named: dict[str, set[str]] = defaultdict(set)
         self._patterns: dict[str, re.Pattern[str]] = {}
         self._exceptions: dict[str, re.Pattern[str]] = {}
@@ -55,13 +59,25 @@ class Membership:
             for kept, found in ((self._patterns, globs), (self._exceptions, exceptions)):
                 if found:
                     kept[name] = re.compile("|".join(found))
+        #: The hosts that are in the same aggregates as `before`, none of which has changed.
+        self._unaffected: Set[str] = frozenset()
+        if before:
+            self._known = self._carried_over(before)
+            self._unaffected = set(self._known)
+
+    def affected(self, hosts: Iterable[str]) -> Iterator[str]:
+        return itertools.filterfalse(self._unaffected.__contains__, hosts)
+
+    def of_host(self, host: Host) -> frozenset[str]:
+        """A pool is in those that it names, whatever lists or patterns it would match."""
+        return self.of(host.name) if host.shares_with is None else host.shares_with
 
     def of(self, host: str) -> frozenset[str]:
         if host not in self._known:
             names = {name for name, pattern in self._patterns.items() if pattern.match(host)}
             names.update(self._named.get(host, ()))
             names -= {name for name, barred in self._exceptions.items() if barred.match(host)}
-            if names.isdisjoint(self._governing):
+            if names.isdisjoint(self.governing):
                 names.add(DEFAULT)
             # It stays in the others for their metadata and pools, though they cannot reach it.
             if host in self.private:
@@ -88,3 +104,20 @@ class Membership:
     def sets(self, key: str) -> bool:
         """Whether any aggregate has this metadata key."""
         return key in self._keys
+
+    def _carried_over(self, before: "Membership") -> dict[str, frozenset[str]]:
+        old, new = before._policy, self._policy
+        changed = {
+            name
+            for name in old.aggregate_names | new.aggregate_names
+            if old.aggregates.get(name) != new.aggregates.get(name)
+            or old.private.get(name) != new.private.get(name)
+        }
+        listed = {entry for name in changed for entry in new.aggregate(name).hosts}
+        patterns = [self._patterns[name].pattern for name in changed & self._patterns.keys()]
+        may_join = re.compile("|".join(patterns) or "(?!)").match
+        return {
+            host: names
+            for host, names in before._known.items()
+            if changed.isdisjoint(names) and host not in listed and not may_join(host)
+        }

@@ -25,7 +25,7 @@ def pooled(
 ) -> Numbers | float:
     """For each host, `combine` over its pools' values in the column `own`."""
     values = {
-        pool: value
+        pool.name: value
         for pool in table.pools_in(None)
         if (value := float(own[table.row(pool)])) and not outage(table, pool)
     }
@@ -33,9 +33,9 @@ def pooled(
         return 0
 
     def of(aggregates: frozenset[str]) -> float:
-        return combine([0, *(values.get(pool, 0) for pool in table.pools_in(aggregates))])
+        return combine([0, *(values.get(pool.name, 0) for pool in table.pools_in(aggregates))])
 
-    question = combine, *((pool.shares_with, value) for pool, value in values.items())
+    question = combine, *((p.shares_with, values.get(p.name)) for p in table.pools_in(None))
     return table.aggregates().map(question, of)
 
 

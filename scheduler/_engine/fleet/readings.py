@@ -72,7 +72,7 @@ class Reading:
         def if_named(host: Host) -> tuple[bool, str]:
             return host.is_named_in(value := host.facts.get(key)), str(value)
 
-        values = self._table.facts(("names", key), if_named).distinct()
+        values = self._table.facts(("names", key), if_named).distinct(self._table.present())
         # A value that other hosts have too is a kind of host, after which one was named.
         kinds = {value for is_named, value in values if not is_named}
         return any(value not in kinds for _, value in values)
@@ -83,22 +83,7 @@ class Reading:
 
     def of(self, host: Host) -> object:
         """The value, or None if the host has none."""
-        if resource_class := self._table.countable.get(self.name):
-            return units(host.free(resource_class))
-        if self.is_live:
-            return units(COMPUTED[self.name](host))
-        if self.name == "host":
-            return host.facts.get("host", host.name)
-        value: object = host.facts
-        for step in self._path:
-            if isinstance(value, str):
-                # Nova's nodes send nested capabilities, such as cpu_info, as JSON text.
-                try:
-                    value = json.loads(value)
-                except (ValueError, RecursionError):
-                    return None
-            value = value.get(step) if isinstance(value, dict) else None
-        return value
+        return _value(self._path, host)
 
     def text(self, host: Host) -> str | None:
         value = self.of(host)
@@ -121,7 +106,8 @@ class Reading:
     def numbers(self) -> Numbers:
         """NaN for a host whose value is missing, or is no number."""
         if self.is_live:
-            return self._table.numbers(("live", self.name), lambda host: _number(self.of(host)))
+            value = partial(_value, self._path)
+            return self._table.numbers(("live", self.name), lambda host: _number(value(host)))
         return self._coded().map("number", lambda text: _number(json.loads(text)))
 
     def values(self) -> NDArray[Any]:
@@ -133,7 +119,28 @@ class Reading:
             # Callers choose the names, and each new column costs a pass over the fleet.
             return self._table.facts("nothing", lambda _: "null")
         # As JSON, since a list cannot be hashed, and 1 and true must stay apart.
-        return self._table.facts(("reading", self._path), lambda host: json.dumps(self.of(host)))
+        value = partial(_value, self._path)
+        return self._table.facts(("reading", self._path), lambda host: json.dumps(value(host)))
+
+
+def _value(path: Path, host: Host) -> object:
+    name = ":".join(path)
+    if resource_class := host.countable.get(name):
+        return units(host.free(resource_class))
+    if name in COMPUTED:
+        return units(COMPUTED[name](host))
+    if name == "host":
+        return host.facts.get("host", host.name)
+    value: object = host.facts
+    for step in path:
+        if isinstance(value, str):
+            # Nova's nodes send nested capabilities, such as cpu_info, as JSON text.
+            try:
+                value = json.loads(value)
+            except (ValueError, RecursionError):
+                return None
+        value = value.get(step) if isinstance(value, dict) else None
+    return value
 
 
 def _number(value: object) -> float:

@@ -1,5 +1,6 @@
 """The claims of one server group, counted as they come and go."""
 
+import copy
 from collections import Counter
 
 from scheduler._engine.fleet.larger import Larger
@@ -16,6 +17,11 @@ class Roster:
         #: The hosts on which leases hold room for members.
         self.booked: Counter[str] = Counter()
         self._leased: Larger[tuple[str, str]] = Larger()
+
+    def __copy__(self) -> "Roster":
+        other = Roster()
+        vars(other).update({name: copy.copy(part) for name, part in vars(self).items()})
+        return other
 
     @property
     def hosts(self) -> set[str]:

@@ -90,6 +90,12 @@ class Stock:
         self.appeared = appeared
         self.claimed = 0
 
+    def __copy__(self) -> "Stock":
+        other = object.__new__(Stock)
+        for name in self.__slots__:
+            setattr(other, name, getattr(self, name))
+        return other
+
     @property
     def inventory(self) -> Inventory:
         return self._inventory

@@ -1,17 +1,20 @@
 """Every host of the fleet, as rows that filters and weighers read by the column."""
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any, Self
 
-from scheduler._engine.fleet.columns import Coded, Mask, Numbers
-from scheduler._engine.fleet.grid import Grid
+import numpy as np
+
+from scheduler._engine.fleet.columns import Coded, Grid, Mask, Numbers
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.layer import Layer
 from scheduler._engine.fleet.membership import Membership
 from scheduler._engine.fleet.metadata import Metadata, ratios, smallest
 from scheduler._engine.fleet.mix import Mix
 from scheduler._engine.fleet.roster import Roster
-from scheduler._engine.fleet.tallies import Tallies
 from scheduler._model.amounts import Countable
 from scheduler._model.claim import Claim
 from scheduler._model.devices import is_accelerator, is_device
@@ -20,14 +23,20 @@ from scheduler._model.records import HostRecord
 from scheduler._model.request import Instance
 
 _NEW_HOST = "new, and not enabled yet"
+_NO_MEMBERS = Roster()
 
 
 class HostTable(Grid):
-    def __init__(self, countable: Countable, hierarchy: Sequence[str]) -> None:
+    def __init__(
+        self, countable: Countable, hierarchy: Sequence[str], pause: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.countable = countable
         #: The topology levels that lie one inside another, from the top down.
         self.hierarchy = tuple(hierarchy)
+        #: Long work calls this between its steps, so that other calls can have a turn.
+        self.pause = pause
+        #: Overlays share these, and add nothing to them.
         self.mixes: dict[str, Mix] = defaultdict(Mix)
         #: The hosts and pools whose last reports may be out of date. They give nothing until heard.
         self.unheard: set[str] = set()
@@ -36,113 +45,113 @@ class HostTable(Grid):
         self.isolation = self.policy.isolation()
         #: The aggregates that give each instance a whole host.
         self.bare_metal: set[str] = set()
-        self._hosts_of_instance: dict[str, tuple[str, ...]] = {}
+        #: Also the key of its column, so it is replaced only when the disabled hosts change.
+        self._is_enabled = partial(_is_enabled, self.policy.disabled)
+        self._hosts_of_instance: Layer[str, tuple[str, ...]] = Layer()
         #: By project and name.
-        self._groups: dict[tuple[str | None, str], Roster] = defaultdict(Roster)
-        self._tallies = Tallies()
-        self._pools = self._tallies.pools
+        self._groups: Layer[tuple[str | None, str], Roster] = Layer()
+        self._tallies = _Tallies()
+
+    def overlay(self, to_keep: bool = False) -> Self:
+        other, layer = super().overlay(), Layer.detached if to_keep else Layer.overlay
+        other._hosts_of_instance = layer(self._hosts_of_instance)
+        other._groups, other.unheard = layer(self._groups), self.unheard.copy()
+        self._tallies.is_shared = True
+        return other
 
     def set_policy(self, policy: Policy) -> None:
         before, self.policy = self.policy, policy
-        self._facts.pop("enabled", None)
+        if policy.disabled != before.disabled:
+            self._facts.pop(self._is_enabled, None)
+            self._is_enabled = partial(_is_enabled, policy.disabled)
         self.isolation = policy.isolation()
-        self.bare_metal = set(filter(policy.gives_whole_hosts, policy.governing))
-        if (policy.aggregates, policy.private) == (before.aggregates, before.private):
-            return
-        self.membership = Membership(policy)
-        self._facts.pop("aggregates", None)
-        for host in self.hosts:
-            metadata = self._metadata_of(host.record)
-            has_new_ratios = metadata != host.metadata and ratios(metadata) != ratios(host.metadata)
-            if has_new_ratios or host.is_private != (host.name in self.membership.private):
-                self.describe(host.record)
-            else:
-                host.metadata = metadata
+        if (policy.aggregates, policy.private) != (before.aggregates, before.private):
+            self._regroup(Membership(policy, self.membership))
+        self.bare_metal = set(filter(policy.gives_whole_hosts, self.membership.governing))
 
     def describe(self, record: HostRecord) -> None:
         """Add a host, or replace its description. Its claims stay."""
         old = self.get(record.name)
+        host = self.host_of(record, old, old.claims_and_holds() if old else ())
+        self._replace(self._row_for(record.name), host)
+
+    def host_of(self, record: HostRecord, former: Host | None, claims: Iterable[Claim]) -> Host:
+        """A host under this table's policy, for `put`."""
         is_private = record.name in self.membership.private
-        host = Host(record, self.countable, self._metadata_of(record), is_private, old)
-        self._put_row(host)
-        self._tallies.replace(old, host)
-        self._changed(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
+        return Host(record, self.countable, self._metadata_of(record), is_private, former, claims)
+
+    def put(self, row: int, host: Host) -> None:
+        """Replace a row whole, with its claims. Another host's row must be vacated first."""
+        old = self.hosts.get(row)
+        for claim in old.own_claims() if old else ():
+            self._strike(claim)
+        self._replace(row, host)
+        for claim in host.own_claims():
+            self._enrol(claim)
 
     def remove(self, name: str) -> None:
         """Take out a host that has no claims."""
-        host = self.hosts[self._rows[name]]
-        listed, host.instances = host.instances, {}
-        self._changed(host, listed)
-        self._tallies.replace(host, None)
-        self._drop_row(host)
+        self._replace(row := self._rows[name], self.hosts[row].deleted())
 
     def change_claims(self, put: Iterable[Claim] = (), drop: Iterable[Claim] = ()) -> None:
         """Drops come first, so a claim may be dropped from one host and put on another."""
         changes: dict[str, tuple[list[Claim], list[Claim]]] = defaultdict(lambda: ([], []))
         for claim in drop:
-            for name in self._places_of(claim):
+            for name in claim.places:
                 changes[name][1].append(claim)
             self._strike(claim)
         for claim in put:
-            places = self._places_of(claim)
+            places = claim.places
             for name in places:
                 changes[name][0].append(claim)
             if old := self.hosts[self._rows[claim.host]].alike(claim).get(claim.id):
-                for name in set(self._places_of(old)).difference(places):
+                for name in set(old.places).difference(places):
                     changes[name][1].append(old)
             self._enrol(claim)
+            if claim.aggregate and self._below is None:
+                self.mixes[claim.aggregate].note(claim.instance_uuid, claim.allocations)
         for name, (to_put, to_drop) in changes.items():
-            host = self.hosts[self._rows[name]]
-            host.change_claims(to_put, to_drop)
-            self._changed(host, [claim.instance_uuid for claim in to_put + to_drop])
+            # While the log is replayed over a snapshot, a claim may name a pool deleted since.
+            if (row := self._rows.get(name)) is not None:
+                (host := self._editable(row)).change_claims(to_put, to_drop)
+                self._locate(host, [claim.instance_uuid for claim in to_put + to_drop])
 
-    def without(self, claims: Collection[Claim]) -> contextlib.AbstractContextManager[None]:
-        """For a while, as if these claims' instances were not there, nor listed by their hosts."""
-        return self._without(claims) if claims else contextlib.nullcontext()
+    def without(self, claims: Collection[Claim]) -> Self:
+        """An overlay in which these claims' instances are not there, nor listed by their hosts."""
+        table = self.overlay()
+        table.change_claims(drop=claims)
+        for claim in claims:
+            host = table._editable(table._rows[claim.host])
+            host.instances.pop(claim.instance_uuid, None)
+            table._locate(host, [claim.instance_uuid])
+        return table
 
-    @contextlib.contextmanager
-    def _without(self, claims: Collection[Claim]) -> Iterator[None]:
-        self.change_claims(drop=claims)
-        places = {(self.hosts[self._rows[claim.host]], claim.instance_uuid) for claim in claims}
-        listed = [(host, uuid, n) for host, uuid in places if (n := host.instances.pop(uuid, 0))]
-        for host, uuid, _ in listed:
-            self._changed(host, [uuid])
-        try:
-            yield
-        finally:
-            for host, uuid, reasons in listed:
-                host.instances[uuid] = host.instances.get(uuid, 0) + reasons
-            self.change_claims(put=claims)
+    def confined(self, lease: str, holds: Collection[Claim]) -> Self:
+        """An overlay in which a lease's hosts and all pools offer only what is left of its holds.
 
-    @contextlib.contextmanager
-    def confined(self, lease: str, holds: Collection[Claim]) -> Iterator[None]:
-        """For a while, a lease's hosts and all pools offer only what is left of its holds.
-
-        The holds themselves must be out of the table.
+        The holds themselves must be out of this table.
         """
-        shares: dict[str, list[Claim]] = {pool: [] for pool in self._pools[None]}
+        table = self.overlay()
+        shares: dict[str, list[Claim]] = {pool: [] for pool in self._pools}
         for hold in holds:
             for name in hold.pools if hold.whole else hold.places:
                 shares.setdefault(name, []).append(hold.portion(name))
-        hosts = list(filter(None, map(self.get, shares)))
-        try:
-            for host in hosts:
-                host.confine((lease, shares[host.name]))
-                self._changed(host, ())
-            yield
-        finally:
-            for host in hosts:
-                host.confine(None)
-                self._changed(host, ())
+        for name in filter(self.get, shares):
+            table._editable(table._rows[name]).confine(lease, shares[name])
+        return table
 
     def free(self, resource_class: str) -> Numbers:
         return self.numbers(("free", resource_class), lambda host: host.free(resource_class))
+
+    def present(self) -> Mask:
+        """The rows that are not a deleted host's."""
+        return self.facts("present", lambda host: not host.is_deleted).where(True, bool)
 
     def up(self) -> Mask:
         return self.facts("up", lambda host: not host.record.is_down).where(True, bool)
 
     def enabled(self) -> Mask:
-        return self.facts("enabled", lambda host: not self.why_disabled(host)).where(True, bool)
+        return self.facts(self._is_enabled, self._is_enabled).where(True, bool)
 
     def public(self) -> Mask:
         return self.facts("public", lambda host: not host.is_private).where(True, bool)
@@ -151,37 +160,44 @@ class HostTable(Grid):
         return self.facts("mirrored", lambda host: bool(host.record.mirror)).where(True, bool)
 
     def why_disabled(self, host: Host) -> str | None:
-        unadmitted = _NEW_HOST if host.record.awaits_enabling else None
-        by_its_owner = host.record.mirror and host.record.mirror.disabled
-        return self.policy.disabled.get(host.name, by_its_owner or unadmitted)
+        return _why_disabled(self.policy.disabled, host)
 
     def aggregates(self) -> Coded[frozenset[str]]:
-        return self.facts("aggregates", self.aggregates_of)
+        return self.facts(self.membership, self.membership.of_host)
 
     def aggregates_of(self, host: Host) -> frozenset[str]:
-        """A pool is in those that it names, whatever lists or patterns it would match."""
-        return self.membership.of(host.name) if host.shares_with is None else host.shares_with
+        return self.membership.of_host(host)
 
     def members(self, aggregate: str) -> Mask:
         return self.aggregates().where(("in", aggregate), lambda names: aggregate in names)
 
+    def host_counts(self) -> Counter[str]:
+        """How many members each aggregate has."""
+        coded, counts = self.aggregates(), Counter[str]()
+        sizes = np.bincount(coded.codes)
+        for names, size in zip(coded.distinct(), sizes[sizes > 0].tolist(), strict=True):
+            counts.update(dict.fromkeys(names, size))
+        return counts
+
     def destinations(self, aggregate: str) -> Mask:
         """Its members other than pools."""
         members = self.members(aggregate)
-        pools = self._pools.get(aggregate)
+        pools = self._tallies.pools.get(aggregate)
         return members & ~self.named(pools) if pools else members
 
     def aggregates_with(self, hosts: Mask | None) -> frozenset[str]:
         """Those that have a destination among these hosts, or with None among all."""
-        if pools := self._pools[None]:
+        if pools := self._pools:
             hosts = ~self.named(pools) if hosts is None else hosts & ~self.named(pools)
         return frozenset[str]().union(*self.aggregates().distinct(hosts))
 
     def pools_in(self, aggregates: Iterable[str] | None) -> Collection[Host]:
         """The pools that serve any of these, or with None all pools."""
-        if aggregates is None or not self._pools[None]:
-            return self._pools[None].values()
-        return {pool: None for name in aggregates for pool in self._pools.get(name, {}).values()}
+        if not (names := self._pools):
+            return ()
+        if aggregates is not None:
+            names = {n: None for one in aggregates for n in self._tallies.pools.get(one, ())}
+        return [self.hosts[self._rows[name]] for name in names]
 
     def where_metadata(self, question: Hashable, holds: Callable[[Metadata], bool]) -> Mask:
         """The hosts whose metadata `holds`. Equal `question`s must mean the same test."""
@@ -219,12 +235,13 @@ class HostTable(Grid):
         return [name for uuid in others for name in self.hosts_of(uuid) if self._sees(asker, uuid)]
 
     def hosts_of(self, instance: str) -> tuple[str, ...]:
-        names, pools = self._hosts_of_instance.get(instance, ()), self._pools[None]
+        names: tuple[str, ...] = self._hosts_of_instance.get(instance, ())
+        pools = self._pools
         names = tuple(name for name in names if name not in pools) if pools else names
         return self._believed(instance, names) if names[1:] else names
 
     def roster(self, project_id: str | None, group: str) -> Roster:
-        return self._groups.get((project_id, group)) or Roster()
+        return self._groups.get((project_id, group)) or _NO_MEMBERS
 
     @property
     def levels(self) -> Collection[str]:
@@ -236,7 +253,7 @@ class HostTable(Grid):
 
     def is_simple(self, resource_class: str) -> bool:
         """Whether any whole amount that a host has free is on one provider, which will give it."""
-        return not self._pools[None] and resource_class not in self._tallies.intricate_classes
+        return not self._pools and resource_class not in self._tallies.intricate_classes
 
     def _sees(self, asker: Instance, instance: str) -> bool:
         if asker.sees == "all":
@@ -257,39 +274,111 @@ class HostTable(Grid):
             return names
         return tuple(h.name for h in hosts if any(c.instance_uuid == instance for c in h.binding()))
 
-    def _places_of(self, claim: Claim) -> list[str]:
-        # While the log is replayed over a snapshot, a claim may name a pool deleted since.
-        return [name for name in claim.places if name in self._rows]
+    @property
+    def _pools(self) -> dict[str, None]:
+        return self._tallies.pools[None]
+
+    def _regroup(self, membership: Membership) -> None:
+        """Only the hosts of the aggregates that have changed are looked at again."""
+        before, self.membership = self.membership, membership
+        self._facts.pop(before, None)
+        for host in list(filter(None, map(self.get, membership.affected(self._rows)))):
+            metadata = self._metadata_of(host.record)
+            has_new_ratios = metadata != host.metadata and ratios(metadata) != ratios(host.metadata)
+            if has_new_ratios or host.is_private != (host.name in membership.private):
+                self.describe(host.record)
+            elif metadata != host.metadata:
+                self.hosts.editable(self.row(host)).metadata = metadata
+
+    def _replace(self, row: int, host: Host) -> None:
+        old = self.hosts.get(row)
+        self._put_row(row, host)
+        self._tallies = self._tallies.after(old, host)
+        self._locate(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
+
+    def _editable(self, row: int) -> Host:
+        """The host, for a change to its claims."""
+        for column in self._numbers.values():
+            column.stale.add(row)
+        return self.hosts.editable(row)
 
     def _enrol(self, claim: Claim) -> None:
         if claim.group_name is not None:
-            self._groups[claim.project_id, claim.group_name].put(claim)
-        if claim.aggregate:
-            self.mixes[claim.aggregate].note(claim.instance_uuid, claim.allocations)
+            if (key := (claim.project_id, claim.group_name)) not in self._groups:
+                self._groups.put(key, Roster())
+            self._groups.editable(key).put(claim)
 
     def _strike(self, claim: Claim) -> None:
         if claim.group_name is not None:
-            key = claim.project_id, claim.group_name
-            self._groups[key].drop(claim.id)
-            if not self._groups[key].claims:
-                del self._groups[key]
+            roster = self._groups.editable(key := (claim.project_id, claim.group_name))
+            roster.drop(claim.id)
+            if not roster.claims:
+                self._groups.put(key, None)
 
     def _metadata_of(self, record: HostRecord) -> Metadata:
         # One aggregate's ratio must not overcommit a pool that others share.
         is_pool = record.shares_with is not None
         return {} if is_pool else self.membership.metadata(self.membership.of(record.name))
 
-    def _changed(self, host: Host, instances: Iterable[str]) -> None:
-        """Note a change to a host, by which `instances` may have come or gone."""
-        row = self._rows[host.name]
-        for column in self._numbers.values():
-            column.stale.add(row)
-        located = self._hosts_of_instance
+    def _locate(self, host: Host, instances: Iterable[str]) -> None:
+        """These may have come to the host, or gone."""
         for instance in instances:
-            names = located.pop(instance, ())
+            names = self._hosts_of_instance.get(instance, ())
             if host.name in names:
                 names = tuple(name for name in names if name != host.name)
             if instance in host.instances:
                 names += (host.name,)
-            if names:
-                located[instance] = names
+            self._hosts_of_instance.put(instance, names or None)
+
+
+def _why_disabled(disabled: dict[str, str], host: Host) -> str | None:
+    unadmitted = _NEW_HOST if host.record.awaits_enabling else None
+    by_its_owner = host.record.mirror and host.record.mirror.disabled
+    return disabled.get(host.name, by_its_owner or unadmitted)
+
+
+def _is_enabled(disabled: dict[str, str], host: Host) -> bool:
+    return not _why_disabled(disabled, host)
+
+
+class _Tallies:
+    """What the fleet has anywhere, kept up host by host so that no call has to count it."""
+
+    def __init__(self) -> None:
+        #: How many hosts have each.
+        self.fact_keys: Counter[str] = Counter()
+        self.levels: Counter[str] = Counter()
+        self.intricate_classes: Counter[str] = Counter()
+        #: The names of the pools that serve each aggregate, and under None all of them.
+        self.pools: dict[str | None, dict[str, None]] = {None: {}}
+        self.is_shared = False
+
+    def after(self, old: Host | None, new: Host) -> "_Tallies":
+        before, after = _tallied(old), _tallied(new)
+        if before == after:
+            return self
+        if self.is_shared:
+            own = copy.deepcopy(self)
+            own.is_shared = False
+            return own.after(old, new)
+        for at, counts in enumerate((self.fact_keys, self.levels, self.intricate_classes)):
+            counts.update(after[at])
+            for key in before[at]:
+                counts[key] -= 1
+                if not counts[key]:
+                    del counts[key]  # or every key that was ever reported would stay
+        for aggregate, name in before[3]:
+            del self.pools[aggregate][name]
+            if aggregate and not self.pools[aggregate]:
+                del self.pools[aggregate]
+        for aggregate, name in after[3]:
+            self.pools.setdefault(aggregate, {})[name] = None
+        return self
+
+
+def _tallied(host: Host | None) -> tuple[Collection[Any], ...]:
+    if not host or host.is_deleted:
+        return (), (), (), ()
+    serves = () if host.shares_with is None else (None, *host.shares_with)
+    pools = [(aggregate, host.name) for aggregate in serves]
+    return host.facts.keys(), host.topology.keys(), host.intricate_classes, pools

@@ -1,6 +1,7 @@
 """Where hosts stand. A domain is one rack, one room or one zone; or, at level `host`, one host."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def names_hosts(table: HostTable, level: str) -> bool:
     if level not in table.levels:
         return False
     naming = table.facts(("naming level", level), lambda h: h.is_named_in(h.topology.get(level)))
-    return any(naming.distinct())
+    return any(naming.distinct(table.present()))
 
 
 class Domains:
@@ -46,7 +47,8 @@ class Domains:
         else:
             # Callers choose the level, and each new column costs a pass over the fleet.
             level = level if level in table.levels else ""
-            coded = table.facts(("domain", level), lambda h: domain_of(h, level, table.hierarchy))
+            read = partial(domain_of, level=level, hierarchy=table.hierarchy)
+            coded = table.facts(("domain", level), read)
             self.numbers, self.known = coded.codes, coded.where("known", bool)
 
     def of(self, hosts: Iterable[str]) -> set[int]:

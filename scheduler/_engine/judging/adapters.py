@@ -56,7 +56,10 @@ class FilterAdapter(Adapter[HostFilter]):
 class WeigherAdapter(Adapter[HostWeigher], ColumnWeigher):
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
         weigh, view = self._theirs.weigh, self._view(instance)
-        raw = np.array([float(weigh(HostView(table.hosts[row]), view)) for row in rows])
+        raw = np.empty(len(rows))
+        for at, row in enumerate(rows.tolist()):
+            table.pause()
+            raw[at] = float(weigh(HostView(table.hosts[row]), view))
         if not np.isfinite(raw).all():
             raise ValueError("weigh() must return a finite number")
         return of_range(raw)

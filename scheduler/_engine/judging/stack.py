@@ -1,7 +1,7 @@
 """A stack: the plugins that serve an aggregate, ready to run."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -22,7 +22,7 @@ from scheduler._engine.judging.plugins import (
 )
 from scheduler._engine.judging.ties import Lots
 from scheduler._model.amounts import Amounts
-from scheduler._model.request import Instance
+from scheduler._model.request import Instance, one_per_flavor
 from scheduler.errors import InvalidRequest, SchedulerError
 
 P = TypeVar("P", bound=Plugin, covariant=True)
@@ -111,6 +111,11 @@ class Stack:
 
     def is_steady(self, table: HostTable, instance: Instance) -> bool:
         return all(part.plugin.is_steady(table, instance) for part in self.column_filters)
+
+    def reads_only_room(self, table: HostTable, instances: Iterable[Instance]) -> bool:
+        """Whether claims can stop a host that passes only by taking its room."""
+        kinds = one_per_flavor(instances)
+        return not self.may_veto and all(self.is_steady(table, one) for one in kinds)
 
     def vetoes(self, host: Host, instance: Instance) -> Iterator[str]:
         """The per-host filters that turn the host down, each asked only when it is reached."""

@@ -1,13 +1,13 @@
 """The record of decisions, bounded by age, and for each project by number and by size."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
 from scheduler._ledger.databases.connection import Connection, Query
-from scheduler._ledger.databases.statements import among
+from scheduler._ledger.databases.statements import Values, among, batches
 from scheduler._ledger.schema import choices, decisions
 from scheduler._ledger.tables.codec import Codec, bytes_in
 from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limits, Row
@@ -24,8 +24,9 @@ _DECISION = Codec(Decision)
 _CHOICE = Codec(Choice)
 
 _NEWEST = sa.select(sa.func.coalesce(sa.func.max(decisions.c.number), 0)).scalar_subquery()
-_NEWEST_AND_TAKEN = sa.select(
-    _NEWEST, sa.exists().where(decisions.c.request_id == sa.bindparam("request_id"))
+_NEWEST_AND_TAKEN = sa.union_all(
+    sa.select(_NEWEST, sa.null()),
+    sa.select(decisions.c.number, decisions.c.request_id).where(among(decisions.c.request_id)),
 )
 _ADD_DECISION = decisions.insert()
 _ADD_CHOICE = choices.insert().values(
@@ -40,9 +41,9 @@ _HISTORY = HistoryTable(decisions.c.number, decisions.c.decided_at)
 _REMOVE_CHOICES = choices.delete().where(among(choices.c.number))
 
 
-def numbering(request_id: str) -> Query:
-    """What is read before a decision is added."""
-    return _NEWEST_AND_TAKEN, {"request_id": request_id}
+def numbering(request_ids: Iterable[str]) -> list[Query]:
+    """What is read before decisions are added."""
+    return [(_NEWEST_AND_TAKEN, keys) for keys in batches(request_ids)]
 
 
 class Decisions:
@@ -51,40 +52,24 @@ class Decisions:
         self._limit = Limits.of(settings).decisions
         self._since = now - settings.decision_retention
 
-    def add(self, decision: Decision, chosen: Choices) -> str:
-        """Return its id, which is new if a caller has used the same request id twice."""
-        connection = self._connection
-        ((newest, is_taken),) = connection.read(*numbering(decision.request_id))
-        if is_taken:
-            decision = replace(decision, request_id=new_request_id())
-        if bytes_in(body := _DECISION.encode(decision)) > WHOLE_BYTES:
-            decision = decision.cut_down()
-            body = _DECISION.encode(decision)
-            listed = (member["uuid"] for member in decision.request["instances"])
-            chosen = {uuid: chosen[uuid] for uuid in listed if uuid in chosen}
-        number, size, rows = newest + 1, ROW_BYTES + bytes_in(body), []
-        for uuid, choice in chosen.items():
-            text = _CHOICE.encode(choice) if choice else None
-            rows.append({"number": number, "instance_uuid": uuid, "body": text})
-            size += _CHOICE_BYTES + 3 * bytes_in(uuid) + bytes_in(text or "")
-        instances = math.ceil(len(chosen) / (_REFUSED_TO_ONE if decision.refusal else 1))
-        connection.write(
-            _ADD_DECISION,
-            {
-                "number": number,
-                "request_id": decision.request_id,
-                "call_name": decision.call,
-                "project_id": decision.project_id,
-                "decided_at": decision.decided_at,
-                "body": body,
-                "size": size,
-                "instances": instances,
-            },
-        )
-        connection.write_each(_ADD_CHOICE, rows)
-        if self._limit.is_due((newest, number), size, instances):
+    def add(self, made: Sequence[tuple[Decision, Choices]]) -> list[str]:
+        """Return their ids. One is new if a caller has used the same request id twice."""
+        connection, ids = self._connection, [decision.request_id for decision, _ in made]
+        known = [row for query in numbering(ids) for row in connection.read(*query)]
+        newest, taken = max(number for number, _ in known), {key for _, key in known}
+        rows, choice_rows = list[Values](), list[Values]()
+        for at, (decision, chosen) in enumerate(made):
+            if decision.request_id in taken:
+                ids[at] = new_request_id()
+                decision = replace(decision, request_id=ids[at])
+            taken.add(ids[at])
+            rows.append(_row_of(newest + 1 + at, decision, chosen, choice_rows))
+        connection.write_each(_ADD_DECISION, rows)
+        connection.write_each(_ADD_CHOICE, choice_rows)
+        largest = (max(row[key] for row in rows) for key in ("size", "instances"))
+        if self._limit.is_due((newest, newest + len(rows)), *largest):
             History(connection, _HISTORY, self._remove_choices).trim(self._limit, self._since)
-        return decision.request_id
+        return ids
 
     def note_ends(self, instances: Iterable[str]) -> None:
         """These have no claim any more."""
@@ -150,3 +135,27 @@ class Decisions:
 
     def _remove_choices(self, gone: list[Row]) -> None:
         self._connection.write_among(_REMOVE_CHOICES, [row.key for row in gone])
+
+
+def _row_of(number: int, decision: Decision, chosen: Choices, choice_rows: list[Values]) -> Values:
+    """The rows of its choices are added to `choice_rows`."""
+    if bytes_in(body := _DECISION.encode(decision)) > WHOLE_BYTES:
+        decision = decision.cut_down()
+        body = _DECISION.encode(decision)
+        listed = (member["uuid"] for member in decision.request["instances"])
+        chosen = {uuid: chosen[uuid] for uuid in listed if uuid in chosen}
+    size = ROW_BYTES + bytes_in(body)
+    for uuid, choice in chosen.items():
+        text = _CHOICE.encode(choice) if choice else None
+        choice_rows.append({"number": number, "instance_uuid": uuid, "body": text})
+        size += _CHOICE_BYTES + 3 * bytes_in(uuid) + bytes_in(text or "")
+    return {
+        "number": number,
+        "request_id": decision.request_id,
+        "call_name": decision.call,
+        "project_id": decision.project_id,
+        "decided_at": decision.decided_at,
+        "body": body,
+        "size": size,
+        "instances": math.ceil(len(chosen) / (_REFUSED_TO_ONE if decision.refusal else 1)),
+    }

@@ -5,9 +5,10 @@ from scheduler._model.decision import Attempt, Choices, Decision
 from scheduler._model.durations import written
 from scheduler._model.input.parsing import Cursor, Limit, Name
 from scheduler._service.access import ANYONE
-from scheduler._service.registry import Call, declare
-from scheduler._service.times import iso_time, past_moment
-from scheduler._service.views import Json
+from scheduler._service.call import Call
+from scheduler._service.registry import declare
+from scheduler._state.times import iso_time, past_moment
+from scheduler._state.views import Json
 from scheduler.errors import InvalidRequest, NotFound
 
 _EARLIER_SHOWN = 10
@@ -18,13 +19,13 @@ _MOST_LISTED = 2000
 @declare(ANYONE, reads=True)
 def why(call: Call, id: Name) -> Json:
     """The last decision for an instance, or the one with a request id."""
-    replica, project_id = call.core.replica, call.access.visible_project(None)
-    with call.core.lock, replica.ledger.session() as session:
-        decisions = replica.decisions(session)
+    state, project_id = call.state, call.access.visible_project(None)
+    with state.history() as session:
+        decisions = state.decisions(session)
         found = decisions.about(id, 1 + _EARLIER_SHOWN, project_id)
         choices = decisions.choices_of(found[0]) if found else {}
     if not choices:
-        settings = replica.settings
+        settings = state.settings
         raise NotFound(
             f"no decision is on record for the instance or request {id!r}; of each project, the "
             f"last {settings.max_decisions:,} are kept, for "
@@ -46,15 +47,15 @@ def list_decisions(
     limit: Limit = 50,
 ) -> list[Json]:
     """Newest first, so those `after` a cursor are older. `why` has more of each."""
-    replica, project_id = call.core.replica, call.access.visible_project(project_id)
+    state, project_id = call.state, call.access.visible_project(project_id)
     if limit > _MOST_LISTED:
         raise InvalidRequest(f"limit: must be at most {_MOST_LISTED:,}")
-    with call.core.lock, replica.ledger.session() as session:
-        first = past_moment(since, replica.clock(), "since") if since else None
-        last = past_moment(until, replica.clock(), "until") if until else None
+    with state.history() as session:
+        first = past_moment(since, state.clock(), "since") if since else None
+        last = past_moment(until, state.clock(), "until") if until else None
         if first is not None and last is not None and first > last:
             raise InvalidRequest("since: is later than until")
-        found = replica.decisions(session).latest(project_id, refused, (first, last), after, limit)
+        found = state.decisions(session).latest(project_id, refused, (first, last), after, limit)
     return [_summary(decision) | {"cursor": number} for number, decision in found.items()]
 
 

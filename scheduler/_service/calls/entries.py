@@ -8,11 +8,13 @@ from pydantic import Field
 from scheduler._model.input.parsing import Name, suggest, without_nulls
 from scheduler._model.policy import Patterns, Policy, not_for_an_edit
 from scheduler._model.stacks import BUILT_IN
+from scheduler._planners import host_lists
+from scheduler._planners.policy import Edit
 from scheduler._service.access import ANYONE, OPERATOR
-from scheduler._service.policy import host_lists
-from scheduler._service.policy.editing import Edit, edit, read_fleet
-from scheduler._service.registry import Call, declare
-from scheduler._service.views import Json
+from scheduler._service.call import Call
+from scheduler._service.editing import edit, read_fleet
+from scheduler._service.registry import declare
+from scheduler._state.views import Json
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
 
 Hosts = Annotated[Patterns, Field(min_length=1)]
@@ -25,20 +27,18 @@ def create_aggregate(call: Call, name: Name, aggregate: Any = None) -> Json:
 
 @declare(OPERATOR, reads=True)
 def list_aggregates(call: Call) -> list[Json]:
-    with call.core.lock:
-        table = call.core.replica.table
-        return [
-            _aggregate_view(table.policy, name) | {"host_count": int(table.members(name).sum())}
-            for name in sorted(table.policy.aggregate_names)
-        ]
+    table, counts = call.state.table, call.state.table.host_counts()
+    return [
+        _aggregate_view(table.policy, name) | {"host_count": counts[name]}
+        for name in sorted(table.policy.aggregate_names)
+    ]
 
 
 @declare(OPERATOR, reads=True)
 def get_aggregate(call: Call, name: Name) -> Json:
-    with call.core.lock:
-        table = call.core.replica.table
-        _check_exists(table.policy, "aggregates", name)
-        return _aggregate_view(table.policy, name) | {"members": _members(call, name)}
+    table = call.state.table
+    _check_exists(table.policy, "aggregates", name)
+    return _aggregate_view(table.policy, name) | {"members": _members(call, name)}
 
 
 @declare(OPERATOR)
@@ -122,13 +122,12 @@ def delete_flavor(call: Call, name: Name) -> Json:
 
 
 def _members(call: Call, aggregate: str) -> list[str]:
-    table = call.core.replica.table
+    table = call.state.table
     return [table.hosts[row].name for row in table.rows(table.members(aggregate))]
 
 
 def _policy(call: Call) -> Policy:
-    with call.core.lock:
-        return call.core.replica.policy
+    return call.state.policy
 
 
 def _aggregate_view(policy: Policy, name: str) -> Json:

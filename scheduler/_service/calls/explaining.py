@@ -1,97 +1,122 @@
-"""Shows what a request would get, and claims nothing."""
+"""The calls that show what a request could get, and claim nothing."""
 
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
-from scheduler._engine.choosing import funnel
-from scheduler._engine.choosing.near_misses import nearest_miss
-from scheduler._engine.choosing.placing import goes_by_rank, plan
-from scheduler._engine.choosing.ranking import Ranking
-from scheduler._engine.judging.hints import worst
-from scheduler._leases.inside import as_booked
-from scheduler._model.input.parsing import Limit
+from scheduler._engine.choosing.routing import check_aggregate
+from scheduler._engine.fitting.budget import TOO_HARD, OverBudget
+from scheduler._engine.fitting.fitter import Fitter
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.judging.conditions import within_reach
+from scheduler._engine.judging.hints import OVERRIDES
+from scheduler._model.amounts import Allocations
+from scheduler._model.input.parsing import Limit, Name, Properties, Text
+from scheduler._model.needs import Needs
+from scheduler._model.policy import DEFAULT
+from scheduler._model.query_syntax import parse_query
 from scheduler._model.request import Request
-from scheduler._service.access import OPERATOR
-from scheduler._service.core import Core
-from scheduler._service.placing.admission import admitted
-from scheduler._service.placing.orders import Order, step, walk
-from scheduler._service.placing.unread import check_gets_its_devices, without_effect
-from scheduler._service.registry import BETWEEN_WORKERS, Call, declare
-from scheduler._service.views import Json
-
-_LEADERS = 5
+from scheduler._model.translation import needs_of_query
+from scheduler._planners.explaining import Explaining
+from scheduler._planners.router import Router, resolve
+from scheduler._service.access import ANYONE, OPERATOR
+from scheduler._service.admission import admitted, as_meant, check_needs
+from scheduler._service.call import Call
+from scheduler._service.naming import named_aggregate
+from scheduler._service.registry import BETWEEN_WORKERS, declare
+from scheduler._state.views import Json, allocations_view
+from scheduler.errors import InvalidRequest
 
 
 # It names hosts and says what they hold, which is not for tenants.
 @declare(OPERATOR, reads=True)
 def explain(call: Call, request: Request, limit: Limit | None = None) -> Json:
-    return walk(call, admitted(call, request), lambda order: _explain(call, order, limit))
+    return call.route(Router(lambda: Explaining(admitted(call, request), limit), call.topic))
 
 
 @declare(BETWEEN_WORKERS)
-def explain_here(call: Call, request: Request, version: int, limit: Limit | None = None) -> Json:
-    return step(call, request, version, lambda order, at: _explain_in(call.core, order, at, limit))
+def explain_here(call: Call, request: Request, step: Json, limit: Limit | None = None) -> Any:
+    return call.take_step(Explaining(request, limit), step)
 
 
-def _explain(call: Call, order: Order, limit: int | None) -> Json:
-    tried: list[Json] = []
-    for aggregate in order.route.aggregates:
-        if call.core.serves(aggregate):
-            tried.append(_explain_in(call.core, order, aggregate, limit))
+MAX_CANDIDATES = 100_000
+
+
+@declare(OPERATOR, reads=True)
+def candidates(call: Call, query: Text, limit: Limit | None = None) -> list[Json]:
+    try:
+        parsed = parse_query(query)
+        needs = needs_of_query(parsed)
+    except ValueError as problem:
+        raise InvalidRequest(f"query: {problem}") from None
+    check_needs(needs, "query")
+    most = min(n for n in (limit, parsed.limit, MAX_CANDIDATES + 1) if n is not None)
+    try:
+        found = call.read(lambda state: list(itertools.islice(_distinct(state.table, needs), most)))
+    except OverBudget:
+        raise InvalidRequest(f"query: {TOO_HARD}") from None
+    if len(found) > MAX_CANDIDATES:
+        raise InvalidRequest(f"query: has more than {MAX_CANDIDATES:,} candidates; give a limit")
+    return list(map(allocations_view, found))
+
+
+def _distinct(table: HostTable, needs: Needs) -> Iterator[Allocations]:
+    anchors = table.up() & table.enabled() & table.public() & ~table.named(table.unheard)
+    for name, amount in needs.totals.items():
+        anchors &= within_reach(table, name) >= amount
+    fitter = Fitter(table)
+    # Pools alone may serve it, and then do so around each of their hosts.
+    seen = set()
+    for row in table.rows(anchors):
+        for way in fitter.candidates(table.hosts[row], needs):
+            table.pause()
+            key = frozenset((path, *pair) for path, some in way.items() for pair in some.items())
+            if key not in seen:
+                seen.add(key)
+                yield way
+
+
+@declare(ANYONE, reads=True)
+def describe_hints(
+    call: Call, aggregate: Name | None = None, request: Request | None = None
+) -> list[Json]:
+    given = request.hints if request else {}
+    overrides = {name: value for name, value in given.items() if name in OVERRIDES}
+    hints: dict[tuple[str, str], Json] = {}
+    for name in _aggregates(call, aggregate or call.topic, request):
+        if call.state.serves(name):
+            found = hints_here(call, name, overrides)
         else:
-            tried.append(order.forward(call, aggregate, "explain_here", limit=limit))
-        if not tried[-1]["refusal"]:
-            break
-
-    fits = {name: count for answer in tried for name, count in answer["fits"].items()}
-    if tried and not tried[-1]["refusal"]:
-        return tried[-1] | {"fits": fits}
-    return (tried[0] if tried else _nowhere()) | {
-        "fits": fits,
-        "refusal": order.route.refusal({one["aggregate"]: one["refusal"] for one in tried}),
-        "nearest_miss": next(filter(None, (answer["nearest_miss"] for answer in tried)), None),
-    }
+            found = call.forward(name, "hints_here", name=name, overrides=overrides)
+        for hint in found:
+            if call.access.allows(call.access.rule_of_hint(hint["name"])):
+                entry = hints.setdefault((hint["name"], hint["plugin"]), hint | {"aggregates": []})
+                entry["aggregates"] = sorted({*entry["aggregates"], name})
+    return [hints[key] for key in sorted(hints)]
 
 
-def _explain_in(core: Core, order: Order, aggregate: str, limit: int | None) -> Json:
-    with core.lock, order.search(core.replica.book, core.stacks, aggregate, core.draw) as found:
-        search, instances = found
-        ranking = Ranking(search, instances[0])
-        ranked = ranking.survey(limit if limit is None else max(limit, 1))
-        rejections = itertools.islice(funnel.rejections(ranking), limit)
-        answer = {
-            "aggregate": aggregate,
-            "stack": search.stack.name,
-            "funnel": funnel.stages(ranking),
-            "ranked": [{"host": one.host.name, "score": one.score} for one in ranked[:limit]],
-            "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
-            "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
-        }
-        if ranked and goes_by_rank(instances):
-            refusal = None
-            hints = [search.stack.outcomes(search.table, ranked[0].host, instances[0])]
-        else:
-            planned = as_booked(core.replica.book, search, instances) or plan(search, instances, 0)
-            refusal, hints = planned.refusal, [one.hints for one in planned.placements]
-        if not refusal:
-            check_gets_its_devices(search, aggregate, instances)
-        miss = refusal and nearest_miss(search, instances, refusal)
-        return answer | {
-            "hints": {} if refusal else worst(hints),
-            "warnings": without_effect(search, aggregate, instances),
-            "fits": {aggregate: len(hints)},
-            "refusal": refusal and refusal.text,
-            "nearest_miss": miss and {"aggregate": aggregate, **miss},
-        }
+@declare(BETWEEN_WORKERS)
+def hints_here(call: Call, name: Name, overrides: Properties) -> list[Json]:
+    stack = call.state.stack(name, overrides)
+    return [hint.to_json() for hint in stack.hints]
 
 
-def _nowhere() -> Json:
-    return {
-        "aggregate": None,
-        "stack": None,
-        "funnel": [],
-        "ranked": [],
-        "shares": {},
-        "rejected": {},
-        "hints": {},
-        "warnings": [],
-    }
+def _aggregates(call: Call, named: str | None, request: Request | None) -> list[str]:
+    """The governing aggregates that could be asked."""
+    if request:
+        request = as_meant(call, request)
+    if named:
+        named = named_aggregate(call, named, call.context.project_id)
+    table, policy = call.state.table, call.state.policy
+    if named:
+        check_aggregate(policy, named)
+    if request:
+        return resolve(call.state, request, named).route.aggregates
+    if named and policy.governs(named):
+        return [named]
+    wanted = table.members(named) if named else True
+    others = {n for n, one in policy.private.items() if not call.access.acts_for(one.project_id)}
+    known = policy.governing - others
+    stocked = [name for name in known if (table.destinations(name) & wanted).any()]
+    # Before there are any hosts, what can be said without waiting for another worker.
+    return stocked or list(filter(call.state.serves, [DEFAULT] if named else known))

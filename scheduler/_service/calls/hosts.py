@@ -1,34 +1,45 @@
-"""The host directory, and reports that come as calls."""
+"""The calls on hosts: the directory, reports, and taking a host out of service or away."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from scheduler._engine.choosing.routing import check_aggregate
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.topology import levels_of, names_hosts
 from scheduler._engine.judging.finding import checks_of
-from scheduler._model.amounts import ClassName, Quantity, thousandths
+from scheduler._model.amounts import ClassName, Quantity, size_of, thousandths
+from scheduler._model.claim import Claim, Origin
 from scheduler._model.host_query import Capabilities, HostQuery
-from scheduler._model.input.parsing import CommaList, Limit, Name
-from scheduler._service.access import OPERATOR
-from scheduler._service.hosts.states import STATES, State, states_of
+from scheduler._model.input.parsing import CommaList, Limit, Name, Text
+from scheduler._model.policy import Fleet, Policy
+from scheduler._planners.dry_run import DryRun, supposing
+from scheduler._planners.moves import move_request
+from scheduler._planners.policy import Edit
+from scheduler._planners.policy_advice import some
+from scheduler._service.access import ANYONE, OPERATOR
+from scheduler._service.admission import check_conditions
+from scheduler._service.call import Call
+from scheduler._service.editing import edit, handed_over, read_fleet
 from scheduler._service.naming import named_host
-from scheduler._service.placing.admission import check_conditions
-from scheduler._service.registry import Call, declare
-from scheduler._service.views import Json, host_detail, host_summary
+from scheduler._service.registry import declare
+from scheduler._state.state import State
+from scheduler._state.views import STATES, HostState, Json, host_detail, host_summary, states_of
+from scheduler.errors import Conflict, SchedulerError
 
 
 @declare(OPERATOR, reads=True)
 def get_host(call: Call, name: Name) -> Json:
-    with call.core.lock:
-        host, table = named_host(call, name), call.core.replica.table
-        age = call.core.contacts.ages([host]).get(name)
-        return host_detail(table, host, STATES[states_of(table)[table.row(host)]], age)
+    host, table = named_host(call, name), call.state.table
+    age = call.core.contacts.ages([host]).get(name)
+    return host_detail(table, host, STATES[states_of(table)[table.row(host)]], age)
 
 
 @declare(OPERATOR, reads=True, paged_by="name")
 def list_hosts(
     call: Call,
-    state: State | None = None,
+    state: HostState | None = None,
     capabilities: Capabilities | None = None,
     traits: CommaList = (),
     aggregate: Name | None = None,
@@ -37,30 +48,163 @@ def list_hosts(
     after: Name | None = None,
     limit: Limit | None = None,
 ) -> list[Json]:
-    with call.core.lock:
-        table = call.core.replica.table
-        states = states_of(table)
-        found = states == STATES.index(state) if state else np.ones(len(states), np.bool_)
-        query = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
-        check_conditions(query, free or ())
-        for check in checks_of(table, query):
-            found &= check.passes
-        if aggregate:
-            check_aggregate(table.policy, aggregate)
-            found &= table.members(aggregate)
-        for resource_class, amount in (free or {}).items():
-            found &= table.free(resource_class) >= thousandths(amount)
-        hosts = [table.hosts[row] for row in table.rows(found)]
-        hosts = [host for host in hosts if host.name > (after or "")][:limit]
-        ages = call.core.contacts.ages(hosts)
-        return [
-            host_summary(table, host, STATES[states[table.row(host)]], ages.get(host.name))
-            for host in hosts
-        ]
+    table = call.state.table
+    states = states_of(table)
+    found = states == STATES.index(state) if state else np.ones(len(states), np.bool_)
+    query = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
+    check_conditions(query, free or ())
+    for check in checks_of(table, query):
+        found &= check.passes
+    if aggregate:
+        check_aggregate(table.policy, aggregate)
+        found &= table.members(aggregate)
+    for resource_class, amount in (free or {}).items():
+        found &= table.free(resource_class) >= thousandths(amount)
+    hosts = [table.hosts[row] for row in table.rows(found)]
+    hosts = [host for host in hosts if host.name > (after or "")][:limit]
+    ages = call.core.contacts.ages(hosts)
+    return [
+        host_summary(table, host, STATES[states[table.row(host)]], ages.get(host.name))
+        for host in hosts
+    ]
 
 
 @declare(OPERATOR)
 def update_capabilities(call: Call, report: Any) -> None:
     parsed = call.core.intake.parse(report)
-    with call.core.lock:
-        call.core.intake.receive([parsed], direct=call.bus is None)
+    assert call.state
+    call.core.intake.receive([parsed], direct=call.bus is None)
+
+
+@declare(ANYONE, reads=True)
+def list_topology(call: Call) -> list[Json]:
+    table = call.state.table
+    hosts = [host for host in table if host.shares_with is None]
+    levels, nested = levels_of(hosts, table.hierarchy), table.hierarchy
+    if not call.access.sees_hosts:
+        levels = [level for level in levels if not names_hosts(table, level)]
+    places = [[(at, h.topology[at]) for at in levels if at in h.topology] for h in hosts]
+    # A level outside the hierarchy cuts across it, so its domains stand beside the top ones.
+    paths = [[step for step in place if step[0] in nested] for place in places]
+    paths += [[step] for place in places for step in place if step[0] not in nested]
+    return _domains(paths, levels)
+
+
+def _domains(paths: list[list[tuple[str, str]]], levels: list[str]) -> list[Json]:
+    below: dict[tuple[str, str], list[list[tuple[str, str]]]] = {}
+    for first, *rest in filter(None, paths):
+        below.setdefault(first, []).append(rest)
+    return [
+        {"level": level, "name": name, "host_count": len(some), "children": _domains(some, levels)}
+        for (level, name), some in sorted(
+            below.items(), key=lambda d: (levels.index(d[0][0]), d[0])
+        )
+    ]
+
+
+_DRAINING = "draining"
+
+
+@declare(OPERATOR)
+def disable_host(call: Call, name: Name, reason: Text) -> Json:
+    return _set_disabled(call, "disable_host", name, lambda _: reason)
+
+
+@declare(OPERATOR)
+def enable_host(call: Call, name: Name) -> Json:
+    return _set_disabled(call, "enable_host", name, lambda _: False)
+
+
+@declare(OPERATOR)
+def drain_host(call: Call, name: Name, reason: Text | None = None) -> Json:
+    """Disable it, and say where each instance would fit once those before it have moved."""
+    answer = _set_disabled(call, "drain_host", name, lambda old: reason or old or _DRAINING)
+    if theirs := handed_over(call, call.state.policy, "drain_host", name=name):
+        return dict(theirs)
+    return answer | {"instances": call.read(lambda state: _drained(state, named_host(call, name)))}
+
+
+@declare(OPERATOR)
+def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
+    def propose(policy: Policy) -> Edit:
+        host = named_host(call, name)
+        instances = sorted({claim.instance_uuid for claim in host.claims.values()})
+        if instances and not release_claims:
+            raise Conflict(
+                f"{name} has claims, for {some(instances)}: move them, or use --release-claims"
+            )
+        leases = sorted({hold.lease_id or "" for hold in host.holds.values()})
+        if leases and not release_claims:
+            raise Conflict(
+                f"{name} has leases, {some(leases)}: disable it so that they move, "
+                "or use --release-claims"
+            )
+        # It may report again, and must then be neither another team's nor back in service.
+        may_return = host.record.report or host.record.mirror
+        disabled = {name: False} if name in policy.disabled and not may_return else {}
+        is_reporting = host.record.report and not host.record.down
+        warnings = [f"{name} was still reporting, and returns if its agent runs on"]
+        fleet = Fleet.model_validate({"disabled": disabled})
+        return Edit(fleet, deleted_host=name, warnings=warnings if is_reporting else [])
+
+    return edit(call, "delete_host", propose)
+
+
+def _set_disabled(
+    call: Call, action: str, name: str, reason: Callable[[str | None], str | bool]
+) -> Json:
+    def propose(policy: Policy) -> Edit:
+        if name not in policy.disabled:
+            named_host(call, name)
+        return Edit(read_fleet(call, {"disabled": {name: reason(policy.disabled.get(name))}}))
+
+    return edit(call, action, propose)
+
+
+def _drained(state: State, host: Host) -> list[Json]:
+    dry_run, rows = DryRun(supposing(state, state.policy)), []
+    for claim in sorted({c.instance_uuid: c for c in host.claims.values()}.values(), key=_turn):
+        if moves := state.claims_of(uuid := claim.instance_uuid)[1:]:
+            why = f"is moving to {moves[0].host}: confirm or revert that"
+            rows.append(_row(uuid, claim, why=why))
+        else:
+            rows.append(_next_home(dry_run, claim, state.draw))
+    for uuid in host.unclaimed():
+        if theirs := state.claims_of(uuid):
+            why = f"has its claim on {theirs[0].host}, but is still listed here"
+            rows.append(_row(uuid, theirs[0], why=why))
+        else:
+            rows.append(_row(uuid, None, why="has no claim here, so its size is unknown"))
+    return rows
+
+
+def _turn(claim: Claim) -> tuple[list[int], str]:
+    """The largest first, being the hardest to place."""
+    return [-part for part in size_of(Origin.of(claim).instance.demand)], claim.instance_uuid
+
+
+def _next_home(dry_run: DryRun, claim: Claim, draw: str) -> Json:
+    try:
+        aggregate, placements = dry_run.place(
+            move_request(dry_run.state.policy, claim, {}), draw, claim
+        )
+    except SchedulerError as problem:
+        return _row(claim.instance_uuid, claim, why=str(problem))
+    dry_run.keep(placements)
+    return _row(claim.instance_uuid, claim, placements[0].host, aggregate)
+
+
+def _row(
+    uuid: str,
+    claim: Claim | None,
+    host: str | None = None,
+    aggregate: str | None = None,
+    why: str | None = None,
+) -> Json:
+    return {
+        "instance_uuid": uuid,
+        "project_id": claim and claim.project_id,
+        "fits_on": host,
+        "aggregate": aggregate,
+        "refusal": why,
+    }

@@ -1,7 +1,8 @@
 """The calls on leases, and on their events."""
 
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
@@ -12,23 +13,20 @@ from scheduler._leases.planner import Planner
 from scheduler._model.amounts import MAX_AMOUNT
 from scheduler._model.durations import Duration
 from scheduler._model.input.parsing import Cursor, Limit, Name, NotBoolean
-from scheduler._model.lease import HORIZON_S, LIVE, Lease, State
+from scheduler._model.lease import HORIZON_S, LIVE, Lease, LeaseState
 from scheduler._model.request import Request, new_id
+from scheduler._planners.leases import Booking, Terms, namesake, repeated
+from scheduler._planners.placing import new_decision
+from scheduler._planners.router import Router
 from scheduler._service.access import ANYONE, GATEWAY_LEASE, LEASE_PRIORITY
-from scheduler._service.leases.booking import Terms, make_lease
-from scheduler._service.leases.owned import (
-    change_if_live,
-    forward_if_unserved,
-    own_lease,
-    view_after_change,
-)
-from scheduler._service.leases.refusals import refusal_recorded
-from scheduler._service.leases.views import event_view, lease_views
-from scheduler._service.naming import named_aggregate
-from scheduler._service.placing.admission import admitted
-from scheduler._service.registry import Call, declare
-from scheduler._service.times import iso_time
-from scheduler._service.views import Json
+from scheduler._service.admission import admitted
+from scheduler._service.call import Call
+from scheduler._service.naming import named_aggregate, own_lease
+from scheduler._service.registry import BETWEEN_WORKERS, declare
+from scheduler._state.proposal import Proposal
+from scheduler._state.state import State
+from scheduler._state.times import BEST_EFFORT, NOW, iso_time, moment
+from scheduler._state.views import Json, event_view, lease_views
 from scheduler.errors import Conflict, InvalidRequest, NoValidHost
 
 
@@ -74,14 +72,13 @@ def create_lease(
 
 @declare(ANYONE, reads=True)
 def get_lease(call: Call, id: Name) -> Json:
-    with call.core.lock:
-        return lease_views(call.core.replica.book, [own_lease(call, id)])[0]
+    return lease_views(call.state.book, [own_lease(call, id)])[0]
 
 
 @declare(ANYONE, reads=True, paged_by="id")
 def list_leases(
     call: Call,
-    state: State | None = None,
+    state: LeaseState | None = None,
     project_id: Name | None = None,
     aggregate: Name | None = None,
     finished: Limit | None = None,
@@ -89,27 +86,26 @@ def list_leases(
     limit: Limit | None = None,
 ) -> list[Json]:
     """Those that are live or overstayed, and the last few that have `finished`."""
-    replica, project_id = call.core.replica, call.access.visible_project(project_id)
+    project_id = call.access.visible_project(project_id)
     aggregate = aggregate and named_aggregate(call, aggregate, project_id)
     if finished is None:
         finished = 0 if state in (None, *LIVE) else 1000
-    with call.core.lock:
-        past = list(filter(None, map(replica.lease, replica.book.overstayed())))
-        if finished:
-            with replica.ledger.session() as session:
-                past += session.leases.finished(project_id, finished)
-        wanted = [
-            lease
-            for lease in ({lease.id: lease for lease in past} | replica.book.leases).values()
-            if state in (None, lease.state) and aggregate in (None, lease.aggregate)
-            if project_id in (None, lease.project_id)
-        ]
-        if aggregate and not wanted:
-            check_aggregate(replica.policy, aggregate)
-        if after:
-            last = _by_arrival(own_lease(call, after))
-            wanted = [lease for lease in wanted if _by_arrival(lease) > last]
-        return lease_views(replica.book, sorted(wanted, key=_by_arrival)[:limit])
+    past = list(filter(None, map(call.state.lease, call.state.book.overstayed())))
+    if finished:
+        with call.state.history() as session:
+            past += session.leases.finished(project_id, finished)
+    wanted = [
+        lease
+        for lease in ({lease.id: lease for lease in past} | dict(call.state.book.leases)).values()
+        if state in (None, lease.state) and aggregate in (None, lease.aggregate)
+        if project_id in (None, lease.project_id)
+    ]
+    if aggregate and not wanted:
+        check_aggregate(call.state.policy, aggregate)
+    if after:
+        last = _by_arrival(own_lease(call, after))
+        wanted = [lease for lease in wanted if _by_arrival(lease) > last]
+    return lease_views(call.state.book, sorted(wanted, key=_by_arrival)[:limit])
 
 
 @declare(ANYONE)
@@ -132,9 +128,8 @@ def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = 
         call, id, "extend_lease", id=id, duration=duration, token=token
     ):
         return dict(theirs)
-    with refusal_recorded(call, "extend_lease", id, key=id, duration=duration):
-        if not change_if_live(call, id, lengthen):
-            raise Conflict(f"lease {id!r} has finished")
+    if not change_or_refuse(call, "extend_lease", id, lengthen, key=id, duration=duration):
+        raise Conflict(f"lease {id!r} has finished")
     return view_after_change(call, id)
 
 
@@ -163,12 +158,84 @@ def list_lease_events(
     call: Call, lease_id: Name | None = None, after: Cursor = 0, limit: Limit = 1000
 ) -> list[Json]:
     project_id = call.access.visible_project(None)
-    with call.core.lock:
-        if lease_id:
-            own_lease(call, lease_id)
-        with call.core.replica.ledger.session() as session:
-            events = session.events.after(after, limit, lease_id, project_id)
+    if lease_id:
+        own_lease(call, lease_id)
+    with call.state.history() as session:
+        events = session.events.after(after, limit, lease_id, project_id)
     return [event_view(*numbered) for numbered in events.items()]
+
+
+@declare(BETWEEN_WORKERS)
+def book_here(call: Call, request: Request, step: Json, terms: Terms) -> Any:
+    return call.take_step(_booking(call, request, terms), step)
+
+
+def make_lease(call: Call, request: Request, terms: Terms) -> str:
+    """Return the id of the lease, which exists already if the call is a repeat."""
+    state = call.state
+    if known := namesake(state, terms) or state.lease(terms.id):
+        return repeated(known, request, terms)
+    if terms.start not in (NOW, BEST_EFFORT):
+        terms = terms.model_copy(update={"start_at": moment(terms.start, int(state.clock()))})
+    booking = _booking(call, request, terms)
+    booked = call.route(Router(lambda: booking, call.topic))
+    call.core.meter.count("decisions", booking.call, "placed", "")
+    return booked
+
+
+def view_after_change(call: Call, lease_id: str) -> Json:
+    if call.state.aggregates:
+        call.core.committer.catch_up()  # another worker may have made the change
+    return lease_views(call.state.book, [own_lease(call, lease_id)])[0]
+
+
+def change_if_live(call: Call, lease_id: str, change: Callable[[Planner, Lease], object]) -> bool:
+    def work(planner: Planner) -> bool:
+        if not ((lease := planner.draft.get(lease_id)) and lease.is_live):
+            return False
+        change(planner, lease)
+        return True
+
+    own_lease(call, lease_id)
+    return call.concluded(call.core.change_leases(work, call.context))
+
+
+def change_or_refuse(
+    call: Call,
+    name: str,
+    lease_id: str,
+    change: Callable[[Planner, Lease], object],
+    key: str,
+    **asked: int,
+) -> bool:
+    """`why` finds a refusal by `key`, and not by the lease's instances, which asked for nothing."""
+    try:
+        return change_if_live(call, lease_id, change)
+    except NoValidHost as problem:
+        refusal, project_id = str(problem), own_lease(call, lease_id).project_id
+
+    def record(state: State) -> Proposal[bool]:
+        request = {"lease": lease_id, "instances": [{"uuid": key}], **asked}
+        made = new_decision(
+            state, call.context.request_id, name, project_id, request, refusal=refusal
+        )
+        return Proposal(False, decision=made, choices={key: None})
+
+    return call.commit(record)
+
+
+def forward_if_unserved(call: Call, lease_id: str, method: str, /, **arguments: object) -> Any:
+    """The call's answer from a worker that has the lease's stack, or None if this one has it."""
+    lease = own_lease(call, lease_id)
+    if not lease.is_live or call.state.serves(lease.aggregate):
+        return None
+    return call.forward(lease.aggregate, method, **arguments)
+
+
+def _booking(call: Call, request: Request, terms: Terms) -> Booking:
+    return Booking(
+        request, terms, call.context, call.access.is_tenant, call.core.calls_serve_queues
+    )
 
 
 def _by_arrival(lease: Lease) -> tuple[int, str]:

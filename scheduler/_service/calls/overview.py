@@ -1,16 +1,19 @@
-"""The whole fleet at a glance. These are polled, so only hosts that have changed are read again."""
+"""The whole fleet at a glance, and who serves it. These are polled, so they must stay cheap."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._model.amounts import PGPU, units
+from scheduler._model.workers import WorkerRecord
 from scheduler._service.access import OPERATOR
-from scheduler._service.hosts.states import IN_SERVICE, STATES, states_of
-from scheduler._service.registry import Call, declare
-from scheduler._service.times import iso_time
-from scheduler._service.views import Json
+from scheduler._service.call import Call
+from scheduler._service.registry import declare
+from scheduler._state.times import iso_time
+from scheduler._state.views import IN_SERVICE, STATES, Json, count_by_state, states_of
 
 
 class _Amounts(NamedTuple):
@@ -30,21 +33,20 @@ class _Glance(NamedTuple):
 
 @declare(OPERATOR, reads=True)
 def summarize_fleet(call: Call) -> Json:
-    replica = call.core.replica
-    with call.core.lock:
-        table, policy, now = replica.table, replica.policy, replica.clock()
-        rows = list(zip(map(table.aggregates_of, table.hosts), *_look(table), strict=True))
-        queued = Counter(replica.book.leases[key].aggregate for key in replica.book.queued)
-        at_risk = sum(bool(lease.at_risk) for lease in replica.book.leases.values())
+    state = call.state
+    table, policy, now = state.table, state.policy, state.clock()
+    rows = [(table.aggregates_of(host), health, glance) for host, health, glance in _look(table)]
+    queued = Counter(state.book.leases[key].aggregate for key in state.book.queued)
+    at_risk = sum(bool(lease.at_risk) for lease in state.book.leases.values())
     fleet = Counter[tuple[str, _Glance]]()
     members: dict[str, Counter[tuple[str, _Glance]]] = defaultdict(Counter)
-    for (aggregates, state, glance), count in Counter(rows).items():
-        fleet[state, glance] += count
+    for (aggregates, health, glance), count in Counter(rows).items():
+        fleet[health, glance] += count
         # A private host stays in its other aggregates, which cannot reach it.
         owners = aggregates & policy.private.keys()
         for name in aggregates:
             is_lent = owners and name not in owners
-            members[name][state, _with_none_free(glance) if is_lent else glance] += count
+            members[name][health, _with_none_free(glance) if is_lent else glance] += count
     aggregates_shown = [
         {
             "name": name,
@@ -60,14 +62,12 @@ def summarize_fleet(call: Call) -> Json:
 
 @declare(OPERATOR, reads=True)
 def map_fleet(call: Call) -> list[Json]:
-    with call.core.lock:
-        table = call.core.replica.table
-        levels = [level for level in table.hierarchy if level in table.levels]
-        # A chassis is too small to be worth a box of its own.
-        levels = levels[: levels.index("rack") + 1] if "rack" in levels else levels
-        rows = list(zip(table.hosts, *_look(table), strict=True))
+    table = call.state.table
+    levels = [level for level in table.hierarchy if level in table.levels]
+    # A chassis is too small to be worth a box of its own.
+    levels = levels[: levels.index("rack") + 1] if "rack" in levels else levels
     racks: dict[tuple[str, ...], list[tuple[str, str, int]]] = defaultdict(list)
-    for host, state, glance in rows:
+    for host, state, glance in _look(table):
         if not glance.is_pool:
             place = tuple([host.topology.get(level, "") for level in levels])
             racks[place].append((host.name, state, glance.use))
@@ -83,9 +83,8 @@ def map_fleet(call: Call) -> list[Json]:
 @declare(OPERATOR, reads=True)
 def get_counters(call: Call) -> Json:
     """Those of each worker that is up, as of its last announcement."""
-    replica = call.core.replica
-    with call.core.lock:
-        now, workers = replica.clock(), replica.workers()
+    state = call.state
+    now, workers = state.clock(), state.workers()
     counted = {worker.name: worker.samples for worker in workers if worker.is_up(now)}
     if call.bus is None:
         counted["this process"] = call.core.meter.samples()
@@ -95,10 +94,11 @@ def get_counters(call: Call) -> Json:
     }
 
 
-def _look(table: HostTable) -> tuple[list[str], list[_Glance]]:
-    """Each host's state and glance."""
-    states: list[str] = [STATES[at] for at in states_of(table).tolist()]
-    return states, table.objects("glance", _glance).tolist()
+def _look(table: HostTable) -> list[tuple[Host, str, _Glance]]:
+    """Each host, with its state."""
+    states, glances = states_of(table).tolist(), table.objects("glance", _glance).tolist()
+    rows = np.flatnonzero(table.present()).tolist()
+    return [(table.hosts[row], STATES[states[row]], glances[row]) for row in rows]
 
 
 def _glance(host: Host) -> _Glance:
@@ -135,3 +135,60 @@ def _totals(tally: Counter[tuple[str, _Glance]]) -> Json:
         for name, total in sorted(capacity.items())
     }
     return {"hosts": hosts, "resources": resources}
+
+
+@declare(OPERATOR, reads=True)
+def status(call: Call) -> Json:
+    state = call.state
+    policy, now, workers = state.policy, state.clock(), state.workers()
+    if call.bus is None and not any(worker.is_up(now) for worker in workers):
+        topics = tuple(policy.aggregate_names)
+        workers.append(
+            WorkerRecord(
+                "this process",
+                policy.version,
+                topics,
+                state.stacks.problems(policy, state.serves),
+                seen_at=now,
+            )
+        )
+    counts = state.table.host_counts()
+    hosts = count_by_state(state.table)
+
+    governing = state.table.membership.governing
+
+    def served_by(worker: WorkerRecord) -> set[str]:
+        return governing.intersection(worker.topics) - worker.problems.keys()
+
+    serving = {worker.name: served_by(worker) for worker in workers if worker.is_up(now)}
+    aggregates: list[Json] = [
+        {
+            "name": name,
+            "stack": policy.stack_of(name)[0],
+            "host_count": counts[name],
+            "workers": [worker for worker, names in serving.items() if name in names],
+        }
+        for name in sorted(governing)
+    ]
+    return {
+        "policy_version": policy.version,
+        "hosts": hosts,
+        "workers": [
+            {
+                "name": worker.name,
+                "up": worker.is_up(now),
+                "seen_ago": int(max(0, now - worker.seen_at)),
+                "policy_version": worker.policy_version,
+                "aggregates": sorted(served_by(worker)),
+                "problems": list(worker.problems.values()),
+            }
+            for worker in workers
+        ],
+        "aggregates": aggregates,
+        # No route leads to an empty `default`, which nobody asked for.
+        "unserved": [
+            one["name"]
+            for one in aggregates
+            if not one["workers"] and (one["host_count"] or one["name"] in policy.aggregates)
+        ],
+    }

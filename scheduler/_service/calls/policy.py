@@ -6,12 +6,14 @@ from typing import Any
 from scheduler._model.history import HostEdits, differences
 from scheduler._model.input.parsing import Limit
 from scheduler._model.policy import SECTIONS, Fleet, Policy
+from scheduler._planners.policy import Edit
+from scheduler._planners.policy_advice import some
 from scheduler._service.access import OPERATOR
-from scheduler._service.policy.advice import some
-from scheduler._service.policy.editing import Edit, edit, read_fleet
-from scheduler._service.registry import Call, declare
-from scheduler._service.times import iso_time
-from scheduler._service.views import Json, difference_views
+from scheduler._service.call import Call
+from scheduler._service.editing import edit, read_fleet
+from scheduler._service.registry import declare
+from scheduler._state.times import iso_time
+from scheduler._state.views import Json, difference_views
 from scheduler.errors import NotFound
 
 
@@ -22,16 +24,15 @@ def apply(call: Call, fleet: Any, prune: bool = False, if_version: Limit | None 
 
 @declare(OPERATOR, reads=True)
 def export(call: Call) -> Json:
-    with call.core.lock:
-        policy = call.core.replica.policy
-        entries = [host.record.declared for host in call.core.replica.table.hosts]
+    policy = call.state.policy
+    entries = [host.record.declared for host in call.state.table]
     hosts = [entry.written() for entry in entries if entry]
     return policy.written() | {"hosts": sorted(hosts, key=lambda entry: entry["name"])}
 
 
 @declare(OPERATOR, reads=True)
 def list_policy_versions(call: Call, limit: Limit | None = None) -> list[Json]:
-    with call.core.lock, call.core.replica.ledger.session() as session:
+    with call.state.history() as session:
         versions = session.policies.history(limit)
     return [
         {"version": number, "applied_at": iso_time(at), "author": by.author, "summary": by.summary}
@@ -75,17 +76,16 @@ def applying(fleet: Fleet, prune: bool) -> Callable[[Policy], Edit]:
 
 
 def _host_edits(call: Call, before: Policy, after: Policy) -> HostEdits:
-    with call.core.lock, call.core.replica.ledger.session() as session:
+    with call.state.history() as session:
         return session.policies.host_edits(before.version, after.version)
 
 
 def _version(call: Call, version: int | None) -> Policy:
-    with call.core.lock:
-        newest = call.core.replica.policy
-        if version is None:
-            return newest
-        with call.core.replica.ledger.session() as session:
-            policy = session.policies.as_of(version)
+    newest = call.state.policy
+    if version is None:
+        return newest
+    with call.state.history() as session:
+        policy = session.policies.as_of(version)
     if policy is None and version:
         raise NotFound(f"the policy has no version {version}: its newest is {newest.version}")
     return policy or Policy()

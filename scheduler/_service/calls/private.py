@@ -18,27 +18,28 @@ from scheduler._model.policy import (
     Policy,
     PrivateAggregate,
     fits_a_topic,
+    private_name,
 )
 from scheduler._model.request import Count, Request, new_id
+from scheduler._planners.leases import Terms
+from scheduler._planners.policy import Edit
+from scheduler._planners.policy_advice import some
 from scheduler._service.access import ANYONE
+from scheduler._service.admission import as_meant, check_conditions
+from scheduler._service.call import Call
 from scheduler._service.calls.entries import Hosts
-from scheduler._service.leases.booking import Terms, make_lease
-from scheduler._service.leases.owned import (
+from scheduler._service.calls.leases import (
     change_if_live,
+    change_or_refuse,
     forward_if_unserved,
+    make_lease,
     view_after_change,
 )
-from scheduler._service.leases.refusals import refusal_recorded
-from scheduler._service.leases.views import lease_view
-from scheduler._service.naming import private_name
-from scheduler._service.placing.admission import check_conditions
-from scheduler._service.placing.orders import as_meant
-from scheduler._service.policy.advice import some
-from scheduler._service.policy.editing import Edit, edit
+from scheduler._service.editing import edit
 from scheduler._service.redaction import Redaction
-from scheduler._service.registry import Call, declare
-from scheduler._service.times import NOW
-from scheduler._service.views import Json
+from scheduler._service.registry import declare
+from scheduler._state.times import NOW
+from scheduler._state.views import Json, lease_view
 from scheduler.errors import Conflict, InvalidRequest, NotFound, NoValidHost
 
 
@@ -58,7 +59,7 @@ def allocate_hosts(
 ) -> Json:
     wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
     check_conditions(wanted)
-    if not call.access.sees_hosts and Redaction(call.core).is_probed_by_picking(wanted):
+    if not call.access.sees_hosts and Redaction(call).is_probed_by_picking(wanted):
         call.access.let_name_hosts()
     private = Private(_name_for(call, name, project_id), wanted, stack)
     # A name can be used again, and an id cannot.
@@ -70,13 +71,12 @@ def allocate_hosts(
 
 @declare(ANYONE, reads=True)
 def list_private_aggregates(call: Call) -> list[Json]:
-    with call.core.lock:
-        policy, book = call.core.replica.policy, call.core.replica.book
-        return [
-            _view(policy, lease_view(book.leases[one.lease_id], book.instances(one.lease_id)))
-            for _, one in sorted(policy.private.items())
-            if call.access.acts_for(one.project_id)
-        ]
+    policy, book = call.state.policy, call.state.book
+    return [
+        _view(policy, lease_view(book.leases[one.lease_id], book.instances(one.lease_id)))
+        for _, one in sorted(policy.private.items())
+        if call.access.acts_for(one.project_id)
+    ]
 
 
 @declare(ANYONE, reads=True)
@@ -105,8 +105,7 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
         call, lease_id, "resize_private_aggregate", name=name, count=count
     ):
         return dict(theirs)
-    with refusal_recorded(call, "resize_private_aggregate", lease_id, key=name, count=count):
-        change_if_live(call, lease_id, resize)
+    change_or_refuse(call, "resize_private_aggregate", lease_id, resize, key=name, count=count)
     return _after(call, lease_id)
 
 
@@ -153,7 +152,7 @@ def update_private_aggregate(call: Call, name: Name, stack: Name) -> Json:
 
 
 def _name_for(call: Call, name: str, project_id: str) -> str:
-    policy = call.core.replica.policy
+    policy = call.state.policy
     if private_name(name, project_id) in policy.private and call.access.is_tenant:
         return private_name(name, project_id)
     namesake = policy.private.get(name)
@@ -169,12 +168,11 @@ def _name_for(call: Call, name: str, project_id: str) -> str:
 
 def _full_name(call: Call, name: str) -> str:
     full = private_name(name, call.context.project_id)
-    return full if full in call.core.replica.policy.private else name
+    return full if full in call.state.policy.private else name
 
 
 def _own(call: Call, name: str) -> PrivateAggregate:
-    with call.core.lock:
-        policy = call.core.replica.policy
+    policy = call.state.policy
     private = policy.private.get(_full_name(call, name))
     if not (private and call.access.acts_for(private.project_id)):
         own = [key for key, one in policy.private.items() if call.access.acts_for(one.project_id)]
@@ -184,8 +182,7 @@ def _own(call: Call, name: str) -> PrivateAggregate:
 
 def _after(call: Call, lease_id: str) -> Json:
     lease = view_after_change(call, lease_id)
-    with call.core.lock:
-        return _view(call.core.replica.policy, lease)
+    return _view(call.state.policy, lease)
 
 
 def _view(policy: Policy, lease: Json) -> Json:

@@ -1,0 +1,281 @@
+"""Plans changes to leases: a new one, what a caller does to one, and whatever has fallen due."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from scheduler._engine.choosing.placement import Refusal, awaits_hosts
+from scheduler._engine.fitting.budget import Budget
+from scheduler._leases.draft import Draft
+from scheduler._leases.eviction import Eviction
+from scheduler._leases.planner import Planner
+from scheduler._leases.tending import tend
+from scheduler._leases.whole_hosts import about_hosts, shares_metal, with_private_aggregates
+from scheduler._model.claim import Origin
+from scheduler._model.context import Context
+from scheduler._model.flavor import Flavor
+from scheduler._model.history import Authorship
+from scheduler._model.input.parsing import Value, suggest
+from scheduler._model.lease import Event, Lease, Private
+from scheduler._model.records import Changes
+from scheduler._model.request import Instance, Request, new_id
+from scheduler._planners.placing import as_attempt, check_ids, refusal_of_all
+from scheduler._planners.router import Refused, ResolvedRequest, Task
+from scheduler._planners.unused_specs import check_gets_its_devices, without_effect
+from scheduler._state.proposal import Proposal
+from scheduler._state.state import State
+from scheduler._state.times import BEST_EFFORT, iso_time
+from scheduler._state.views import lease_view
+from scheduler.errors import Conflict, InvalidRequest
+
+T = TypeVar("T")
+
+
+def change_leases(
+    state: State,
+    work: Callable[[Planner], T],
+    author: str | None,
+    with_queues: bool = True,
+    budget: Budget | None = None,
+) -> Proposal[T]:
+    """`work` changes the planner's draft, after all that was due; or it refuses by raising."""
+    book, steps = state.book, state.steps
+    with Draft(book, int(state.clock()), state.revision) as draft:
+        planner = Planner(draft, state.stack, state.draw, budget)
+        tend(planner, state.serves, book.due(draft.now), book.troubled, with_queues)
+        result = work(planner)
+        if not draft.is_tended:
+            tend(planner, state.serves, set(), (), with_queues)
+    changes = _changes_in(draft, author)
+
+    def settle(now: State) -> None:
+        has_seen_all = (
+            now.steps - steps == bool(changes) and now.table.unheard == book.table.unheard
+        )
+        if now.readings == state.readings:
+            now.book.settle(now.book if has_seen_all else book, draft.now, with_queues)
+
+    named = (lease.request.get("group", {}).get("members", ()) for lease in changes.leases)
+    return Proposal(
+        result,
+        changes,
+        instances_read=[uuid for members in named for uuid in members],
+        reads_only_room=planner.reads_only_room,
+        then=settle,
+    )
+
+
+def _changes_in(draft: Draft, author: str | None) -> Changes:
+    changes = Changes(leases=list(draft.leases.values()), amended=list(draft.amended.values()))
+    changes.events = [
+        Event(new_id(), kind, draft.now, why, lease_view(lease, draft.instances(lease.id)))
+        for kind, lease, why in draft.happenings
+    ]
+    before = draft.book.table.policy
+    if (policy := with_private_aggregates(before, changes.leases)).private != before.private:
+        changes.policy = policy.model_copy(update={"version": before.version + 1})
+        names = before.private | policy.private
+        changed = [n for n in names if before.private.get(n) != policy.private.get(n)]
+        changes.authorship = Authorship(author, ", ".join(f"private.{n}" for n in changed))
+    return changes
+
+
+class Terms(Value):
+    """All that is asked of a lease beside its request."""
+
+    id: str
+    #: As the caller wrote it.
+    start: str
+    #: None for now, and for the queue.
+    start_at: int | None = None
+    duration: int | None = None
+    preemptible: bool = False
+    priority: int = 0
+    private: Private | None = None
+
+    def fingerprint(self, request: Request) -> str:
+        """Without ids, which a client makes up afresh for each call."""
+        asked = request.model_copy(update={"sees": "all"}).to_json()
+        asked["instances"] = [member | {"uuid": None} for member in asked["instances"]]
+        terms = self.model_dump(mode="json", exclude={"id", "start_at"})
+        return hashlib.sha256(json.dumps([asked, terms], sort_keys=True).encode()).hexdigest()[:32]
+
+
+class _Refused(Exception):
+    def __init__(self, refusal: Refusal, stack: str, earliest: int | None = None) -> None:
+        self.refusal, self.stack, self.earliest = refusal, stack, earliest
+
+
+@dataclass
+class Booking(Task[str]):
+    """Only in the last round does an aggregate queue the lease, or evict for it."""
+
+    method = "book_here"
+    has_two_rounds = True
+
+    request: Request
+    terms: Terms
+    caller: Context
+    is_tenant: bool
+    #: Whether the queues are served with it. One that is to be queued needs that.
+    with_queues: bool
+
+    def __post_init__(self) -> None:
+        self.purpose = "hosts" if self.terms.private else "lease"
+        self.call = "allocate_hosts" if self.terms.private else "create_lease"
+
+    def arguments(self) -> dict[str, Any]:
+        return {"terms": self.terms.model_dump(mode="json")}
+
+    def attempt(
+        self,
+        state: State,
+        resolved: ResolvedRequest,
+        aggregate: str,
+        tried: list[Refused],
+        is_last_round: bool,
+    ) -> Proposal[str] | Refused:
+        terms = self.terms
+
+        def work(planner: Planner) -> str:
+            if known := namesake(state, terms) or planner.draft.get(terms.id):
+                return repeated(known, self.request, terms)
+            check_ids(state.table, resolved.instances)
+            lease = _drawn_up(planner, self.request, resolved.instances[0], terms, aggregate)
+            stack = lease.private.stack if lease.private and self.is_tenant else None
+            if cause := shares_metal(state.policy, aggregate, stack):
+                raise _Refused(Refusal(f"the stack {cause}", False), planner.stack_name(lease))
+            if lease.state == "queued":
+                _enqueue(planner, lease, state.serves, is_last_round)
+            else:
+                _reserve(planner, lease, max(terms.start_at or 0, planner.draft.now), is_last_round)
+            return lease.id
+
+        with_queues = self.with_queues or terms.start == BEST_EFFORT
+        try:
+            return change_leases(state, work, self.caller.author, with_queues, resolved.budget)
+        except _Refused as refused:
+            attempt = as_attempt(aggregate, refused.stack, refused.refusal)
+            return {**attempt, "earliest": refused.earliest}
+
+    def refuse(
+        self, state: State, resolved: ResolvedRequest, tried: list[Refused]
+    ) -> Proposal[str]:
+        starts = [one["earliest"] for one in tried if one["earliest"]]
+        remark = f"; the earliest start that would fit is {iso_time(min(starts))}" if starts else ""
+        attempts: Any = [{k: v for k, v in one.items() if k != "earliest"} for one in tried]
+        return refusal_of_all(
+            state, self.caller.request_id, self.call, self, resolved, attempts, remark
+        )
+
+
+def _drawn_up(
+    planner: Planner, request: Request, first: Instance, terms: Terms, aggregate: str
+) -> Lease:
+    draft, private = planner.draft, terms.private
+    table, policy = draft.book.table, draft.book.table.policy
+    if private:
+        if private.name in policy.aggregate_names:
+            raise Conflict(f"aggregate {private.name!r} exists already")
+        stack = private.stack or policy.stack_of(aggregate)[0]
+        if stack not in policy.stack_names:
+            slip = suggest(stack, policy.stack_names)
+            raise InvalidRequest(f"stack: no stack is named {stack!r}{slip}")
+        private = replace(private, stack=stack)
+    lease = Lease(
+        id=terms.id,
+        state="queued" if terms.start == BEST_EFFORT else "reserved",
+        request=request.written_out(policy.flavors, policy.pci_aliases).to_json(),
+        fingerprint=terms.fingerprint(request),
+        aggregate=aggregate,
+        project_id=request.project_id,
+        created_at=draft.now,
+        arrival=draft.revision,
+        duration=terms.duration,
+        priority=terms.priority,
+        preemptible=terms.preemptible,
+        is_best_effort=terms.start == BEST_EFFORT,
+        private=private,
+        origin=_rule_of_group(first) if request.group else "",
+    )
+    search, instances = planner.search(lease, table)
+    check_gets_its_devices(search, aggregate, instances)
+    return replace(lease, warnings=tuple(without_effect(search, aggregate, instances)))
+
+
+def _rule_of_group(instance: Instance) -> str:
+    """An origin without all else that may be large, since the lease has its request."""
+    bare = replace(instance, flavor=Flavor(), query=None, ignore_hosts=(), force_hosts=())
+    bare = replace(bare, properties={}, hints={}, image_properties={})
+    return Origin(bare, "", (), {}, ()).encode()
+
+
+def _enqueue(planner: Planner, lease: Lease, serves: Callable[[str], bool], may_wait: bool) -> None:
+    draft = planner.draft
+    draft.put(lease)
+    tend(planner, serves, set(), ())
+    if draft.leases[lease.id].state == "active":
+        return
+    if not draft.leases[lease.id].holds:
+        # The queue only flags what is wrong with a request. Here it is raised, to its caller.
+        at_once = planner.rehoused(lease.booked(draft.now), ())
+        if isinstance(at_once, Refusal) and (never := _never(planner, lease)):
+            raise never
+    if not may_wait:
+        raise _Refused(Refusal("it would have to wait", False), planner.stack_name(lease))
+
+
+def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> None:
+    draft, asked = planner.draft, lease.booked(start)
+    if isinstance(outcome := planner.rehoused(asked, ()), Lease):
+        draft.put(outcome)
+        return
+    if not may_evict or awaits_hosts(outcome.funnel):
+        raise _Refused(outcome, planner.stack_name(lease))
+    if never := _never(planner, lease):
+        raise never
+    eviction = Eviction(planner, asked)
+    if eviction.carry_out():
+        return
+    later, text = planner.earliest(lease, start), outcome.text
+    if lease.private:
+        text = about_hosts(text)
+    if eviction.lacks_only_notice():
+        text += f"; a start at least {draft.book.notice} s ahead could evict preemptible leases"
+    elif not later:
+        text += "; no later start would fit while the hosts and their instances stay as they are"
+    raise _Refused(
+        replace(outcome, text=text), planner.stack_name(lease), later.start if later else None
+    )
+
+
+def _never(planner: Planner, lease: Lease) -> _Refused | None:
+    planned = planner.at_best(lease)
+    if refusal := planned.refusal:
+        text = f"it could never fit: even if all were empty and in service, {refusal.text}"
+        if lease.private:
+            found = len(planned.placements)
+            text = f"it could never fit: it has only {found} of the kind of host that was asked for"
+        words = refusal if refusal.for_hints else replace(refusal, text=text)
+        return _Refused(words, planner.stack_name(lease))
+    return None
+
+
+def namesake(state: State, terms: Terms) -> Lease | None:
+    """The lease of the private aggregate that has the name asked for."""
+    private = state.policy.private.get(terms.private.name) if terms.private else None
+    return state.book.leases[private.lease_id] if private else None
+
+
+def repeated(known: Lease, request: Request, terms: Terms) -> str:
+    if known.fingerprint != terms.fingerprint(request):
+        which = f"aggregate {terms.private.name!r}" if terms.private else f"lease {terms.id!r}"
+        is_ours = known.project_id == request.project_id
+        raise Conflict(
+            f"{which} exists already, {'on other terms' if is_ours else 'in another project'}"
+        )
+    if not known.is_live:
+        raise Conflict(f"lease {known.id!r} was made already, and is {known.state}: give a new id")
+    return known.id

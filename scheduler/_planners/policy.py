@@ -1,0 +1,132 @@
+"""Plans an edit of the policy. An edit is a function of the policy before it, so two operators who
+edit at once each build on the other."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from scheduler._engine.fleet.accounting import with_declaration
+from scheduler._leases.whole_hosts import with_private_aggregates
+from scheduler._model.history import Authorship, HostEdits
+from scheduler._model.mirror import MirroredAggregate
+from scheduler._model.policy import SECTIONS, Fleet, Policy
+from scheduler._model.records import Changes, HostRecord
+from scheduler._model.stacks import Filters
+from scheduler._planners.policy_advice import some
+from scheduler._state.proposal import Proposal
+from scheduler._state.state import State
+from scheduler.errors import Conflict
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    #: The entries to create or replace.
+    fleet: Fleet = field(default_factory=Fleet)
+    #: The entries to remove, each as its section and name.
+    dropped: Collection[tuple[str, str]] = ()
+    #: A host to forget, with its claims.
+    deleted_host: str | None = None
+    warnings: Collection[str] = ()
+    #: All the mirrored aggregates, if those change.
+    mirrored: Mapping[str, MirroredAggregate] | None = None
+    mirrored_filters: Filters = ()
+
+    def applied_to(self, policy: Policy) -> Policy:
+        if self.mirrored is not None:
+            policy = policy.mirroring(self.mirrored, self.mirrored_filters)
+        return policy.updated(self.fleet, self.dropped)
+
+
+@dataclass(frozen=True, slots=True)
+class Edited:
+    edit: Edit
+    before: Policy
+    after: Policy
+    #: The entries that differ, in words.
+    changed: str | None
+    #: The hosts that there were before, and that stay.
+    known: list[HostRecord]
+
+
+def edited(state: State, edit: Edit) -> Policy:
+    policy = edit.applied_to(state.policy)
+    _check_leases(state, state.policy, policy)
+    return policy
+
+
+def plan_edit(
+    state: State, edit: Edit, action: str, author: str | None, if_version: int | None
+) -> Proposal[Edited]:
+    changes, before, policy, changed = Changes(), state.policy, edited(state, edit), None
+    if edit.deleted_host:
+        _delete(state, changes, edit.deleted_host)
+        policy = with_private_aggregates(policy, changes.leases)
+    else:
+        changes.hosts = described(state, edit.fleet)
+    if changes or policy != before:
+        if if_version not in (None, before.version):
+            raise Conflict(f"the policy is at version {before.version}, not {if_version}")
+        changes.policy = policy.model_copy(update={"version": before.version + 1})
+        changed = _changed(before, policy, changes)
+        changes.authorship = Authorship(author, f"{action}: {changed}")
+        changes.host_edits = host_edits(state, [*changes.hosts, *map(HostRecord, changes.removed)])
+    known = [host.record for host in state.table if host.name not in changes.removed]
+    return Proposal(Edited(edit, before, changes.policy or before, changed, known), changes)
+
+
+def described(state: State, fleet: Fleet) -> list[HostRecord]:
+    """The records that a fleet file changes."""
+    countable, revision = state.table.countable, state.revision + 1
+    records = {
+        entry.name: with_declaration(state.record(entry.name), entry, countable, revision)
+        for entry in fleet.hosts
+    }
+    for name, reason in fleet.disabled.items():
+        if reason is None and (name in records or state.table.get(name)):
+            record = records.get(name) or state.record(name)
+            records[name] = replace(record, awaits_enabling=False)
+    return [record for name, record in records.items() if record != state.record(name)]
+
+
+def host_edits(state: State, records: Iterable[HostRecord]) -> HostEdits:
+    pairs = {
+        record.name: (state.record(record.name).declared, record.declared) for record in records
+    }
+    return {
+        name: (old and old.written(), new and new.written())
+        for name, (old, new) in pairs.items()
+        if old != new
+    }
+
+
+def _delete(state: State, changes: Changes, name: str) -> None:
+    changes.removed.append(name)
+    claims = state.host(name).claims.values()
+    ended = [claim for claim in claims if claim.host == name]
+    changes.ended += [claim.id for claim in ended]
+    # An instance that only drew on it as a pool runs on, and must keep the rest of its claim.
+    kept = {claim.id: claim.without_pool(name) for claim in claims if claim.host != name}
+    for claim in ended:
+        for other in state.claims_of(claim.instance_uuid):
+            if other.host != name:
+                kept[other.id] = kept.get(other.id, other).without_its_other_end()
+    changes.amended += kept.values()
+    for key in {hold.lease_id or "" for hold in state.host(name).holds.values()}:
+        changes.leases.append(state.book.leases[key].without_host(name))
+
+
+def _check_leases(state: State, before: Policy, after: Policy) -> None:
+    for name in sorted(before.governing - after.governing):
+        if ids := sorted(key for key, one in state.book.leases.items() if one.aggregate == name):
+            raise Conflict(
+                f"aggregate {name!r} must go on governing while it has leases: {some(ids)}"
+            )
+
+
+def _changed(before: Policy, after: Policy, changes: Changes) -> str:
+    entries = []
+    for section in (*SECTIONS, "disabled", "private"):
+        old, new = getattr(before, section), getattr(after, section)
+        entries += [f"{section}.{name}" for name in old | new if old.get(name) != new.get(name)]
+    entries += ["mirrored_filters"] * (before.mirrored_filters != after.mirrored_filters)
+    hosts = [*(record.name for record in changes.hosts), *changes.removed]
+    return some([*entries, *(f"hosts.{name}" for name in hosts)])

@@ -1,0 +1,153 @@
+"""A call in progress: its ways to read the state, to change it, and to ask other workers."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from oslo_log import log
+
+from scheduler._model.context import FORWARDED, Context
+from scheduler._model.decision import Decision
+from scheduler._planners.placing import cause_of, refusal_error
+from scheduler._planners.router import HandOver, Router, Task
+from scheduler._service.access import Access
+from scheduler._service.committer import Job, Outcome, Planner
+from scheduler._service.core import Core, log_events
+from scheduler._state.proposal import Postponed, Proposal
+from scheduler._state.state import State
+from scheduler.errors import SchedulerError
+
+LOG = log.getLogger(__name__)
+
+#: Sends a call to the worker of an aggregate: context, aggregate, method, arguments.
+Forward = Callable[[Mapping[str, Any], str, str, Mapping[str, Any]], Any]
+T = TypeVar("T")
+
+
+class _UpkeepDue(Postponed):
+    """Such as a claim that has expired, whose room the plan must find free."""
+
+
+@dataclass(slots=True)
+class Call:
+    core: Core
+    context: Context
+    access: Access
+    #: The aggregate on whose topic it arrived.
+    topic: str | None
+    #: The context as it came, to be passed on whole.
+    raw_context: Mapping[str, Any]
+    #: How to reach other workers, if this process is on a bus.
+    bus: Forward | None
+    _planning_on: State | None = None
+    _is_fresh: bool = False
+
+    @property
+    def state(self) -> State:
+        """The first use takes the turn for the rest of the call, and brings the state up to date.
+
+        Inside a planner, it is the state that the planner was given.
+        """
+        if self._planning_on:
+            return self._planning_on
+        if not self.core.turns.is_mine:
+            self.core.turns.take()
+        if not self._is_fresh:
+            self.core.refresh()
+            self._is_fresh = True
+        return self.core.state
+
+    def end(self) -> None:
+        self.core.turns.give_up()
+
+    def aside(self) -> contextlib.AbstractContextManager[None]:
+        """For long work that needs no state. Other calls go on meanwhile."""
+        return self.core.turns.released()
+
+    def read(self, work: Callable[[State], T]) -> T:
+        """For long work on a snapshot, between whose steps other calls go on."""
+        return self.commit(lambda state: Proposal(work(state)), is_quick=False)
+
+    def commit(self, planner: Planner[T], is_quick: bool = True) -> T:
+        """Commit what the planner proposes. It may run more than once, and on another thread."""
+        committer, bound = self.core.committer, self._bound(planner)
+        if is_quick:
+            with contextlib.suppress(_UpkeepDue):
+                return self.concluded(committer.commit(bound, self.context))
+        assert self.state
+        commit = committer.commit if is_quick else committer.plan_ahead
+        return self.concluded(commit(bound, self.context))
+
+    def commit_some(self, planners: Sequence[tuple["Call", Planner[Any]]]) -> list[Outcome]:
+        """Commit quick plans in one batch. It may stop short, also before the first."""
+        jobs = [Job(call._bound(planner), call.context) for call, planner in planners]
+        outcomes = self.core.committer.commit_some(jobs)
+        return outcomes[:-1] if isinstance(outcomes[-1], Postponed) else outcomes
+
+    def route(self, router: Router[T], is_quick: bool = False) -> T:
+        """Take a request along its route, through other workers where it leads there."""
+        while True:
+            try:
+                return self.commit(router.plan, is_quick)
+            except HandOver as reason:
+                step = reason
+            try:
+                outcome = self.forward(step.aggregate, step.method, **step.arguments)
+            except SchedulerError:
+                # The aggregate, or the flavor, may have just gone.
+                self.core.committer.catch_up()
+                if self.state.policy.version == step.arguments["step"]["version"]:
+                    raise
+                continue
+            if "answer" in outcome:
+                return cast("T", outcome["answer"])
+            router.note(step, outcome["refused"])
+
+    def take_step(self, task: Task[Any], step: Mapping[str, Any], is_quick: bool = False) -> Any:
+        """One step of another worker's route, in the aggregate on whose topic it came."""
+        router = Router(lambda: task, self.topic)
+        return self.commit(lambda state: router.plan_step(state, **step), is_quick)
+
+    def forward(self, aggregate: str, method: str, **arguments: Any) -> Any:
+        assert self.bus, "a process that is not on a bus serves every aggregate"
+        context = {**self.raw_context, "request_id": self.context.request_id, FORWARDED: True}
+        with self.aside():
+            return self.bus(context, aggregate, method, arguments)
+
+    def disown_earlier_sends(self) -> None:
+        """From now on, no worker commits anything for those that the caller has abandoned."""
+        if tries := self.context.abandoned:
+            now = self.core.state.clock()
+            proposal = Proposal(None, write=lambda session: session.abandon(tries, now))
+            self.core.committer.commit(lambda _: proposal)
+
+    def concluded(self, committed: Proposal[T]) -> T:
+        """Log and count what was committed. A refusal that went on record is raised."""
+        log_events(committed)
+        if decision := committed.decision:
+            self._count(decision)
+            for claim in committed.changes.claimed:
+                where = "moves" if claim.is_moving else "goes", claim.host, claim.aggregate
+                LOG.info("Instance %s %s to %s in %s", claim.instance_uuid, *where)
+        return committed.result
+
+    def _count(self, decision: Decision) -> None:
+        if not decision.refusal:
+            self.core.meter.count("decisions", decision.call, "placed", "")
+            return
+        cause = cause_of(decision, self.core.state.settings.countable_capabilities)
+        self.core.meter.count("decisions", decision.call, "refused", cause)
+        raise refusal_error(decision)
+
+    def _bound(self, planner: Planner[T]) -> Planner[T]:
+        def plan(state: State) -> Proposal[T]:
+            if not self._is_fresh and self.core.is_due():
+                raise _UpkeepDue
+            self._planning_on = state
+            try:
+                return planner(state)
+            finally:
+                self._planning_on = None
+
+        return plan

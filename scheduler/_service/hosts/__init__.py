@@ -1,1 +1,0 @@
-"""A report's way into the ledger, and a mirror's."""

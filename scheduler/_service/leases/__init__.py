@@ -1,1 +1,0 @@
-"""A lease's way into the ledger, and its events' way out."""

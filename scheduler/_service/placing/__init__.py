@@ -1,1 +1,0 @@
-"""A request's way from a call to its claims."""

@@ -1,1 +1,0 @@
-"""Changes to the policy: checked, committed, and warned of."""

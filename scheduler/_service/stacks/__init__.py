@@ -1,1 +1,0 @@
-"""From the names in a stack to plugins that are ready to run."""

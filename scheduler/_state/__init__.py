@@ -1,0 +1,1 @@
+"""The cluster as this process knows it, and proposals to change it."""

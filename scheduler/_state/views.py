@@ -1,0 +1,183 @@
+"""Hosts, claims and leases as the plain JSON values that calls return."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from scheduler._engine.fleet.columns import Rows
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.table import HostTable
+from scheduler._leases.book import Book
+from scheduler._model.amounts import Allocations, in_units, units
+from scheduler._model.claim import Claim, Origin
+from scheduler._model.history import Difference
+from scheduler._model.lease import Event, Lease
+from scheduler._state.state import State
+from scheduler._state.times import iso_time
+
+#: Of several that apply, the last counts. A faulty host still gives out its sound devices.
+HostState = Literal["up", "faulty", "disabled", "down"]
+STATES: tuple[HostState, ...] = get_args(HostState)
+IN_SERVICE = STATES[:2]
+
+
+def states_of(table: HostTable) -> Rows:
+    """For each host, the position of its state in `STATES`."""
+    is_faulty = table.numbers("faulty", _has_a_fault).astype(np.intp)
+    return np.where(table.up(), np.where(table.enabled(), is_faulty, 2), 3)
+
+
+def count_by_state(table: HostTable) -> dict[HostState, int]:
+    """Shared pools are left out."""
+    states = states_of(table)[table.present() & ~table.named(p.name for p in table.pools_in(None))]
+    return dict(zip(STATES, np.bincount(states, minlength=len(STATES)).tolist(), strict=True))
+
+
+def _has_a_fault(host: Host) -> bool:
+    return any(stock.fault for stock in host.stocks.values())
+
+
+Json = dict[str, Any]
+
+
+def selection(claim: Claim, origin: Origin) -> Json:
+    view = room_view(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
+    if origin.offers:
+        view["offers"] = [
+            {"host": o.host, "allocations": allocations_view(o.allocations), "mappings": o.mappings}
+            for o in origin.offers
+        ]
+    return view
+
+
+def claim_view(state: State, claim: Claim) -> Json:
+    # In a move, an instance need only be at one end.
+    ends = state.claims_of(claim.instance_uuid) if claim.is_moving else [claim]
+    places = map(state.host, claim.places)
+    return room_view(claim) | {
+        "state": claim.state,
+        "project_id": claim.project_id,
+        "claimed_at": iso_time(claim.starts_at),
+        "expires_at": None if claim.expires_at is None else iso_time(claim.expires_at),
+        "lease_id": claim.lease_id,
+        "ends_at": None if claim.ends_at is None else iso_time(claim.ends_at),
+        "overstays": claim.overstays,
+        "move": claim.move if claim.is_moving else None,
+        "orphan": all(end.id in state.host(end.host).record.orphans for end in ends),
+        "vanished": [path for place in places for path in place.vanished(claim)],
+        "fault": fault_of(state, claim),
+    }
+
+
+def fault_of(state: State, claim: Claim) -> str | None:
+    """What has become of a device or a pool that the claim holds."""
+    return next(filter(None, (state.host(name).failure(claim) for name in claim.places)), None)
+
+
+def allocations_view(allocations: Allocations) -> Json:
+    return {path: in_units(amounts) for path, amounts in allocations.items()}
+
+
+def difference_views(differences: list[Difference]) -> list[Json]:
+    return [{"path": ".".join(path), "before": old, "after": new} for path, old, new in differences]
+
+
+def host_summary(table: HostTable, host: Host, state: HostState, report_age: float | None) -> Json:
+    return {
+        "name": host.name,
+        "state": state,
+        "up": not host.record.is_down,
+        "disabled": table.why_disabled(host),
+        "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},
+        "report_age": None if report_age is None else int(report_age),
+        "aggregates": sorted(table.aggregates_of(host)),
+        "topology": dict(host.topology),
+        "unclaimed": host.unclaimed(),
+        "free": in_units(dict(sorted(host.free_amounts().items()))),
+        "free_now": in_units(dict(sorted(host.free_now().items()))),
+    }
+
+
+def host_detail(table: HostTable, host: Host, state: HostState, report_age: float | None) -> Json:
+    providers: dict[str, Json] = {}
+    for stock, now in zip(host.stocks.values(), host.stocks_now(), strict=True):
+        providers.setdefault(stock.path, {})[stock.resource_class] = {
+            "capacity": units(stock.capacity),
+            "claimed": units(now.claimed),
+            "booked": units(max(0, now.free - stock.free)),
+            "foreign": units(stock.foreign),
+            "free": units(stock.free),
+        }
+    return host_summary(table, host, state, report_age) | {
+        "leases": sorted({hold.lease_id for hold in host.holds.values() if hold.lease_id}),
+        "capabilities": host.capabilities(),
+        "traits": sorted(host.traits()),
+        "metadata": {key: sorted(values) for key, values in host.metadata.items()},
+        "providers": providers,
+        "affected": sorted({c.instance_uuid for c in host.claims.values() if host.failure(c)}),
+        "mirrored": bool(host.record.mirror),
+        "is_pool": host.shares_with is not None,
+        "pools": sorted(p.name for p in table.pools_in(table.aggregates_of(host)) if p is not host),
+    }
+
+
+def room_view(claim: Claim) -> Json:
+    return {
+        "instance_uuid": claim.instance_uuid,
+        "claim_id": claim.id,
+        "host": claim.host,
+        "aggregate": claim.aggregate,
+        "allocations": allocations_view(claim.allocations),
+    }
+
+
+def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
+    # A queued lease is promised a time. Its hosts change as the queue moves.
+    holds = () if lease.state in ("queued", "cancelled") else lease.holds
+    return {
+        "id": lease.id,
+        "state": lease.state,
+        "start": None if lease.start is None else iso_time(lease.start),
+        "end": None if lease.end is None else iso_time(lease.end),
+        "duration": lease.duration,
+        "project_id": lease.project_id,
+        "aggregate": lease.aggregate,
+        "private": lease.private.name if lease.private else None,
+        "created_at": iso_time(lease.created_at),
+        "priority": lease.priority,
+        "preemptible": lease.preemptible,
+        "preemptions": lease.preemptions,
+        "owed": lease.owed,
+        "at_risk": lease.at_risk,
+        "request": lease.shown_request,
+        "selections": [room_view(lease.claim_of(hold)) | {"alternates": []} for hold in holds],
+        "instances": sorted({claim.instance_uuid for claim in instances}),
+        "overstaying": sorted({claim.instance_uuid for claim in instances if claim.overstays}),
+        "warnings": list(lease.warnings),
+    }
+
+
+def lease_views(book: Book, leases: list[Lease]) -> list[dict[str, Any]]:
+    """With their positions in the queue."""
+    positions, lengths = {}, Counter[str]()
+    if any(lease.state == "queued" for lease in leases):
+        for queued in sorted(map(book.leases.__getitem__, book.queued), key=lambda one: one.turn):
+            lengths[queued.aggregate] += 1
+            positions[queued.id] = lengths[queued.aggregate]
+    return [
+        lease_view(lease, book.instances(lease.id)) | {"position": positions.get(lease.id)}
+        for lease in leases
+    ]
+
+
+def event_view(cursor: int, event: Event) -> dict[str, Any]:
+    return {
+        "id": event.id,
+        "cursor": cursor,
+        "type": f"lease.{event.type}",
+        "at": iso_time(event.at),
+        "reason": event.reason,
+        "lease": event.lease,
+    }
