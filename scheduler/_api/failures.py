@@ -6,6 +6,7 @@ from oslo_log import log
 from starlette.responses import JSONResponse
 
 from scheduler import errors
+from scheduler._model.results import Error, failure_of
 
 LOG = log.getLogger(__name__)
 
@@ -36,20 +37,16 @@ class Refused(Exception):
 
 
 def response_to(problem: Exception, request_id: str, is_trusted: bool) -> JSONResponse:
-    code, message, headers = "SchedulerError", str(problem), None
+    headers = None
     if isinstance(problem, Refused):
-        code, headers = problem.code, problem.headers
+        error = Error(code=problem.code, message=str(problem), request_id=request_id)
+        headers = problem.headers
     elif isinstance(problem, errors.SchedulerError):
-        code = next(kind.__name__ for kind in type(problem).__mro__ if kind.__name__ in STATUSES)
-        request_id = problem.request_id or request_id
-    if STATUSES[code] >= 500:
-        is_foreseen = isinstance(problem, errors.SchedulerError)
-        LOG.error("%s failed: %s", request_id, problem, exc_info=None if is_foreseen else problem)
-        # These name brokers, databases and workers' hosts.
-        if not (is_trusted and is_foreseen):
-            what = "is unavailable; repeat the call" if code == "Unavailable" else "failed"
-            message = f"the scheduler {what}. Its log has the cause, under {request_id}"
-    error = {"code": code, "message": message.encode(errors="replace").decode()}
-    if isinstance(problem, errors.NoValidHost) and problem.earliest_start:
-        error["earliest_start"] = problem.earliest_start
-    return JSONResponse({"error": error | {"request_id": request_id}}, STATUSES[code], headers)
+        error = failure_of(problem, request_id, is_trusted)["error"]
+    else:
+        error = failure_of(errors.SchedulerError(), request_id, is_trusted=False)["error"]
+    if (status := STATUSES[error["code"]]) >= 500:
+        unforeseen = None if isinstance(problem, errors.SchedulerError) else problem
+        LOG.error("%s failed: %s", error["request_id"], problem, exc_info=unforeseen)
+    error["message"] = error["message"].encode(errors="replace").decode()
+    return JSONResponse({"error": error}, status, headers)

@@ -31,9 +31,8 @@ class Operation:
         return getattr(Client, self.name).__doc__ or f"{self.name.replace('_', ' ').capitalize()}."
 
     @property
-    def result(self) -> object:
-        """`list`, `dict` or None."""
-        return get_origin(self._signature.return_annotation)
+    def lists(self) -> bool:
+        return get_origin(self.declaration.result) is list
 
     @property
     def required(self) -> list[str]:
@@ -61,7 +60,7 @@ class Operation:
             items = method(**arguments | {"limit": size + 1})
             return {"items": items[:size], "next": items[size - 1][key] if items[size:] else None}
         answer: Json | None = method(**arguments)
-        return {"items": answer, "next": None} if self.result is list else answer
+        return {"items": answer, "next": None} if self.lists else answer
 
     def _checked(self, arguments: Json) -> Json:
         for name in arguments.keys() - self._parameters.keys():

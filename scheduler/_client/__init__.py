@@ -12,20 +12,14 @@ from oslo_context.context import RequestContext
 from scheduler import _config
 from scheduler._bus.broker import Broker
 from scheduler._client.backends import Backend, InProcess, OverTheBus
-from scheduler._client.caller import Json
-from scheduler._client.hosts import HostCalls
-from scheduler._client.leases import LeaseCalls
-from scheduler._client.mirrors import MirrorCalls
-from scheduler._client.placing import PlacingCalls
-from scheduler._client.policy import PolicyCalls
-from scheduler._client.private import PrivateCalls
+from scheduler._client.calls import Calls, Json
 from scheduler._model.context import LOGIN, new_request_id
 from scheduler.errors import InvalidConfig
 
 __all__ = ["Client", "Json"]
 
 
-class Client(PlacingCalls, LeaseCalls, PrivateCalls, HostCalls, PolicyCalls, MirrorCalls):
+class Client(Calls):
     """Calls the workers on `transport_url`, or runs the same service here on `connection`.
 
     With neither, `config_file` decides as it does for the commands. Other keyword arguments set

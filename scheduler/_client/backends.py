@@ -9,7 +9,7 @@ from oslo_config import cfg
 from scheduler import _config
 from scheduler._bus.broker import Broker
 from scheduler._bus.sender import Sender
-from scheduler._client.caller import Json
+from scheduler._client.calls import Json
 from scheduler._model.context import END_USER
 from scheduler._model.input.limits import check_arguments
 from scheduler._model.policy import fits_a_topic

@@ -9,6 +9,8 @@ from pydantic_core import to_json
 # pydantic needs this one before Python 3.12.
 from typing_extensions import TypedDict
 
+from scheduler._model.results import AttemptResult, Leader, Stage
+
 #: A request of this size is recorded whole. Each instance may add a little.
 WHOLE_BYTES = 16_000
 _BYTES_FOR_AN_INSTANCE = 300
@@ -20,18 +22,6 @@ _MOST_REFUSED, _FIRST_REFUSED = 1000, 100
 _OUTCOME_BYTES, _KEPT_ITEMS, _KEPT_CHARACTERS = 64_000, 50, 1000
 
 
-class Stage(TypedDict):
-    stage: str
-    dropped: int
-    left: int
-
-
-class Leader(TypedDict):
-    host: str
-    score: float
-    shares: dict[str, float]
-
-
 class Choice(TypedDict):
     """How one instance got its host."""
 
@@ -40,23 +30,10 @@ class Choice(TypedDict):
     ranked: list[Leader]
 
 
-class NearestMiss(TypedDict):
-    relax: str
-    host: str
-    why: str
-
-
-class Attempt(TypedDict):
-    """An aggregate that was tried, and refused."""
-
-    aggregate: str
-    stack: str
-    refusal: str
+class Attempt(AttemptResult):
     for_hints: bool
     #: A search ran out of budget, so there may be a way after all.
     is_doubtful: NotRequired[bool]
-    funnel: list[Stage]
-    nearest_miss: NearestMiss | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,7 @@ from scheduler._model.input.parsing import (
     Text,
     Value,
     at_field,
+    parse,
     suggest,
     without_nulls,
 )
@@ -257,6 +258,14 @@ class Request(Value):
                 )
             )
         return instances
+
+
+class _Arguments(Value):
+    request: Request
+
+
+def parse_request(raw: object) -> Request:
+    return parse(_Arguments, {"request": raw}, InvalidRequest).request
 
 
 def fingerprints(request: Mapping[str, Any]) -> dict[str, str]:

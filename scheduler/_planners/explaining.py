@@ -11,17 +11,17 @@ from scheduler._engine.choosing.ranking import Ranking
 from scheduler._engine.judging.hints import worst
 from scheduler._leases.inside import as_booked
 from scheduler._model.request import Request
+from scheduler._model.results import Explanation
 from scheduler._planners.router import Refused, ResolvedRequest, Task
 from scheduler._planners.unused_specs import check_gets_its_devices, without_effect
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
-from scheduler._state.views import Json
 
 _LEADERS = 5
 
 
 @dataclass
-class Explaining(Task[Json]):
+class Explaining(Task[Explanation]):
     method = "explain_here"
 
     request: Request
@@ -31,7 +31,7 @@ class Explaining(Task[Json]):
         return {"limit": self.limit}
 
     def abridged(self, tried: list[Refused]) -> list[Refused]:
-        return [{"fits": one["fits"]} for one in tried]
+        return [{"fits": one["fits"]} for one in tried[-1:]]
 
     def attempt(
         self,
@@ -40,19 +40,14 @@ class Explaining(Task[Json]):
         aggregate: str,
         tried: list[Refused],
         is_last_round: bool,
-    ) -> Proposal[Json] | Refused:
+    ) -> Proposal[Explanation] | Refused:
         (search, instances), limit = resolved.search(state, aggregate), self.limit
         ranking = Ranking(search, instances[0])
         ranked = ranking.survey(limit if limit is None else max(limit, 1))
-        rejections = itertools.islice(funnel.rejections(ranking), limit)
-        answer: Json = {
-            "aggregate": aggregate,
-            "stack": search.stack.name,
-            "funnel": funnel.stages(ranking),
-            "ranked": [{"host": one.host.name, "score": one.score} for one in ranked[:limit]],
-            "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
-            "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
-        }
+        # Only the first aggregate that refuses shows its hosts.
+        rejections = itertools.islice(
+            funnel.rejections(ranking), limit if ranked or not tried else 0
+        )
         if ranked and goes_by_rank(instances):
             refusal = None
             hints = [search.stack.outcomes(search.table, ranked[0].host, instances[0])]
@@ -61,35 +56,32 @@ class Explaining(Task[Json]):
             refusal, hints = planned.refusal, [one.hints for one in planned.placements]
         if not refusal:
             check_gets_its_devices(search, aggregate, instances)
-        miss = refusal and nearest_miss(search, instances, refusal)
-        answer |= {
+        miss = nearest_miss(search, instances, refusal) if refusal else None
+        answer: Explanation = {
+            "aggregate": aggregate,
+            "stack": search.stack.name,
+            "funnel": funnel.stages(ranking),
+            "ranked": [{"host": one.host.name, "score": one.score} for one in ranked[:limit]],
+            "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
+            "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
             "hints": {} if refusal else worst(hints),
             "warnings": without_effect(search, aggregate, instances),
-            "fits": {aggregate: len(hints)},
-            "refusal": refusal and refusal.text,
-            "nearest_miss": miss and {"aggregate": aggregate, **miss},
+            "fits": (tried[-1]["fits"] if tried else {}) | {aggregate: len(hints)},
+            "refusal": refusal.text if refusal else None,
+            "nearest_miss": {"aggregate": aggregate, **miss} if miss else None,
         }
-        if refusal:
-            # Only the first aggregate's hosts are shown.
-            return answer | {"rejected": {}, "ranked": []} if tried else answer
-        return Proposal(answer | {"fits": _fits([*tried, answer])})
+        return answer if refusal else Proposal(answer)
 
     def refuse(
-        self, state: State, resolved: ResolvedRequest, tried: list[Refused]
-    ) -> Proposal[Json]:
-        answer = (tried[0] if tried else _nowhere()) | {
-            "fits": _fits(tried),
-            "refusal": resolved.route.refusal(tried),
-            "nearest_miss": next(filter(None, (one["nearest_miss"] for one in tried)), None),
-        }
-        return Proposal(answer)
+        self, state: State, resolved: ResolvedRequest, tried: list[Explanation]
+    ) -> Proposal[Explanation]:
+        first = tried[0] if tried else _nowhere()
+        miss = next(filter(None, (one["nearest_miss"] for one in tried)), None)
+        fits, refusal = tried[-1]["fits"] if tried else {}, resolved.route.refusal(tried)
+        return Proposal({**first, "fits": fits, "refusal": refusal, "nearest_miss": miss})
 
 
-def _fits(tried: list[Json]) -> dict[str, int]:
-    return {name: count for answer in tried for name, count in answer["fits"].items()}
-
-
-def _nowhere() -> Json:
+def _nowhere() -> Explanation:
     return {
         "aggregate": None,
         "stack": None,
@@ -99,4 +91,7 @@ def _nowhere() -> Json:
         "rejected": {},
         "hints": {},
         "warnings": [],
+        "fits": {},
+        "refusal": None,
+        "nearest_miss": None,
     }

@@ -70,7 +70,7 @@ def change_leases(
 def _changes_in(draft: Draft, author: str | None) -> Changes:
     changes = Changes(leases=list(draft.leases.values()), amended=list(draft.amended.values()))
     changes.events = [
-        Event(new_id(), kind, draft.now, why, lease_view(lease, draft.instances(lease.id)))
+        Event(new_id(), kind, draft.now, why, dict(lease_view(lease, draft.instances(lease.id))))
         for kind, lease, why in draft.happenings
     ]
     before = draft.book.table.policy

@@ -11,12 +11,8 @@ from scheduler._model.claim import Claim, Origin
 from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Properties, Value, parse, without_nulls
 from scheduler._model.policy import Policy
-from scheduler._model.request import Count, Instance, Request
+from scheduler._model.request import Count, Instance, Request, parse_request
 from scheduler.errors import InvalidRequest
-
-
-class _Arguments(Value):
-    request: Request
 
 
 class _Changes(Value, extra="allow"):
@@ -67,7 +63,7 @@ def move_request(policy: Policy, source: Claim, given: Mapping[str, Any]) -> Req
         kept["aggregate"] = source.aggregate
     if source.within and was.lease and "aggregate" not in rest:
         kept |= {"lease": was.lease, "aggregate": was.aggregate}
-    request = parse(_Arguments, {"request": kept | rest}, InvalidRequest).request
+    request = parse_request(kept | rest)
     if request.instances and request.instances[0].uuid != was.uuid:
         raise InvalidRequest(f"request.instances[0].uuid: is not {was.uuid!r}, which is to move")
     if request.mirrored != was.mirrored:

@@ -16,22 +16,23 @@ from scheduler._engine.judging.hints import worst
 from scheduler._leases.inside import as_booked, enclosed
 from scheduler._model.amounts import DISK_GB, MEMORY_MB, VCPU, Countable
 from scheduler._model.claim import Claim, Origin
-from scheduler._model.decision import Attempt, Decision, NearestMiss
+from scheduler._model.decision import Attempt, Decision
 from scheduler._model.records import Changes
 from scheduler._model.request import Instance, Request, fingerprints, new_id
+from scheduler._model.results import Json, NearestMiss, Selections
 from scheduler._planners.moves import given_up, keeps_its_size, leaving
 from scheduler._planners.router import ResolvedRequest, Task
 from scheduler._planners.unused_specs import check_gets_its_devices, without_effect
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
-from scheduler._state.views import Json, selection
+from scheduler._state.views import selection
 from scheduler.errors import Conflict, HintNotHonored, InvalidRequest, NoValidHost, SchedulerError
 
 #: Claims with their origins, by instance.
 Held = dict[str, tuple[Claim, Origin]]
 
 
-class Placing(Task[Json]):
+class Placing(Task[Selections]):
     """`source` is the id of the claim that the instance moves from, if this is a move."""
 
     method = "decide_here"
@@ -46,7 +47,7 @@ class Placing(Task[Json]):
     def arguments(self) -> dict[str, Any]:
         return {"source": self._source}
 
-    def repeat(self, state: State) -> Proposal[Json] | None:
+    def repeat(self, state: State) -> Proposal[Selections] | None:
         held = self._held(state)
         return Proposal(self._answer(held)) if len(held) == len(self._fingerprints) else None
 
@@ -57,7 +58,7 @@ class Placing(Task[Json]):
         aggregate: str,
         tried: list[Attempt],
         is_last_round: bool,
-    ) -> Proposal[Json] | Attempt:
+    ) -> Proposal[Selections] | Attempt:
         search, instances = resolved.search(state, aggregate)
         held, first = self._held(state), instances[0]
         if not (waiting := [instance for instance in instances if instance.uuid not in held]):
@@ -104,7 +105,7 @@ class Placing(Task[Json]):
 
     def refuse(
         self, state: State, resolved: ResolvedRequest, tried: list[Attempt]
-    ) -> Proposal[Json]:
+    ) -> Proposal[Selections]:
         way_out = "; a move that names an aggregate leaves the lease"
         remark = way_out if self._source and self.request.lease else ""
         return refusal_of_all(state, self._request_id, self._call, self, resolved, tried, remark)
@@ -152,7 +153,7 @@ class Placing(Task[Json]):
             new[one.instance.uuid] = claim, origin
         return new
 
-    def _answer(self, held: Held) -> Json:
+    def _answer(self, held: Held) -> Selections:
         claims = [held[uuid] for uuid in self._fingerprints]
         return {
             "selections": [selection(*claim) for claim in claims],

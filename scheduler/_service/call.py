@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from oslo_log import log
@@ -16,7 +16,7 @@ from scheduler._service.committer import Job, Outcome, Planner
 from scheduler._service.core import Core, log_events
 from scheduler._state.proposal import Postponed, Proposal
 from scheduler._state.state import State
-from scheduler.errors import SchedulerError
+from scheduler.errors import SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
 
@@ -42,6 +42,8 @@ class Call:
     bus: Forward | None
     _planning_on: State | None = None
     _is_fresh: bool = False
+    #: Why these aggregates' workers did not answer. The call's other items do not wait again.
+    _unanswered: dict[str, str] = field(default_factory=dict)
 
     @property
     def state(self) -> State:
@@ -57,6 +59,11 @@ class Call:
             self.core.refresh()
             self._is_fresh = True
         return self.core.state
+
+    def for_item(self, number: int) -> "Call":
+        """For one of several requests that came together."""
+        own_id = {"request_id": f"{self.context.request_id[:59]}-{number}"}
+        return replace(self, context=self.context.model_copy(update=own_id), _is_fresh=False)
 
     def end(self) -> None:
         self.core.turns.give_up()
@@ -99,6 +106,7 @@ class Call:
                 self.core.committer.catch_up()
                 if self.state.policy.version == step.arguments["step"]["version"]:
                     raise
+                self._unanswered.clear()
                 continue
             if "answer" in outcome:
                 return cast("T", outcome["answer"])
@@ -112,8 +120,14 @@ class Call:
     def forward(self, aggregate: str, method: str, **arguments: Any) -> Any:
         assert self.bus, "a process that is not on a bus serves every aggregate"
         context = {**self.raw_context, "request_id": self.context.request_id, FORWARDED: True}
+        if aggregate in self._unanswered:
+            raise Unavailable(self._unanswered[aggregate])
         with self.aside():
-            return self.bus(context, aggregate, method, arguments)
+            try:
+                return self.bus(context, aggregate, method, arguments)
+            except Unavailable as problem:
+                self._unanswered[aggregate] = str(problem)
+                raise
 
     def disown_earlier_sends(self) -> None:
         """From now on, no worker commits anything for those that the caller has abandoned."""

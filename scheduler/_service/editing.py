@@ -15,6 +15,7 @@ from scheduler._model.input.parsing import Name, parse, suggest
 from scheduler._model.isolation import FLAVORS_KEY, TENANTS_KEY
 from scheduler._model.policy import Fleet, Policy
 from scheduler._model.report import Report
+from scheduler._model.results import EditResult
 from scheduler._model.stacks import StackSpec
 from scheduler._model.translation import needs_of
 from scheduler._planners.policy import Edit, edited, plan_edit
@@ -22,7 +23,6 @@ from scheduler._planners.policy_advice import advise
 from scheduler._service.call import Call
 from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.stacks import Stacks
-from scheduler._state.views import Json
 from scheduler.errors import InvalidPolicy, Unavailable
 
 LOG = log.getLogger(__name__)
@@ -47,7 +47,7 @@ def read_fleet(call: Call, raw: Any) -> Fleet:
 
 def edit(
     call: Call, action: str, propose: Callable[[Policy], Edit], if_version: int | None = None
-) -> Json:
+) -> EditResult:
     """`propose` refuses by raising. It is tried first, and then run again by the committer."""
     check(call, propose)
     author, countable = call.context.author, call.state.table.countable

@@ -1,8 +1,7 @@
 """Hands the ledger's events to one worker at a time, until one says that they were sent."""
 
-from typing import Any
-
 from scheduler._ledger.session import Session
+from scheduler._model.results import LeaseEvent
 from scheduler._service.committer import Committer
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
@@ -19,7 +18,7 @@ class Outbox:
         #: The last change to a lease when nothing was left to send.
         self._empty_at: tuple[int, int] | None = None
 
-    def take(self) -> list[dict[str, Any]]:
+    def take(self) -> list[LeaseEvent]:
         state = self._state
         last_change = state.readings, state.leases_changed_at
         if self._empty_at == last_change:
@@ -38,7 +37,7 @@ class Outbox:
 
         self._committer.commit(lambda _: Proposal(None, write=mark))
 
-    def _take_a_turn(self, state: State) -> Proposal[list[dict[str, Any]]]:
+    def _take_a_turn(self, state: State) -> Proposal[list[LeaseEvent]]:
         with state.history() as session:
             sent, busy_until = session.events.outbox()
             unsent = {} if self._is_busy(busy_until) else session.events.after(sent, _AT_ONCE)

@@ -8,8 +8,10 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, get_args, get_origin
 from urllib.parse import unquote
+
+from typing_extensions import is_typeddict
 
 from scheduler._engine.fleet import topology
 from scheduler._engine.fleet.readings import Reading
@@ -19,13 +21,11 @@ from scheduler._model.amounts import in_units, thousandths
 from scheduler._model.flavor import Flavor
 from scheduler._model.host_query import HostQuery
 from scheduler._model.request import Request
+from scheduler._model.results import Json, Mark, Marks, marks_of
 from scheduler._model.specs import capability_path, metadata_key
 from scheduler._service.call import Call
 
 FAULT = "one of its devices has failed or gone"
-_DROPPED = {"host", "alternates", "offers", "vanished", "force_hosts", "ignore_hosts"}
-# Other keys hold no hosts, or hold the user's own words, in which a `host` means something else.
-_ENTERED = {"selections", "lease", "request", "instances", "flavor"}
 
 
 class Redaction:
@@ -53,38 +53,55 @@ class Redaction:
         keys = (key.removeprefix("capabilities:").partition(":")[0] for key in wanted.capabilities)
         return by_level or any(map(self._is_naming, keys))
 
-    def of(self, answer: Any) -> Any:
-        if isinstance(answer, list):
-            return list(map(self.of, answer))
-        if not isinstance(answer, dict):
-            return answer
-        shown = {
-            key: self.of(value) if key in _ENTERED else value
-            for key, value in answer.items()
-            if key not in _DROPPED
-        }
-        if "allocations" in shown:
-            totals = Counter[str]()
-            for amounts in shown.pop("allocations").values():
-                totals.update({name: thousandths(amount) for name, amount in amounts.items()})
-            shown["amounts"] = in_units(totals)
-        if "hosts" in shown:
-            shown["host_count"] = len(shown.pop("hosts"))
-        if shown.get("fault"):
-            shown["fault"] = FAULT
-        for key in ("at_risk", "reason"):
-            # What follows may be a plugin's own words.
-            if str(shown.get(key)).startswith(UNPLANNABLE):
-                shown[key] = UNPLANNABLE
+    def of(self, value: Any, kind: Any) -> Any:
+        """A result of this type, with only what its marks let through."""
+        if is_typeddict(kind):
+            return dict(self._fields(value, marks_of(kind)))
+        origin, inner = get_origin(kind), get_args(kind)
+        if origin is list:
+            return [self.of(item, inner[0]) for item in value]
+        if origin is dict and inner[1] is not Any:
+            return {key: self.of(item, inner[1]) for key, item in value.items()}
+        if isinstance(value, dict) and (shapes := list(filter(is_typeddict, inner))):
+            return self.of(value, max(shapes, key=lambda one: len(value.keys() & marks_of(one))))
+        return value
 
-        # An operator may have written these for the project.
+    def _fields(self, result: Json, marks: Marks) -> Iterator[tuple[str, Any]]:
+        for key, value in result.items():
+            match marks.get(key, (None, None)):
+                case Mark.SHOWN, kind:
+                    yield key, self.of(value, kind)
+                case Mark.SUMMED, _:
+                    totals = Counter[str]()
+                    for amounts in value.values():
+                        totals.update({name: thousandths(n) for name, n in amounts.items()})
+                    yield "amounts", in_units(totals)
+                case Mark.COUNTED, _:
+                    yield "host_count", len(value)
+                case Mark.FAULT, _:
+                    yield key, value and FAULT
+                case Mark.RISK, _:
+                    yield key, UNPLANNABLE if str(value).startswith(UNPLANNABLE) else value
+                case Mark.REQUEST, _:
+                    yield key, self._request(value)
+                case Mark.SPECS, _:
+                    yield key, self._specs(value)
+
+    def _request(self, request: Json) -> Json:
+        """Or one of its instances."""
+        shown = {k: v for k, v in request.items() if k not in ("force_hosts", "ignore_hosts")}
         if _has_a_tree(shown.get("query")):
             del shown["query"]
-        if specs := shown.get("extra_specs"):
-            shown["extra_specs"] = {k: v for k, v in specs.items() if not self._is_naming_spec(k)}
+        if isinstance(flavor := shown.get("flavor"), dict) and flavor.get("extra_specs"):
+            shown["flavor"] = flavor | {"extra_specs": self._specs(flavor["extra_specs"])}
         if hints := shown.get("hints"):
             shown["hints"] = {k: v for k, v in hints.items() if not self._is_naming_hint(k, v)}
+        if members := shown.get("instances"):
+            shown["instances"] = list(map(self._request, members))
         return shown
+
+    def _specs(self, specs: Json) -> Json:
+        return {key: value for key, value in specs.items() if not self._is_naming_spec(key)}
 
     def _is_naming_spec(self, key: str) -> bool:
         path = capability_path(key)

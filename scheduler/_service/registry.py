@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Declaration:
     function: Callable[..., Any]
     arguments: type[Value]
+    result: Any
     #: Its default access rule. A call between workers has none.
     rule: str | None
     #: It changes nothing, so HTTP offers it by GET too.
@@ -33,7 +34,7 @@ class Declaration:
             answer = self._answer(call, arguments)
             # To open an operator's call to somebody is to show them its hosts.
             is_redacted = self.rule == ANYONE and not call.access.sees_hosts
-            return Redaction(call).of(answer) if is_redacted else answer
+            return Redaction(call).of(answer, self.result) if is_redacted else answer
         except Exception as problem:
             kind = type(problem) if isinstance(problem, SchedulerError) else SchedulerError
             meter.count("call_errors", name, kind.__name__)
@@ -60,9 +61,10 @@ CALLS: dict[str, Declaration] = {}
 
 def declare(rule: str | None, reads: bool = False, paged_by: str | None = None) -> Callable[[F], F]:
     def register(function: F) -> F:
-        _, *parameters = inspect.signature(function).parameters.values()
+        _, *parameters = (signature := inspect.signature(function)).parameters.values()
         schema = schema_of(function.__name__, parameters)
-        CALLS[function.__name__] = Declaration(function, schema, rule, reads, paged_by)
+        result = signature.return_annotation
+        CALLS[function.__name__] = Declaration(function, schema, result, rule, reads, paged_by)
         return function
 
     return register

@@ -1,8 +1,8 @@
 """Hosts, claims and leases as the plain JSON values that calls return."""
 
 from collections import Counter
-from collections.abc import Collection
-from typing import Any, Literal, get_args
+from collections.abc import Collection, Iterable
+from typing import cast, get_args
 
 import numpy as np
 
@@ -14,11 +14,21 @@ from scheduler._model.amounts import Allocations, in_units, units
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.history import Difference
 from scheduler._model.lease import Event, Lease
+from scheduler._model.results import (
+    ClaimResult,
+    DifferenceResult,
+    HostDetail,
+    HostState,
+    HostSummary,
+    Json,
+    LeaseEvent,
+    LeaseResult,
+    Room,
+    Selection,
+)
 from scheduler._state.state import State
 from scheduler._state.times import iso_time
 
-#: Of several that apply, the last counts. A faulty host still gives out its sound devices.
-HostState = Literal["up", "faulty", "disabled", "down"]
 STATES: tuple[HostState, ...] = get_args(HostState)
 IN_SERVICE = STATES[:2]
 
@@ -39,11 +49,8 @@ def _has_a_fault(host: Host) -> bool:
     return any(stock.fault for stock in host.stocks.values())
 
 
-Json = dict[str, Any]
-
-
-def selection(claim: Claim, origin: Origin) -> Json:
-    view = room_view(claim) | {"alternates": [{"host": host} for host in origin.alternates]}
+def selection(claim: Claim, origin: Origin) -> Selection:
+    view = _selection(claim, origin.alternates)
     if origin.offers:
         view["offers"] = [
             {"host": o.host, "allocations": allocations_view(o.allocations), "mappings": o.mappings}
@@ -52,11 +59,12 @@ def selection(claim: Claim, origin: Origin) -> Json:
     return view
 
 
-def claim_view(state: State, claim: Claim) -> Json:
+def claim_view(state: State, claim: Claim) -> ClaimResult:
     # In a move, an instance need only be at one end.
     ends = state.claims_of(claim.instance_uuid) if claim.is_moving else [claim]
     places = map(state.host, claim.places)
-    return room_view(claim) | {
+    return {
+        **_room(claim),
         "state": claim.state,
         "project_id": claim.project_id,
         "claimed_at": iso_time(claim.starts_at),
@@ -76,15 +84,17 @@ def fault_of(state: State, claim: Claim) -> str | None:
     return next(filter(None, (state.host(name).failure(claim) for name in claim.places)), None)
 
 
-def allocations_view(allocations: Allocations) -> Json:
+def allocations_view(allocations: Allocations) -> dict[str, dict[str, int | float]]:
     return {path: in_units(amounts) for path, amounts in allocations.items()}
 
 
-def difference_views(differences: list[Difference]) -> list[Json]:
+def difference_views(differences: list[Difference]) -> list[DifferenceResult]:
     return [{"path": ".".join(path), "before": old, "after": new} for path, old, new in differences]
 
 
-def host_summary(table: HostTable, host: Host, state: HostState, report_age: float | None) -> Json:
+def host_summary(
+    table: HostTable, host: Host, state: HostState, report_age: float | None
+) -> HostSummary:
     return {
         "name": host.name,
         "state": state,
@@ -100,7 +110,9 @@ def host_summary(table: HostTable, host: Host, state: HostState, report_age: flo
     }
 
 
-def host_detail(table: HostTable, host: Host, state: HostState, report_age: float | None) -> Json:
+def host_detail(
+    table: HostTable, host: Host, state: HostState, report_age: float | None
+) -> HostDetail:
     providers: dict[str, Json] = {}
     for stock, now in zip(host.stocks.values(), host.stocks_now(), strict=True):
         providers.setdefault(stock.path, {})[stock.resource_class] = {
@@ -110,7 +122,8 @@ def host_detail(table: HostTable, host: Host, state: HostState, report_age: floa
             "foreign": units(stock.foreign),
             "free": units(stock.free),
         }
-    return host_summary(table, host, state, report_age) | {
+    return {
+        **host_summary(table, host, state, report_age),
         "leases": sorted({hold.lease_id for hold in host.holds.values() if hold.lease_id}),
         "capabilities": host.capabilities(),
         "traits": sorted(host.traits()),
@@ -123,7 +136,13 @@ def host_detail(table: HostTable, host: Host, state: HostState, report_age: floa
     }
 
 
-def room_view(claim: Claim) -> Json:
+def _selection(claim: Claim, alternates: Iterable[str] = ()) -> Selection:
+    view = cast("Selection", _room(claim))
+    view["alternates"] = [{"host": host} for host in alternates]
+    return view
+
+
+def _room(claim: Claim) -> Room:
     return {
         "instance_uuid": claim.instance_uuid,
         "claim_id": claim.id,
@@ -133,7 +152,7 @@ def room_view(claim: Claim) -> Json:
     }
 
 
-def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
+def lease_view(lease: Lease, instances: Collection[Claim]) -> LeaseResult:
     # A queued lease is promised a time. Its hosts change as the queue moves.
     holds = () if lease.state in ("queued", "cancelled") else lease.holds
     return {
@@ -152,14 +171,14 @@ def lease_view(lease: Lease, instances: Collection[Claim]) -> dict[str, Any]:
         "owed": lease.owed,
         "at_risk": lease.at_risk,
         "request": lease.shown_request,
-        "selections": [room_view(lease.claim_of(hold)) | {"alternates": []} for hold in holds],
+        "selections": [_selection(lease.claim_of(hold)) for hold in holds],
         "instances": sorted({claim.instance_uuid for claim in instances}),
         "overstaying": sorted({claim.instance_uuid for claim in instances if claim.overstays}),
         "warnings": list(lease.warnings),
     }
 
 
-def lease_views(book: Book, leases: list[Lease]) -> list[dict[str, Any]]:
+def lease_views(book: Book, leases: list[Lease]) -> list[LeaseResult]:
     """With their positions in the queue."""
     positions, lengths = {}, Counter[str]()
     if any(lease.state == "queued" for lease in leases):
@@ -167,17 +186,17 @@ def lease_views(book: Book, leases: list[Lease]) -> list[dict[str, Any]]:
             lengths[queued.aggregate] += 1
             positions[queued.id] = lengths[queued.aggregate]
     return [
-        lease_view(lease, book.instances(lease.id)) | {"position": positions.get(lease.id)}
+        {**lease_view(lease, book.instances(lease.id)), "position": positions.get(lease.id)}
         for lease in leases
     ]
 
 
-def event_view(cursor: int, event: Event) -> dict[str, Any]:
+def event_view(cursor: int, event: Event) -> LeaseEvent:
     return {
         "id": event.id,
         "cursor": cursor,
         "type": f"lease.{event.type}",
         "at": iso_time(event.at),
         "reason": event.reason,
-        "lease": event.lease,
+        "lease": cast("LeaseResult", event.lease),
     }

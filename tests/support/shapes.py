@@ -101,5 +101,6 @@ OPEN_TO_ALL = {
     "resize_private_aggregate",
     "revert_move",
     "select_destinations",
+    "select_many",
     "why",
 }

@@ -13,7 +13,7 @@ from scheduler._engine.fitting.bounds import ARRANGEMENT, TRAITS
 from scheduler._engine.fitting.fitter import UNDECIDED
 from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.judging.plugins import Check
-from scheduler._model.decision import Stage
+from scheduler._model.results import Stage
 
 
 class Rejection(NamedTuple):

@@ -9,8 +9,8 @@ from scheduler._engine.choosing.placement import Refusal
 from scheduler._engine.choosing.placing import plan
 from scheduler._engine.choosing.search import Search
 from scheduler._model.claim import Claim
-from scheduler._model.decision import NearestMiss
 from scheduler._model.request import Instance
+from scheduler._model.results import NearestMiss
 from scheduler.errors import SchedulerError
 
 

@@ -8,8 +8,9 @@ from scheduler._engine.choosing.funnel import Rejection
 from scheduler._engine.judging.conditions import UNHEARD
 from scheduler._model.amounts import Allocations
 from scheduler._model.claim import Claim
-from scheduler._model.decision import Choice, Stage
+from scheduler._model.decision import Choice
 from scheduler._model.request import Instance
+from scheduler._model.results import Stage
 from scheduler.errors import Unavailable
 
 

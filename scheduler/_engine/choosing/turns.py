@@ -13,8 +13,9 @@ from scheduler._engine.fitting.bounds import Misfit
 from scheduler._engine.fitting.fitter import UNDECIDED
 from scheduler._engine.fleet.host import Host
 from scheduler._model.amounts import Allocations
-from scheduler._model.decision import Choice, Leader
+from scheduler._model.decision import Choice
 from scheduler._model.request import Instance, are_alike
+from scheduler._model.results import Leader
 
 
 def in_turn(

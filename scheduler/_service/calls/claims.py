@@ -7,6 +7,7 @@ from oslo_log import log
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Limit, Name, Text
 from scheduler._model.records import Changes
+from scheduler._model.results import ClaimResult, Release
 from scheduler._service.access import ANYONE
 from scheduler._service.call import Call
 from scheduler._service.naming import named_host
@@ -14,15 +15,15 @@ from scheduler._service.redaction import FAULT
 from scheduler._service.registry import declare
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
-from scheduler._state.views import Json, claim_view, fault_of
+from scheduler._state.views import claim_view, fault_of
 from scheduler.errors import Conflict, NotFound
 
 LOG = log.getLogger(__name__)
 
 
 @declare(ANYONE)
-def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
-    def activate(state: State) -> Proposal[Json]:
+def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> ClaimResult:
+    def activate(state: State) -> Proposal[ClaimResult]:
         own = own_claims(call, instance_uuid)
         claim = next((claim for claim in own if claim_id in (None, claim.id)), None)
         if claim is None:
@@ -39,7 +40,7 @@ def confirm(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Js
 
 
 @declare(ANYONE)
-def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
+def release(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Release:
     """The instance has stopped, so in a move either claim's id ends both."""
 
     def end(_: State) -> Proposal[list[Claim]]:
@@ -62,7 +63,7 @@ def list_claims(
     faulty: bool = False,
     after: Text | None = None,
     limit: Limit | None = None,
-) -> list[Json]:
+) -> list[ClaimResult]:
     """By host; or with `after` or `limit`, by id."""
     state = call.state
     if host is not None:

@@ -4,11 +4,11 @@ from scheduler._ledger.tables.history import Limits
 from scheduler._model.decision import Attempt, Choices, Decision
 from scheduler._model.durations import written
 from scheduler._model.input.parsing import Cursor, Limit, Name
+from scheduler._model.results import AttemptResult, DecisionResult, DecisionSummary, Headline
 from scheduler._service.access import ANYONE
 from scheduler._service.call import Call
 from scheduler._service.registry import declare
 from scheduler._state.times import iso_time, past_moment
-from scheduler._state.views import Json
 from scheduler.errors import InvalidRequest, NotFound
 
 _EARLIER_SHOWN = 10
@@ -17,7 +17,7 @@ _MOST_LISTED = 2000
 
 
 @declare(ANYONE, reads=True)
-def why(call: Call, id: Name) -> Json:
+def why(call: Call, id: Name) -> DecisionResult:
     """The last decision for an instance, or the one with a request id."""
     state, project_id = call.state, call.access.visible_project(None)
     with state.history() as session:
@@ -32,8 +32,7 @@ def why(call: Call, id: Name) -> Json:
             f"{written(settings.decision_retention)} and within "
             f"{Limits.of(settings).decisions.size / 1e6:,g} MB"
         )
-    view = _view(found[0], choices, id, call.access.sees_hosts and call.access.allows("explain"))
-    return view | {"earlier": [_headline(decision) for decision in found[1:]]}
+    return _view(found, choices, id, call.access.sees_hosts and call.access.allows("explain"))
 
 
 @declare(ANYONE, reads=True, paged_by="cursor")
@@ -45,7 +44,7 @@ def list_decisions(
     until: Name | None = None,
     after: Cursor | None = None,
     limit: Limit = 50,
-) -> list[Json]:
+) -> list[DecisionSummary]:
     """Newest first, so those `after` a cursor are older. `why` has more of each."""
     state, project_id = call.state, call.access.visible_project(project_id)
     if limit > _MOST_LISTED:
@@ -56,23 +55,25 @@ def list_decisions(
         if first is not None and last is not None and first > last:
             raise InvalidRequest("since: is later than until")
         found = state.decisions(session).latest(project_id, refused, (first, last), after, limit)
-    return [_summary(decision) | {"cursor": number} for number, decision in found.items()]
+    return [_summary(decision, number) for number, decision in found.items()]
 
 
-def _summary(decision: Decision) -> Json:
+def _summary(decision: Decision, cursor: int) -> DecisionSummary:
     instances = decision.request["instances"]
     flavor = decision.request.get("flavor")
-    return _headline(decision) | {
+    return {
+        **_headline(decision),
         "project_id": decision.project_id,
         "instance_uuid": instances[0]["uuid"],
         "count": decision.request.get("count") or len(instances),
         "flavor": flavor.get("name") if isinstance(flavor, dict) else flavor,
         "aggregate": decision.aggregate,
         "refusal": decision.refusal,
+        "cursor": cursor,
     }
 
 
-def _headline(decision: Decision) -> Json:
+def _headline(decision: Decision) -> Headline:
     return {
         "request_id": decision.request_id,
         "call": decision.call,
@@ -81,11 +82,13 @@ def _headline(decision: Decision) -> Json:
     }
 
 
-def _view(decision: Decision, choices: Choices, asked: str, sees_hosts: bool) -> Json:
+def _view(found: list[Decision], choices: Choices, asked: str, sees_hosts: bool) -> DecisionResult:
+    decision, *earlier = found
     uuids = [m["uuid"] for m in decision.request["instances"] if m["uuid"] in choices]
     uuid = asked if asked in choices else uuids[0]
     choice = choices[uuid]
-    return _headline(decision) | {
+    return {
+        **_headline(decision),
         "project_id": decision.project_id,
         "policy_version": decision.policy_version,
         "request": decision.request,
@@ -95,16 +98,21 @@ def _view(decision: Decision, choices: Choices, asked: str, sees_hosts: bool) ->
         "aggregate": decision.aggregate,
         "stack": decision.stack,
         "instance_uuid": uuid,
-        "host": choice and choice["host"],
+        "host": choice["host"] if choice else None,
         "funnel": choice["funnel"] if choice else [],
         "ranked": choice["ranked"] if choice and sees_hosts else [],
         "hints": decision.hints,
         "warnings": list(decision.warnings),
+        "earlier": list(map(_headline, earlier)),
     }
 
 
-def _attempt_view(attempt: Attempt, sees_hosts: bool) -> Json:
-    view = {key: value for key, value in attempt.items() if key not in ("for_hints", "is_doubtful")}
-    if (miss := attempt["nearest_miss"]) and not sees_hosts:
-        view["nearest_miss"] = {"relax": miss["relax"]}
-    return view
+def _attempt_view(attempt: Attempt, sees_hosts: bool) -> AttemptResult:
+    miss = attempt["nearest_miss"]
+    return {
+        "aggregate": attempt["aggregate"],
+        "stack": attempt["stack"],
+        "refusal": attempt["refusal"],
+        "funnel": attempt["funnel"],
+        "nearest_miss": {"relax": miss["relax"]} if miss and not sees_hosts else miss,
+    }

@@ -1,12 +1,14 @@
 """The calls on one aggregate, stack or flavor of the policy."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import Field
 
+from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Name, suggest, without_nulls
 from scheduler._model.policy import Patterns, Policy, not_for_an_edit
+from scheduler._model.results import AggregateResult, EditResult, FlavorResult, Json, StackResult
 from scheduler._model.stacks import BUILT_IN
 from scheduler._planners import host_lists
 from scheduler._planners.policy import Edit
@@ -14,35 +16,34 @@ from scheduler._service.access import ANYONE, OPERATOR
 from scheduler._service.call import Call
 from scheduler._service.editing import edit, read_fleet
 from scheduler._service.registry import declare
-from scheduler._state.views import Json
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
 
 Hosts = Annotated[Patterns, Field(min_length=1)]
 
 
 @declare(OPERATOR)
-def create_aggregate(call: Call, name: Name, aggregate: Any = None) -> Json:
+def create_aggregate(call: Call, name: Name, aggregate: Any = None) -> EditResult:
     return _create(call, "aggregates", name, aggregate)
 
 
 @declare(OPERATOR, reads=True)
-def list_aggregates(call: Call) -> list[Json]:
+def list_aggregates(call: Call) -> list[AggregateResult]:
     table, counts = call.state.table, call.state.table.host_counts()
     return [
-        _aggregate_view(table.policy, name) | {"host_count": counts[name]}
+        {**_aggregate_view(table.policy, name), "host_count": counts[name]}
         for name in sorted(table.policy.aggregate_names)
     ]
 
 
 @declare(OPERATOR, reads=True)
-def get_aggregate(call: Call, name: Name) -> Json:
+def get_aggregate(call: Call, name: Name) -> AggregateResult:
     table = call.state.table
     _check_exists(table.policy, "aggregates", name)
-    return _aggregate_view(table.policy, name) | {"members": _members(call, name)}
+    return {**_aggregate_view(table.policy, name), "members": _members(call, name)}
 
 
 @declare(OPERATOR)
-def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> Json:
+def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> EditResult:
     """Each key given replaces the aggregate's, and null removes it. Metadata merges by key."""
 
     def change(entry: Json) -> Json:
@@ -55,7 +56,7 @@ def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> Json:
 
 
 @declare(OPERATOR)
-def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
+def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> EditResult:
     def change(entry: Json) -> Json:
         return entry | {"hosts": host_lists.with_hosts(name, entry["hosts"], hosts)}
 
@@ -63,7 +64,7 @@ def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
 
 
 @declare(OPERATOR)
-def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
+def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> EditResult:
     def change(entry: Json) -> Json:
         members = set(_members(call, name))
         return entry | {"hosts": host_lists.without_hosts(name, entry["hosts"], hosts, members)}
@@ -72,52 +73,52 @@ def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> Json:
 
 
 @declare(OPERATOR)
-def delete_aggregate(call: Call, name: Name) -> Json:
+def delete_aggregate(call: Call, name: Name) -> EditResult:
     return _delete(call, "aggregates", name)
 
 
 @declare(OPERATOR)
-def create_stack(call: Call, name: Name, stack: Any = None) -> Json:
+def create_stack(call: Call, name: Name, stack: Any = None) -> EditResult:
     return _create(call, "stacks", name, stack)
 
 
 @declare(OPERATOR, reads=True)
-def list_stacks(call: Call) -> list[Json]:
-    policy = _policy(call)
+def list_stacks(call: Call) -> list[StackResult]:
+    policy = call.state.policy
     return [_stack_view(policy, name) for name in sorted(policy.stack_names)]
 
 
 @declare(OPERATOR, reads=True)
-def get_stack(call: Call, name: Name) -> Json:
-    policy = _policy(call)
+def get_stack(call: Call, name: Name) -> StackResult:
+    policy = call.state.policy
     _check_exists(policy, "stacks", name)
     return _stack_view(policy, name)
 
 
 @declare(OPERATOR)
-def delete_stack(call: Call, name: Name) -> Json:
+def delete_stack(call: Call, name: Name) -> EditResult:
     return _delete(call, "stacks", name)
 
 
 @declare(OPERATOR)
-def create_flavor(call: Call, name: Name, flavor: Any = None) -> Json:
+def create_flavor(call: Call, name: Name, flavor: Any = None) -> EditResult:
     return _create(call, "flavors", name, flavor)
 
 
 @declare(ANYONE, reads=True)
-def list_flavors(call: Call) -> list[Json]:
-    return [flavor.model_dump(mode="json") for _, flavor in sorted(_policy(call).flavors.items())]
+def list_flavors(call: Call) -> list[FlavorResult]:
+    return [_flavor_view(flavor) for _, flavor in sorted(call.state.policy.flavors.items())]
 
 
 @declare(ANYONE, reads=True)
-def get_flavor(call: Call, name: Name) -> Json:
-    policy = _policy(call)
+def get_flavor(call: Call, name: Name) -> FlavorResult:
+    policy = call.state.policy
     _check_exists(policy, "flavors", name)
-    return policy.flavors[name].model_dump(mode="json")
+    return _flavor_view(policy.flavors[name])
 
 
 @declare(OPERATOR)
-def delete_flavor(call: Call, name: Name) -> Json:
+def delete_flavor(call: Call, name: Name) -> EditResult:
     return _delete(call, "flavors", name)
 
 
@@ -126,29 +127,33 @@ def _members(call: Call, aggregate: str) -> list[str]:
     return [table.hosts[row].name for row in table.rows(table.members(aggregate))]
 
 
-def _policy(call: Call) -> Policy:
-    return call.state.policy
-
-
-def _aggregate_view(policy: Policy, name: str) -> Json:
-    aggregate = policy.aggregate(name)
-    accepts = aggregate.accepts and aggregate.accepts.model_dump(mode="json", exclude_defaults=True)
-    governs = policy.governs(name)
+def _aggregate_view(policy: Policy, name: str) -> AggregateResult:
+    aggregate, governs = policy.aggregate(name), policy.governs(name)
+    accepts = aggregate.accepts
     return {
         "name": name,
         "governs": governs,
-        **aggregate.model_dump(mode="json"),
+        "hosts": list(aggregate.hosts),
         "stack": policy.stack_of(name)[0] if governs else None,
-        "accepts": accepts,
+        "metadata": dict(aggregate.metadata),
+        "accepts": accepts.model_dump(mode="json", exclude_defaults=True) if accepts else None,
+        "priority": aggregate.priority,
+        "backfill": aggregate.backfill,
+        "preemption": aggregate.preemption,
         "private": name in policy.private,
     }
 
 
-def _stack_view(policy: Policy, name: str) -> Json:
-    return {"name": name, **policy.stack(name).written(), "aggregates": policy.users_of(name)}
+def _stack_view(policy: Policy, name: str) -> StackResult:
+    view = {"name": name, **policy.stack(name).written(), "aggregates": policy.users_of(name)}
+    return cast("StackResult", view)
 
 
-def _create(call: Call, section: str, name: str, entry: object) -> Json:
+def _flavor_view(flavor: Flavor) -> FlavorResult:
+    return cast("FlavorResult", flavor.model_dump(mode="json"))
+
+
+def _create(call: Call, section: str, name: str, entry: object) -> EditResult:
     kind, fleet = section[:-1], read_fleet(call, {section: {name: {} if entry is None else entry}})
 
     def propose(policy: Policy) -> Edit:
@@ -162,7 +167,7 @@ def _create(call: Call, section: str, name: str, entry: object) -> Json:
     return edit(call, f"create_{kind}", propose)
 
 
-def _update(call: Call, action: str, name: str, change: Callable[[Json], Json]) -> Json:
+def _update(call: Call, action: str, name: str, change: Callable[[Json], Json]) -> EditResult:
     def propose(policy: Policy) -> Edit:
         _check_exists(policy, "aggregates", name)
         before = policy.aggregate(name).model_dump(mode="json", exclude_none=True)
@@ -176,7 +181,7 @@ def _update(call: Call, action: str, name: str, change: Callable[[Json], Json]) 
     return edit(call, action, propose)
 
 
-def _delete(call: Call, section: str, name: str) -> Json:
+def _delete(call: Call, section: str, name: str) -> EditResult:
     kind = section[:-1]
 
     def propose(policy: Policy) -> Edit:

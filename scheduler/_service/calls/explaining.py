@@ -16,6 +16,7 @@ from scheduler._model.needs import Needs
 from scheduler._model.policy import DEFAULT
 from scheduler._model.query_syntax import parse_query
 from scheduler._model.request import Request
+from scheduler._model.results import Explanation, HintResult, Json
 from scheduler._model.translation import needs_of_query
 from scheduler._planners.explaining import Explaining
 from scheduler._planners.router import Router, resolve
@@ -24,13 +25,13 @@ from scheduler._service.admission import admitted, as_meant, check_needs
 from scheduler._service.call import Call
 from scheduler._service.naming import named_aggregate
 from scheduler._service.registry import BETWEEN_WORKERS, declare
-from scheduler._state.views import Json, allocations_view
+from scheduler._state.views import allocations_view
 from scheduler.errors import InvalidRequest
 
 
 # It names hosts and says what they hold, which is not for tenants.
 @declare(OPERATOR, reads=True)
-def explain(call: Call, request: Request, limit: Limit | None = None) -> Json:
+def explain(call: Call, request: Request, limit: Limit | None = None) -> Explanation:
     return call.route(Router(lambda: Explaining(admitted(call, request), limit), call.topic))
 
 
@@ -43,7 +44,9 @@ MAX_CANDIDATES = 100_000
 
 
 @declare(OPERATOR, reads=True)
-def candidates(call: Call, query: Text, limit: Limit | None = None) -> list[Json]:
+def candidates(
+    call: Call, query: Text, limit: Limit | None = None
+) -> list[dict[str, dict[str, int | float]]]:
     try:
         parsed = parse_query(query)
         needs = needs_of_query(parsed)
@@ -79,10 +82,10 @@ def _distinct(table: HostTable, needs: Needs) -> Iterator[Allocations]:
 @declare(ANYONE, reads=True)
 def describe_hints(
     call: Call, aggregate: Name | None = None, request: Request | None = None
-) -> list[Json]:
+) -> list[HintResult]:
     given = request.hints if request else {}
     overrides = {name: value for name, value in given.items() if name in OVERRIDES}
-    hints: dict[tuple[str, str], Json] = {}
+    hints: dict[tuple[str, str], Any] = {}
     for name in _aggregates(call, aggregate or call.topic, request):
         if call.state.serves(name):
             found = hints_here(call, name, overrides)

@@ -1,7 +1,7 @@
 """The calls on hosts: the directory, reports, and taking a host out of service or away."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,15 @@ from scheduler._model.claim import Claim, Origin
 from scheduler._model.host_query import Capabilities, HostQuery
 from scheduler._model.input.parsing import CommaList, Limit, Name, Text
 from scheduler._model.policy import Fleet, Policy
+from scheduler._model.results import (
+    Domain,
+    Drain,
+    EditResult,
+    HostDetail,
+    HostState,
+    HostSummary,
+    NextHome,
+)
 from scheduler._planners.dry_run import DryRun, supposing
 from scheduler._planners.moves import move_request
 from scheduler._planners.policy import Edit
@@ -25,12 +34,12 @@ from scheduler._service.editing import edit, handed_over, read_fleet
 from scheduler._service.naming import named_host
 from scheduler._service.registry import declare
 from scheduler._state.state import State
-from scheduler._state.views import STATES, HostState, Json, host_detail, host_summary, states_of
+from scheduler._state.views import STATES, host_detail, host_summary, states_of
 from scheduler.errors import Conflict, SchedulerError
 
 
 @declare(OPERATOR, reads=True)
-def get_host(call: Call, name: Name) -> Json:
+def get_host(call: Call, name: Name) -> HostDetail:
     host, table = named_host(call, name), call.state.table
     age = call.core.contacts.ages([host]).get(name)
     return host_detail(table, host, STATES[states_of(table)[table.row(host)]], age)
@@ -47,7 +56,7 @@ def list_hosts(
     free: dict[ClassName, Quantity] | None = None,
     after: Name | None = None,
     limit: Limit | None = None,
-) -> list[Json]:
+) -> list[HostSummary]:
     table = call.state.table
     states = states_of(table)
     found = states == STATES.index(state) if state else np.ones(len(states), np.bool_)
@@ -77,7 +86,7 @@ def update_capabilities(call: Call, report: Any) -> None:
 
 
 @declare(ANYONE, reads=True)
-def list_topology(call: Call) -> list[Json]:
+def list_topology(call: Call) -> list[Domain]:
     table = call.state.table
     hosts = [host for host in table if host.shares_with is None]
     levels, nested = levels_of(hosts, table.hierarchy), table.hierarchy
@@ -90,7 +99,7 @@ def list_topology(call: Call) -> list[Json]:
     return _domains(paths, levels)
 
 
-def _domains(paths: list[list[tuple[str, str]]], levels: list[str]) -> list[Json]:
+def _domains(paths: list[list[tuple[str, str]]], levels: list[str]) -> list[Domain]:
     below: dict[tuple[str, str], list[list[tuple[str, str]]]] = {}
     for first, *rest in filter(None, paths):
         below.setdefault(first, []).append(rest)
@@ -106,26 +115,26 @@ _DRAINING = "draining"
 
 
 @declare(OPERATOR)
-def disable_host(call: Call, name: Name, reason: Text) -> Json:
+def disable_host(call: Call, name: Name, reason: Text) -> EditResult:
     return _set_disabled(call, "disable_host", name, lambda _: reason)
 
 
 @declare(OPERATOR)
-def enable_host(call: Call, name: Name) -> Json:
+def enable_host(call: Call, name: Name) -> EditResult:
     return _set_disabled(call, "enable_host", name, lambda _: False)
 
 
 @declare(OPERATOR)
-def drain_host(call: Call, name: Name, reason: Text | None = None) -> Json:
+def drain_host(call: Call, name: Name, reason: Text | None = None) -> Drain:
     """Disable it, and say where each instance would fit once those before it have moved."""
     answer = _set_disabled(call, "drain_host", name, lambda old: reason or old or _DRAINING)
     if theirs := handed_over(call, call.state.policy, "drain_host", name=name):
-        return dict(theirs)
-    return answer | {"instances": call.read(lambda state: _drained(state, named_host(call, name)))}
+        return cast("Drain", theirs)
+    return {**answer, "instances": call.read(lambda state: _drained(state, named_host(call, name)))}
 
 
 @declare(OPERATOR)
-def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
+def delete_host(call: Call, name: Name, release_claims: bool = False) -> EditResult:
     def propose(policy: Policy) -> Edit:
         host = named_host(call, name)
         instances = sorted({claim.instance_uuid for claim in host.claims.values()})
@@ -152,7 +161,7 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> Json:
 
 def _set_disabled(
     call: Call, action: str, name: str, reason: Callable[[str | None], str | bool]
-) -> Json:
+) -> EditResult:
     def propose(policy: Policy) -> Edit:
         if name not in policy.disabled:
             named_host(call, name)
@@ -161,7 +170,7 @@ def _set_disabled(
     return edit(call, action, propose)
 
 
-def _drained(state: State, host: Host) -> list[Json]:
+def _drained(state: State, host: Host) -> list[NextHome]:
     dry_run, rows = DryRun(supposing(state, state.policy)), []
     for claim in sorted({c.instance_uuid: c for c in host.claims.values()}.values(), key=_turn):
         if moves := state.claims_of(uuid := claim.instance_uuid)[1:]:
@@ -183,7 +192,7 @@ def _turn(claim: Claim) -> tuple[list[int], str]:
     return [-part for part in size_of(Origin.of(claim).instance.demand)], claim.instance_uuid
 
 
-def _next_home(dry_run: DryRun, claim: Claim, draw: str) -> Json:
+def _next_home(dry_run: DryRun, claim: Claim, draw: str) -> NextHome:
     try:
         aggregate, placements = dry_run.place(
             move_request(dry_run.state.policy, claim, {}), draw, claim
@@ -200,10 +209,10 @@ def _row(
     host: str | None = None,
     aggregate: str | None = None,
     why: str | None = None,
-) -> Json:
+) -> NextHome:
     return {
         "instance_uuid": uuid,
-        "project_id": claim and claim.project_id,
+        "project_id": claim.project_id if claim else None,
         "fits_on": host,
         "aggregate": aggregate,
         "refusal": why,

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from pydantic import AfterValidator, Field
 
@@ -15,6 +15,7 @@ from scheduler._model.durations import Duration
 from scheduler._model.input.parsing import Cursor, Limit, Name, NotBoolean
 from scheduler._model.lease import HORIZON_S, LIVE, Lease, LeaseState
 from scheduler._model.request import Request, new_id
+from scheduler._model.results import Json, LeaseEvent, LeaseResult
 from scheduler._planners.leases import Booking, Terms, namesake, repeated
 from scheduler._planners.placing import new_decision
 from scheduler._planners.router import Router
@@ -26,7 +27,7 @@ from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler._state.times import BEST_EFFORT, NOW, iso_time, moment
-from scheduler._state.views import Json, event_view, lease_views
+from scheduler._state.views import event_view, lease_views
 from scheduler.errors import Conflict, InvalidRequest, NoValidHost
 
 
@@ -50,7 +51,7 @@ def create_lease(
     preemptible: bool = False,
     priority: Priority = 0,
     id: LeaseId | None = None,
-) -> Json:
+) -> LeaseResult:
     if request.lease:
         raise InvalidRequest("request.lease: a lease cannot be inside another")
     if request.mirrored:
@@ -71,7 +72,7 @@ def create_lease(
 
 
 @declare(ANYONE, reads=True)
-def get_lease(call: Call, id: Name) -> Json:
+def get_lease(call: Call, id: Name) -> LeaseResult:
     return lease_views(call.state.book, [own_lease(call, id)])[0]
 
 
@@ -84,7 +85,7 @@ def list_leases(
     finished: Limit | None = None,
     after: Name | None = None,
     limit: Limit | None = None,
-) -> list[Json]:
+) -> list[LeaseResult]:
     """Those that are live or overstayed, and the last few that have `finished`."""
     project_id = call.access.visible_project(project_id)
     aggregate = aggregate and named_aggregate(call, aggregate, project_id)
@@ -109,7 +110,9 @@ def list_leases(
 
 
 @declare(ANYONE)
-def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = None) -> Json:
+def extend_lease(
+    call: Call, id: Name, duration: Duration, token: Name | None = None
+) -> LeaseResult:
     """A call with the `token` of the last extension is a repeat of it."""
 
     def lengthen(planner: Planner, lease: Lease) -> None:
@@ -127,21 +130,21 @@ def extend_lease(call: Call, id: Name, duration: Duration, token: Name | None = 
     if theirs := forward_if_unserved(
         call, id, "extend_lease", id=id, duration=duration, token=token
     ):
-        return dict(theirs)
+        return cast("LeaseResult", theirs)
     if not change_or_refuse(call, "extend_lease", id, lengthen, key=id, duration=duration):
         raise Conflict(f"lease {id!r} has finished")
     return view_after_change(call, id)
 
 
 @declare(ANYONE)
-def end_lease(call: Call, id: Name) -> Json:
+def end_lease(call: Call, id: Name) -> LeaseResult:
     """One that has not started is cancelled."""
     change_if_live(call, id, lambda planner, lease: steps.finish(planner.draft, lease))
     return view_after_change(call, id)
 
 
 @declare(ANYONE)
-def cancel_lease(call: Call, id: Name) -> Json:
+def cancel_lease(call: Call, id: Name) -> LeaseResult:
     """Whoever withdraws a lease does not mean to cut off one that has started meanwhile."""
 
     def cancel(planner: Planner, lease: Lease) -> None:
@@ -156,7 +159,7 @@ def cancel_lease(call: Call, id: Name) -> Json:
 @declare(ANYONE, reads=True, paged_by="cursor")
 def list_lease_events(
     call: Call, lease_id: Name | None = None, after: Cursor = 0, limit: Limit = 1000
-) -> list[Json]:
+) -> list[LeaseEvent]:
     project_id = call.access.visible_project(None)
     if lease_id:
         own_lease(call, lease_id)
@@ -183,7 +186,7 @@ def make_lease(call: Call, request: Request, terms: Terms) -> str:
     return booked
 
 
-def view_after_change(call: Call, lease_id: str) -> Json:
+def view_after_change(call: Call, lease_id: str) -> LeaseResult:
     if call.state.aggregates:
         call.core.committer.catch_up()  # another worker may have made the change
     return lease_views(call.state.book, [own_lease(call, lease_id)])[0]

@@ -14,6 +14,7 @@ from scheduler._model.isolation import EXTRA_SPECS, ISOLATING, options_of
 from scheduler._model.mirror import MirroredAggregate, MirroredHost
 from scheduler._model.policy import AggregateName, Policy
 from scheduler._model.request import Image, Request
+from scheduler._model.results import EditResult, ImageCheck, Mirrored, MirrorState
 from scheduler._model.stacks import Filters
 from scheduler._planners.mirrors import plan_mirroring
 from scheduler._planners.policy import Edit
@@ -22,14 +23,13 @@ from scheduler._service.call import Call
 from scheduler._service.editing import edit
 from scheduler._service.naming import named_host
 from scheduler._service.registry import declare
-from scheduler._state.views import Json
 from scheduler.errors import InvalidRequest
 
 LOG = log.getLogger(__name__)
 
 
 @declare(OPERATOR, reads=True)
-def get_mirror_state(call: Call, hosts: Names | None = None) -> Json:
+def get_mirror_state(call: Call, hosts: Names | None = None) -> MirrorState:
     """To be called before the hosts are read, and passed on with what was read."""
     table = call.state.table
     found = table if hosts is None else filter(None, map(table.get, hosts))
@@ -48,7 +48,7 @@ def get_mirror_state(call: Call, hosts: Names | None = None) -> Json:
 @declare(OPERATOR)
 def mirror_hosts(
     call: Call, hosts: list[MirroredHost], revision: Annotated[int, NotBoolean]
-) -> Json:
+) -> Mirrored:
     if len({one.report.name for one in hosts}) < len(hosts):
         raise InvalidRequest("hosts: one is listed twice")
     planner = partial(plan_mirroring, hosts=hosts, revision=revision)
@@ -65,7 +65,7 @@ def mirror_hosts(
 @declare(OPERATOR)
 def mirror_aggregates(
     call: Call, aggregates: dict[AggregateName, MirroredAggregate], filters: Filters = ()
-) -> Json:
+) -> EditResult:
     """These are all that there are. `filters` are those by which their owner isolates hosts."""
     for entry in filters:
         if entry.name not in (*ISOLATING, EXTRA_SPECS):
@@ -86,7 +86,7 @@ def mirror_aggregates(
 
 
 @declare(OPERATOR, reads=True)
-def check_image(call: Call, host: Name, image: Image) -> Json:
+def check_image(call: Call, host: Name, image: Image) -> ImageCheck:
     """For a rebuild: the instance stays where it is, whatever else would now keep it off."""
     (instance,) = Request(flavor=Flavor(), image=image).identified().resolve({}, {}, {})
     table, refusals = call.state.table, []

@@ -1,19 +1,28 @@
 """The whole fleet at a glance, and who serves it. These are polled, so they must stay cheap."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._model.amounts import PGPU, units
+from scheduler._model.results import (
+    AggregateStatus,
+    AggregateTotals,
+    FleetSummary,
+    HostState,
+    Rack,
+    Status,
+    Totals,
+)
 from scheduler._model.workers import WorkerRecord
 from scheduler._service.access import OPERATOR
 from scheduler._service.call import Call
 from scheduler._service.registry import declare
 from scheduler._state.times import iso_time
-from scheduler._state.views import IN_SERVICE, STATES, Json, count_by_state, states_of
+from scheduler._state.views import IN_SERVICE, STATES, count_by_state, states_of
 
 
 class _Amounts(NamedTuple):
@@ -32,14 +41,14 @@ class _Glance(NamedTuple):
 
 
 @declare(OPERATOR, reads=True)
-def summarize_fleet(call: Call) -> Json:
+def summarize_fleet(call: Call) -> FleetSummary:
     state = call.state
     table, policy, now = state.table, state.policy, state.clock()
     rows = [(table.aggregates_of(host), health, glance) for host, health, glance in _look(table)]
     queued = Counter(state.book.leases[key].aggregate for key in state.book.queued)
     at_risk = sum(bool(lease.at_risk) for lease in state.book.leases.values())
-    fleet = Counter[tuple[str, _Glance]]()
-    members: dict[str, Counter[tuple[str, _Glance]]] = defaultdict(Counter)
+    fleet = Counter[tuple[HostState, _Glance]]()
+    members: dict[str, Counter[tuple[HostState, _Glance]]] = defaultdict(Counter)
     for (aggregates, health, glance), count in Counter(rows).items():
         fleet[health, glance] += count
         # A private host stays in its other aggregates, which cannot reach it.
@@ -47,21 +56,20 @@ def summarize_fleet(call: Call) -> Json:
         for name in aggregates:
             is_lent = owners and name not in owners
             members[name][health, _with_none_free(glance) if is_lent else glance] += count
-    aggregates_shown = [
+    aggregates_shown: list[AggregateTotals] = [
         {
             "name": name,
             "stack": policy.stack_of(name)[0] if policy.governs(name) else None,
-            "queued": queued[name],
-            **_totals(members[name]),
+            **_totals(members[name], queued[name]),
         }
         for name in sorted(policy.aggregate_names)
     ]
-    whole = {"now": iso_time(now), "queued": queued.total(), "at_risk": at_risk}
-    return whole | _totals(fleet) | {"aggregates": aggregates_shown}
+    totals = _totals(fleet, queued.total())
+    return {"now": iso_time(now), "at_risk": at_risk, **totals, "aggregates": aggregates_shown}
 
 
 @declare(OPERATOR, reads=True)
-def map_fleet(call: Call) -> list[Json]:
+def map_fleet(call: Call) -> list[Rack]:
     table = call.state.table
     levels = [level for level in table.hierarchy if level in table.levels]
     # A chassis is too small to be worth a box of its own.
@@ -74,14 +82,14 @@ def map_fleet(call: Call) -> list[Json]:
     return [
         {
             "topology": {level: name for level, name in zip(levels, place, strict=True) if name},
-            "hosts": list(map(list, sorted(hosts))),
+            "hosts": [[*host] for host in sorted(hosts)],
         }
         for place, hosts in sorted(racks.items())
     ]
 
 
 @declare(OPERATOR, reads=True)
-def get_counters(call: Call) -> Json:
+def get_counters(call: Call) -> dict[str, list[list[Any]]]:
     """Those of each worker that is up, as of its last announcement."""
     state = call.state
     now, workers = state.clock(), state.workers()
@@ -94,7 +102,7 @@ def get_counters(call: Call) -> Json:
     }
 
 
-def _look(table: HostTable) -> list[tuple[Host, str, _Glance]]:
+def _look(table: HostTable) -> list[tuple[Host, HostState, _Glance]]:
     """Each host, with its state."""
     states, glances = states_of(table).tolist(), table.objects("glance", _glance).tolist()
     rows = np.flatnonzero(table.present()).tolist()
@@ -121,8 +129,8 @@ def _with_none_free(glance: _Glance) -> _Glance:
     return glance._replace(amounts=tuple((n, one._replace(free=0)) for n, one in glance.amounts))
 
 
-def _totals(tally: Counter[tuple[str, _Glance]]) -> Json:
-    hosts = dict.fromkeys(map(str, STATES), 0)
+def _totals(tally: Counter[tuple[HostState, _Glance]], queued: int) -> Totals:
+    hosts = dict.fromkeys(STATES, 0)
     capacity, used, free = Counter[str](), Counter[str](), Counter[str]()
     for (state, glance), count in tally.items():
         hosts[state] += 0 if glance.is_pool else count
@@ -134,11 +142,11 @@ def _totals(tally: Counter[tuple[str, _Glance]]) -> Json:
         name: {"capacity": units(total), "used": units(used[name]), "free": units(free[name])}
         for name, total in sorted(capacity.items())
     }
-    return {"hosts": hosts, "resources": resources}
+    return {"queued": queued, "hosts": hosts, "resources": resources}
 
 
 @declare(OPERATOR, reads=True)
-def status(call: Call) -> Json:
+def status(call: Call) -> Status:
     state = call.state
     policy, now, workers = state.policy, state.clock(), state.workers()
     if call.bus is None and not any(worker.is_up(now) for worker in workers):
@@ -161,7 +169,7 @@ def status(call: Call) -> Json:
         return governing.intersection(worker.topics) - worker.problems.keys()
 
     serving = {worker.name: served_by(worker) for worker in workers if worker.is_up(now)}
-    aggregates: list[Json] = [
+    aggregates: list[AggregateStatus] = [
         {
             "name": name,
             "stack": policy.stack_of(name)[0],

@@ -1,15 +1,27 @@
 """The calls that choose hosts and claim them: for new instances, for alternates and for moves."""
 
+import itertools
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, NamedTuple, NoReturn, cast
 
 from oslo_log import log
+from pydantic import Field
 
 from scheduler._engine.judging.hints import OVERRIDES
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Name
 from scheduler._model.records import Changes
-from scheduler._model.request import Instance, Request
+from scheduler._model.request import Instance, Request, parse_request
+from scheduler._model.results import (
+    ClaimResult,
+    Failure,
+    Json,
+    Move,
+    Selection,
+    Selections,
+    failure_of,
+)
 from scheduler._planners.moves import move_request
 from scheduler._planners.placing import Placing, swap_for_alternate
 from scheduler._planners.router import HandOver, Router
@@ -17,19 +29,40 @@ from scheduler._service.access import ANYONE, LEAVE_LEASE
 from scheduler._service.admission import admitted
 from scheduler._service.call import Call
 from scheduler._service.calls.claims import check_devices, no_claim, required_claims
+from scheduler._service.committer import Outcome
 from scheduler._service.naming import named_host
 from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
-from scheduler._state.views import Json, claim_view, selection
-from scheduler.errors import Conflict
+from scheduler._state.views import claim_view, selection
+from scheduler.errors import Conflict, InvalidRequest, SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
 
+MAX_REQUESTS = 1000
+
 
 @declare(ANYONE)
-def select_destinations(call: Call, request: Request) -> Json:
+def select_destinations(call: Call, request: Request) -> Selections:
     return call.route(_router(call, request), _is_quick(request))
+
+
+@declare(ANYONE)
+def select_many(
+    call: Call, requests: Annotated[list[Any], Field(max_length=MAX_REQUESTS)]
+) -> list[Selections | Failure]:
+    """Each request is decided as if it were a call of its own, under an id of its own."""
+    call.access.require("select_destinations", "select_many")
+    items = [_Item.of(call.for_item(at), raw) for at, raw in enumerate(requests)]
+    answers: list[Selections | Failure] = []
+    while left := items[len(answers) :]:
+        quick = list(itertools.takewhile(lambda item: item.is_quick, left))
+        outcomes = call.commit_some([(one.call, one.router.plan) for one in quick]) if quick else []
+        answers += map(_Item.answer, quick, outcomes)
+        if not outcomes:
+            answers.append(left[0].answer(None))
+            call.end()  # so that others have a turn before the next
+    return answers
 
 
 @declare(BETWEEN_WORKERS)
@@ -41,13 +74,13 @@ def decide_here(call: Call, request: Request, step: Json, source: Name | None = 
 @declare(ANYONE)
 def claim_alternate(
     call: Call, instance_uuid: Name, host: Name, claim_id: Name | None = None
-) -> Json:
+) -> Selection:
     """During a move, it is the destination that is swapped."""
     call.access.let_name_hosts()
     # Suggesting a name for a misspelt one is slow, so the ledger is not locked for it.
     named_host(call, host)
 
-    def swap(state: State) -> Proposal[Json]:
+    def swap(state: State) -> Proposal[Selection]:
         own = required_claims(call, instance_uuid, claim_id)
         old = own[-1]
         origin = Origin.of(old)
@@ -66,11 +99,11 @@ def claim_alternate(
     try:
         return call.commit(swap)
     except HandOver as step:
-        return dict(call.forward(step.aggregate, step.method, **step.arguments))
+        return cast("Selection", call.forward(step.aggregate, step.method, **step.arguments))
 
 
 @declare(ANYONE)
-def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None = None) -> Json:
+def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None = None) -> Move:
     own, policy = required_claims(call, instance_uuid), call.state.policy
     asked = move_request(policy, own[0], request or {})
     # An operator's own project does not rub off on an instance that has none.
@@ -86,23 +119,56 @@ def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None =
         call.access.require(LEAVE_LEASE, "a move out of a lease")
     task = Placing(meant, call.context.request_id, source=own[0].id)
     answer = call.route(Router(lambda: task, call.topic))
-    (selection,) = answer.pop("selections")
-    return {**selection, **answer}
+    return {**answer["selections"][0], "hints": answer["hints"], "warnings": answer["warnings"]}
 
 
 @declare(ANYONE)
-def confirm_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
+def confirm_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> ClaimResult:
     """`claim_id` is the destination's."""
     return _finish(call, instance_uuid, claim_id, "confirmed")
 
 
 @declare(ANYONE)
-def revert_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> Json:
+def revert_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> ClaimResult:
     """`claim_id` is the destination's."""
     return _finish(call, instance_uuid, claim_id, "reverted")
 
 
-def _router(call: Call, request: Request) -> Router[Json]:
+class _Item(NamedTuple):
+    """One request of `select_many`."""
+
+    call: Call
+    router: Router[Selections]
+    is_quick: bool
+
+    @classmethod
+    def of(cls, call: Call, raw: object) -> "_Item":
+        try:
+            request = parse_request(raw)
+        except InvalidRequest as problem:
+            return cls(call, Router(partial(_raise, problem)), True)
+        return cls(call, _router(call, request), _is_quick(request))
+
+    def answer(self, outcome: Outcome | None) -> Selections | Failure:
+        """With no outcome from a batch, it is decided by itself."""
+        try:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            return self.call.concluded(outcome) if outcome else self.call.route(self.router)
+        except SchedulerError as problem:
+            if isinstance(problem, Unavailable):
+                self.call.core.committer.catch_up()  # if it is the ledger, the whole call fails
+            context = self.call.context
+            if type(problem) in (SchedulerError, Unavailable):
+                LOG.warning("%s failed: %s", context.request_id, problem)
+            return failure_of(problem, context.request_id, is_trusted=not context.is_end_user)
+
+
+def _raise(problem: Exception) -> NoReturn:
+    raise problem
+
+
+def _router(call: Call, request: Request) -> Router[Selections]:
     return Router(lambda: Placing(admitted(call, request), call.context.request_id), call.topic)
 
 
@@ -124,8 +190,8 @@ def _as_it_stands(call: Call, claim: Claim, origin: Origin, host: str) -> Instan
     return replace(instance, hints=hints, leaves=instance.leaves if claim.is_moving else None)
 
 
-def _finish(call: Call, uuid: str, claim_id: str | None, outcome: str) -> Json:
-    def finish(state: State) -> Proposal[Json]:
+def _finish(call: Call, uuid: str, claim_id: str | None, outcome: str) -> ClaimResult:
+    def finish(state: State) -> Proposal[ClaimResult]:
         own, changes = required_claims(call, uuid, claim_id), Changes()
         kept = own[-1] if outcome == "confirmed" else own[0]
         # The destination of a reverted move is gone, so its id cannot be checked.

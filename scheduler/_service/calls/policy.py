@@ -1,11 +1,12 @@
 """The calls on the policy as a whole: a fleet file in or out, and its versions."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from scheduler._model.history import HostEdits, differences
 from scheduler._model.input.parsing import Limit
 from scheduler._model.policy import SECTIONS, Fleet, Policy
+from scheduler._model.results import DifferenceResult, EditResult, FleetFile, PolicyVersion
 from scheduler._planners.policy import Edit
 from scheduler._planners.policy_advice import some
 from scheduler._service.access import OPERATOR
@@ -13,25 +14,28 @@ from scheduler._service.call import Call
 from scheduler._service.editing import edit, read_fleet
 from scheduler._service.registry import declare
 from scheduler._state.times import iso_time
-from scheduler._state.views import Json, difference_views
+from scheduler._state.views import difference_views
 from scheduler.errors import NotFound
 
 
 @declare(OPERATOR)
-def apply(call: Call, fleet: Any, prune: bool = False, if_version: Limit | None = None) -> Json:
+def apply(
+    call: Call, fleet: Any, prune: bool = False, if_version: Limit | None = None
+) -> EditResult:
     return edit(call, "apply", applying(read_fleet(call, fleet), prune), if_version)
 
 
 @declare(OPERATOR, reads=True)
-def export(call: Call) -> Json:
+def export(call: Call) -> FleetFile:
     policy = call.state.policy
     entries = [host.record.declared for host in call.state.table]
     hosts = [entry.written() for entry in entries if entry]
-    return policy.written() | {"hosts": sorted(hosts, key=lambda entry: entry["name"])}
+    hosts.sort(key=lambda entry: entry["name"])
+    return cast("FleetFile", policy.written() | {"hosts": hosts})
 
 
 @declare(OPERATOR, reads=True)
-def list_policy_versions(call: Call, limit: Limit | None = None) -> list[Json]:
+def list_policy_versions(call: Call, limit: Limit | None = None) -> list[PolicyVersion]:
     with call.state.history() as session:
         versions = session.policies.history(limit)
     return [
@@ -41,14 +45,16 @@ def list_policy_versions(call: Call, limit: Limit | None = None) -> list[Json]:
 
 
 @declare(OPERATOR, reads=True)
-def diff_policy(call: Call, old: Limit | None = None, new: Limit | None = None) -> list[Json]:
+def diff_policy(
+    call: Call, old: Limit | None = None, new: Limit | None = None
+) -> list[DifferenceResult]:
     after = _version(call, new)
     before = _version(call, max(0, after.version - 1) if old is None else old)
     return difference_views(differences(before, after, _host_edits(call, before, after)))
 
 
 @declare(OPERATOR)
-def rollback_policy(call: Call, version: Limit, if_version: Limit | None = None) -> Json:
+def rollback_policy(call: Call, version: Limit, if_version: Limit | None = None) -> EditResult:
     """A host that was disabled for repair must not come back with an old stack."""
     old = _version(call, version)
     fleet = Fleet(**{section: getattr(old, section) for section in SECTIONS})

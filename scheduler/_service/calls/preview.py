@@ -10,7 +10,7 @@ no room, and shows only if the new policy would refuse it.
 
 import heapq
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 from scheduler._model.claim import Claim
 from scheduler._model.decision import Replay
@@ -18,6 +18,7 @@ from scheduler._model.history import differences
 from scheduler._model.input.parsing import Limit
 from scheduler._model.policy import Fleet, Policy
 from scheduler._model.request import Request
+from scheduler._model.results import Home, Preview, PreviewChange
 from scheduler._planners.dry_run import DryRun, supposing
 from scheduler._planners.policy import Edit, described, host_edits
 from scheduler._planners.policy_advice import advise
@@ -27,25 +28,25 @@ from scheduler._service.calls.policy import applying
 from scheduler._service.editing import check, handed_over, read_fleet
 from scheduler._service.registry import declare
 from scheduler._state.state import State
-from scheduler._state.views import Json, difference_views
+from scheduler._state.views import difference_views
 from scheduler.errors import SchedulerError, Unavailable
 
 #: Each instance's host and aggregate, or why the request got none.
-Result = dict[str, Json] | SchedulerError
+Result = dict[str, Home] | SchedulerError
 
 
 @declare(OPERATOR)
-def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> Json:
+def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> Preview:
     propose = applying(given := read_fleet(call, fleet), prune)
     check(call, propose)
     edit = propose(today := call.state.policy)
     for either in (edit.applied_to(today), today):
         if answer := handed_over(call, either, "preview", fleet=fleet, prune=prune, limit=limit):
-            return dict(answer)
+            return cast("Preview", answer)
     return call.read(lambda state: _preview(state, given, propose, limit))
 
 
-def _preview(state: State, given: Fleet, propose: Callable[[Policy], Edit], limit: int) -> Json:
+def _preview(state: State, given: Fleet, propose: Callable[[Policy], Edit], limit: int) -> Preview:
     with state.history() as session:
         recent = state.decisions(session).recent("select_destinations", limit)
     # Their room was settled when their leases were made.
@@ -138,7 +139,7 @@ def _request_of(replay: Replay, **changes: Any) -> Request:
     return Request.model_validate(request | {"instances": members} | changes)
 
 
-def _changes(replay: Replay, before: Result, after: Result) -> Iterator[Json]:
+def _changes(replay: Replay, before: Result, after: Result) -> Iterator[PreviewChange]:
     unknown = next((result for result in (after, before) if isinstance(result, Unavailable)), None)
     for uuid in (member["uuid"] for member in replay.decision.request["instances"]):
         if uuid not in replay.ends:
@@ -157,10 +158,10 @@ def _changes(replay: Replay, before: Result, after: Result) -> Iterator[Json]:
             "outcome": outcome,
             "before": old,
             "after": new,
-            "why": why and str(why),
+            "why": str(why) if why else None,
         }
 
 
-def _room(placed: Json | None) -> tuple[str, bool] | None:
+def _room(placed: Home | None) -> tuple[str, bool] | None:
     """The same host through another aggregate is no change to the instance."""
     return (placed["host"], placed["whole"]) if placed else None

@@ -1,6 +1,7 @@
 """The calls on private aggregates: whole hosts that one project has to itself."""
 
 import re
+from typing import cast
 
 from scheduler._engine.choosing.placement import check_is_final
 from scheduler._leases import resizing, steps
@@ -21,6 +22,7 @@ from scheduler._model.policy import (
     private_name,
 )
 from scheduler._model.request import Count, Request, new_id
+from scheduler._model.results import LeaseResult, PrivateAggregateResult
 from scheduler._planners.leases import Terms
 from scheduler._planners.policy import Edit
 from scheduler._planners.policy_advice import some
@@ -39,7 +41,7 @@ from scheduler._service.editing import edit
 from scheduler._service.redaction import Redaction
 from scheduler._service.registry import declare
 from scheduler._state.times import NOW
-from scheduler._state.views import Json, lease_view
+from scheduler._state.views import lease_view
 from scheduler.errors import Conflict, InvalidRequest, NotFound, NoValidHost
 
 
@@ -56,7 +58,7 @@ def allocate_hosts(
     stack: Name | None = None,
     start: Name = NOW,
     duration: Duration | None = None,
-) -> Json:
+) -> PrivateAggregateResult:
     wanted = HostQuery(capabilities=capabilities or {}, traits=traits, topology=topology or {})
     check_conditions(wanted)
     if not call.access.sees_hosts and Redaction(call).is_probed_by_picking(wanted):
@@ -70,7 +72,7 @@ def allocate_hosts(
 
 
 @declare(ANYONE, reads=True)
-def list_private_aggregates(call: Call) -> list[Json]:
+def list_private_aggregates(call: Call) -> list[PrivateAggregateResult]:
     policy, book = call.state.policy, call.state.book
     return [
         _view(policy, lease_view(book.leases[one.lease_id], book.instances(one.lease_id)))
@@ -80,12 +82,12 @@ def list_private_aggregates(call: Call) -> list[Json]:
 
 
 @declare(ANYONE, reads=True)
-def get_private_aggregate(call: Call, name: Name) -> Json:
+def get_private_aggregate(call: Call, name: Name) -> PrivateAggregateResult:
     return _after(call, _own(call, name).lease_id)
 
 
 @declare(ANYONE)
-def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
+def resize_private_aggregate(call: Call, name: Name, count: Count) -> PrivateAggregateResult:
     """It grows by hosts like those that were first asked for, and shrinks by empty ones."""
 
     def resize(planner: Planner, lease: Lease) -> None:
@@ -104,13 +106,13 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> Json:
     if theirs := forward_if_unserved(
         call, lease_id, "resize_private_aggregate", name=name, count=count
     ):
-        return dict(theirs)
+        return cast("PrivateAggregateResult", theirs)
     change_or_refuse(call, "resize_private_aggregate", lease_id, resize, key=name, count=count)
     return _after(call, lease_id)
 
 
 @declare(ANYONE)
-def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
+def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> PrivateAggregateResult:
     """Give back these hosts, or all. With its last host the aggregate goes."""
     if hosts:
         call.access.let_name_hosts()
@@ -134,7 +136,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Json:
 
 
 @declare(ANYONE)
-def update_private_aggregate(call: Call, name: Name, stack: Name) -> Json:
+def update_private_aggregate(call: Call, name: Name, stack: Name) -> PrivateAggregateResult:
     name = _full_name(call, name)
     lease_id = _own(call, name).lease_id
 
@@ -180,16 +182,22 @@ def _own(call: Call, name: str) -> PrivateAggregate:
     return private
 
 
-def _after(call: Call, lease_id: str) -> Json:
+def _after(call: Call, lease_id: str) -> PrivateAggregateResult:
     lease = view_after_change(call, lease_id)
     return _view(call.state.policy, lease)
 
 
-def _view(policy: Policy, lease: Json) -> Json:
-    private = policy.private.get(lease["private"])
+def _view(policy: Policy, lease: LeaseResult) -> PrivateAggregateResult:
+    private = policy.private.get(lease["private"] or "")
     return {
         "name": lease["private"],
         "hosts": sorted(one["host"] for one in lease["selections"]) if private else [],
         "stack": private.stack if private else None,
         "lease_id": lease["id"],
-    } | {key: lease[key] for key in ("project_id", "aggregate", "state", "start", "end", "at_risk")}
+        "project_id": lease["project_id"],
+        "aggregate": lease["aggregate"],
+        "state": lease["state"],
+        "start": lease["start"],
+        "end": lease["end"],
+        "at_risk": lease["at_risk"],
+    }
