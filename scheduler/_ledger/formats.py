@@ -9,6 +9,8 @@ from scheduler._ledger.faults import Unusable, damaged
 from scheduler._ledger.schema import FORMAT, head, metadata
 
 _VERSIONS = sa.table("alembic_version", sa.column("version_num"))
+# That of release 0.1.0. No migration starts from an earlier one.
+_FIRST_RELEASED_FORMAT = 4
 
 
 def stored_format(connection: sa.Connection) -> int:
@@ -31,7 +33,12 @@ def stored_format(connection: sa.Connection) -> int:
     usable_head(connection.execute(head.select()).all())
     if not (versions and str(versions[0]).isdecimal() and int(versions[0])):
         raise damaged("alembic_version does not hold its format")
-    return int(versions[0])
+    if (found := int(versions[0])) < _FIRST_RELEASED_FORMAT:
+        raise Unusable(
+            f"its format is {found}, from before the first release, and it was left as it is; "
+            "run 'scheduler db upgrade' with release 0.1.0 first, or name an empty database"
+        )
+    return found
 
 
 def usable_head(rows: Sequence[Sequence[Any]]) -> Sequence[Any]:

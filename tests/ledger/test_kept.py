@@ -8,8 +8,8 @@ from scheduler import errors
 from scheduler._ledger import schema
 from scheduler._model.context import TRIES
 from tests.support.kept import KEPT, RELEASES, Witness, restore
-from tests.support.ledgers import execute, migrate
-from tests.support.shapes import ask, host, hosts_of, select
+from tests.support.ledgers import migrate
+from tests.support.shapes import host, hosts_of, select
 
 
 @pytest.fixture
@@ -61,48 +61,3 @@ def test_what_0_1_0_left_unfinished_goes_on(upgraded):
             "batch-1",
             "batch-2",
         ]
-
-
-def test_a_ledger_of_format_1_opens_whole(upgraded, connect):
-    client = connect(upgraded("format-1"), host_timeout=10**9)
-    claims = [(c["instance_uuid"], c["host"], c["state"]) for c in client.list_claims()]
-    assert claims == [("waiting", "cpu-01", "pending"), ("running", "gpu-01", "active")]
-    assert client.get_host("gpu-01")["free"] == {"PGPU": 1, "VCPU": 5}
-    assert [(entry["version"], entry["author"]) for entry in client.list_policy_versions()] == [
-        (2, None),
-        (1, None),
-    ]
-    assert client.export()["disabled"] == {"cpu-02": "fan repair"}
-    shares = client.explain(ask(aggregate="gpu", ram=0))["shares"]
-    assert shares == {"gpu-01": {"GPUWeigher": -1, "RAMWeigher": 0}}
-    repeat = client.select_destinations({"flavor": "m1", "instances": [{"uuid": "waiting"}]})
-    assert repeat["selections"][0]["claim_id"] == client.list_claims()[0]["claim_id"]
-    bigger = {"flavor": {"vcpus": 7, "extra_specs": {"gpus": 1}}}
-    assert client.begin_move("running", bigger)["hints"] == {"different_host": "honored"}
-
-
-def test_a_ledger_of_format_2_opens_whole_and_shuts_out_its_old_workers(upgraded, connect):
-    url = upgraded("format-2")
-    client = connect(url)
-    assert execute(url, "SELECT oldest_usable_format FROM head") == [(schema.FORMAT,)]
-    assert [claim["move"] for claim in client.list_claims()] == [None, "source", "destination"]
-    assert client.why("w1")["host"] == "a"
-    client.confirm_move("w2")
-    assert select(client, ram=0, group={"name": "web", "policy": "anti-affinity"})["host"] == "b"
-    # That spec was ignored then. Its flavor still opens, and is refused only on use.
-    assert client.get_flavor("odd")["extra_specs"] == {"resources:VGPU": "some"}
-    with pytest.raises(errors.InvalidRequest, match="resources:VGPU: must be a whole number"):
-        client.select_destinations({"flavor": "odd"})
-
-
-def test_a_ledger_of_format_3_opens_whole_and_takes_leases(upgraded, connect):
-    url = upgraded("format-3")
-    client = connect(url)
-    assert execute(url, "SELECT oldest_usable_format FROM head") == [(schema.FORMAT,)]
-    (claim,) = client.list_claims()
-    assert claim["allocations"] == {"a": {"VCPU": 6}, "ceph": {"DISK_GB": 40}}
-    assert (claim["state"], claim["lease_id"], claim["overstays"]) == ("active", None, False)
-    web = {"name": "web", "policy": "anti-affinity", "level": "rack"}
-    lease = client.create_lease(ask(ram=0, group=web, project_id="ml"), "now", "1h")
-    assert hosts_of(connect(url).get_lease(lease["id"])) == ["b"]
-    assert [event["cursor"] for event in client.list_lease_events()] == [1]

@@ -213,6 +213,24 @@ def test_an_upgrade_may_be_interrupted_at_any_step(empty, connect):
     fill(connect(empty))
 
 
+@pytest.mark.parametrize("number", [1, 3])
+def test_a_ledger_from_before_the_first_release_is_refused_and_left_as_it_is(
+    empty, connect, number
+):
+    def snapshot():
+        tables = tables_of(empty).items()
+        return {n: (t.columns.keys(), execute(empty, f"SELECT * FROM {n}")) for n, t in tables}
+
+    migrate(empty, to=4)
+    execute(empty, f"UPDATE alembic_version SET version_num = '{number:04}'")
+    execute(empty, f"UPDATE head SET oldest_usable_format = {number}")
+    before = snapshot()
+    for use in migrate, lambda url: connect(url).list_hosts():
+        with pytest.raises(errors.Unavailable, match=f"format is {number}, from before the first"):
+            use(empty)
+    assert snapshot() == before
+
+
 def test_a_second_upgrade_waits_for_the_first(empty, monkeypatch):
     monkeypatch.setattr(database, "_LOCK_WAIT_S", 1)
     monkeypatch.setattr(upgrade, "_ONE_AT_A_TIME", contextlib.nullcontext())

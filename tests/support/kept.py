@@ -1,4 +1,4 @@
-"""Ledgers that earlier commits wrote, and a way to open one at the time at which it was left."""
+"""Ledgers that earlier releases wrote, and a way to open one at the time at which it was left."""
 
 import contextlib
 import json

@@ -12,6 +12,7 @@ from sqlalchemy.dialects import mysql
 
 NAME = sa.String(255)
 BODY = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 
 def create(table: str, *columns: sa.Column[Any]) -> sa.Table:

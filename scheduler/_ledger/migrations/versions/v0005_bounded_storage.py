@@ -3,12 +3,17 @@
 import sqlalchemy as sa
 from alembic import op
 
-from scheduler._ledger.migrations.tables import BODY, NAME, add_column, add_index, create
+from scheduler._ledger.migrations.tables import (
+    BODY,
+    NAME,
+    ROW_NUMBER,
+    add_column,
+    add_index,
+    create,
+)
 
 revision = "0005"
 down_revision = "0004"
-
-ROW_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")
 
 
 def upgrade() -> None:
