@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from oslo_config import cfg
 
 from scheduler._config.files import place_of
-from scheduler._config.slips import RABBIT
+from scheduler._config.validation import RABBIT
 from scheduler.errors import InvalidConfig
 
 _OF_TLS = (

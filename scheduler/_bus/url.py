@@ -9,7 +9,7 @@ import oslo_messaging
 from oslo_config import cfg
 
 from scheduler._config.files import place_of
-from scheduler._config.slips import RABBIT, own_options
+from scheduler._config.validation import RABBIT, own_options
 from scheduler._model.input.parsing import suggest
 from scheduler.errors import InvalidConfig
 

@@ -10,7 +10,7 @@ from typing import Any
 import platformdirs
 from oslo_config import cfg
 
-from scheduler._config import slips
+from scheduler._config import validation
 from scheduler._config.files import Configuration, expanded, place_of, usual_files
 from scheduler._model.input.documents import lines_of, load_document
 from scheduler._model.input.parsing import BLANK, suggest
@@ -31,13 +31,13 @@ def load(
     if isinstance(files, str | os.PathLike):
         files = [files]
     conf = Configuration()
-    for (section, _), option in slips.own_options().items():
+    for (section, _), option in validation.own_options().items():
         conf.register_opt(option, None if section == "DEFAULT" else section)
     register(conf)
     # oslo.messaging's own default is a broker on localhost. Here, unset means no broker.
     conf.set_default("transport_url", None)
     conf.read(usual_files() if files is None else [Path(file).expanduser() for file in files])
-    slips.check(conf)
+    validation.check(conf)
     return conf
 
 
@@ -107,7 +107,7 @@ def _policy_file(conf: cfg.ConfigOpts) -> Path | None:
         return path_of(conf, named)
     path = _beside(conf, "policy.yaml")
     # Beside a shared file, these are the other service's.
-    if not path and isinstance(conf, Configuration) and not slips.is_shared(conf):
+    if not path and isinstance(conf, Configuration) and not validation.is_shared(conf):
         for name in ("policy.yml", "policy.json", "policy.d", "policies.yaml"):
             if misnamed := _beside(conf, name):
                 raise InvalidConfig(f"{misnamed}: is not read; put the access rules in policy.yaml")
@@ -124,7 +124,7 @@ def ledger_url(conf: cfg.ConfigOpts) -> str:
         raise InvalidConfig(f"{place}[database] connection: {BLANK}")
     # Whoever's database it is, a file that names one was not written for a local ledger.
     for one in conf.assignments if isinstance(conf, Configuration) else ():
-        if one.file and re.match(slips.DATABASE_URL, one.value):
+        if one.file and re.match(validation.DATABASE_URL, one.value):
             raise one.error("is not the ledger; set [database] connection")
     try:
         folder = platformdirs.user_state_path("aggregate-scheduler", ensure_exists=True)

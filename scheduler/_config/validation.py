@@ -1,7 +1,7 @@
-"""Refuses the slips that oslo.config takes in silence, each of which leaves a default in force.
+"""Refuses the mistakes that oslo.config takes in silence, each of which leaves a default in force.
 
-A file may be shared with other OpenStack services, so an unknown option is not in itself a slip.
-It is one if it looks like an option of ours: by its name, or by what it says.
+A file may be shared with other OpenStack services, so an unknown option is not in itself a
+mistake. It is one if it looks like an option of ours: by its name, or by what it says.
 """
 
 import difflib
@@ -40,15 +40,15 @@ _MAY_BE_BLANK = {
     # These are refused where they are needed. A compute node's nova.conf may have the first blank.
     **dict.fromkeys(("connection", "create_command", "destroy_command"), True),
 }
-#: A name that is near one of these is a slip in any section.
-_VITAL = ("connection", "transport_url", "tokens_file")
+#: A name that is near one of these is a mistake in any section.
+_VITAL_NAMES = ("connection", "transport_url", "tokens_file")
 #: Names of ours that other services use too, in sections of their own.
-_COMMON = re.compile(
+_COMMON_NAMES = re.compile(
     r"host|bind|script|topology|endpoint|nics|partitions|probes|\w+_allocation_ratio|state_dir"
     r"|(ca|cert|key|lock|auth|policy)_file|(poll|report)_interval|(call|command)_timeout"
 )
 #: Options of other services that look like ours, as `section name`.
-_OTHERS = re.compile(
+_FOREIGN_OPTIONS = re.compile(
     r"(\w+_)?database ((async\w*|slave)_connection|connection_(?!ur[il])\w+)"
     r"|(?!scheduler|ledger)\w+_database connection"
     r"|\w+_notifications transport_url|profiler connection_string|coordination backend_url"
@@ -56,7 +56,7 @@ _OTHERS = re.compile(
     rf"|{RABBIT} (rabbit_(durable_queues|max_retries)|kombu_ssl_\w+)"
 )
 #: While one of these options is unset, a line that matches its pattern was likely meant to set it.
-_STAND_INS = {
+_LOOKALIKES = {
     ("database", "connection"): rf"{DATABASE_URL}|^\S+ ledger|^(database|db|ledger|postgres\w*"
     r"|mysql|mariadb|sqlite) (conn|url|uri|dsn|host|server|name|path|file)\b",
     ("DEFAULT", "transport_url"): r"(rabbit|amqp)\w*\s?:\s?//|^\S+ (broker|rabbit_hosts?)\b"
@@ -101,7 +101,9 @@ def is_shared(conf: Configuration) -> bool:
     return any(
         one.file
         and not (one.section.startswith("oslo_messaging") or _meant_section(one.section))
-        and (not _homes(one.name) or _OTHERS.fullmatch(f"{one.section} {one.name}"))
+        and (
+            not _sections_with(one.name) or _FOREIGN_OPTIONS.fullmatch(f"{one.section} {one.name}")
+        )
         for one in conf.assignments
     )
 
@@ -111,7 +113,7 @@ def _check_syntax(one: Assignment) -> None:
     lines = one.value.split("\n")
     swallowed = [found[1] for line in lines[1:] if (found := re.match(r"(\w+\s*=|\[.*\]$)", line))]
     is_own = (one.section, name) in own_options()
-    if any(is_own or _homes(text.rstrip("= \t")) or text[0] == "[" for text in swallowed):
+    if any(is_own or _sections_with(text.rstrip("= \t")) or text[0] == "[" for text in swallowed):
         raise one.error("a line below is indented, and so would be part of its value")
     if is_own and rest:
         raise one.error("needs an = after its name")
@@ -134,13 +136,13 @@ def _check_unknown(one: Assignment, conf: Configuration, shared: bool) -> None:
     line = f"{one.section} {one.name}"
     if line == "DEFAULT config_dir":
         raise one.error("is not read; use scheduler.conf.d, or name each file with --config-file")
-    is_known = _OTHERS.fullmatch(line)
+    is_known = _FOREIGN_OPTIONS.fullmatch(line)
     if is_known and shared:
         return
-    advice = None if is_known else _advice(one, shared)
+    advice = None if is_known else _advice_by_name(one, shared)
     # A name such as `host` says less than its section does.
-    if not advice or _COMMON.fullmatch(one.name):
-        advice = _stand_in(one, conf) or advice
+    if not advice or _COMMON_NAMES.fullmatch(one.name):
+        advice = _advice_by_value(one, conf) or advice
     if advice:
         raise one.error(advice)
     is_ours = one.section in _sections() and one.section not in _LIBRARY_SECTIONS
@@ -149,32 +151,32 @@ def _check_unknown(one: Assignment, conf: Configuration, shared: bool) -> None:
         _warn_once(f"{one.place}: ignoring [{one.section}] {one.name.split()[0]}")
 
 
-def _stand_in(one: Assignment, conf: Configuration) -> str | None:
+def _advice_by_value(one: Assignment, conf: Configuration) -> str | None:
     """Which of our options an unknown one was meant to set, going by what it says."""
     line = f"{one.section} {one.name}:{one.value}"
-    for (section, name), pattern in _STAND_INS.items():
+    for (section, name), pattern in _LOOKALIKES.items():
         if not place_of(conf, section, name) and re.search(pattern, line, re.I):
             return f"is not read; did you mean [{section}] {name}?"
     return None
 
 
-def _advice(one: Assignment, shared: bool) -> str | None:
-    """Which of our options an unknown one is a slip for, going by its name."""
-    section, homes = _meant_section(one.section), _homes(one.name)
-    neighbours = [name for home, name in own_options() if home == section]
+def _advice_by_name(one: Assignment, shared: bool) -> str | None:
+    """Which of our options an unknown one is a typo for, going by its name."""
+    section, sections = _meant_section(one.section), _sections_with(one.name)
+    neighbours = [name for owner, name in own_options() if owner == section]
     cutoff = _NEAR if shared or section in _LIBRARY_SECTIONS else _FAIRLY_NEAR
     if near := _nearest(one.name.split()[0], neighbours, cutoff):
-        homes = [section] if section else []
-    elif homes:
+        sections = [section] if section else []
+    elif sections:
         # keystoneauth's plugins may have an option of any name.
-        is_foreign = one.section in ("nova", "placement") or (shared and section not in homes)
-        is_common = homes == [RABBIT] or _COMMON.fullmatch(one.name)
+        is_foreign = one.section in ("nova", "placement") or (shared and section not in sections)
+        is_common = sections == [RABBIT] or _COMMON_NAMES.fullmatch(one.name)
         near = None if is_foreign and is_common else one.name
-    elif near := _nearest(one.name.split()[0], _VITAL, 0.9):
-        homes = _homes(near)
+    elif near := _nearest(one.name.split()[0], _VITAL_NAMES, 0.9):
+        sections = _sections_with(near)
     if near == one.name:
-        return "belongs in " + " or ".join(f"[{home}]" for home in homes)
-    return near and f"is not an option; did you mean [{homes[0]}] {near}?"
+        return "belongs in " + " or ".join(f"[{owner}]" for owner in sections)
+    return near and f"is not an option; did you mean [{sections[0]}] {near}?"
 
 
 def _check_value(one: Assignment, conf: Configuration) -> None:
@@ -204,12 +206,12 @@ def _check_variables() -> None:
         letters = variable[3:].lower().replace("_", "")
         for section, name in own_options():
             right = f"OS_{section}__{name}".upper()
-            spellings = (section.lower() + name, name * (name in _VITAL))
+            spellings = (section.lower() + name, name * (name in _VITAL_NAMES))
             if variable != right and letters in {one.replace("_", "") for one in spellings if one}:
                 raise InvalidConfig(f"{variable}: is not read; did you mean {right}?")
 
 
-def _homes(name: str) -> list[str]:
+def _sections_with(name: str) -> list[str]:
     return [section for section, option in own_options() if option == name]
 
 
@@ -218,7 +220,7 @@ def _sections() -> set[str]:
 
 
 def _meant_section(section: str) -> str | None:
-    """Ours that it is, or is a slip for."""
+    """Ours that it is, or is a typo for."""
     is_other = section.endswith("_database") or re.fullmatch("oslo_messaging_[^r].*", section)
     return None if is_other else _nearest(section, _sections(), _NEAR)
 
