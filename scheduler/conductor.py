@@ -106,7 +106,7 @@ class _Launch:
         error = None
         try:
             for _ in range(attempts):
-                selection = self._move_on() if error else self._held
+                selection = self._claim_next_host() if error else self._held
                 assert selection
                 error = self._attempt(selection, build)
                 if error is None:
@@ -145,7 +145,7 @@ class _Launch:
             c["claim_id"] == selection["claim_id"] and c["state"] == "active" for c in claims
         )
 
-    def _move_on(self) -> Json:
+    def _claim_next_host(self) -> Json:
         """Claim the next alternate that still has room, or else ask afresh."""
         if held := self._held:
             for alternate in held["alternates"]:

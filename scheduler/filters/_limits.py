@@ -12,7 +12,7 @@ from scheduler._model.input.parsing import Limit
 from scheduler._model.request import Instance
 
 
-class _Cap(ColumnFilter):
+class _LimitFilter(ColumnFilter):
     judges_request = False
     counts: ClassVar[str]
     option: ClassVar[str]
@@ -31,7 +31,7 @@ class _Cap(ColumnFilter):
         yield Check(reading.numbers() < caps, f"at {self.option}", why)
 
 
-class NumInstancesFilter(_Cap):
+class NumInstancesFilter(_LimitFilter):
     counts = "num_instances"
     option = "max_instances_per_host"
 
@@ -43,7 +43,7 @@ class AggregateNumInstancesFilter(NumInstancesFilter):
     by_aggregate = True
 
 
-class IoOpsFilter(_Cap):
+class IoOpsFilter(_LimitFilter):
     counts = "num_io_ops"
     option = "max_io_ops_per_host"
 
