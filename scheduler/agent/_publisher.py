@@ -15,9 +15,9 @@ from scheduler._bus import roll_call
 from scheduler._client import Client
 from scheduler._client.backends import OverTheBus
 from scheduler._model.input.parsing import Value, parse
-from scheduler.agent._fragment import Instances
-from scheduler.agent._machine import Machine
-from scheduler.agent._whereabouts import Whereabouts
+from scheduler.agent._allocation_lookup import AllocationLookup
+from scheduler.agent._provider_tree import Instances
+from scheduler.agent._report_builder import ReportBuilder
 from scheduler.errors import InvalidRequest, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -29,7 +29,7 @@ _FIRST_WAIT_S = 1.0
 _RETRY_S = 5.0
 
 
-class _Defined(Value):
+class _InstanceList(Value):
     instances: Instances
 
 
@@ -42,31 +42,31 @@ class Publisher:
         self._boot_id = uuid.uuid4().hex
         self._seq = itertools.count(1)
         self._instances: Instances | None = None
-        self._whereabouts = Whereabouts(client)
+        self._lookup = AllocationLookup(client)
         # Looking and numbering go together, or an older look could get the higher number.
         self._publishing = threading.Lock()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
-        self._is_called = threading.Event()
+        self._roll_call_due = threading.Event()
         self._sent: dict[str, Any] | None = None
         self._configure(None)
 
     def reload(self) -> None:
         """Read the configuration again. If it is bad, raise and keep the old."""
         with self._publishing:
-            self._configure(self._machine)
+            self._configure(self._builder)
         self._wake.set()
 
     def set_instances(self, instances: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
         """Say what is defined here, running or stopped: each instance's id and `allocations`."""
-        self._instances = parse(_Defined, {"instances": instances}, InvalidRequest).instances
+        self._instances = parse(_InstanceList, {"instances": instances}, InvalidRequest).instances
         self._wake.set()
 
     def publish(self) -> None:
         """Run every probe, and send one report now."""
         with self._publishing:
-            self._machine.look()
-            self._send(self._machine.take_stock(self._instances, self._whereabouts))
+            self._builder.run_probes()
+            self._send(self._builder.build(self._instances, self._lookup))
 
     def start(self) -> None:
         """Keep publishing from a thread, through any outage, until `stop`."""
@@ -87,10 +87,10 @@ class Publisher:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _configure(self, predecessor: Machine | None) -> None:
+    def _configure(self, predecessor: ReportBuilder | None) -> None:
         conf = _config.load(self._config_file)
         _config.override(conf, "agent", self._options)
-        self._machine: Machine = Machine(conf, predecessor)
+        self._builder: ReportBuilder = ReportBuilder(conf, predecessor)
         self._interval: float = conf.agent.report_interval
 
     def _send(self, report: dict[str, Any]) -> None:
@@ -99,23 +99,23 @@ class Publisher:
         )
         self._sent = report
 
-    def _send_news(self, even_if_none: bool) -> bool:
+    def _send_if_changed(self, even_if_unchanged: bool) -> bool:
         """Whether a report went. None does until each probe has answered, or run out of time."""
         with self._publishing:
-            if not self._machine.glance():
+            if not self._builder.poll_probes():
                 return False
-            report = self._machine.take_stock(self._instances, self._whereabouts, is_hurried=True)
-            if report == self._sent and not even_if_none:
+            report = self._builder.build(self._instances, self._lookup, is_hurried=True)
+            if report == self._sent and not even_if_unchanged:
                 return False
             self._send(report)
             return True
 
     def _answer_roll_call(self) -> None:
-        self._is_called.set()
+        self._roll_call_due.set()
         self._wake.set()
 
     def _run(self) -> None:
-        LOG.info("Reports of %s go to %s", self._machine.name, self._client)
+        LOG.info("Reports of %s go to %s", self._builder.name, self._client)
         # A compute service may pass a stand-in for a client, which need only send reports.
         backend = getattr(self._client, "_backend", None)
         if isinstance(backend, OverTheBus):
@@ -128,11 +128,11 @@ class Publisher:
         due, wait = 0.0, _FIRST_WAIT_S
         while self._thread is threading.current_thread():
             failure = None
-            if self._is_called.is_set():
-                self._is_called.clear()
+            if self._roll_call_due.is_set():
+                self._roll_call_due.clear()
                 due = 0.0
             try:
-                if self._send_news(even_if_none=time.monotonic() >= due):
+                if self._send_if_changed(even_if_unchanged=time.monotonic() >= due):
                     # Waits start short and double: a broadcast is lost if no worker is there yet.
                     due = time.monotonic() + min(wait, self._interval) * random.uniform(0.75, 1)
                     wait = min(2 * wait, self._interval)

@@ -19,7 +19,7 @@ from scheduler.errors import InvalidConfig
 V = TypeVar("V", bound=BaseModel)
 
 
-class State:
+class StateDirectory:
     """Its methods raise InvalidConfig, with the file and the cause."""
 
     def __init__(self, folder: str | None, read_only: bool = False) -> None:

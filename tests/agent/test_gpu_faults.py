@@ -11,7 +11,7 @@ import pytest
 
 from scheduler import errors
 from scheduler._cli.app import main
-from scheduler.agent._state import State
+from scheduler.agent._state import StateDirectory
 from tests.support.console import follow
 from tests.support.hardware import CONFIGURED, A, B
 from tests.support.shapes import ask, refusal, select, start
@@ -280,7 +280,7 @@ def test_a_known_card_is_not_offered_once_its_state_cannot_be_written(node, monk
 
 
 def test_faults_are_written_under_a_lock_so_that_clearing_one_loses_none(node, monkeypatch):
-    locked, write = [], State.write
+    locked, write = [], StateDirectory.write
 
     def write_if_locked(state, name, value):
         folder = os.open(node.state, os.O_RDONLY)
@@ -293,7 +293,7 @@ def test_faults_are_written_under_a_lock_so_that_clearing_one_loses_none(node, m
 
     node.state.mkdir()
     node.plug("GPU-a", "17", ecc_errors=1)
-    monkeypatch.setattr(State, "write", write_if_locked)
+    monkeypatch.setattr(StateDirectory, "write", write_if_locked)
     node.start()
     agent(node, "--clear-fault", A)
     assert locked == ["gpus", "gpus"]

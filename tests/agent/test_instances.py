@@ -237,7 +237,7 @@ def test_a_slow_scheduler_holds_up_no_report_and_meanwhile_nothing_is_hidden(nod
 
 @pytest.mark.parametrize("wait", ["_REFRESH_S", "_RETRY_S"])
 def test_claims_are_read_again_in_time_and_soon_during_a_move(node, monkeypatch, wait):
-    monkeypatch.setattr(f"scheduler.agent._whereabouts.{wait}", 0)
+    monkeypatch.setattr(f"scheduler.agent._allocation_lookup.{wait}", 0)
     node.two_sockets()
     node.start(instances_dir=str(node.write("instances")))
     start(node.cloud, "u1", vcpus=8)

@@ -17,7 +17,7 @@ from scheduler._config import options
 from scheduler._engine.judging.views import FlavorView
 from scheduler._model.isolation import ISOLATING
 from scheduler._service.access import Rules
-from scheduler.agent._site_probe import NodeView
+from scheduler.agent._probe_api import NodeView
 from tests.support.kept import Witness
 from tests.support.shapes import ROOT
 from tests.support.surface import parsers

@@ -37,21 +37,23 @@ class Agent(Daemon):
 
     def _clear_fault(self, args: argparse.Namespace) -> None:
         from scheduler import _config
-        from scheduler.agent._probes.cards import clear_fault
-        from scheduler.agent._state import State
+        from scheduler.agent._probes.gpu_state import clear_fault
+        from scheduler.agent._state import StateDirectory
         from scheduler.agent._sysfs import Sysfs
 
         options = _config.load(args.config_file).agent
-        done = clear_fault(State(options.state_dir), Sysfs(options.sysfs_root), args.clear_fault)
+        done = clear_fault(
+            StateDirectory(options.state_dir), Sysfs(options.sysfs_root), args.clear_fault
+        )
         print(done, file=self.app.stdout)
 
     def _print(self, args: argparse.Namespace) -> None:
         from scheduler import _config
-        from scheduler.agent._machine import Machine
+        from scheduler.agent._report_builder import ReportBuilder
 
-        machine = Machine(_config.load(args.config_file), read_only=True)
-        machine.look()
-        print(json.dumps(machine.take_stock(), indent=2), file=self.app.stdout)
+        builder = ReportBuilder(_config.load(args.config_file), read_only=True)
+        builder.run_probes()
+        print(json.dumps(builder.build(), indent=2), file=self.app.stdout)
 
     def _send_once(self, args: argparse.Namespace) -> None:
         from scheduler.agent import Publisher

@@ -8,8 +8,16 @@ from typing import Any, Self
 import os_traits
 
 from scheduler._model.amounts import PGPU
-from scheduler.agent._probe import BaseProbe, Node, Warnings
-from scheduler.agent._probes.cards import DRIVER, FILE, Card, Known, Survey, provider_name, updated
+from scheduler.agent._probe_api import BaseProbe, Node, WarningLog
+from scheduler.agent._probes.gpu_state import (
+    DRIVER,
+    FILE,
+    Card,
+    KnownCards,
+    NvmlScan,
+    provider_name,
+    update_cards,
+)
 from scheduler.agent._sysfs import PciDevice, text
 from scheduler.errors import InvalidConfig
 
@@ -24,7 +32,7 @@ class GpuProbe(BaseProbe):
         #: The cards with lasting faults that are not on disk yet.
         self._unsaved: dict[str, Card] = {}
         self._has_written = False
-        self._warnings = Warnings()
+        self._warnings = WarningLog()
 
     def take_over(self, predecessor: Self) -> None:
         super().take_over(predecessor)
@@ -34,17 +42,17 @@ class GpuProbe(BaseProbe):
         self._warnings.begin_round()
         sysfs = self.node.sysfs
         before = sysfs.nvidia_cards()
-        survey = self._survey()
+        scan = self._scan()
         bus = sysfs.nvidia_cards()
-        cards, trouble = self._record(survey, before, bus)
+        cards, trouble = self._record(scan, before, bus)
         placed = {card.address: (uuid, card) for uuid, card in cards.items() if card.address}
-        shown = {reading.card.address for reading in survey.readings.values()}
+        shown = {reading.card.address for reading in scan.readings.values()}
         unread = {a for a, device in bus.items() if not device.is_for_vms and a not in shown}
-        if unread and survey.trouble:
+        if unread and scan.trouble:
             addresses = ", ".join(sorted(unread))
-            self._warnings.warn(f"Cannot read the NVIDIA cards at {addresses}: {survey.trouble}")
+            self._warnings.warn(f"Cannot read the NVIDIA cards at {addresses}: {scan.trouble}")
         was_shown = any(uuid != a or card.model for a, (uuid, card) in placed.items())
-        is_nvml_absent = not (survey.is_open or was_shown)
+        is_nvml_absent = not (scan.is_open or was_shown)
         is_counted = PGPU in self.node.counted
         if is_counted and is_nvml_absent and any(bus[a].driver == DRIVER for a in unread):
             # Only the configured count covers all the cards, though some may be with VMs just now.
@@ -56,7 +64,7 @@ class GpuProbe(BaseProbe):
             return {"inventory": {PGPU: 0}} if is_counted and had_cards else {}
         providers, usable = [], {}
         for address, (uuid, card) in sorted(placed.items()):
-            provider = self._provider(uuid, card, survey, bus.get(address))
+            provider = self._provider(uuid, card, scan, bus.get(address))
             provider["fault"] = provider["fault"] or trouble
             providers.append((card.numa_node, provider))
             # One of which nothing is known is not given out, so it need not blur the others.
@@ -64,22 +72,22 @@ class GpuProbe(BaseProbe):
                 usable[uuid] = card
         return {"children": sysfs.under_nodes(providers), "capabilities": _capabilities(usable)}
 
-    def _survey(self) -> Survey:
+    def _scan(self) -> NvmlScan:
         try:
-            from scheduler.agent._probes.nvml import survey_cards
+            from scheduler.agent._probes.nvml import scan_cards
         except ImportError:
             trouble = "nvidia-ml-py is missing: install aggregate-scheduler[nvidia]"
-            return Survey(is_open=False, trouble=trouble, is_conclusive=False)
-        return survey_cards(self._cgroup)
+            return NvmlScan(is_open=False, trouble=trouble, is_conclusive=False)
+        return scan_cards(self._cgroup)
 
     def _record(
-        self, survey: Survey, before: dict[str, PciDevice], after: dict[str, PciDevice]
+        self, scan: NvmlScan, before: dict[str, PciDevice], after: dict[str, PciDevice]
     ) -> tuple[dict[str, Card], str]:
         """All known cards, and what keeps them from being written down, if anything does."""
         state = self.node.state
         with state.locked():
-            known = state.read(FILE, Known).cards
-            cards = updated(known | self._unsaved, survey, before, after)
+            known = state.read(FILE, KnownCards).cards
+            cards = update_cards(known | self._unsaved, scan, before, after)
             for uuid, card in cards.items():
                 if card.fault and card.address:
                     self._warnings.warn(
@@ -88,7 +96,7 @@ class GpuProbe(BaseProbe):
             try:
                 # Written once in any case: a card must not serve where its fault cannot be kept.
                 if cards != known or (cards and not self._has_written):
-                    state.write(FILE, Known(cards=cards))
+                    state.write(FILE, KnownCards(cards=cards))
             except InvalidConfig as problem:
                 self._has_written = False
                 self._unsaved |= {uuid: card for uuid, card in cards.items() if card.fault}
@@ -101,16 +109,16 @@ class GpuProbe(BaseProbe):
         return cards, ""
 
     def _provider(
-        self, uuid: str, card: Card, survey: Survey, device: PciDevice | None
+        self, uuid: str, card: Card, scan: NvmlScan, device: PciDevice | None
     ) -> dict[str, Any]:
         name = provider_name(card.address or "")
         is_for_vms = bool(device and device.is_for_vms)
-        if reading := survey.readings.get(uuid):
+        if reading := scan.readings.get(uuid):
             trouble = reading.trouble
         elif is_for_vms:
             trouble = ""
-        elif survey.trouble:
-            trouble = f"cannot be read: {survey.trouble}"
+        elif scan.trouble:
+            trouble = f"cannot be read: {scan.trouble}"
         else:
             trouble = "is neither shown by NVML nor bound to vfio-pci"
             self._warnings.warn(f"{name} {trouble}")
@@ -125,10 +133,10 @@ class GpuProbe(BaseProbe):
         # A VM gets a card whole, whatever slices or shares the host made of it.
         if card.slices is None or is_for_vms:
             step = 0.001 if self.node.options.gpu_shares and not is_for_vms else 1
-            stock = {PGPU: {"total": 1, "step_size": step}}
+            inventory = {PGPU: {"total": 1, "step_size": step}}
             # Only one VM can hold it open, so that is no stranger beside the card's holder.
             used = {PGPU: 1} if _is_in_a_vm(device) else {}
-            return provider | {"inventory": stock, "used": used, "cgroups": cgroups(uuid)}
+            return provider | {"inventory": inventory, "used": used, "cgroups": cgroups(uuid)}
         slices = [
             {
                 "name": part.name,

@@ -6,7 +6,7 @@ from typing import Any
 
 import pynvml
 
-from scheduler.agent._probes.cards import Card, Reading, Slice, Survey
+from scheduler.agent._probes.gpu_state import Card, CardReading, NvmlScan, Slice
 
 _UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
@@ -21,9 +21,9 @@ _GONE = (*_FATAL, pynvml.NVML_ERROR_UNKNOWN)
 CgroupOf = Callable[[int], str]
 
 
-def survey_cards(cgroup_of: CgroupOf) -> Survey:
+def scan_cards(cgroup_of: CgroupOf) -> NvmlScan:
     """A card that cannot even say which it is, is left out."""
-    survey = Survey()
+    scan = NvmlScan()
     try:
         # Afresh each time: an open library keeps a card from being reset, or handed to a VM.
         pynvml.nvmlInit()
@@ -32,29 +32,29 @@ def survey_cards(cgroup_of: CgroupOf) -> Survey:
                 try:
                     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
                     uuid = pynvml.nvmlDeviceGetUUID(handle)
-                    survey.readings[uuid] = _read(handle, uuid, cgroup_of)
+                    scan.readings[uuid] = _read(handle, uuid, cgroup_of)
                 except pynvml.NVMLError as problem:
-                    survey.trouble = f"NVML: {problem}"
-                    survey.is_conclusive &= problem.value in _GONE
+                    scan.trouble = f"NVML: {problem}"
+                    scan.is_conclusive &= problem.value in _GONE
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as problem:
-        return Survey(is_open=False, trouble=f"NVML: {problem}", is_conclusive=False)
-    return survey
+        return NvmlScan(is_open=False, trouble=f"NVML: {problem}", is_conclusive=False)
+    return scan
 
 
-def _read(handle: Any, uuid: str, cgroup_of: CgroupOf) -> Reading:
+def _read(handle: Any, uuid: str, cgroup_of: CgroupOf) -> CardReading:
     pci = _if_supported(pynvml.nvmlDeviceGetPciInfo, handle)
     # NVML writes the domain with eight digits, and Linux with four. A sandbox may hide it all.
     address = f"{pci.domain:04x}:{pci.busId.partition(':')[2].lower()}" if pci else uuid
-    reading = Reading(Card(address=address))
+    reading = CardReading(Card(address=address))
     try:
         reading.card = reading.card.but(model=pynvml.nvmlDeviceGetName(handle))
         # A card in MIG mode tells only a privileged user.
         with contextlib.suppress(pynvml.NVMLError_NoPermission):
             if memory := _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle):
                 reading.card = reading.card.but(memory_mb=memory.total >> 20)
-        reading.card = reading.card.but(fault=next(_ailments(handle), ""))
+        reading.card = reading.card.but(fault=next(_hardware_faults(handle), ""))
         mode = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
         if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
             slices = dict(_slices(handle, address))
@@ -70,7 +70,7 @@ def _read(handle: Any, uuid: str, cgroup_of: CgroupOf) -> Reading:
     return reading
 
 
-def _ailments(handle: Any) -> Iterator[str]:
+def _hardware_faults(handle: Any) -> Iterator[str]:
     kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
     if errors := _if_supported(pynvml.nvmlDeviceGetTotalEccErrors, handle, *kind):
         yield f"uncorrected ECC errors: {errors}"

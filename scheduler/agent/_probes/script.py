@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from scheduler._model.input.documents import load_json
-from scheduler.agent._command import output_of
-from scheduler.agent._probe import BaseProbe, Node, ProbeError
+from scheduler.agent._probe_api import BaseProbe, Node, ProbeError
+from scheduler.agent._subprocess import output_of
 from scheduler.errors import InvalidConfig
 
 
 class ScriptProbe(BaseProbe):
-    may_hold_back = True
+    reports_on_others = True
 
     def __init__(self, node: Node, command: list[str], label: str) -> None:
         super().__init__(node)

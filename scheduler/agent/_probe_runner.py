@@ -1,14 +1,17 @@
-"""Runs one probe apart from the others, and remembers what it last reported."""
+"""Loads the configured probes, runs each apart from the others, and keeps its last result."""
 
+import importlib.metadata
 import math
 import threading
 import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from oslo_log import log
 
-from scheduler._model.input.parsing import parse
-from scheduler.agent._fragment import Fragment
-from scheduler.agent._probe import BaseProbe, ProbeError
+from scheduler._model.input.parsing import parse, suggest
+from scheduler.agent._probe_api import BaseProbe, Node, NodeView, Probe, ProbeError
+from scheduler.agent._provider_tree import Fragment
 from scheduler.errors import InvalidConfig, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -18,7 +21,46 @@ _GRACE_S = 0.2
 _LONGEST_CAUSE = 300
 
 
-class _Look(threading.Thread):
+class _SiteProbeAdapter(BaseProbe):
+    """A site's probe is wrapped, so that no name of its own can clash with one of the agent's."""
+
+    reports_on_others = True
+
+    def __init__(self, node: Node, kind: type[Probe]) -> None:
+        super().__init__(node)
+        self._site_probe = kind(NodeView(node.name, node.options))
+        self.is_cheap = self._site_probe.is_cheap
+
+    def look(self) -> Mapping[str, Any]:
+        return self._site_probe.look()
+
+
+def load_probes(node: Node) -> Iterator[tuple[str, BaseProbe]]:
+    """Each with its kind, in the order of `[agent] probes`."""
+    installed = importlib.metadata.entry_points(group="scheduler.probes")
+    for kind in dict.fromkeys(node.options.probes):
+        if kind not in installed.names:
+            hint = suggest(kind, installed.names)
+            raise InvalidConfig(f"[agent] probes: no probe {kind!r} is installed{hint}")
+        try:
+            probes = _instantiate(installed[kind].load(), node)
+        except InvalidConfig:
+            raise
+        except Exception as problem:
+            raise InvalidConfig(f"[agent] probes: {kind}: {problem}") from None
+        for probe in probes:
+            yield kind, probe
+
+
+def _instantiate(plugin: object, node: Node) -> Sequence[BaseProbe]:
+    if not (isinstance(plugin, type) and issubclass(plugin, Probe | BaseProbe)):
+        raise TypeError("is not a subclass of Probe")
+    return (
+        [_SiteProbeAdapter(node, plugin)] if issubclass(plugin, Probe) else plugin.configured(node)
+    )
+
+
+class _ProbeThread(threading.Thread):
     """A daemon, since a call into a stuck driver can be neither cancelled nor waited for."""
 
     def __init__(self, name: str, probe: BaseProbe) -> None:
@@ -40,23 +82,23 @@ class _Look(threading.Thread):
             self.outcome = outcome
 
 
-class Watch:
-    def __init__(self, kind: str, probe: BaseProbe, earlier: "list[Watch]") -> None:
-        """`earlier` are the watches from before a reload."""
+class ProbeRunner:
+    def __init__(self, kind: str, probe: BaseProbe, earlier: "list[ProbeRunner]") -> None:
+        """`earlier` are the runners from before a reload."""
         self.name, self.probe = f"{kind} {probe.label}".strip(), probe
         #: Of the latest look that has ended, or is overdue.
         self.outcome: Fragment | BaseException | None = None
-        self._look: _Look | None = None
+        self._thread: _ProbeThread | None = None
         self._due = 0.0
         self._failure = ""
         self._file = f"last-{kind} {probe.identity or probe.label}".strip()
         #: Whether `probe.last` is something that it has said.
         self.has_worked = False
-        if predecessor := next((watch for watch in earlier if watch._file == self._file), None):
+        if predecessor := next((runner for runner in earlier if runner._file == self._file), None):
             probe.take_over(predecessor.probe)
             self.has_worked = predecessor.has_worked
-            if predecessor._look and predecessor._look.is_alive():
-                self._look = predecessor._look
+            if predecessor._thread and predecessor._thread.is_alive():
+                self._thread = predecessor._thread
         else:
             try:
                 probe.last = probe.node.state.read(self._file, Fragment)
@@ -74,24 +116,24 @@ class Watch:
         """Begin a look if one is due, but never while another is under way."""
         self.wait(until=0)
         now = time.monotonic()
-        if self._look is None and (even_if_early or now >= self._due):
+        if self._thread is None and (even_if_early or now >= self._due):
             self._due = now if self.probe.is_cheap else now + self.probe.node.options.probe_interval
-            self._look = _Look(self.name, self.probe)
+            self._thread = _ProbeThread(self.name, self.probe)
 
     def wait(self, until: float = math.inf) -> None:
         """Take the outcome of the look under way, if it ends or falls overdue by then."""
-        if look := self._look:
-            look.join(max(0, min(until, look.deadline) - time.monotonic()))
-            if not look.is_alive():
-                self.outcome, self._look = look.outcome, None
-            elif time.monotonic() >= look.deadline:
-                self.outcome = look.outcome
+        if thread := self._thread:
+            thread.join(max(0, min(until, thread.deadline) - time.monotonic()))
+            if not thread.is_alive():
+                self.outcome, self._thread = thread.outcome, None
+            elif time.monotonic() >= thread.deadline:
+                self.outcome = thread.outcome
 
     def note_success(self, fragment: Fragment) -> None:
         if self._failure:
             LOG.info("The probe %s works again", self.name)
         self._failure = ""
-        is_first = self.probe.may_hold_back and not self.has_worked
+        is_first = self.probe.reports_on_others and not self.has_worked
         self.has_worked = True
         if (outline := fragment.outline()) != self.probe.last or is_first:
             self.probe.last = outline
@@ -106,7 +148,7 @@ class Watch:
         self._failure = cause
 
 
-def cause_of(problem: BaseException) -> str:
+def describe_failure(problem: BaseException) -> str:
     """In words that fit in a report."""
     is_plain = isinstance(problem, ProbeError | SchedulerError | OSError | ValueError)
     cause = str(problem) if is_plain else f"{type(problem).__name__}: {problem}"

@@ -1,6 +1,12 @@
-"""CPUs, memory and disk: on the NUMA nodes where there are several, and otherwise on the host."""
+"""The probes for CPUs, memory, disk and network interfaces.
 
+What they find is on the NUMA nodes where there are several, and otherwise on the host.
+"""
+
+import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -8,8 +14,8 @@ import psutil
 from scheduler._model.amounts import CPU_UNITS, DISK_GB, MEMORY_MB, VCPU
 from scheduler._model.input.parsing import parse
 from scheduler._model.report import Inventory
-from scheduler.agent._probe import BaseProbe, Node
-from scheduler.agent._sysfs import number
+from scheduler.agent._probe_api import BaseProbe, Node
+from scheduler.agent._sysfs import is_virtual_function, number, text
 from scheduler.agent._usage import apportion
 from scheduler.errors import InvalidConfig
 
@@ -20,6 +26,8 @@ _NOTICEABLE = 0.02
 # Where drivers give the base frequency, and how many of its unit make a MHz.
 _BASE_FREQUENCIES = {"cpufreq/base_frequency": 1000, "acpi_cppc/nominal_freq": 1}
 
+_BANDWIDTH_CLASSES = ("NET_BW_EGR_KILOBIT_PER_SEC", "NET_BW_IGR_KILOBIT_PER_SEC")
+
 
 class CpuProbe(BaseProbe):
     is_cheap = True
@@ -29,15 +37,17 @@ class CpuProbe(BaseProbe):
         options = self.node.options
         totals = {node.name: node.cpus for node in self.node.sysfs.numa_nodes().values()}
         totals = totals or {_HOST: psutil.cpu_count() or 1}
-        stocks = _stocks(VCPU, totals, options.reserved_cpus, options.cpu_allocation_ratio)
+        inventories = _inventories(
+            VCPU, totals, options.reserved_cpus, options.cpu_allocation_ratio
+        )
         if self._speed is None:
             given = options.cpu_units_per_cpu
             self._speed = self._base_mhz() if given is None else given
         providers: dict[str, Any] = {name: {"inventory": {}} for name in totals}
-        for name, stock in stocks.items():
-            providers[name]["inventory"][VCPU] = stock
+        for name, inventory in inventories.items():
+            providers[name]["inventory"][VCPU] = inventory
             if self._speed:
-                units = (stock.total - stock.reserved) * self._speed
+                units = (inventory.total - inventory.reserved) * self._speed
                 providers[name]["inventory"][CPU_UNITS] = units
         speed = {"cpu_units_per_cpu": self._speed} if self._speed else {}
         return _fragment(providers) | {"capabilities": speed}
@@ -63,16 +73,19 @@ class _MeasuringProbe(BaseProbe):
     ) -> dict[str, Any]:
         """The fragment for providers that each have a total, and so much of it available."""
         totals = {name: total for name, (total, _) in sizes.items()}
-        stocks = _stocks(resource_class, totals, reserved, ratio)
+        inventories = _inventories(resource_class, totals, reserved, ratio)
         # The reserve is there to cover the host's own use, on whichever node that lies.
-        over = [stock.total - sizes[name][1] - stock.reserved for name, stock in stocks.items()]
+        over = [
+            inventory.total - sizes[name][1] - inventory.reserved
+            for name, inventory in inventories.items()
+        ]
         uses = apportion(max(0, sum(over)), [max(0, amount) for amount in over])
         providers = {}
-        for (name, stock), use in zip(stocks.items(), uses, strict=True):
-            if abs(use - self._last_seen.setdefault(name, use)) > _NOTICEABLE * stock.total:
+        for (name, inventory), use in zip(inventories.items(), uses, strict=True):
+            if abs(use - self._last_seen.setdefault(name, use)) > _NOTICEABLE * inventory.total:
                 self._last_seen[name] = use
             providers[name] = {
-                "inventory": {resource_class: stock},
+                "inventory": {resource_class: inventory},
                 "used": {resource_class: self._last_seen[name]},
             }
         return _fragment(providers)
@@ -101,7 +114,7 @@ class DiskProbe(_MeasuringProbe):
         return self._measured(DISK_GB, sizes, reserved, ratio)
 
 
-def _stocks(
+def _inventories(
     resource_class: str, totals: Mapping[str, int], reserved: int, ratio: float
 ) -> dict[str, Inventory]:
     """An inventory for each provider that has any, with its part of the reserve."""
@@ -123,3 +136,36 @@ def _fragment(providers: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
         return providers[_HOST]
     nodes = [{"name": name, "traits": ["HW_NUMA_ROOT"]} | node for name, node in providers.items()]
     return {"children": nodes}
+
+
+class NicProbe(BaseProbe):
+    """Each physical interface offers its speed in both directions."""
+
+    is_cheap = True
+
+    def look(self) -> Mapping[str, Any]:
+        sysfs, patterns = self.node.sysfs, self.node.options.nics
+        before = {steps[-1]: part.inventory for steps, part in self.last.walk() if steps}
+        nics: list[tuple[int | None, dict[str, Any]]] = []
+        for folder in sorted(sysfs.root.glob("class/net/*")):
+            if not (any(fnmatchcase(folder.name, p) for p in patterns) and _is_physical(folder)):
+                continue
+            name, mbit = f"nic-{folder.name}", number(folder / "speed")
+            # Some drivers never say "up".
+            is_up = text(folder / "operstate") in ("up", "unknown")
+            fault = "the link's speed is unknown" if is_up else "the link is down"
+            if is_up and mbit:
+                nic = {"name": name, "inventory": dict.fromkeys(_BANDWIDTH_CLASSES, mbit * 1000)}
+            elif name in before:
+                nic = {"name": name, "inventory": before[name], "fault": fault}
+            else:
+                continue
+            nics.append((number(folder / "device/numa_node"), nic))
+        return {"children": sysfs.under_nodes(nics)}
+
+
+def _is_physical(interface: Path) -> bool:
+    """A virtual function, or its representor, would offer its port's bandwidth a second time."""
+    device = interface / "device"
+    is_representor = re.search(r"[vs]f\d+$", text(interface / "phys_port_name"))
+    return device.exists() and not is_virtual_function(device) and not is_representor

@@ -1,4 +1,8 @@
-"""A probe as the agent runs it, and what it is told of the node."""
+"""What a probe is, and what it is told of the node.
+
+A site's probes subclass `Probe`: all that it and `NodeView` have is promised to later releases.
+The built-in probes subclass `BaseProbe`, which is private.
+"""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -7,18 +11,40 @@ from typing import Any, ClassVar, Self
 
 from oslo_log import log
 
-from scheduler.agent._fragment import Fragment
-from scheduler.agent._state import State
+from scheduler.agent._provider_tree import Fragment
+from scheduler.agent._state import StateDirectory
 from scheduler.agent._sysfs import Sysfs
 
 LOG = log.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NodeView:
+    name: str
+    #: The `[agent]` options, as attributes.
+    options: Any
+
+
+class Probe(abc.ABC):
+    """Looks at one part of the machine, on a thread of its own."""
+
+    #: Whether a look costs so little that it may be taken every second.
+    is_cheap: ClassVar[bool] = False
+    node: NodeView
+
+    def __init__(self, node: NodeView) -> None:
+        self.node = node
+
+    @abc.abstractmethod
+    def look(self) -> Mapping[str, Any]:
+        """A fragment of a report. If it cannot tell, it raises."""
 
 
 class ProbeError(Exception):
     """A failure whose message says it all."""
 
 
-class Warnings:
+class WarningLog:
     """Logs each once, for as long as every round repeats it."""
 
     def __init__(self) -> None:
@@ -40,7 +66,7 @@ class Node:
     #: The `[agent]` options, as attributes.
     options: Any
     sysfs: Sysfs
-    state: State
+    state: StateDirectory
     #: The classes that have a configured count.
     counted: frozenset[str]
 
@@ -53,7 +79,7 @@ class BaseProbe(abc.ABC):
     #: Whether its fragments have `instances`, as can be known before it has ever answered.
     lists_instances: ClassVar[bool] = False
     #: Whether it may report use or faults of what other probes find.
-    may_hold_back: ClassVar[bool] = False
+    reports_on_others: ClassVar[bool] = False
     #: The class whose configured count is void once it finds devices, or cannot tell.
     device_class: ClassVar[str | None] = None
     #: Tells it from others of its kind.

@@ -10,7 +10,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from scheduler.agent._probe import ProbeError
+from scheduler.agent._probe_api import ProbeError
 
 _MOST_BYTES = 2**24
 

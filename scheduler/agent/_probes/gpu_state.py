@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pydantic import Field
 
 from scheduler._model.input.parsing import Name, Text, Value, suggest
-from scheduler.agent._state import State
+from scheduler.agent._state import StateDirectory
 from scheduler.agent._sysfs import PciDevice, Sysfs
 from scheduler.errors import NotFound
 
@@ -38,7 +38,7 @@ class Card(Value):
 
 
 @dataclass
-class Reading:
+class CardReading:
     """A card as NVML shows it now."""
 
     card: Card
@@ -49,11 +49,11 @@ class Reading:
 
 
 @dataclass
-class Survey:
+class NvmlScan:
     """What NVML shows now."""
 
     #: By UUID.
-    readings: dict[str, Reading] = field(default_factory=dict)
+    readings: dict[str, CardReading] = field(default_factory=dict)
     #: Whether NVML itself works.
     is_open: bool = True
     #: Why it may have left out a card.
@@ -62,7 +62,7 @@ class Survey:
     is_conclusive: bool = True
 
 
-class Known(Value):
+class KnownCards(Value):
     #: By UUID. A card that NVML has never shown is under its address.
     cards: dict[Name, Card] = Field(default_factory=dict)
 
@@ -75,14 +75,14 @@ def is_card(name: str) -> bool:
     return name.startswith(provider_name(""))
 
 
-def updated(
+def update_cards(
     known: Mapping[str, Card],
-    survey: Survey,
+    scan: NvmlScan,
     before: Mapping[str, PciDevice],
     after: Mapping[str, PciDevice],
 ) -> dict[str, Card]:
-    """The cards, given a survey, and the bus just `before` and `after` it."""
-    seen = {uuid: reading.card for uuid, reading in survey.readings.items()}
+    """The cards, given a scan, and the bus just `before` and `after` it."""
+    seen = {uuid: reading.card for uuid, reading in scan.readings.items()}
     taken = {card.address for card in seen.values()}
     cards = {}
     for uuid, card in known.items():
@@ -94,13 +94,13 @@ def updated(
             if card.fault:  # it may be put back
                 cards[uuid] = card.but(address=None)
         else:
-            loss = _loss(card, survey, before.get(card.address), after.get(card.address))
+            loss = _why_lost(card, scan, before.get(card.address), after.get(card.address))
             cards[uuid] = card.but(fault=card.fault or loss)
     cards = {**seen, **cards}
     taken = {card.address for card in cards.values()}
     for address, device in after.items():
         if address not in taken and (
-            device.is_for_vms or (device.driver == DRIVER and survey.is_open)
+            device.is_for_vms or (device.driver == DRIVER and scan.is_open)
         ):
             cards[address] = Card(address=address)
     for uuid, card in cards.items():
@@ -111,20 +111,20 @@ def updated(
     return cards
 
 
-def _loss(card: Card, survey: Survey, before: PciDevice | None, after: PciDevice | None) -> str:
+def _why_lost(card: Card, scan: NvmlScan, before: PciDevice | None, after: PciDevice | None) -> str:
     """Why NVML does not show a card, unless that may pass, or it is with a VM or on its way."""
     if after is None:
         # A sandbox may never have shown it on the bus.
-        return _OFF_THE_BUS if card.driver or survey.is_conclusive else ""
+        return _OFF_THE_BUS if card.driver or scan.is_conclusive else ""
     is_settled = before is not None and card.driver == before.driver == after.driver == DRIVER
-    return "lost: the driver no longer sees it" if is_settled and survey.is_conclusive else ""
+    return "lost: the driver no longer sees it" if is_settled and scan.is_conclusive else ""
 
 
-def clear_fault(state: State, sysfs: Sysfs, name: str) -> str:
+def clear_fault(state: StateDirectory, sysfs: Sysfs, name: str) -> str:
     """Have a card judged anew, or forget one that is gone. Says which it did."""
     name = name.rpartition("/")[2]
     with state.locked():
-        cards = dict(state.read(FILE, Known).cards)
+        cards = dict(state.read(FILE, KnownCards).cards)
         uuids = {provider_name(card.address): uuid for uuid, card in cards.items() if card.address}
         if name not in uuids:
             raise NotFound(f"{state.path(FILE)} has no GPU named {name!r}{suggest(name, uuids)}")
@@ -134,5 +134,5 @@ def clear_fault(state: State, sysfs: Sysfs, name: str) -> str:
         is_with_vms = device is not None and device.is_for_vms and card.fault != _OFF_THE_BUS
         if is_here := is_with_vms or (device is not None and device.driver == DRIVER):
             cards[uuids[name]] = card.but(fault="")
-        state.write(FILE, Known(cards=cards))
+        state.write(FILE, KnownCards(cards=cards))
     return f"{'Cleared' if is_here else 'Forgot'} {name}: {card.fault or 'it had no lasting fault'}"

@@ -1,26 +1,30 @@
-"""libvirt's domains, running or stopped.
-
-It asks virsh, because libvirt's own files are private to root, and differ from driver to driver.
-"""
+"""The probes that list the node's instances: from libvirt, or from a directory."""
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 from xml.etree import ElementTree
 
 import tenacity
 
 from scheduler._model.amounts import MEMORY_MB, PGPU, VCPU
-from scheduler.agent._command import CommandFailed, output_of
-from scheduler.agent._probe import BaseProbe, Node, ProbeError
-from scheduler.agent._probes.cards import provider_name
+from scheduler._model.input.documents import load_json
+from scheduler.agent._probe_api import BaseProbe, Node, ProbeError
+from scheduler.agent._probes.gpu_state import provider_name
+from scheduler.agent._subprocess import CommandFailed, output_of
 
 
-class _DomainLeft(ProbeError):
+class _DomainGone(ProbeError):
     pass
 
 
 class LibvirtProbe(BaseProbe):
+    """Lists libvirt's domains, running or stopped.
+
+    It asks virsh, because libvirt's own files are private to root, and differ between drivers.
+    """
+
     lists_instances = True
 
     @classmethod
@@ -28,7 +32,7 @@ class LibvirtProbe(BaseProbe):
         return [cls(node)] if node.options.libvirt_uri else []
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(_DomainLeft),
+        retry=tenacity.retry_if_exception_type(_DomainGone),
         stop=tenacity.stop_after_attempt(3),
         reraise=True,
     )
@@ -38,11 +42,11 @@ class LibvirtProbe(BaseProbe):
             # One call for all. Its status is only that of the last, so they are counted.
             text = self._virsh("; ".join(f"dumpxml {uuid}" for uuid in uuids)) if uuids else b""
         except CommandFailed as problem:
-            raise _DomainLeft(str(problem)) from None
+            raise _DomainGone(str(problem)) from None
         domains = ElementTree.fromstring(b"<domains>%s</domains>" % text)
         instances = {domain.findtext("uuid"): self._allocations(domain) for domain in domains}
         if unread := set(uuids) - instances.keys():
-            raise _DomainLeft(f"cannot read the domain {min(unread)}")
+            raise _DomainGone(f"cannot read the domain {min(unread)}")
         return {"instances": instances}
 
     def _virsh(self, commands: str) -> bytes:
@@ -67,3 +71,31 @@ class LibvirtProbe(BaseProbe):
             if self.node.sysfs.may_be_gpu(address):
                 allocations[f"{host}/{provider_name(address)}"] = {PGPU: 1}
         return allocations
+
+
+class DirectoryProbe(BaseProbe):
+    is_cheap = True
+    lists_instances = True
+
+    @classmethod
+    def configured(cls, node: Node) -> Sequence[Self]:
+        return [cls(node)] if node.options.instances_dir else []
+
+    def look(self) -> Mapping[str, Any]:
+        return {
+            "instances": {
+                entry.name.removesuffix(".json"): _read_allocations(entry)
+                for entry in sorted(Path(self.node.options.instances_dir).iterdir())
+                if not entry.name.startswith((".", "_", "lost+found"))
+            }
+        }
+
+
+def _read_allocations(entry: Path) -> object:
+    file = entry / "allocations.json" if entry.is_dir() else entry
+    try:
+        return load_json(file.read_bytes() or "{}") if file.suffix == ".json" else {}
+    except FileNotFoundError:
+        return {}
+    except ValueError as problem:
+        raise ProbeError(f"{file} is not JSON: {problem}") from None

@@ -12,8 +12,8 @@ import time
 from oslo_log import log
 
 from scheduler._client import Client
-from scheduler.agent._fragment import Instances
-from scheduler.agent._usage import Sightings
+from scheduler.agent._provider_tree import Instances
+from scheduler.agent._usage import ReportedAllocations
 from scheduler.errors import NotFound
 
 LOG = log.getLogger(__name__)
@@ -24,17 +24,17 @@ _RETRY_S = 30
 _OF_INSTANCES = ("pending", "active")
 
 
-class Whereabouts:
+class AllocationLookup:
     """Asks on a thread of its own, so that a slow answer holds up no report."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._claimed: Instances = {}
-        self._asked_about: Sightings = {}
+        self._asked_about: ReportedAllocations = {}
         self._asking: threading.Thread | None = None
         self._due = 0.0
 
-    def claimed(self, host: str, found: Sightings, patience: float) -> Instances:
+    def claimed(self, host: str, found: ReportedAllocations, timeout: float) -> Instances:
         """What is claimed for each, if anything. One whose first answer is awaited is left out."""
         if not (self._asking and self._asking.is_alive()):
             is_news = any(self._asked_about.get(uuid) != seen for uuid, seen in found.items())
@@ -44,7 +44,7 @@ class Whereabouts:
                 self._asking = threading.Thread(target=self._ask, args=[host], daemon=True)
                 self._asking.start()
         if self._asking:
-            self._asking.join(patience)
+            self._asking.join(timeout)
         return self._claimed
 
     def _ask(self, host: str) -> None:
