@@ -9,8 +9,8 @@ from pydantic import Field
 
 from scheduler._model.amounts import VCPU
 from scheduler._model.input.parsing import Value, parse
-from scheduler._replay.traces import error_at, read_text
-from scheduler._replay.workload import MAX_SECONDS, Job, NodeSet, Workload
+from scheduler._replay.lease_workload import MAX_SECONDS, Job, NodeSet, Workload
+from scheduler._replay.request_traces import error_at, read_text
 from scheduler.errors import InvalidRequest
 
 _FIELDS = 18
@@ -46,7 +46,7 @@ class _Record(Value):
         asked = self.requested_processors
         return asked if asked > 0 else self.allocated_processors
 
-    def lack(self) -> str | None:
+    def skip_reason(self) -> str | None:
         if self.run_time < 0 or (self.run_time == 0 and self.status == _CANCELLED):
             return "no run time"
         if self.submit_time < 0:
@@ -75,9 +75,9 @@ def read_swf(path: str) -> Workload:
             if (fields := line.partition(";")[0].split())
         ]
     )
-    skipped = Counter(filter(None, (record.lack() for record in records)))
-    if not (jobs := [record.job() for record in records if not record.lack()]):
-        causes = "".join(f"; {count} with {lack}" for lack, count in skipped.items())
+    skipped = Counter(filter(None, (record.skip_reason() for record in records)))
+    if not (jobs := [record.job() for record in records if not record.skip_reason()]):
+        causes = "".join(f"; {count} with {skip_reason}" for skip_reason, count in skipped.items())
         raise InvalidRequest(f"{path}: has no job to replay{causes}")
     header = {name.lower(): int(size) for name, size in _SIZE.findall(text)}
     # Jobs count processors, of which a node may have several.

@@ -9,7 +9,7 @@ import pytest
 from scheduler import Simulation, errors
 from scheduler._model.input import documents
 from scheduler._model.input.documents import load_document
-from scheduler._replay import traces
+from scheduler._replay import request_traces
 
 FLEET = """\
 aggregates:
@@ -129,24 +129,34 @@ def test_a_file_past_the_limit_is_not_read_whole(run, monkeypatch):
 @pytest.mark.parametrize(
     ("read", "text", "expected"),
     [
-        (traces.read_requests, '\n{"count": 1, "count": 2}', "line 2: the key 'count' is repeated"),
-        (traces.read_nodes, "\nMy nodes\nsn,gpu", "line 3: has no column 'cpu_milli'"),
-        (traces.read_nodes, "T\nsn,cpu_milli,memory_mib,gpu\na,64.000,1,1", "line 3: .*ambiguous"),
         (
-            traces.read_nodes,
+            request_traces.read_requests,
+            '\n{"count": 1, "count": 2}',
+            "line 2: the key 'count' is repeated",
+        ),
+        (request_traces.read_nodes, "\nMy nodes\nsn,gpu", "line 3: has no column 'cpu_milli'"),
+        (
+            request_traces.read_nodes,
+            "T\nsn,cpu_milli,memory_mib,gpu\na,64.000,1,1",
+            "line 3: .*ambiguous",
+        ),
+        (
+            request_traces.read_nodes,
             "sn,cpu_milli,memory_mib,gpu\na,1,1,1\na,1,1,1",
             "line 3: sn: 'a' is repeated",
         ),
         *(
             (
-                lambda path: traces.read_pods(path, [{"capabilities": {"gpu_model": "T4"}}]),
+                lambda path: request_traces.read_pods(
+                    path, [{"capabilities": {"gpu_model": "T4"}}]
+                ),
                 f"cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n1,1,1,1,T4|A10\n1,1,1,1,{spec}",
                 "line 3: gpu_spec: no node has the model .*did you mean 'T4'",
             )
             for spec in ("t4", '"V100, T4"')
         ),
         (
-            traces.read_nodes,
+            request_traces.read_nodes,
             "sn,cpu_milli,memory_mib,gpu,modle\na,1,1,1,T4",
             "line 1: has 'modle'; did you mean 'model'",
         ),
@@ -175,8 +185,8 @@ NODES = "sn,cpu_milli,memory_mib,gpu,model\na,64000,262144,2,T4\n"
 def test_a_trace_from_a_spreadsheet(tmp_path, text):
     (tmp_path / "clean").write_text(NODES)
     (tmp_path / "saved").write_text(text)
-    (node,) = traces.read_nodes(str(tmp_path / "saved"))
-    assert [node] == traces.read_nodes(str(tmp_path / "clean"))
+    (node,) = request_traces.read_nodes(str(tmp_path / "saved"))
+    assert [node] == request_traces.read_nodes(str(tmp_path / "clean"))
     assert node["inventory"]["VCPU"] == 64_000
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from scheduler import Simulation, errors
 from scheduler._model.input.documents import dump_document, lines_of, load_document
 from scheduler._model.specs import parse_requirement
-from scheduler._replay import traces
+from scheduler._replay import request_traces
 from scheduler._replay.lwf import read_lwf
 from scheduler._replay.swf import read_swf
 from tests.support.documents import example
@@ -262,8 +262,8 @@ def test_a_document_reads_back_as_yaml_or_json(value):
     [
         (read_swf, SWF),
         (read_lwf, LWF),
-        (lambda path: traces.read_pods(path, traces.read_nodes(path)), CSV),
-        (traces.read_requests, json.dumps(ask(gpus=1))),
+        (lambda path: request_traces.read_pods(path, request_traces.read_nodes(path)), CSV),
+        (request_traces.read_requests, json.dumps(ask(gpus=1))),
     ],
     ids=["swf", "lwf", "csv", "jsonl"],
 )

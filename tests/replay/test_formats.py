@@ -4,9 +4,9 @@ import gzip
 
 import pytest
 
+from scheduler._replay.lease_workload import Job, NodeSet
 from scheduler._replay.lwf import read_lwf
 from scheduler._replay.swf import read_swf
-from scheduler._replay.workload import Job, NodeSet
 from scheduler.errors import InvalidRequest
 from tests.support.workloads import lease, lwf, node_set, swf, swf_line
 

@@ -86,13 +86,13 @@ def read_pods(path: str, nodes: list[Json]) -> Trace:
 
 
 def _check_absent_model(model: str, models: set[str], where: str) -> None:
-    """A fleet may well lack a model, but a slip in writing one would skew the figures unseen."""
+    """A fleet may well lack a model, but a typo in writing one would skew the figures unseen."""
     if not models:
         raise InvalidRequest(f"{where}: gpu_spec: no node has a model")
     for piece in re.split("[,;]", model):
-        if slip := suggest(piece.strip(), models, cutoff=1):
+        if hint := suggest(piece.strip(), models, cutoff=1):
             raise InvalidRequest(
-                f"{where}: gpu_spec: no node has the model {model!r}, and | separates several{slip}"
+                f"{where}: gpu_spec: no node has the model {model!r}, and | separates several{hint}"
             )
 
 
@@ -167,8 +167,8 @@ def _check_columns(
             raise refusal(f"has the column {name!r} twice")
     for column in sorted(set(columns) - kind.model_fields.keys()):
         # Other columns are ignored, but not one that was meant as an optional one of ours.
-        if slip := suggest(column, kind.model_fields.keys() - columns, 0.8):
-            raise refusal(f"has {column!r}{slip}")
+        if hint := suggest(column, kind.model_fields.keys() - columns, 0.8):
+            raise refusal(f"has {column!r}{hint}")
 
 
 def read_text(path: str) -> str:

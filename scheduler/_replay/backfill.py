@@ -1,23 +1,30 @@
-"""Plays a workload on the simulated clock, as its users would: by the public calls alone.
+"""Replays a workload of leases in one backfilling mode, and sums up how its jobs fared.
+
+It runs on the simulated clock, and uses only the public calls, as the workload's users would.
 
 Within one second, leases whose time is up end first, together. Then those that finish early end,
 and then the newcomers arrive, each of these in the order of arrival.
 """
 
+import math
+import statistics
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from scheduler._model.policy import DEFAULT
 from scheduler._model.request import MAX_INSTANCES
-from scheduler._replay.traces import Json
-from scheduler._replay.workload import Job, NodeSet, Workload, node_count
+from scheduler._replay.lease_workload import Job, NodeSet, Workload, cpus, node_count
+from scheduler._replay.request_traces import Json
 from scheduler._simulation import Simulation
 from scheduler.errors import NoValidHost, SchedulerError
 
 _EVENTS_AT_ONCE = 1000
+
+#: A shorter job counts as this long, or a few of them would make up the whole mean slowdown.
+_SLOWDOWN_BOUND_S = 10
 
 
 @dataclass(slots=True)
@@ -40,7 +47,7 @@ class Outcome:
         return self.job.run_time - ran
 
 
-def play(
+def replay_leases(
     workload: Workload, backfill: str, options: Mapping[str, Any], progress: Callable[[float], None]
 ) -> list[Outcome]:
     """What became of each job, in the order of arrival. `options` are those of `[scheduler]`."""
@@ -51,33 +58,33 @@ def play(
     }
     outcomes = [Outcome(job) for job in sorted(workload.jobs, key=lambda job: job.arrival)]
     with Simulation(fleet, **options) as simulation:
-        _Playback(simulation, outcomes).run(progress)
+        _LeaseReplay(simulation, outcomes).run(progress)
     return outcomes
 
 
-class _Playback:
+class _LeaseReplay:
     def __init__(self, simulation: Simulation, outcomes: list[Outcome]) -> None:
         self._simulation, self._zero = simulation, simulation.now
-        self._total, self._coming = len(outcomes), deque(enumerate(outcomes))
+        self._total, self._arrivals = len(outcomes), deque(enumerate(outcomes))
         #: By the ids of their leases, in the order of arrival.
         self._live: dict[str, Outcome] = {}
         self._now = self._cursor = 0
 
     def run(self, progress: Callable[[float], None]) -> None:
-        while self._coming or self._live:
+        while self._arrivals or self._live:
             if not self._is_arrival_due():
                 self._advance()
                 self._end_those_done()
             while self._is_arrival_due():
-                self._submit(*self._coming.popleft())
+                self._submit(*self._arrivals.popleft())
                 self._read_events()
-            progress(1 - (len(self._coming) + len(self._live)) / self._total)
+            progress(1 - (len(self._arrivals) + len(self._live)) / self._total)
 
     def _is_arrival_due(self) -> bool:
-        return bool(self._coming) and self._coming[0][1].job.arrival <= self._now
+        return bool(self._arrivals) and self._arrivals[0][1].job.arrival <= self._now
 
     def _advance(self) -> None:
-        moment = min((time for time in self._moments() if time > self._now), default=None)
+        moment = min((time for time in self._next_times() if time > self._now), default=None)
         if moment is None:
             stuck = next(iter(self._live.values())).job.name
             raise SchedulerError(f"job {stuck} waits, with no start in sight")
@@ -85,10 +92,10 @@ class _Playback:
         self._now = moment
         self._read_events()
 
-    def _moments(self) -> Iterator[int]:
+    def _next_times(self) -> Iterator[int]:
         """Every start is among them, or a job could be over before it was seen to run."""
-        if self._coming:
-            yield self._coming[0][1].job.arrival
+        if self._arrivals:
+            yield self._arrivals[0][1].job.arrival
         for outcome in self._live.values():
             if outcome.is_running:
                 yield self._now + outcome.left(self._now)
@@ -132,11 +139,11 @@ class _Playback:
             events = self._simulation.list_lease_events(after=self._cursor, limit=_EVENTS_AT_ONCE)
             for event in events:
                 self._cursor = event["cursor"]
-                self._note(event)
+                self._record_event(event)
             if len(events) < _EVENTS_AT_ONCE:
                 return
 
-    def _note(self, event: Json) -> None:
+    def _record_event(self, event: Json) -> None:
         lease_id, at = event["lease"]["id"], self._seconds(event["at"])
         if not (outcome := self._live.get(lease_id)):
             return
@@ -164,3 +171,48 @@ class _Playback:
 
 def _flavor(nodes: NodeSet) -> Json:
     return {"extra_specs": {f"resources:{name}": n for name, n in nodes.amounts.items()}}
+
+
+def summarize(workload: Workload, outcomes: Sequence[Outcome]) -> Json:
+    """A figure is None if no job counts towards it. Only best-effort jobs wait or are slowed."""
+    ran = [one for one in outcomes if one.ends]
+    queued = [one for one in ran if one.job.start is None]
+    waits = sorted(one.starts[0] - one.job.arrival for one in queued)
+    makespan = utilisation = slowdown = None
+    if ran:
+        makespan = max(one.ends[-1] for one in ran) - min(one.job.arrival for one in ran)
+        used = sum(cpus(one.job.nodes) * one.job.run_time for one in ran)
+        if capacity := cpus(workload.site):
+            utilisation = round(100 * used / (capacity * makespan), 2)
+    if queued:
+        slowdown = round(statistics.mean(map(_bounded_slowdown, queued)), 2)
+    return {
+        "jobs": len(outcomes) + workload.skipped.total(),
+        "skipped": workload.skipped.total(),
+        "refused": sum(one.refusal is not None for one in outcomes),
+        "utilisation_percent": utilisation,
+        "mean_wait": round(statistics.mean(waits)) if waits else None,
+        "p95_wait": waits[math.ceil(len(waits) * 95 / 100) - 1] if waits else None,
+        "longest_wait": max(waits, default=None),
+        "mean_slowdown": slowdown,
+        "preemptions": sum(one.preemptions for one in outcomes),
+        "makespan": makespan,
+    }
+
+
+def timeline(outcome: Outcome) -> Json:
+    return {
+        "job": outcome.job.name,
+        "nodes": node_count(outcome.job.nodes),
+        "arrival": outcome.job.arrival,
+        "promised": outcome.promised,
+        "starts": outcome.starts,
+        "ends": outcome.ends,
+        "state": "refused" if outcome.refusal else "ended",
+        "reason": outcome.refusal,
+    }
+
+
+def _bounded_slowdown(outcome: Outcome) -> float:
+    job = outcome.job
+    return max(1, (outcome.ends[-1] - job.arrival) / max(job.run_time, _SLOWDOWN_BOUND_S))

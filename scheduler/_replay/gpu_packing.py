@@ -8,20 +8,27 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from scheduler._engine.choosing.routing import check_aggregate
+from scheduler._extras import needed_by
 from scheduler._model.amounts import PGPU, thousandths
 from scheduler._model.input.limits import check_arguments
 from scheduler._model.input.parsing import parse, suggest
 from scheduler._model.policy import Fleet, Policy
 from scheduler._model.request import Request
-from scheduler._replay.traces import Json, Trace, error_at
+from scheduler._replay.request_traces import Json, Trace, error_at
 from scheduler._simulation import Simulation
 from scheduler.errors import HintNotHonored, InvalidPolicy, InvalidRequest, NoValidHost
 
 #: A fleet, and a context that adds its file and line to an error.
-Source = tuple[Json, AbstractContextManager[None]]
+FleetSource = tuple[Json, AbstractContextManager[None]]
+
+# Below this much demand every stack places everything, and the lines coincide.
+_FROM_PERCENT = 75
 
 
 @dataclass(slots=True)
@@ -37,21 +44,23 @@ class Run:
         return self.curve[-1][1]
 
 
-class Filling:
+class PackingExperiment:
     """The fleet files are applied in turn. `options` are those of `[scheduler]`."""
 
-    def __init__(self, fleets: Sequence[Source], trace: Trace, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, fleets: Sequence[FleetSource], trace: Trace, options: Mapping[str, Any]
+    ) -> None:
         self._options = options
         with Simulation(**options) as simulation:
-            for fleet, blamed in fleets:
-                with blamed:
+            for fleet, locate_errors in fleets:
+                with locate_errors:
                     simulation.apply(fleet)
             self._fleet = simulation.export()
             hosts = [host for host in simulation.list_hosts() if not host["disabled"]]
         self._policy = Policy().updated(parse(Fleet, self._fleet, InvalidPolicy), ())
         self._capacity = sum(thousandths(host["free"].get(PGPU, 0)) for host in hosts)
         sized = [(raw, self._gpus(raw, where)) for where, raw in trace.items()]
-        self._trace = [(_anonymous(request), gpus) for request, gpus in sized]
+        self._trace = [(_without_ids(request), gpus) for request, gpus in sized]
         if not self._capacity:
             raise InvalidRequest(f"the fleet has no free {PGPU} to fill")
         if not any(gpus for _, gpus in self._trace):
@@ -97,9 +106,44 @@ class Filling:
         return sum(instance.demand.get(PGPU, 0) for instance in instances)
 
 
-def _anonymous(request: Json) -> Json:
+def _without_ids(request: Json) -> Json:
     """Without its ids, a request that is drawn again is no repeat."""
     members = request.get("instances")
     return (
         request | {"instances": [one | {"uuid": None} for one in members]} if members else request
     )
+
+
+class Plot:
+    """Draws how much each stack had allocated as the requests came in.
+
+    It is made before the runs, so that a mistake does not wait for the end of them.
+    """
+
+    def __init__(self, path: str) -> None:
+        with needed_by("--plot", "plot"):
+            from matplotlib.figure import Figure
+        self._path = Path(path)
+        self._figure = Figure(figsize=(7, 4.5), layout="constrained")
+        kinds = self._figure.canvas.get_supported_filetypes()
+        if self._path.suffix[1:].lower() not in kinds:
+            raise InvalidRequest(f"--plot: {path} must end in .png, .svg, .pdf or the like")
+        if not self._path.parent.is_dir():
+            raise InvalidRequest(f"--plot: there is no folder {self._path.parent}")
+
+    def save(self, runs: Sequence[Run], demand: float) -> None:
+        """A line for each stack's mean, in a band from its worst seed to its best."""
+        axes = self._figure.subplots()
+        asked = np.linspace(_FROM_PERCENT if demand >= 100 else 0, demand, 200)
+        stacks = list(dict.fromkeys(run.stack for run in runs))
+        for stack in stacks:
+            curves = (np.array([(0, 0), *run.curve]).T for run in runs if run.stack == stack)
+            allocated = np.array([np.interp(asked, *curve) for curve in curves])
+            axes.plot(asked, allocated.mean(axis=0))
+            axes.fill_between(asked, allocated.min(axis=0), allocated.max(axis=0), alpha=0.2)
+        axes.set_xlabel("GPUs asked for (% of capacity)")
+        axes.set_ylabel("GPUs allocated (% of capacity)")
+        axes.grid(alpha=0.3)
+        # As a line's own label, a name that starts with _ would be left out.
+        axes.legend(axes.lines, [stack.replace("$", r"\$") for stack in stacks])
+        self._figure.savefig(self._path, dpi=120)
