@@ -1,7 +1,9 @@
-"""The application: its global options, and how it reports a mistake."""
+"""The application: its global options, its list of commands, and how it reports a mistake."""
 
 import argparse
+import difflib
 import importlib.metadata
+import inspect
 import logging
 import os
 import sys
@@ -12,9 +14,8 @@ from cliff.app import App
 from cliff.commandmanager import CommandManager
 
 from scheduler import errors
-from scheduler._cli import help
-from scheduler._cli.commands import COMMANDS
-from scheduler._cli.text import escape_logs, printable
+from scheduler._cli.commands import COMMANDS, TOPICS
+from scheduler._cli.escapes import escape_logs, printable
 
 #: Any other failure is 1. A script can tell its own mistake from a full cloud, and from an outage.
 STATUSES: dict[type[BaseException], int] = {
@@ -96,11 +97,11 @@ class Scheduler(App):
 
     def _list_commands(self, words: list[str], wants_help: bool) -> int:
         if wants_help and not words:
-            print(self.parser.format_help() + help.overview(), file=self.stdout)
-        elif wants_help and not words[1:] and (family := help.of_family(words[0])):
+            print(self.parser.format_help() + _overview(), file=self.stdout)
+        elif wants_help and not words[1:] and (family := _family_help(words[0])):
             print(family, file=self.stdout)
         else:
-            self._complain(f"no command is named {' '.join(words[:2])!r}; {help.way_out(words)}")
+            self._complain(f"no command is named {' '.join(words[:2])!r}; {_suggestion(words)}")
             return 2
         return 0
 
@@ -123,3 +124,40 @@ def main(argv: list[str] | None = None) -> int:
         # The reader has had enough, as `head` does. Python would complain as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return status
+
+
+def _overview() -> str:
+    """A line for each command of one word, and for each family of the others.
+
+    cliff would give one ragged column of nearly seventy.
+    """
+    lines = []
+    for topic, commands in TOPICS.items():
+        lines.append(f"\n{topic}:")
+        for first in dict.fromkeys(name.split()[0] for name in commands):
+            verbs = ", ".join(name.partition(" ")[2] for name in _family(first))
+            lines.append(f"  {first:12}{verbs or _summary(first)}")
+    return "\n".join([*lines, "\nCOMMAND --help has more."])
+
+
+def _family_help(first: str) -> str:
+    names = _family(first)
+    return "\n".join(f"  {name:{max(map(len, names)) + 2}}{_summary(name)}" for name in names)
+
+
+def _suggestion(argv: list[str]) -> str:
+    """What to try in place of a command that does not exist."""
+    family = _family(argv[0]) if argv else []
+    typed = (" ".join(argv[:words]) for words in (3, 2, 1) if not family or 1 < words <= len(argv))
+    for words in typed:
+        if close := difflib.get_close_matches(words, family or COMMANDS, n=1, cutoff=0.8):
+            return f"did you mean {close[0]!r}?"
+    return f"there are {', '.join(map(repr, family))}" if family else "see --help"
+
+
+def _family(first: str) -> list[str]:
+    return [name for name in COMMANDS if name.split()[0] == first]
+
+
+def _summary(name: str) -> str:
+    return (inspect.getdoc(COMMANDS[name]) or "").removesuffix(".")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from cliff import command
 
-from scheduler._cli.text import printable
+from scheduler._cli.escapes import printable
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -42,7 +42,7 @@ class Command(command.Command):
 
         return Client(config_file=args.config_file)
 
-    def explain_emptiness(self, client: "Client") -> None:
+    def warn_if_unconfigured(self, client: "Client") -> None:
         """The likeliest cause of an empty answer is a configuration that was not found."""
         if client._is_on_default_ledger:
             print(

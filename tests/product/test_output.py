@@ -9,7 +9,7 @@ import yaml
 
 from scheduler import Client
 from scheduler._cli.commands import COMMANDS
-from scheduler._cli.showing import Lister
+from scheduler._cli.output import Lister
 from tests.support.cloud import SCHEDULER
 from tests.support.shapes import ROOT, ask, host, start
 

@@ -1,18 +1,18 @@
-"""`confirm`, `release` and `claim list`."""
+"""`select`, `confirm`, `release`, `claim list` and the `move` commands."""
 
 import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from scheduler._cli.arguments import add_request_arguments, request_of
 from scheduler._cli.base import Json
-from scheduler._cli.cells import totals
-from scheduler._cli.showing import Lister, ShowOne
+from scheduler._cli.output import Lister, ShowOne, totals
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 
-class OnAClaim(ShowOne):
+class _ClaimCommand(ShowOne):
     claim_id_help = "act on this claim, and no later one"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -20,20 +20,20 @@ class OnAClaim(ShowOne):
         parser.add_argument("--claim-id", metavar="ID", help=self.claim_id_help)
 
 
-class Confirm(OnAClaim):
+class Confirm(_ClaimCommand):
     """Make an instance's claim permanent."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.confirm(args.instance, args.claim_id)
 
 
-class Release(OnAClaim):
+class Release(_ClaimCommand):
     """End an instance's claim."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.release(args.instance, args.claim_id)
 
-    def remarks(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+    def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
         return [] if answer["released"] else [f"instance {args.instance!r} had no such claim"]
 
 
@@ -87,3 +87,60 @@ class ListClaims(Lister):
 
     def rows(self, answer: list[Json]) -> Iterable[Json]:
         return [claim | {"amounts": totals(claim["allocations"])} for claim in answer]
+
+
+class Select(Lister):
+    """Choose hosts for a request, and claim them."""
+
+    keys = ("instance_uuid", "claim_id", "host", "aggregate", "allocations", "alternates")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        add_request_arguments(parser)
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        with request_of(args) as request:
+            return client.select_destinations(request)
+
+    def rows(self, answer: Json) -> Iterable[Json]:
+        return list(answer["selections"])
+
+    def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return _missed_hints(answer)
+
+
+class BeginMove(ShowOne):
+    """Claim a destination to resize or migrate an instance to. Options say what changes."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
+        add_request_arguments(parser, for_a_move=True)
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        with request_of(args, for_a_move=True) as request:
+            return client.begin_move(args.instance, request)
+
+    def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return _missed_hints(answer)
+
+
+class _MoveCommand(_ClaimCommand):
+    claim_id_help = "only the move to this destination"
+
+
+class ConfirmMove(_MoveCommand):
+    """Finish a move, and free its source."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.confirm_move(args.instance, args.claim_id)
+
+
+class RevertMove(_MoveCommand):
+    """Call off a move, and free its destination."""
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.revert_move(args.instance, args.claim_id)
+
+
+def _missed_hints(answer: Json) -> list[str]:
+    fates = answer["hints"].items()
+    return [f"the hint {name!r} was {fate}" for name, fate in fates if fate != "honored"]

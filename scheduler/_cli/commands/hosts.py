@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from scheduler._cli.arguments import given, grouped, names, once_each, pair
 from scheduler._cli.base import Command, Json
-from scheduler._cli.cells import duration, inline
-from scheduler._cli.showing import Edit, Lister, ShowOne
+from scheduler._cli.output import Lister, PolicyEdit, ShowOne, duration, inline
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -36,7 +35,7 @@ def _at_least(text: str) -> tuple[str, str]:
     return found[1], found[2]
 
 
-class FindsHosts(Command):
+class HostConditions(Command):
     """Has options that pick hosts by what they are."""
 
     def add_conditions(self, parser: argparse.ArgumentParser) -> Callable[..., object]:
@@ -72,7 +71,7 @@ class FindsHosts(Command):
         }
 
 
-class ListHosts(FindsHosts, Lister):
+class ListHosts(HostConditions, Lister):
     """List the hosts that meet all of the conditions given, and what is free on each."""
 
     keys = (
@@ -80,7 +79,7 @@ class ListHosts(FindsHosts, Lister):
         *("disabled", "faults", "unclaimed"),
     )
     brief = ("name", "state", "report_age", "aggregates", "free", "disabled", "faults")
-    words: ClassVar = {"report_age": duration}
+    formatters: ClassVar = {"report_age": duration}
     paged_by = "name"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -99,29 +98,29 @@ class ListHosts(FindsHosts, Lister):
         return client.list_hosts(**which, free=once_each(args.free, "--free"))
 
 
-class _OnAHost(Command):
+class _HostCommand(Command):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("name", metavar="HOST")
 
 
-def _stocks(providers: Json) -> list[str]:
+def _inventories(providers: Json) -> list[str]:
     return [
-        f"{path} {name}: {inline({k: n for k, n in stock.items() if n or k == 'free'})}"
-        for path, stocks in providers.items()
-        for name, stock in stocks.items()
+        f"{path} {name}: {inline({k: n for k, n in usage.items() if n or k == 'free'})}"
+        for path, inventories in providers.items()
+        for name, usage in inventories.items()
     ]
 
 
-class ShowHost(_OnAHost, ShowOne):
+class ShowHost(_HostCommand, ShowOne):
     """Show a host's capabilities and providers."""
 
-    words: ClassVar = {"report_age": duration, "providers": _stocks}
+    formatters: ClassVar = {"report_age": duration, "providers": _inventories}
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.get_host(args.name)
 
 
-class DisableHost(_OnAHost, Edit):
+class DisableHost(_HostCommand, PolicyEdit):
     """Place nothing new on a host. It keeps its claims."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -132,14 +131,14 @@ class DisableHost(_OnAHost, Edit):
         return client.disable_host(args.name, args.reason)
 
 
-class EnableHost(_OnAHost, Edit):
+class EnableHost(_HostCommand, PolicyEdit):
     """Let a disabled host, or a new one, take instances."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.enable_host(args.name)
 
 
-class DrainHost(_OnAHost, Lister):
+class DrainHost(_HostCommand, Lister):
     """Disable a host, and list its instances with where each would fit. None is moved."""
 
     keys = ("instance_uuid", "project_id", "fits_on", "aggregate", "refusal")
@@ -155,7 +154,7 @@ class DrainHost(_OnAHost, Lister):
         return list(answer["instances"])
 
 
-class DeleteHost(_OnAHost, Edit):
+class DeleteHost(_HostCommand, PolicyEdit):
     """Forget a host. Stop its agent first, or it comes back."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

@@ -1,13 +1,12 @@
 """The `lease` commands."""
 
 import argparse
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
+from scheduler._cli.arguments import add_request_arguments, request_of
 from scheduler._cli.base import Json
-from scheduler._cli.cells import Line, duration, inline, totals
-from scheduler._cli.requests import add_request_arguments, request_of
-from scheduler._cli.showing import Lister, ShowOne
+from scheduler._cli.output import Lister, ShowOne, duration, inline, totals
 
 if TYPE_CHECKING:
     from scheduler._client import Client
@@ -16,22 +15,22 @@ START_HELP = "now (the default), best-effort, +90m, or like 2030-01-31T09:00Z"
 DURATION_HELP = "seconds, or like 90m, 2h or 1d12h"
 
 
-def _room(selection: Json) -> str:
+def _selection(selection: Json) -> str:
     amounts = inline(totals(selection["allocations"]))
     return f"{selection['instance_uuid']} on {selection['host']}: {amounts}"
 
 
-class _ShowsALease(ShowOne):
-    lines: ClassVar[Mapping[str, Line]] = {"selections": _room}
-    words: ClassVar = {"duration": duration, "owed": lambda owed: owed and duration(owed)}
+class _LeaseOutput(ShowOne):
+    entry_formatters: ClassVar = {"selections": _selection}
+    formatters: ClassVar = {"duration": duration, "owed": lambda owed: owed and duration(owed)}
 
 
-class _OnALease(_ShowsALease):
+class _LeaseCommand(_LeaseOutput):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("id", metavar="ID")
 
 
-class CreateLease(_ShowsALease):
+class CreateLease(_LeaseOutput):
     """Hold room for a request: now, from a later time, or when its turn in the queue comes."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -49,14 +48,14 @@ class CreateLease(_ShowsALease):
             return client.create_lease(request, *terms, priority=args.priority, id=args.id)
 
 
-class ShowLease(_OnALease):
+class ShowLease(_LeaseCommand):
     """Show a lease, its room and its instances."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.get_lease(args.id)
 
 
-class ExtendLease(_OnALease):
+class ExtendLease(_LeaseCommand):
     """Make a lease last longer."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -67,14 +66,14 @@ class ExtendLease(_OnALease):
         return client.extend_lease(args.id, args.duration)
 
 
-class EndLease(_OnALease):
+class EndLease(_LeaseCommand):
     """End a lease now. Its instances overstay until they are released."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.end_lease(args.id)
 
 
-class CancelLease(_OnALease):
+class CancelLease(_LeaseCommand):
     """Withdraw a lease that is reserved or queued."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:

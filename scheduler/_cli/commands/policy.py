@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from scheduler._cli.arguments import positive
 from scheduler._cli.base import Command, Json
-from scheduler._cli.cells import Line, inline
-from scheduler._cli.files import File
-from scheduler._cli.showing import Edit, Lister
+from scheduler._cli.input_file import InputFile
+from scheduler._cli.output import Lister, PolicyEdit, inline
 from scheduler.errors import InvalidPolicy
 
 if TYPE_CHECKING:
@@ -34,19 +33,18 @@ def _change(change: Json) -> str:
     if change["outcome"] == "unknown":
         return f"{change['instance_uuid']}: not replayed: {change['why']}"
     why = f": {change['why']}" if change["why"] else ""
-    return (
-        f"{change['instance_uuid']}: {_place(change['before'])} -> {_place(change['after'])}{why}"
-    )
+    before, after = _host_or_refusal(change["before"]), _host_or_refusal(change["after"])
+    return f"{change['instance_uuid']}: {before} -> {after}{why}"
 
 
-def _place(placed: Json | None) -> str:
+def _host_or_refusal(placed: Json | None) -> str:
     return f"{'all of ' * placed['whole']}{placed['host']}" if placed else "refused"
 
 
-class Apply(Edit):
+class Apply(PolicyEdit):
     """Create or replace the stacks, aggregates, flavors and hosts of a fleet file."""
 
-    lines: ClassVar[dict[str, Line]] = {"diff": _difference, "changes": _change}
+    entry_formatters: ClassVar = {"diff": _difference, "changes": _change}
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         add = parser.add_argument
@@ -63,8 +61,8 @@ class Apply(Edit):
             self.usage_error("--limit goes with --preview")
         if args.if_version is not None and args.preview:
             self.usage_error("--if-version is for applying, not for --preview")
-        fleet = File(args.file, InvalidPolicy)
-        with fleet.blamed():
+        fleet = InputFile(args.file, InvalidPolicy)
+        with fleet.locating_errors():
             if args.preview:
                 return client.preview(fleet.value, args.prune, limit=args.limit)
             return client.apply(fleet.value, args.prune, if_version=args.if_version)
@@ -92,7 +90,7 @@ class Export(Command):
             )
             fleet = client.export()
             if not any(fleet.values()):
-                self.explain_emptiness(client)
+                self.warn_if_unconfigured(client)
         if parsed_args.format == "json":
             print(json.dumps(fleet, indent=2), file=self.app.stdout)
         else:
@@ -124,7 +122,7 @@ class Diff(Lister):
         return client.diff_policy(args.old, args.new)
 
 
-class Rollback(Edit):
+class Rollback(PolicyEdit):
     """Make a new version with an old one's stacks, aggregates and flavors."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ from cliff import lister
 
 from scheduler._cli.arguments import given
 from scheduler._cli.base import Command, Json
-from scheduler._cli.cells import cell, duration
-from scheduler._cli.files import File
+from scheduler._cli.input_file import InputFile
+from scheduler._cli.output import cell, duration
 from scheduler.errors import InvalidPolicy
 
 if TYPE_CHECKING:
@@ -154,8 +154,8 @@ def _experiment(args: argparse.Namespace, options: Json) -> "PackingExperiment":
     from scheduler._replay import request_traces
     from scheduler._replay.gpu_packing import FleetSource, PackingExperiment
 
-    files = [File(path, InvalidPolicy) for path in args.fleet or ()]
-    fleets: list[FleetSource] = [(file.value, file.blamed()) for file in files]
+    files = [InputFile(path, InvalidPolicy) for path in args.fleet or ()]
+    fleets: list[FleetSource] = [(file.value, file.locating_errors()) for file in files]
     if args.nodes:
         nodes = request_traces.read_nodes(args.nodes)
         fleets = [(fleet | {"hosts": []}, context) for fleet, context in fleets]

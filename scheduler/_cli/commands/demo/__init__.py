@@ -1,4 +1,4 @@
-"""`demo`: a short story or a busy fleet, with the real service on a ledger of its own."""
+"""`demo`: a short walkthrough or a busy fleet, with the real service on a ledger of its own."""
 
 import argparse
 import os
@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scheduler._cli.base import Command
-from scheduler._cli.daemon import Daemon as Daemon
-from scheduler._cli.signals import Signals
+from scheduler._cli.daemon import Signals
 from scheduler._extras import needed_by
 
 _HOSTS, _MOST_HOSTS = 360, 100_000
@@ -39,30 +38,34 @@ class Demo(Command):
         if parsed_args.hosts is not None and not 1 <= parsed_args.hosts <= _MOST_HOSTS:
             self.usage_error(f"--hosts must be from 1 to {_MOST_HOSTS:,}")
         with tempfile.TemporaryDirectory(prefix="scheduler-demo-") as scratch:
-            (self._serve if parsed_args.serve else self._tell)(parsed_args, Path(scratch))
+            (self._serve if parsed_args.serve else self._walk_through)(parsed_args, Path(scratch))
 
-    def _tell(self, args: argparse.Namespace, folder: Path) -> None:
+    def _walk_through(self, args: argparse.Namespace, folder: Path) -> None:
         from scheduler import _config
-        from scheduler._cli.commands.demo import stage, story
+        from scheduler._cli.commands.demo.walkthrough import (
+            BrokerCloud,
+            InProcessCloud,
+            walk_through,
+        )
 
         conf = _config.load(args.config_file)
         url = args.transport_url or conf.transport_url
-        cloud = stage.OnABus(folder, url, conf.config_file) if url else stage.InProcess(folder)
+        cloud = BrokerCloud(folder, url, conf.config_file) if url else InProcessCloud(folder)
         with cloud:
-            story.tell(cloud, self._say)
+            walk_through(cloud, self._say)
 
     def _serve(self, args: argparse.Namespace, folder: Path) -> None:
         with needed_by("--serve", "api"):
             from scheduler._api.server import Server
         from scheduler import _config
-        from scheduler._cli.commands.demo import bustle
+        from scheduler._cli.commands.demo.load_generator import OPTIONS, LoadGenerator
         from scheduler._client import Client
 
-        with Client(connection=f"sqlite:///{folder / 'ledger.db'}", **bustle.OPTIONS) as client:
+        with Client(connection=f"sqlite:///{folder / 'ledger.db'}", **OPTIONS) as client:
             server = Server(
                 _config.load(args.config_file or ()), client, args.bind or "127.0.0.1:0"
             )
-            fleet = bustle.Bustle(client, args.hosts or _HOSTS)
+            fleet = LoadGenerator(client, args.hosts or _HOSTS)
 
             def run(stop: threading.Event) -> None:
                 with ThreadPoolExecutor() as threads:

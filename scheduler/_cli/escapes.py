@@ -20,7 +20,7 @@ def for_format(text: str, output_format: str) -> str:
     return re.sub(r"[\\$`]", r"\\\g<0>", text) if output_format == "shell" else text
 
 
-class _Escaping(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
     """Acts on the finished line, because oslo.log adds the caller's context and errors to it."""
 
     def __init__(self, inner: logging.Formatter | None) -> None:
@@ -38,5 +38,5 @@ def escape_logs() -> None:
     """Call it whenever handlers have been set up."""
     for logger in logging.root, *list(logging.root.manager.loggerDict.values()):
         for handler in getattr(logger, "handlers", ()):
-            if not isinstance(handler.formatter, _Escaping):
-                handler.setFormatter(_Escaping(handler.formatter))
+            if not isinstance(handler.formatter, _EscapingFormatter):
+                handler.setFormatter(_EscapingFormatter(handler.formatter))

@@ -13,7 +13,7 @@ from scheduler.errors import InvalidPolicy, InvalidRequest
 _ENDS_A_KEY = ".[: "
 
 
-class File:
+class InputFile:
     """Holds a mapping. `-` is standard input, and None stands for an empty mapping.
 
     By its `error` it is a request or a fleet. With `within`, it is that entry of a fleet.
@@ -51,7 +51,7 @@ class File:
         self.value: dict[str, Any] = value
 
     @contextlib.contextmanager
-    def blamed(self, root: str = "", sent: object = None) -> Iterator[None]:
+    def locating_errors(self, root: str = "", sent: object = None) -> Iterator[None]:
         """Add the file and lines to an error. Only its message crosses the bus, so that is read.
 
         `root` is what the call names the file's value. `sent` is that value as options changed it.
@@ -63,7 +63,7 @@ class File:
         except self._error as problem:
             sent = self.value if sent is None else sent
             parts = str(problem).split("; ")
-            places = [self._place(part, root, sent) for part in parts]
+            places = [self._path_to(part, root, sent) for part in parts]
             is_all_ours = sent == self.value and parts[0].startswith(root)
             if self._path is None or not (any(places) or is_all_ours):
                 raise
@@ -71,12 +71,12 @@ class File:
             placed = (f"line {n}: {p}" if n else p for n, p in zip(lines, parts, strict=True))
             raise self._error(f"{self._path}: {'; '.join(placed)}") from None
 
-    def _place(self, message: str, root: str, sent: Any) -> tuple[str | int, ...]:
+    def _path_to(self, message: str, root: str, sent: Any) -> tuple[str | int, ...]:
         """The keys and indexes of the field that a message starts with, if the file gave it."""
         if not message.startswith(root):
             return ()
         rest, written, steps = message.removeprefix(root), self.value, []
-        while step := _step(sent, rest):
+        while step := _first_key(sent, rest):
             key, rest = step
             if type(written) is not type(sent) or (isinstance(key, str) and key not in written):
                 return ()
@@ -87,7 +87,7 @@ class File:
         return tuple(steps) if written is sent or written == sent else ()
 
 
-def _step(value: object, message: str) -> tuple[str | int, str] | None:
+def _first_key(value: object, message: str) -> tuple[str | int, str] | None:
     """The key or index in `value` that a message starts with, and what follows it."""
     rest = message.removeprefix(".") if message.startswith(".") else message.removeprefix(": ")
     if isinstance(value, list) and (found := re.match(r"\[([0-9]{1,9})\]", rest)):

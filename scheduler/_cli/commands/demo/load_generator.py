@@ -28,28 +28,28 @@ _FLAVORS: dict[str, Json] = {
 _SHARES = (8, 2, 5, 4, 2)
 
 
-class Bustle:
+class LoadGenerator:
     def __init__(self, client: Client, host_count: int) -> None:
         self._client, self._random = client, random.Random(0)
         self._numbers = itertools.count(1)
         self._running: list[str] = []
-        self._usual = min(_MOST_SEEDED, 3 * host_count // 2)
+        self._target_count = min(_MOST_SEEDED, 3 * host_count // 2)
         hosts = list(map(_host, range(host_count)))
         self._reporting = hosts[:: max(7, host_count // _MOST_REPORTING | 1)][:_MOST_REPORTING]
         client.apply(_fleet(hosts))
-        for _ in range(self._usual):
+        for _ in range(self._target_count):
             self._start_one()
         for _ in range(_MOST_LEASES):
-            self._book()
+            self._create_lease()
 
     def run(self, stop: threading.Event) -> None:
         for step in itertools.count():
             self._start_one()
-            while len(self._running) > self._usual:
-                self._client.release(self._running.pop(self._random.randrange(self._usual)))
+            while len(self._running) > self._target_count:
+                self._client.release(self._running.pop(self._random.randrange(self._target_count)))
             self._report(step)
             if step % 10 == 0 and len(self._client.list_leases()) < _MOST_LEASES:
-                self._book()
+                self._create_lease()
             if stop.wait(_STEP_S):
                 return
 
@@ -64,7 +64,7 @@ class Bustle:
             self._client.confirm(name)
             self._running.append(name)
 
-    def _book(self) -> None:
+    def _create_lease(self) -> None:
         start = self._random.choice(["now", "best-effort", "+2m", "+5m", "+9m"])
         request = {"flavor": "g1.large", "count": self._random.randint(1, 4)}
         project, minutes = self._project(), self._random.randint(2, 8)

@@ -4,20 +4,20 @@ import argparse
 from typing import TYPE_CHECKING
 
 from scheduler._cli.base import Json
-from scheduler._cli.commands.hosts import FindsHosts
+from scheduler._cli.commands.hosts import HostConditions
 from scheduler._cli.commands.leases import DURATION_HELP, START_HELP
-from scheduler._cli.showing import Lister, ShowOne
+from scheduler._cli.output import Lister, ShowOne
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 
-class _Named(ShowOne):
+class _PrivateCommand(ShowOne):
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("name", metavar="NAME", help="the private aggregate")
 
 
-class Allocate(FindsHosts, _Named):
+class Allocate(HostConditions, _PrivateCommand):
     """Give a project whole, empty hosts as a private aggregate."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -42,14 +42,14 @@ class Allocate(FindsHosts, _Named):
         )
 
 
-class ShowPrivate(_Named):
+class ShowPrivate(_PrivateCommand):
     """Show a private aggregate."""
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         return client.get_private_aggregate(args.name)
 
 
-class Resize(_Named):
+class Resize(_PrivateCommand):
     """Take more hosts of the same kind, or give back empty ones."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ class Resize(_Named):
         return client.resize_private_aggregate(args.name, args.count)
 
 
-class Release(_Named):
+class Release(_PrivateCommand):
     """Give back some hosts of a private aggregate, or all of it."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -73,7 +73,7 @@ class Release(_Named):
         return client.release_hosts(args.name, args.hosts or None)
 
 
-class SetStack(_Named):
+class SetStack(_PrivateCommand):
     """Assign a stack to a private aggregate."""
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Commands that make a call, and show its answer.
+"""The bases of commands that make a call and show its answer, and how they write each cell.
 
 JSON and YAML are the answer as it is. CSV and the like have its rows. Only a table is for people,
 and leaves out what would be in their way.
@@ -7,48 +7,53 @@ and leaves out what would be in their way.
 import abc
 import argparse
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from cliff import lister, show
+from cliff import columns, lister, show
 
 from scheduler._cli.arguments import positive
 from scheduler._cli.base import Command, Json
-from scheduler._cli.cells import Line, Words, cell, inline, is_blank
+from scheduler._cli.escapes import for_format, printable
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 _LONGEST_BRIEF_CELL = 72
 
+#: Writes one entry of a list.
+EntryFormatter = Callable[[Any], str]
+#: Gives what a table shows in a value's place.
+ValueFormatter = Callable[[Any], object]
 
-class _Answering(Command):
+
+class _CallCommand(Command):
     #: How a table writes the value of a key, where the plain way reads badly.
-    words: ClassVar[Mapping[str, Words]] = {}
+    formatters: ClassVar[Mapping[str, ValueFormatter]] = {}
     #: The same, for each entry of a list.
-    lines: ClassVar[Mapping[str, Line]] = {}
+    entry_formatters: ClassVar[Mapping[str, EntryFormatter]] = {}
     #: Whether the answer's `warnings` are about this call, and so for standard error.
     warns = True
 
     @abc.abstractmethod
     def answer(self, client: "Client", args: argparse.Namespace) -> Any: ...
 
-    def remarks(self, answer: Any, args: argparse.Namespace) -> Iterable[str]:
-        """More warnings."""
+    def extra_warnings(self, answer: Any, args: argparse.Namespace) -> Iterable[str]:
         return ()
 
     def is_empty(self, answer: Any) -> bool:
         return False
 
-    def _ask(self, args: argparse.Namespace) -> Any:
+    def _call(self, args: argparse.Namespace) -> Any:
         with self.client(args) as client:
             self._answer = answer = self.answer(client, args)
             if self.is_empty(answer):
-                self.explain_emptiness(client)
+                self.warn_if_unconfigured(client)
         if self.warns and isinstance(answer, dict):
             self.warn(answer.get("warnings", ()))
             answer = {key: value for key, value in answer.items() if key != "warnings"}
-        self.warn(self.remarks(answer, args))
+        self.warn(self.extra_warnings(answer, args))
         return answer
 
     def _check_columns(self, asked: Iterable[str], keys: Collection[str], remark: str = "") -> None:
@@ -56,9 +61,10 @@ class _Answering(Command):
             self.usage_error(f"no column is named {column!r}: there are {', '.join(keys)}{remark}")
 
     def _cell(self, key: str, value: object, args: argparse.Namespace) -> object:
-        return cell(value, args.formatter, self.words.get(key), self.lines.get(key))
+        return cell(value, args.formatter, self.formatters.get(key), self.entry_formatters.get(key))
 
-    def _has_dumped_the_answer(self, args: argparse.Namespace) -> bool:
+    def _dump_answer(self, args: argparse.Namespace) -> bool:
+        """Prints the whole answer if JSON or YAML was asked for, and says whether it did."""
         from scheduler._model.input.documents import dump_document
 
         if args.columns or getattr(args, "sort_columns", None):
@@ -72,7 +78,7 @@ class _Answering(Command):
         return args.formatter in ("json", "yaml")
 
 
-class Lister(lister.Lister, _Answering):
+class Lister(lister.Lister, _CallCommand):
     """Shows a row for each of an answer's entries."""
 
     keys: Sequence[str]
@@ -108,26 +114,27 @@ class Lister(lister.Lister, _Answering):
         args.sort_columns = [name.lower() for name in args.sort_columns]
         # cliff would find this out only after the call, when a host has been claimed.
         self._check_columns([*args.columns, *args.sort_columns], self.keys)
-        rows, keys = list(self.rows(self._ask(args))), self.keys
+        rows, keys = list(self.rows(self._call(args))), self.keys
         if rows and len(rows) == (getattr(args, "limit", None) or self.page):
             after = f": go on with --after {rows[-1][self.paged_by]}" if self.paged_by else ""
             self.warn([f"there may be more{after}"])
         if args.sort_columns:
             rows.sort(
-                key=lambda row: [_order(row[key]) for key in args.sort_columns],
+                key=lambda row: [_sort_key(row[key]) for key in args.sort_columns],
                 reverse=args.sort_direction == "desc",
             )
         if args.formatter == "table" and not (args.columns or args.long):
             empty = {key for key in keys if rows and all(is_blank(row[key]) for row in rows)}
             shown = {*(self.brief or keys)} - empty | {*args.sort_columns}
             keys = [key for key in keys if key in shown]
-            rows = list(map(_briefly, rows)) if self.brief else rows
+            if self.brief:
+                rows = [{key: _shortened(row[key]) for key in keys} for row in rows]
         return keys, [[self._cell(key, row[key], args) for key in keys] for row in rows]
 
     def produce_output(
         self, parsed_args: argparse.Namespace, column_names: Sequence[str], data: Any
     ) -> int:
-        if self._has_dumped_the_answer(parsed_args):
+        if self._dump_answer(parsed_args):
             return 0
         if not data and parsed_args.formatter == "table" and not parsed_args.print_empty:
             print("There are none.", file=self.app.stderr)
@@ -135,7 +142,7 @@ class Lister(lister.Lister, _Answering):
         return super().produce_output(parsed_args, column_names, data)
 
 
-class ShowOne(show.ShowOne, _Answering):
+class ShowOne(show.ShowOne, _CallCommand):
     """Shows a row for each key of an answer."""
 
     def fields(self, answer: Json, args: argparse.Namespace) -> Json:
@@ -143,7 +150,7 @@ class ShowOne(show.ShowOne, _Answering):
         return answer
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[list[str], list[Any]]:
-        args, answer = parsed_args, self._ask(parsed_args)
+        args, answer = parsed_args, self._call(parsed_args)
         self._check_columns(args.columns, answer, ". The call was made all the same")
         if args.formatter == "table" and not args.columns:
             answer = {k: v for k, v in self.fields(answer, args).items() if v not in (None, [], {})}
@@ -152,38 +159,110 @@ class ShowOne(show.ShowOne, _Answering):
     def produce_output(
         self, parsed_args: argparse.Namespace, column_names: Sequence[str], data: Any
     ) -> int:
-        if self._has_dumped_the_answer(parsed_args):
+        if self._dump_answer(parsed_args):
             return 0
         return super().produce_output(parsed_args, column_names, data)
 
 
-class Edit(ShowOne):
+class PolicyEdit(ShowOne):
     """Changes the policy, and shows its new version."""
 
-    def _ask(self, args: argparse.Namespace) -> Any:
+    def _call(self, args: argparse.Namespace) -> Any:
         if not getattr(args, "preview", False):
             self._check_columns(args.columns, ("version", "changed"))
-        return super()._ask(args)
+        return super()._call(args)
 
     def fields(self, answer: Json, args: argparse.Namespace) -> Json:
         return answer | {"changed": answer["changed"] or "nothing"}
 
 
-def _order(value: object) -> tuple[int, Any]:
+def _sort_key(value: object) -> tuple[int, Any]:
     """Numbers, then text, then what is nested by its values, and null last."""
     if isinstance(value, Mapping | list):
         inner = sorted(value.items()) if isinstance(value, Mapping) else enumerate(value)
-        return 2, [(key, _order(one)) for key, one in inner]
+        return 2, [(key, _sort_key(one)) for key, one in inner]
     return (3, 0) if value is None else (int(isinstance(value, str)), value)
 
 
-def _briefly(row: Json) -> Json:
-    """With one short line in each cell."""
+def _shortened(value: object) -> object:
+    """As one short line."""
+    if not isinstance(value, Mapping | list | str):
+        return value
+    text = inline(value)
+    return text if len(text) <= _LONGEST_BRIEF_CELL else f"{text[: _LONGEST_BRIEF_CELL - 3]}..."
 
-    def line(value: object) -> object:
-        text = inline(value) if isinstance(value, Mapping | list | str) else None
-        if text is None:
-            return value
-        return text if len(text) <= _LONGEST_BRIEF_CELL else f"{text[: _LONGEST_BRIEF_CELL - 3]}..."
 
-    return {key: line(value) for key, value in row.items()}
+class _TableCell(columns.FormattableColumn[Any]):
+    def __init__(
+        self, value: object, formatter: ValueFormatter | None, entry_formatter: EntryFormatter
+    ) -> None:
+        super().__init__(value)
+        self._formatter, self._entry_formatter = formatter, entry_formatter
+
+    def human_readable(self) -> str:
+        if (value := _printable(self.machine_readable())) is None:
+            return ""
+        value = self._formatter(value) if self._formatter else value
+        if isinstance(value, Mapping):
+            return "\n".join(f"{key}: {inline(entry)}" for key, entry in value.items())
+        if isinstance(value, list):
+            return "\n".join(map(self._entry_formatter, value))
+        return str(value)
+
+
+def cell(
+    value: object,
+    output_format: str,
+    formatter: ValueFormatter | None = None,
+    entry_formatter: EntryFormatter | None = None,
+) -> object:
+    """A value that stays text for whatever reads this format."""
+    if output_format in ("json", "yaml"):
+        return value
+    if output_format == "table" and (formatter or not isinstance(value, int | float)):
+        return _TableCell(value, formatter, entry_formatter or inline)
+    if value is None or isinstance(value, Mapping | list):
+        value = "" if value is None else json.dumps(value, ensure_ascii=False)
+    return for_format(value, output_format) if isinstance(value, str) else value
+
+
+def is_blank(value: object) -> bool:
+    return value is None or value is False or value in ("", [], {})
+
+
+def duration(seconds: float) -> str:
+    from scheduler._model.durations import written
+
+    return written(seconds)
+
+
+def totals(allocations: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Each class's amount, over all providers."""
+    amounts = Counter[str]()
+    for some in allocations.values():
+        amounts.update(some)
+    return {name: round(amount, 3) for name, amount in sorted(amounts.items())}
+
+
+def _printable(value: Any) -> Any:
+    """Text by text, so that the only line breaks in a cell are our own."""
+    if isinstance(value, Mapping):
+        return {_printable(key): _printable(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return printable(value) if isinstance(value, str) else value
+
+
+def inline(value: object, nested: bool = False) -> str:
+    if isinstance(value, Mapping):
+        if set(value) == {"host"}:
+            return str(value["host"])
+        text = " ".join(f"{key}={inline(entry, True)}" for key, entry in value.items())
+    elif isinstance(value, list):
+        text = ", ".join(inline(entry, True) for entry in value)
+    elif isinstance(value, str):
+        # After a key and its =, the spec "= 1" would read as "== 1".
+        return repr(value) if nested and value.startswith("=") else value
+    else:
+        return f"{value:.4g}" if isinstance(value, float) and abs(value) < 1000 else str(value)
+    return f"({text})" if nested else text

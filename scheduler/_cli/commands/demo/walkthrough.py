@@ -1,13 +1,17 @@
-"""Where the demo plays: in this process, or as separate processes on a broker."""
+"""The demo's steps, and the small cloud that they run on: in this process, or on a broker.
+
+Every host, count and refusal that it prints is the service's own answer.
+"""
 
 import abc
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +22,43 @@ from scheduler._bus.connection import FAILURES
 from scheduler._bus.presence import Presence
 from scheduler._client import Client
 from scheduler.agent import Publisher
-from scheduler.errors import InvalidConfig, Unavailable
+from scheduler.errors import InvalidConfig, NoValidHost, Unavailable
 
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 _STOP_S = 10
 # The demo's nodes are all this one machine, which may be small and busy.
-_GENEROUS = {"cpu_allocation_ratio": 16, "ram_allocation_ratio": 4}
+_OVERCOMMIT = {"cpu_allocation_ratio": 16, "ram_allocation_ratio": 4}
+
+_FLEET: dict[str, Any] = {
+    "stacks": {
+        "pack-gpus": {"filters": ["ComputeCapabilitiesFilter"], "weighers": {"GPUWeigher": -1.0}},
+        "spread-cpus": {"filters": ["DifferentHostFilter"], "weighers": {"CPUWeigher": 1.0}},
+    },
+    "aggregates": {
+        "gpu": {"hosts": ["gpu-*"], "stack": "pack-gpus"},
+        "general": {"hosts": ["cpu-*"], "stack": "spread-cpus"},
+    },
+    "flavors": {
+        "m1.small": {"vcpus": 1, "memory_mb": 128},
+        "cg1.small": {
+            "vcpus": 1,
+            "memory_mb": 128,
+            "extra_specs": {"gpus": "= 1", "gpu_arch": "s== fermi"},
+        },
+    },
+}
+_NODES = {
+    "cpu-01": "cpu_arch:x86_64",
+    "cpu-02": "cpu_arch:x86_64",
+    "gpu-01": "gpu_arch:fermi, gpus:2",
+    "gpu-02": "gpu_arch:fermi, gpus:1",
+    "gpu-03": "gpu_arch:kepler, gpus:4",
+}
+
+Say = Callable[[str], None]
 
 
-class Stage(contextlib.ExitStack):
+class DemoCloud(contextlib.ExitStack):
     client: Client
 
     def __init__(self, folder: Path) -> None:
@@ -43,10 +75,10 @@ class Stage(contextlib.ExitStack):
         """Start a node's agent, or have it reread its configuration."""
 
     def wait_for(self, what: str, condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _TIMEOUT_S
         while not condition():
             if time.monotonic() > deadline:
-                raise Unavailable(f"the demo waited {_PATIENCE_S} s for {what}")
+                raise Unavailable(f"the demo waited {_TIMEOUT_S} s for {what}")
             time.sleep(0.05)
 
     def _write(self, name: str, sections: Mapping[str, Mapping[str, object]]) -> Path:
@@ -61,8 +93,8 @@ class Stage(contextlib.ExitStack):
         return path
 
     def _node_file(self, name: str, extra_specs: str) -> Path:
-        options = {"host": name, "instance_type_extra_specs": extra_specs, **_GENEROUS}
-        # The story's GPUs are the configured ones, whatever cards and NUMA nodes are really here.
+        options = {"host": name, "instance_type_extra_specs": extra_specs, **_OVERCOMMIT}
+        # The demo's GPUs are the configured ones, whatever cards and NUMA nodes are really here.
         empty_sysfs = self._folder / "sys"
         empty_sysfs.mkdir(exist_ok=True)
         options |= {
@@ -73,7 +105,7 @@ class Stage(contextlib.ExitStack):
         return self._write(name, {"agent": options})
 
 
-class InProcess(Stage):
+class InProcessCloud(DemoCloud):
     def open(self, fleet: Mapping[str, Any]) -> str:
         self.client = self.enter_context(Client(connection=self._ledger))
         self.client.apply(fleet)
@@ -88,7 +120,7 @@ class InProcess(Stage):
             self._publishers[name] = self.enter_context(Publisher(self.client, config_file=file))
 
 
-class OnABus(Stage):
+class BrokerCloud(DemoCloud):
     def __init__(self, folder: Path, url: str, config_files: Sequence[str]) -> None:
         super().__init__(folder)
         self._url = url
@@ -178,3 +210,65 @@ class OnABus(Stage):
 
 def _is_an_option(variable: str) -> bool:
     return variable.startswith(("OS_DEFAULT__", "OS_DATABASE__", "OS_AGENT__"))
+
+
+def walk_through(cloud: DemoCloud, say: Say) -> None:
+    say(cloud.open(_FLEET))
+    client = cloud.client
+
+    say("\n1. Two aggregates, each with its own stack.")
+    for name, aggregate in _FLEET["aggregates"].items():
+        stack = _FLEET["stacks"][aggregate["stack"]]
+        weighers = ", ".join(f"{w} {multiplier:+g}" for w, multiplier in stack["weighers"].items())
+        say(f"   {name:8} {aggregate['stack']}: {', '.join(stack['filters'])}; {weighers}")
+
+    say("\n2. Five nodes publish what they have.")
+    for name, extra_specs in _NODES.items():
+        cloud.set_node(name, extra_specs)
+    cloud.wait_for("the nodes", lambda: set(_NODES) <= {h["name"] for h in client.list_hosts()})
+    for name in _NODES:
+        say(f"   {_describe(client, name)}")
+
+    say("\n3. 'general' spreads its instances.")
+    for name in ("web-1", "web-2"):
+        say(f"   {_place(client, name, 'm1.small', 'general')}")
+
+    say("\n4. 'gpu' packs: each instance wants one Fermi GPU, until there is none.")
+    names = (f"train-{number}" for number in itertools.count(1))
+    refused = _fill(client, names, say)
+
+    say("\n5. gpu-02 gets a second GPU, and broadcasts its new count.")
+    cloud.set_node("gpu-02", "gpu_arch:fermi, gpus:2")
+    cloud.wait_for("the broadcast", lambda: client.get_host("gpu-02")["free"]["PGPU"])
+    say(f"   {_describe(client, 'gpu-02')}")
+
+    say("\n6. The request that was refused now gets another answer.")
+    say(f"   {_place(client, refused, 'cg1.small', 'gpu')}")
+
+
+def _describe(client: Client, name: str) -> str:
+    host = client.get_host(name)
+    capabilities = ", ".join(f"{key}={value}" for key, value in host["capabilities"].items())
+    capabilities = capabilities.replace("gpus=", "free GPUs=")
+    return f"{name} in {'/'.join(host['aggregates']):8} {capabilities}"
+
+
+def _place(client: Client, name: str, flavor: str, aggregate: str) -> str:
+    request = {"flavor": flavor, "aggregate": aggregate, "instances": [{"uuid": name}]}
+    (selection,) = client.select_destinations(request)["selections"]
+    client.confirm(name, selection["claim_id"])
+    gpus = client.get_host(selection["host"])["capabilities"].get("gpus")
+    return f"{name} -> {selection['host']}" + (
+        "" if gpus is None else f" (GPUs left there: {gpus})"
+    )
+
+
+def _fill(client: Client, names: Iterator[str], say: Say) -> str:
+    """Place GPU instances until one is refused, and return its name."""
+    while True:
+        name = next(names)
+        try:
+            say(f"   {_place(client, name, 'cg1.small', 'gpu')}")
+        except NoValidHost as refusal:
+            say(f"   {name} is refused: {refusal}")
+            return name

@@ -1,0 +1,201 @@
+"""The commands that say why a request goes where it does, and how the fleet stands."""
+
+import argparse
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+from scheduler._cli.arguments import add_request_arguments, given, positive, request_of
+from scheduler._cli.base import Json
+from scheduler._cli.input_file import InputFile
+from scheduler._cli.output import Lister, ShowOne, duration, inline
+from scheduler.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from scheduler._client import Client
+
+_HOSTS_SHOWN = 10
+
+
+def _funnel(stages: list[Json]) -> list[str]:
+    """Without the stages that dropped no host."""
+    return [
+        f"{stage['left']} in the aggregate"
+        if stage["stage"] == "aggregate"
+        else f"{stage['dropped']} dropped ({stage['stage']}), {stage['left']} left"
+        for stage in stages
+        if stage["dropped"] or stage["stage"] == "aggregate"
+    ]
+
+
+def _ranked_host(leader: Json) -> str:
+    shares = f" ({inline(leader['shares'])})" if leader.get("shares") else ""
+    return f"{leader['host']}: {inline(leader['score'])}{shares}"
+
+
+def _attempt(attempt: Json) -> str:
+    lines = [f"aggregate {attempt['aggregate']}, stack {attempt['stack']}"]
+    lines += _funnel(attempt["funnel"])
+    if miss := attempt["nearest_miss"]:
+        where = f"; {miss['host']}: {miss['why']}" if "host" in miss else ""
+        lines.append(f"nearest miss: {miss['relax']}{where}")
+    return "\n- ".join(lines)
+
+
+def _with_instance_count(request: Json) -> Json:
+    """The ids of many instances say little."""
+    if not request["instances"][1:]:
+        return request
+    rest = {key: value for key, value in request.items() if key != "instances"}
+    return {"count": len(request["instances"])} | rest
+
+
+class Explain(ShowOne):
+    """Show where a request would go and why not elsewhere, claiming nothing."""
+
+    entry_formatters: ClassVar = {"ranked": _ranked_host}
+    formatters: ClassVar = {"funnel": _funnel}
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        add_request_arguments(parser)
+        parser.add_argument(
+            "--limit",
+            type=int,
+            metavar="N",
+            help=f"at most N ranked and N rejected hosts; in a table, {_HOSTS_SHOWN} by default",
+        )
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        with request_of(args) as request:
+            is_cut = args.limit is None and args.formatter == "table"
+            return client.explain(request, _HOSTS_SHOWN if is_cut else args.limit)
+
+
+class Why(ShowOne):
+    """Show the decision that was made for an instance, or for a request that was refused."""
+
+    entry_formatters: ClassVar = {
+        "ranked": _ranked_host,
+        "tried": _attempt,
+        "earlier": lambda decision: " ".join(decision.values()),
+    }
+    formatters: ClassVar = {"request": _with_instance_count, "funnel": _funnel}
+    warns = False
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("id", metavar="ID", help="an instance's id, or a refusal's req-...")
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.why(args.id)
+
+
+class ListDecisions(Lister):
+    """List the last decisions, newest first."""
+
+    keys = (
+        "decided_at",
+        "request_id",
+        "call",
+        "project_id",
+        "instance_uuid",
+        "count",
+        "flavor",
+        "outcome",
+        "aggregate",
+        "refusal",
+        "cursor",
+    )
+    brief = ("decided_at", "request_id", "project_id", "count", "flavor", "aggregate", "refusal")
+    paged_by, page = "cursor", 50
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--project", metavar="ID", help="only this project's")
+        parser.add_argument("--refused", action="store_true", help="only refusals")
+        for edge in ("--since", "--until"):
+            parser.add_argument(edge, metavar="TIME", help="how long ago, like 1d; or ISO 8601")
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        which = given(args, ("refused", "since", "until", "after", "limit"))
+        return client.list_decisions(project_id=args.project, **which)
+
+
+class Candidates(Lister):
+    """List the ways to serve a query, over the whole fleet. It claims nothing."""
+
+    keys = ("number", "allocations")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("query", metavar="QUERY", help="as in 'resources=VCPU:2,PGPU:1'")
+        parser.add_argument(
+            "--limit", type=positive, metavar="N", help="list no more than this many"
+        )
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.candidates(args.query, args.limit)
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        return [{"number": number, "allocations": one} for number, one in enumerate(answer, 1)]
+
+
+class Hints(Lister):
+    """List the hints that you can use, with the values that each takes."""
+
+    keys = ("name", "kind", "description", "schema", "plugin", "aggregates")
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("aggregate", nargs="?", metavar="AGGREGATE", help="the default is all")
+        parser.add_argument("--request", metavar="FILE", help="only where this would be routed")
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        file = InputFile(args.request, InvalidRequest)
+        with file.locating_errors("request"):
+            return client.describe_hints(args.aggregate, file.value if args.request else None)
+
+
+class Topology(Lister):
+    """List the zones, rooms and racks, and how many hosts each has."""
+
+    keys = ("level", "name", "within", "host_count")
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        return client.list_topology()
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        return _flat(answer, ())
+
+
+def _flat(domains: list[Json], above: tuple[str, ...]) -> Iterator[Json]:
+    for domain in domains:
+        yield domain | {"within": " / ".join(above)}
+        yield from _flat(domain["children"], (*above, domain["name"]))
+
+
+def _worker(worker: Json) -> str:
+    if not worker["up"]:
+        return f"{worker['name']}: silent for {duration(worker['seen_ago'])}"
+    serves = ", ".join(worker["aggregates"]) or "nothing"
+    lines = [f"{worker['name']}: version {worker['policy_version']}, serves {serves}"]
+    return "\n- ".join(lines + worker["problems"])
+
+
+def _aggregate(aggregate: Json) -> str:
+    hosts, workers = aggregate["host_count"], len(aggregate["workers"])
+    return (
+        f"{aggregate['name']}: stack {aggregate['stack']}, {hosts} host{'s' * (hosts != 1)}, "
+        f"{workers} worker{'s' * (workers != 1)}"
+    )
+
+
+class Status(ShowOne):
+    """Show how the hosts stand, and which workers serve which aggregates."""
+
+    entry_formatters: ClassVar = {"workers": _worker, "aggregates": _aggregate}
+    formatters: ClassVar = {"hosts": inline}
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+        return client.status()
+
+    def is_empty(self, answer: Json) -> bool:
+        return not any(answer["hosts"].values())
+
+    def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
+        return [f"nobody serves aggregate {name!r}" for name in answer["unserved"]]

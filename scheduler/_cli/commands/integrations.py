@@ -1,0 +1,120 @@
+"""`nova`, `opennebula` and the `slurm` commands, which schedule for other systems."""
+
+import argparse
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import yaml
+
+from scheduler._cli.daemon import Daemon, Signals
+from scheduler._cli.escapes import printable
+from scheduler._extras import needed_by
+from scheduler.errors import SchedulerError
+
+if TYPE_CHECKING:
+    from scheduler._client import Client
+    from scheduler._integrations.slurm.hooks import Hooks
+
+LOG = logging.getLogger(__name__)
+
+
+class Nova(Daemon):
+    """Answer nova-conductor, in place of nova-scheduler."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        parser.add_argument(
+            "--check",
+            action="store_true",
+            help="only read the cloud: say what would be refused, and print the fleet file that "
+            "matches nova.conf",
+        )
+
+    def take_action(self, parsed_args: argparse.Namespace) -> int:
+        if parsed_args.check:
+            return self._check(parsed_args)
+        signals = Signals()
+        from scheduler._integrations.nova.gateway import Gateway
+
+        conf = self.configure(parsed_args)
+        with self.client(parsed_args) as client:
+            signals.supervise(Gateway(conf, client).run)
+        return 0
+
+    def _check(self, args: argparse.Namespace) -> int:
+        from scheduler import _config
+        from scheduler._integrations.nova.check import check
+
+        found = check(_config.load(args.config_file))
+        print(yaml.safe_dump(found.fleet, sort_keys=False), end="", file=self.app.stdout)
+        for kind, lines in (("note", found.notes), ("obstacle", found.obstacles)):
+            for line in lines:
+                print(f"{kind}: {printable(line)}", file=self.app.stderr)
+        return int(bool(found.obstacles))
+
+
+class OpenNebula(Daemon):
+    """Place OpenNebula's VMs, and hold them to their leases."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        signals = Signals()
+        with needed_by("the gateway to OpenNebula", "opennebula"):
+            from scheduler._integrations.opennebula.gateway import Gateway
+
+        conf = self.configure(parsed_args)
+        # pyone would send even a call for this machine, and its password, to `http_proxy`.
+        others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+        if others != "*":
+            os.environ["no_proxy"] = f"localhost,127.0.0.0/8,::1,{others}"
+        with self.client(parsed_args) as client:
+            signals.supervise(Gateway(conf, client).run)
+
+
+class _SlurmHook(Daemon):
+    def job(self) -> int:
+        if not re.fullmatch("[0-9]{1,10}", job := os.environ.get("SLURM_JOB_ID", "")):
+            self.usage_error("needs the job's number in SLURM_JOB_ID, as slurmctld sets it")
+        return int(job)
+
+    @contextlib.contextmanager
+    def hooks(self, args: argparse.Namespace, what: str) -> Iterator["Hooks"]:
+        from scheduler._integrations.slurm.hooks import Hooks
+
+        def connect() -> "Client":
+            return opened.enter_context(self.client(args))
+
+        conf = self.configure(args)
+        with contextlib.ExitStack() as opened:
+            try:
+                yield Hooks(conf, connect, os.environ.get("SLURM_CONF"))
+            except SchedulerError as problem:
+                # slurmctld throws away what a hook prints.
+                LOG.error("%s failed: %s", what, problem)
+                raise
+
+
+class SlurmProlog(_SlurmHook):
+    """Lease a job's resources and create its VMs, as PrologSlurmctld."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        with self.hooks(parsed_args, f"The prolog of job {self.job()}") as hooks:
+            hooks.prolog(self.job())
+
+
+class SlurmEpilog(_SlurmHook):
+    """Destroy a job's VMs and end its lease, as EpilogSlurmctld."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        with self.hooks(parsed_args, f"The epilog of job {self.job()}") as hooks:
+            hooks.epilog(self.job())
+
+
+class SlurmSweep(_SlurmHook):
+    """Undo what lost epilogs have left, and extend the leases of jobs that were given longer."""
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        with self.hooks(parsed_args, "The sweep") as hooks:
+            hooks.sweep()
