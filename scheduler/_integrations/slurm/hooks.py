@@ -12,9 +12,14 @@ from oslo_config import cfg
 from oslo_log import log
 
 from scheduler._client import Client, Json
-from scheduler._integrations.slurm.controller import Controller, Run
-from scheduler._integrations.slurm.machines import SiteCommand, for_each
-from scheduler._integrations.slurm.sizing import address_in, node_of, request_for
+from scheduler._integrations.slurm.slurmctld import JobRun, Slurmctld
+from scheduler._integrations.slurm.vms import (
+    SiteCommand,
+    address_in,
+    in_parallel,
+    node_of,
+    request_for,
+)
 from scheduler.errors import InvalidConfig, NotFound, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -32,7 +37,7 @@ class Hooks:
     ) -> None:
         self._options = options = conf.slurm
         self._connect = connect
-        self._slurm = Controller(options.command_path, options.slurm_conf or slurm_conf)
+        self._slurm = Slurmctld(options.command_path, options.slurm_conf or slurm_conf)
         self._create = SiteCommand(options, "create_command")
         self._destroy = SiteCommand(options, "destroy_command")
 
@@ -43,7 +48,7 @@ class Hooks:
         if self._options.partitions and run.partition not in self._options.partitions:
             return
         try:
-            leases, runs = self._look()
+            leases, runs = self._leases_and_runs()
             if run.is_starting or run.lease_id not in leases:
                 self._start(run, [lease for name, lease in leases.items() if name not in runs])
         except SchedulerError as problem:
@@ -53,13 +58,13 @@ class Hooks:
         self._comment(run, None)
 
     def epilog(self, job: int) -> None:
-        leases, runs = self._look()
+        leases, runs = self._leases_and_runs()
         over = [name for name in leases if name not in runs and self._slurm.job_of(name) == job]
         _raise_any(self._undo_all(over))
 
     def sweep(self) -> None:
         """Undo what lost epilogs have left, and keep up with time limits that were raised."""
-        leases, runs = self._look()
+        leases, runs = self._leases_and_runs()
         problems = self._undo_all([name for name in leases if name not in runs])
         for name in leases.keys() & runs.keys():
             end = datetime.fromisoformat(leases[name]["end"]).timestamp()
@@ -78,12 +83,12 @@ class Hooks:
         """Only when it is needed, so that an outage spares the jobs that get no VMs."""
         return self._connect()
 
-    def _look(self) -> tuple[dict[str, Json], dict[str, Run]]:
+    def _leases_and_runs(self) -> tuple[dict[str, Json], dict[str, JobRun]]:
         # In this order, a lease with no run is over, and is not that of a job just begun.
         leases = {x["id"]: x for x in self._client.list_leases() if self._slurm.job_of(x["id"])}
         return leases, {run.lease_id: run for run in self._slurm.runs()}
 
-    def _start(self, run: Run, dead: list[Json]) -> None:
+    def _start(self, run: JobRun, dead: list[Json]) -> None:
         shares = self._slurm.shares(run)
         # An old VM that still answers to a node's name must go before the new one comes.
         near = {x["id"] for x in dead if shares.keys() & set(map(node_of, x["instances"]))}
@@ -98,18 +103,18 @@ class Hooks:
             self._undo_all(others)
             self._lease_and_create(run, request)
 
-    def _lease_and_create(self, run: Run, request: Json) -> None:
+    def _lease_and_create(self, run: JobRun, request: Json) -> None:
         def create(selection: Json) -> None:
             self._client.confirm(selection["instance_uuid"], selection["claim_id"])
             self._create.run(run.job, selection)
 
-        with self._alone_with(run.job):
+        with self._job_lock(run.job):
             try:
                 self._client.get_lease(run.lease_id)
             except NotFound:
                 self._client.create_lease(request, "now", self._duration(run), id=run.lease_id)
             selections = self._client.select_destinations({"lease": run.lease_id})["selections"]
-            for_each(selections, create)
+            in_parallel(selections, create)
         LOG.info("Job %d has its VMs, under lease %s", run.job, run.lease_id)
 
     def _undo_all(self, lease_ids: list[str], also_if_starting: bool = False) -> list[str]:
@@ -131,7 +136,7 @@ class Hooks:
             self._destroy.run(job, claim)
             self._client.release(claim["instance_uuid"], claim["claim_id"])
 
-        with self._alone_with(job):
+        with self._job_lock(job):
             try:
                 lease = self._client.get_lease(lease_id)
             except NotFound:
@@ -143,22 +148,22 @@ class Hooks:
             own = {one["uuid"] for one in lease["request"]["instances"]} & {*lease["instances"]}
             claims = self._client.list_claims(project_id=lease["project_id"]) if own else []
             started = (one for one in claims if one["state"] in ("pending", "active"))
-            for_each((one for one in started if one["instance_uuid"] in own), destroy)
+            in_parallel((one for one in started if one["instance_uuid"] in own), destroy)
             self._client.end_lease(lease_id)
         LOG.info("Job %d has given back lease %s", job, lease_id)
 
-    def _duration(self, run: Run) -> int:
+    def _duration(self, run: JobRun) -> int:
         left = _UNLIMITED_S if run.seconds_left is None else run.seconds_left
         return int(left + self._options.lease_margin)
 
-    def _comment(self, run: Run, text: str | None) -> None:
+    def _comment(self, run: JobRun, text: str | None) -> None:
         try:
             self._slurm.comment(run, text)
         except SchedulerError as problem:
             LOG.warning("Job %d cannot be given its comment: %s", run.job, problem)
 
     @contextlib.contextmanager
-    def _alone_with(self, job: int) -> Iterator[None]:
+    def _job_lock(self, job: int) -> Iterator[None]:
         """Or a VM could be created after it was destroyed. Each job locks one byte of the file."""
         path = Path(self._options.lock_file)
         with contextlib.ExitStack() as opened:

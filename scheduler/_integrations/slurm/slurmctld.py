@@ -7,7 +7,7 @@ from collections import Counter
 from functools import cached_property
 from typing import NamedTuple
 
-from scheduler._integrations.slurm.programs import output_of
+from scheduler._integrations.slurm.subprocesses import output_of
 from scheduler._model.durations import seconds_in
 from scheduler.errors import Conflict, Forbidden, InvalidRequest, Unavailable
 
@@ -26,7 +26,7 @@ _GPUS = re.compile(r"(?:^|,)gpu(?::([^:(,]+?))??(?::([0-9]+)(?=[(,]|$)|\(CNT:([0
 _COMMENT_PREFIX = "scheduler: "
 
 
-class Run(NamedTuple):
+class JobRun(NamedTuple):
     """One go of a job. Once it is requeued, it is another run."""
 
     job: int
@@ -40,7 +40,7 @@ class Run(NamedTuple):
     partition: str
 
 
-class Share(NamedTuple):
+class NodeShare(NamedTuple):
     """What a job has of one node."""
 
     cpus: int
@@ -49,7 +49,7 @@ class Share(NamedTuple):
     gpus: Counter[str]
 
 
-class Controller:
+class Slurmctld:
     def __init__(self, path: str, slurm_conf: str | None) -> None:
         # Anything else, such as SQUEUE_USERS, could hide jobs.
         self._environment = {"PATH": path, "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
@@ -61,16 +61,16 @@ class Controller:
         found = re.fullmatch(f"{re.escape(self._prefix)}-([0-9]+)-[0-9]+-[0-9]+", lease_id)
         return int(found[1]) if found else None
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[JobRun]:
         """Those that hold their nodes."""
-        listed = map(self._run, self._ask(*_LISTING, _FORMAT).splitlines())
+        listed = map(self._run, self._output_of(*_LISTING, _FORMAT).splitlines())
         return [run for run in listed if run.is_on_nodes]
 
-    def run_of(self, lease_id: str, address: str | None) -> Run | None:
+    def run_of(self, lease_id: str, address: str | None) -> JobRun | None:
         """None only if the slurmctld at `address`, which began the run, says that it is gone."""
         job = self.job_of(lease_id)
         try:
-            lines = self._ask(*_LISTING, f"--jobs={job}", _FORMAT).splitlines()
+            lines = self._output_of(*_LISTING, f"--jobs={job}", _FORMAT).splitlines()
         except Unavailable as problem:
             if "Invalid job id specified" not in str(problem):
                 raise
@@ -89,10 +89,10 @@ class Controller:
         host = self._config.get("SlurmctldHost[0]", "").partition("(")[0]
         return f"{host}:{self._config.get('SlurmctldPort', '')}"
 
-    def shares(self, run: Run) -> dict[str, Share]:
-        shown = self._ask("scontrol", "--details", "show", "job", run.label)
+    def shares(self, run: JobRun) -> dict[str, NodeShare]:
+        shown = self._output_of("scontrol", "--details", "show", "job", run.label)
         shares = [
-            (node, Share(_count(cpus), int(memory), _gpus(gres)))
+            (node, NodeShare(_count(cpus), int(memory), _gpus(gres)))
             for nodes, cpus, memory, gres in _NODES_LINE.findall(shown)
             for node in self._names(nodes)
         ]
@@ -101,19 +101,21 @@ class Controller:
             raise InvalidRequest("scontrol does not show each of the job's nodes exactly once")
         return dict(shares)
 
-    def project(self, run: Run) -> str:
+    def project(self, run: JobRun) -> str:
         return self._field(run, "Account") or self._field(run, "UserName")
 
-    def comment(self, run: Run, text: str | None) -> None:
+    def comment(self, run: JobRun, text: str | None) -> None:
         """Set or clear the job's AdminComment, unless it is somebody else's."""
         old = self._field(run, "admin_comment")
         if old.startswith(_COMMENT_PREFIX) or (text and not old):
             new = _COMMENT_PREFIX + " ".join(text.split()) if text else ""
-            self._ask("scontrol", "update", f"JobId={run.label}", f"AdminComment={new}")
+            self._output_of("scontrol", "update", f"JobId={run.label}", f"AdminComment={new}")
 
     @cached_property
     def _config(self) -> dict[str, str]:
-        return dict(re.findall(r"^(\S+) += (.*)$", self._ask("scontrol", "show", "config"), re.M))
+        return dict(
+            re.findall(r"^(\S+) += (.*)$", self._output_of("scontrol", "show", "config"), re.M)
+        )
 
     @cached_property
     def _prefix(self) -> str:
@@ -127,11 +129,11 @@ class Controller:
         fits_an_id = re.fullmatch("[A-Za-z0-9_.-]{1,28}", name)
         return f"@slurm-{name if fits_an_id else hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
-    def _run(self, line: str) -> Run:
+    def _run(self, line: str) -> JobRun:
         if len(fields := line.removesuffix("|").split("|")) != len(_FIELDS):
             raise Unavailable(f"squeue printed a line that cannot be read: {line[:200]!r}")
         job, label, restarts, submitted, left, state, partition = fields
-        return Run(
+        return JobRun(
             job=int(job),
             label=label,
             lease_id=f"{self._prefix}-{job}-{restarts}-{submitted}",
@@ -141,17 +143,21 @@ class Controller:
             partition=partition,
         )
 
-    def _field(self, run: Run, name: str) -> str:
+    def _field(self, run: JobRun, name: str) -> str:
         # It also lists the rest of an array, or of a heterogeneous job.
-        listed = self._ask(*_LISTING, f"--jobs={run.job}", f"--Format=JobID:|,{name}:")
+        listed = self._output_of(*_LISTING, f"--jobs={run.job}", f"--Format=JobID:|,{name}:")
         found = re.search(rf"^{run.job}\|(.*)", listed, re.MULTILINE)
         return found[1].strip() if found and found[1] != "(null)" else ""
 
     def _names(self, nodes: str) -> list[str]:
         is_a_list = re.search(r"[\[,]", nodes)
-        return self._ask("scontrol", "show", "hostnames", nodes).split() if is_a_list else [nodes]
+        return (
+            self._output_of("scontrol", "show", "hostnames", nodes).split()
+            if is_a_list
+            else [nodes]
+        )
 
-    def _ask(self, *command: str) -> str:
+    def _output_of(self, *command: str) -> str:
         return output_of(command, self._environment, _TIMEOUT_S)
 
 
