@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scheduler._integrations.nova.objects import NoValidHost
+from scheduler._integrations.nova.rpc_objects import NoValidHost
 from tests.support.nova.imitation import Failure, uuid_of
 from tests.support.waiting import wait_until
 

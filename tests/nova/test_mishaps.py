@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from scheduler import errors
-from scheduler._integrations.nova import mirror, survey
-from scheduler._integrations.nova.objects import NoValidHost
+from scheduler._integrations.nova import cloud, mirror_loop
+from scheduler._integrations.nova.rpc_objects import NoValidHost
 from tests.support.nova.imitation import Failure, uuid_of
 
 SMALL = {"VCPU": 1}
@@ -30,7 +30,7 @@ def test_a_cell_that_is_out_hides_no_other(nodes, gateway):
 
 
 def test_a_gateway_that_starts_meanwhile_keeps_its_hosts_as_they_were(nodes, gateway, monkeypatch):
-    monkeypatch.setattr(survey, "_ASKED_ONE_BY_ONE", 1)
+    monkeypatch.setattr(cloud, "_ASKED_ONE_BY_ONE", 1)
     first = gateway()
     assert first.boot("old") == "cmp1"
     first.client.apply({"hosts": [{"name": "cmp1", "capabilities": {"ib": 1}}]})
@@ -59,7 +59,7 @@ def test_an_aggregate_with_a_lease_keeps_its_stack_until_it_ends(nodes, gateway,
 
 
 def test_nothing_is_placed_by_aggregates_that_have_changed(nodes, gateway, monkeypatch):
-    monkeypatch.setattr(mirror, "_LONGEST_WAIT_S", 0.01)
+    monkeypatch.setattr(mirror_loop, "_LONGEST_WAIT_S", 0.01)
     desk, may_answer = gateway(), threading.Event()
     nodes.before = lambda _, path: path.endswith("os-aggregates") and may_answer.wait()
     desk.endpoint.update_aggregates({})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from scheduler._integrations.nova.objects import NoValidHost
+from scheduler._integrations.nova.rpc_objects import NoValidHost
 from tests.support.nova.imitation import uuid_of
 from tests.support.nova.messages import DATA, call_of, captured
 from tests.support.waiting import wait_until

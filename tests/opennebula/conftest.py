@@ -21,7 +21,7 @@ class Site:
 
     def round(self, after=0):
         self.scheduler.advance(after)
-        self.gateway.make_a_round()
+        self.gateway.run_round()
 
     def run(self, after=0):
         """Rounds, until nothing more happens."""

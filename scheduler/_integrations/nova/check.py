@@ -5,17 +5,18 @@ from dataclasses import dataclass, field, replace
 
 from oslo_config import cfg
 
-from scheduler._integrations.nova.api import Json
+from scheduler._client import Json
 from scheduler._integrations.nova.cloud import Cloud
-from scheduler._integrations.nova.copier import Copier
-from scheduler._integrations.nova.directory import CELL_KEY, ZONE_KEY
-from scheduler._integrations.nova.objects import RequestSpec
+from scheduler._integrations.nova.mirror_writer import MirrorWriter
+from scheduler._integrations.nova.nodes import CELL_KEY, ZONE_KEY
+from scheduler._integrations.nova.rpc_objects import RequestSpec
 from scheduler._integrations.nova.settings import (
     ANY_UNREAD_HINT,
     ROUTED_NETWORKS,
     TENANT_AGGREGATES,
+    WAIVERS,
+    NovaStack,
 )
-from scheduler._integrations.nova.stacking import WAIVERS, Stacking
 from scheduler._integrations.nova.translation import check_honoured, request_of
 from scheduler._model.input.parsing import without_nulls
 from scheduler._model.isolation import FLAVORS, FLAVORS_KEY, PROJECTS, TENANTS_KEY
@@ -23,7 +24,7 @@ from scheduler._simulation import Simulation
 from scheduler.errors import InvalidPolicy, SchedulerError
 
 # The compute API makes a NUMA topology for a flavor with any of these.
-_MAKES_CELLS = re.compile(
+_NEEDS_NUMA_TOPOLOGY = re.compile(
     "(hw:numa_nodes|hw:mem_page_size|hw:pmem)=.+|hw:cpu_policy=(dedicated|mixed)"
     "|resources[^:]*:PCPU=0*[1-9].*"
 )
@@ -50,14 +51,14 @@ class _Check:
 
     def __init__(self, cloud: Cloud, simulation: Simulation) -> None:
         self._cloud, self._simulation = cloud, simulation
-        self._stacking = Stacking(cloud.nova_conf, self._vet)
+        self._nova_stack = NovaStack(cloud.nova_conf, self._validate)
         self._found = Findings()
 
     def run(self) -> Findings:
-        stacks = {"default": self._stacking.stack}
+        stacks = {"default": self._nova_stack.stack}
         self._simulation.apply({"stacks": stacks})
         self._review_options()
-        Copier(self._cloud.survey, self._simulation).load()
+        MirrorWriter(self._cloud.cache, self._simulation).load()
         flavors = filter(None, map(self._flavor, self._cloud.compute.flavors()))
         self._found.fleet = {
             "stacks": stacks,
@@ -66,7 +67,7 @@ class _Check:
         }
         return self._found
 
-    def _vet(self, stack: Json) -> str | None:
+    def _validate(self, stack: Json) -> str | None:
         try:
             self._simulation.preview({"stacks": {"default": stack}})
         except InvalidPolicy as problem:
@@ -74,24 +75,24 @@ class _Check:
         return None
 
     def _review_options(self) -> None:
-        found, stacking, settings = self._found, self._stacking, self._cloud.settings
+        found, nova_stack, settings = self._found, self._nova_stack, self._cloud.settings
         if not self._cloud.has_nova_conf:
             found.obstacles.append("[nova] config_files is not set, so Nova's defaults are assumed")
-        found.obstacles += [f"left out: {cause}" for cause in stacking.lost_filters]
-        found.notes += [f"left out: {cause}" for cause in stacking.lost_weighers]
+        found.obstacles += [f"left out: {cause}" for cause in nova_stack.omitted_filters]
+        found.notes += [f"left out: {cause}" for cause in nova_stack.omitted_weighers]
         for name, waiver in WAIVERS.items():
-            if name in stacking.options["enabled_filters"] and waiver not in settings.waived:
+            if name in nova_stack.options["enabled_filters"] and waiver not in settings.waived:
                 found.obstacles.append(
                     f"{name}: a server that needs it is refused, until [nova] waive has {waiver}"
                 )
-        if stacking.options["host_subset_size"] > 1:
+        if nova_stack.options["host_subset_size"] > 1:
             found.notes.append("left out: host_subset_size, since no two claims here can race")
         if ANY_UNREAD_HINT not in settings.waived:
             found.notes.append(
                 "a server with a hint that nothing reads cannot move, nor be evacuated, until "
                 f"[nova] waive has {ANY_UNREAD_HINT}"
             )
-        for name in set(stacking.options["enabled_filters"]).intersection(_COUNTS_IO):
+        for name in set(nova_stack.options["enabled_filters"]).intersection(_COUNTS_IO):
             found.obstacles.append(f"{name}: no API gives num_io_ops, so agents must report it")
         if ROUTED_NETWORKS in settings.prefilters and "routed_networks" not in settings.waived:
             found.obstacles.append(
@@ -100,8 +101,8 @@ class _Check:
             )
 
     def _aggregates(self) -> Json:
-        survey = self._cloud.survey
-        aggregates = survey.directory.mirrored_aggregates(survey.trees)
+        cache = self._cloud.cache
+        aggregates = cache.directory.mirrored_aggregates(cache.trees)
         known = {stack["name"] for stack in self._simulation.list_stacks()}
         for name, entry in aggregates.items():
             entry["metadata"].pop(ZONE_KEY, None)  # the mirror makes the zones
@@ -111,7 +112,7 @@ class _Check:
                 self._found.obstacles.append(f"aggregate {name!r}: {CELL_KEY} must be a UUID")
             for key, by in _ISOLATING_KEYS.items():
                 is_set = any(own.startswith(key) for own in entry["metadata"])
-                if is_set and by not in self._stacking.options["enabled_filters"]:
+                if is_set and by not in self._nova_stack.options["enabled_filters"]:
                     self._found.notes.append(
                         f"aggregate {name!r}: its {key} keeps others out, though Nova has {by} off"
                     )
@@ -140,7 +141,7 @@ class _Check:
         )
         try:
             check_honoured(spec := self._spec(flavor), settings)
-            request = request_of(spec, ["check"], cloud.survey, settings)
+            request = request_of(spec, ["check"], cloud.cache, settings)
             explained = self._simulation.explain(request, limit=1)
         except SchedulerError as problem:
             self._found.obstacles.append(f"{title} would be refused: {problem}")
@@ -159,9 +160,11 @@ class _Check:
     def _spec(self, flavor: Json) -> RequestSpec:
         """As far as the compute API would fill it in from the flavor alone."""
         specs = flavor["extra_specs"]
-        has_cells = any(_MAKES_CELLS.fullmatch(f"{key}={text}") for key, text in specs.items())
+        has_cells = any(
+            _NEEDS_NUMA_TOPOLOGY.fullmatch(f"{key}={text}") for key, text in specs.items()
+        )
         is_uncounted = (
-            "pci_passthrough:alias" in specs and not self._stacking.options["pci_in_placement"]
+            "pci_passthrough:alias" in specs and not self._nova_stack.options["pci_in_placement"]
         )
         return RequestSpec.of(
             {

@@ -17,12 +17,17 @@ from oslo_service import systemd
 from scheduler._bus.broker import Broker
 from scheduler._client import Client
 from scheduler._integrations.nova.cloud import Cloud
-from scheduler._integrations.nova.copier import Copier
-from scheduler._integrations.nova.endpoint import PATIENCE, VERSION, Endpoint
-from scheduler._integrations.nova.mirror import Mirror
+from scheduler._integrations.nova.mirror_loop import MirrorLoop
+from scheduler._integrations.nova.mirror_writer import MirrorWriter
+from scheduler._integrations.nova.rpc_endpoint import (
+    CALLER_TIMEOUT,
+    MARK_EVERY_S,
+    VERSION,
+    CallerDeadline,
+    Endpoint,
+)
 from scheduler._integrations.nova.selector import Selector
 from scheduler._integrations.nova.settings import naming_bad_values
-from scheduler._integrations.nova.vigil import MARK_EVERY_S, Vigil
 from scheduler.errors import InvalidConfig, Unavailable
 
 LOG = log.getLogger(__name__)
@@ -34,19 +39,19 @@ _RETRIES_FOR_A_LOG_LINE = 15
 
 class _Dispatcher(oslo_messaging.RPCDispatcher):  # type: ignore[misc]
     def dispatch(self, incoming: Any) -> Any:
-        incoming.ctxt[PATIENCE] = incoming.client_timeout
+        incoming.ctxt[CALLER_TIMEOUT] = incoming.client_timeout
         return super().dispatch(incoming)
 
 
 @contextlib.contextmanager
-def answering(
-    cloud: Cloud, client: Client, copier: Copier, clock: Callable[[], float] = time.time
+def running_endpoint(
+    cloud: Cloud, client: Client, writer: MirrorWriter, clock: Callable[[], float] = time.time
 ) -> Iterator[Endpoint]:
-    """The RPC API, over a mirror that `copier` has loaded and that is now kept current."""
-    mirror = Mirror(copier, cloud.settings)
+    """The RPC API, over a mirror that `writer` has loaded and that is now kept current."""
+    mirror = MirrorLoop(writer, cloud.settings)
     with mirror.running():
         selector = Selector(client, cloud.placement, mirror, cloud.settings)
-        yield Endpoint(selector, mirror, Vigil(clock, cloud.settings.long_rpc_timeout))
+        yield Endpoint(selector, mirror, CallerDeadline(clock, cloud.settings.long_rpc_timeout))
 
 
 class Gateway:
@@ -54,7 +59,7 @@ class Gateway:
         self._cloud = cloud = Cloud(conf)
         self._client = client
         self._broker = _novas_broker(cloud.nova_conf)
-        self._copier = Copier(cloud.survey, client)
+        self._writer = MirrorWriter(cloud.cache, client)
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop`, then finish the calls in flight."""
@@ -64,7 +69,7 @@ class Gateway:
         LOG.info("Mirroring the cloud into %s", self._client)
         if not self._load(stop):
             return
-        with answering(cloud, self._client, self._copier) as endpoint:
+        with running_endpoint(cloud, self._client, self._writer) as endpoint:
             self._serve(endpoint, stop)
         self._broker.close()
         LOG.info("Stopped")
@@ -87,7 +92,7 @@ class Gateway:
         except amqp.exceptions.AMQPError as problem:
             raise InvalidConfig(f"Nova's broker at {self._broker.name}: {problem}") from None
         threading.Thread(target=self._send_marks, args=[target, drained], daemon=True).start()
-        LOG.info("Serving Nova at %s, with %d hosts", self._broker.name, len(cloud.survey.roots))
+        LOG.info("Serving Nova at %s, with %d hosts", self._broker.name, len(cloud.cache.roots))
         systemd.notify_once()
         stop.wait()
         server.stop()
@@ -106,7 +111,7 @@ class Gateway:
             wait=tenacity.wait_fixed(_RETRY_S),
             sleep=stop.wait,  # type: ignore[arg-type]
             before_sleep=complain,
-        )(lambda: None if stop.is_set() else self._copier.load())
+        )(lambda: None if stop.is_set() else self._writer.load())
         return not stop.is_set()
 
     def _send_marks(self, target: Any, stop: threading.Event) -> None:

@@ -2,24 +2,32 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tenacity
 from oslo_log import log
 
-from scheduler._client import Client
+from scheduler._client import Client, Json
 from scheduler._integrations.nova import translation
-from scheduler._integrations.nova.api import Json, Rejected
-from scheduler._integrations.nova.booking import Booking
-from scheduler._integrations.nova.mirror import Mirror
-from scheduler._integrations.nova.objects import RequestSpec
-from scheduler._integrations.nova.offering import Offer, selection_of
-from scheduler._integrations.nova.placement import NoRoom, Placement
+from scheduler._integrations.nova.cloud import CloudCache
+from scheduler._integrations.nova.http_clients import (
+    Allocations,
+    ConcurrentUpdate,
+    ConsumerChanged,
+    ConsumerState,
+    Node,
+    NoRoom,
+    Placement,
+    Rejected,
+    as_request,
+)
+from scheduler._integrations.nova.mirror_loop import MirrorLoop
+from scheduler._integrations.nova.nodes import DISABLED, NodeDirectory
+from scheduler._integrations.nova.rpc_objects import RequestSpec, selection
 from scheduler._integrations.nova.settings import ANY_UNREAD_HINT, Settings
-from scheduler._integrations.nova.tree import DISABLED
 from scheduler.errors import (
     Conflict,
     HintNotHonored,
@@ -31,23 +39,120 @@ from scheduler.errors import (
 
 LOG = log.getLogger(__name__)
 
+# The conductor looks up a new instance's cell for itself, but needs a UUID here.
+_NO_CELL = "ffffffff-ffff-4fff-8fff-ffffffffffff"
+
+#: Calls a function with some arguments, again and again while the outcome is `Unavailable`.
+Retry = Callable[..., Any]
+
+_MOST_TRIES = 10
+
 T = TypeVar("T")
 
 _MOST_CHOICES = 20
 # A host that Placement refuses so often, though it is read afresh each time, is passed over.
-_STRIKES = 3
+_MOST_REFUSALS = 3
 _PAUSE_S = 0.5
 
 
+class NovaSelection(NamedTuple):
+    """One of the ledger's offers, in Placement's terms."""
+
+    node: Node
+    allocations: Allocations
+    #: The providers that serve each request group.
+    mappings: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, offered: Json, cache: CloudCache) -> "NovaSelection | None":
+        """None if it has a provider that only another gateway has seen so far."""
+        uuids = {}
+        for path in offered["allocations"]:
+            tree = cache.tree_named(path.partition("/")[0])
+            if not tree or path not in tree.uuids:
+                return None
+            uuids[path] = tree.uuids[path]
+        node = cache.directory.nodes.get(cache.roots.get(offered["host"], ""))
+        allocations = {uuids[path]: amounts for path, amounts in offered["allocations"].items()}
+        mappings = {
+            group: [uuids[p] for p in paths] for group, paths in offered["mappings"].items()
+        }
+        return node and cls(node, allocations, mappings)
+
+    def selection(self, spec: RequestSpec, directory: NodeDirectory) -> Json:
+        request = {"allocations": as_request(self.allocations), "mappings": self.mappings}
+        return selection_of(self.node, spec, directory, request)
+
+
+def selection_of(
+    node: Node, spec: RequestSpec, directory: NodeDirectory, request: Json | None
+) -> Json:
+    # Any cell but its own would start a move across cells.
+    cell = directory.cell_of(node) or spec.cell or _NO_CELL
+    return selection(node, directory.zone_of(node), cell, request)
+
+
+class AllocationWriter:
+    """Writes a request's allocations to Placement, all or none, and can take them back."""
+
+    def __init__(
+        self, placement: Placement, new: Mapping[str, Allocations], owner: tuple[str, str]
+    ) -> None:
+        """`new` is by instance, and `owner` is a project and a user."""
+        self._placement, self._new, self._owner = placement, new, owner
+        #: Only an instance that is being evacuated has anything, and it keeps that too.
+        self._before = {uuid: ConsumerState({}, None) for uuid in new}
+
+    def write(self, retry: Retry) -> None:
+        """Raises NoRoom."""
+        for _ in range(_MOST_TRIES):
+            wanted = {uuid: self._wanted(uuid) for uuid in self._new}
+            try:
+                retry(self._placement.allocate, wanted, *self._owner)
+                return
+            except ConsumerChanged:
+                found = retry(self._read)
+                if all(self._is_written(*pair) for pair in found.items()):
+                    return  # by an earlier try, whose answer was lost
+                self._before = found
+            except ConcurrentUpdate:
+                continue
+        raise Unavailable(f"Placement lost {_MOST_TRIES} races to write the allocations")
+
+    def undo(self, retry: Retry) -> None:
+        """Safe whatever became of `write`, since it takes back only what it finds written."""
+        for _ in range(_MOST_TRIES):
+            restored = {
+                uuid: found._replace(allocations=self._before[uuid].allocations)
+                for uuid, found in retry(self._read).items()
+                if self._is_written(uuid, found)
+            }
+            with contextlib.suppress(ConsumerChanged, ConcurrentUpdate):
+                if restored:
+                    retry(self._placement.allocate, restored, *self._owner)
+                return
+        raise Unavailable(f"Placement lost {_MOST_TRIES} races to take the allocations back")
+
+    def _wanted(self, uuid: str) -> ConsumerState:
+        held, generation = self._before[uuid]
+        return ConsumerState(self._new[uuid] | held, generation)
+
+    def _is_written(self, uuid: str, found: ConsumerState) -> bool:
+        return found.allocations == self._wanted(uuid).allocations
+
+    def _read(self) -> dict[str, ConsumerState]:
+        return {uuid: self._placement.consumer(uuid) for uuid in self._new}
+
+
 @dataclass(frozen=True, slots=True)
-class Ask:
+class SelectCall:
     spec: RequestSpec
     instances: Sequence[str]
     user_id: str
     request_id: str | None
     wants_alternates: bool
     #: Raises once the conductor may have given up.
-    check_awaited: Callable[[], None]
+    check_deadline: Callable[[], None]
 
 
 class _Outdated(Exception):
@@ -60,129 +165,133 @@ class _Outdated(Exception):
 
 class Selector:
     def __init__(
-        self, client: Client, placement: Placement, mirror: Mirror, settings: Settings
+        self, client: Client, placement: Placement, mirror: MirrorLoop, settings: Settings
     ) -> None:
         self._client, self._placement = client, placement
-        self._mirror, self._survey, self._settings = mirror, mirror.survey, settings
+        self._mirror, self._cache, self._settings = mirror, mirror.cache, settings
 
-    def select(self, ask: Ask) -> list[list[Json]]:
-        ask.check_awaited()
-        translation.check_honoured(ask.spec, self._settings)
-        self._persist(self._mirror.await_aggregates)
-        if ask.spec.is_rebuild:
-            return self._looking_twice(lambda: self._rebuild(ask.spec))
-        self._persist(self._mirror.reread, self._in_doubt(ask))
-        return self._looking_twice(lambda: self._place(ask))
+    def select(self, call: SelectCall) -> list[list[Json]]:
+        call.check_deadline()
+        translation.check_honoured(call.spec, self._settings)
+        self._retry(self._mirror.await_aggregates)
+        if call.spec.is_rebuild:
+            return self._retry_after_refresh(lambda: self._rebuild(call.spec))
+        self._retry(self._mirror.reread, self._stale_hosts(call))
+        return self._retry_after_refresh(lambda: self._place(call))
 
-    def _looking_twice(self, choose: Callable[[], T]) -> T:
+    def _retry_after_refresh(self, choose: Callable[[], T]) -> T:
         """Room may have come free since the mirror last looked."""
         with contextlib.suppress(NoValidHost):
             return choose()
-        self._persist(self._mirror.catch_up)
+        self._retry(self._mirror.catch_up)
         return choose()
 
     def _rebuild(self, spec: RequestSpec) -> list[list[Json]]:
-        directory = self._survey.directory
+        directory = self._cache.directory
         nodes = translation.requested_nodes(spec, directory) or []
-        if len(nodes) != 1 or not (tree := self._survey.trees.get(nodes[0].uuid)):
+        if len(nodes) != 1 or not (tree := self._cache.trees.get(nodes[0].uuid)):
             raise NoValidHost("a rebuild must name the one node that its server is on")
         try:
-            verdict = self._persist(self._client.check_image, tree.name, translation.image_of(spec))
+            verdict = self._retry(self._client.check_image, tree.name, translation.image_of(spec))
         except NotFound:
             raise NoValidHost("the server's host is not known") from None
         if verdict["refusal"]:
             raise NoValidHost(f"the server's host is {verdict['refusal']}")
         return [[selection_of(nodes[0], spec, directory, None)]]
 
-    def _in_doubt(self, ask: Ask) -> set[str]:
+    def _stale_hosts(self, call: SelectCall) -> set[str]:
         """The hosts on which the request itself shows that the mirror is behind."""
-        survey, group = self._survey, ask.spec.instance_group
+        cache, group = self._cache, call.spec.instance_group
         # Before a move, the conductor has handed the source's allocation to the migration.
-        roots = survey.holding(ask.instances) if ask.spec.cell else set()
-        return roots.union(node.uuid for node in (survey.hiding(group) if group else ()))
+        roots = cache.trees_of(call.instances) if call.spec.cell else set()
+        return roots.union(
+            node.uuid for node in (cache.unseen_member_nodes(group) if group else ())
+        )
 
-    def _place(self, ask: Ask) -> list[list[Json]]:
-        strikes = Counter[str]()
+    def _place(self, call: SelectCall) -> list[list[Json]]:
+        refusals = Counter[str]()
         for _ in range(_MOST_CHOICES):
-            ask.check_awaited()
-            request = translation.request_of(ask.spec, ask.instances, self._survey, self._settings)
-            request["ignore_hosts"] += [host for host, n in strikes.items() if n >= _STRIKES]
-            answer = self._claim(ask, request)
+            call.check_deadline()
+            request = translation.request_of(call.spec, call.instances, self._cache, self._settings)
+            request["ignore_hosts"] += [host for host, n in refusals.items() if n >= _MOST_REFUSALS]
+            answer = self._claim(call, request)
             selections = answer["selections"]
-            roots = {self._survey.roots.get(one["host"], "") for one in selections}
+            roots = {self._cache.roots.get(one["host"], "") for one in selections}
             try:
-                return self._book(ask, answer)
+                return self._allocate(call, answer)
             except _Outdated as outdated:
-                LOG.info("Choosing again for %s: %s", ask.instances[0], outdated)
-                strikes.update(set(outdated.suspects or (one["host"] for one in selections)))
+                LOG.info("Choosing again for %s: %s", call.instances[0], outdated)
+                refusals.update(set(outdated.suspects or (one["host"] for one in selections)))
                 if outdated.suspects:
-                    self._persist(self._mirror.reread, roots)
+                    self._retry(self._mirror.reread, roots)
                 else:
                     self._mirror.watch(roots)  # which has the catching up read them
-                    self._persist(partial(self._mirror.catch_up, at_any_cost=True))
+                    self._retry(partial(self._mirror.catch_up, always_poll=True))
             finally:
                 self._mirror.watch(roots)
         raise Unavailable(f"{_MOST_CHOICES} choices in a row were outdated")
 
-    def _claim(self, ask: Ask, request: Json) -> Json:
+    def _claim(self, call: SelectCall, request: Json) -> Json:
         # With a user's rights and no more, or a hint could lift the filters.
-        user = {"user_id": ask.user_id, "project_id": ask.spec.project_id, "roles": ["member"]}
-        client = self._client.acting_as(user | {"request_id": ask.request_id})
+        user = {"user_id": call.user_id, "project_id": call.spec.project_id, "roles": ["member"]}
+        client = self._client.acting_as(user | {"request_id": call.request_id})
         if request["hints"]:
-            known = self._persist(client.describe_hints)
+            known = self._retry(client.describe_hints)
             if ANY_UNREAD_HINT in self._settings.waived:
-                on_route = self._persist(client.describe_hints, None, request | {"hints": {}})
+                on_route = self._retry(client.describe_hints, None, request | {"hints": {}})
                 read = request["hints"].keys() & {hint["name"] for hint in on_route}
                 request = request | {"hints": {name: request["hints"][name] for name in read}}
             soft = {hint["name"] for hint in known if hint["kind"] == "soft"}
             request = request | {"strict_hints": soft.isdisjoint(request["hints"])}
         try:
-            return dict(self._persist(client.select_destinations, request))
+            return dict(self._retry(client.select_destinations, request))
         except Conflict:
             # The claim of where it was. It is foreign use there, for as long as Placement has it.
-            if not [u for u in ask.instances if self._persist(self._client.release, u)["released"]]:
+            if not [u for u in call.instances if self._retry(self._client.release, u)["released"]]:
                 raise
-            self._mirror.watch(self._survey.holding(ask.instances))
-        return self._claim(ask, request)
+            self._mirror.watch(self._cache.trees_of(call.instances))
+        return self._claim(call, request)
 
-    def _book(self, ask: Ask, answer: Json) -> list[list[Json]]:
+    def _allocate(self, call: SelectCall, answer: Json) -> list[list[Json]]:
         """Whatever goes wrong, it leaves nothing behind."""
-        selections, booking = answer["selections"], None
+        selections, writer = answer["selections"], None
         try:
             if ignored := [name for name, fate in answer["hints"].items() if fate == "ignored"]:
                 raise HintNotHonored(f"nothing reads the hint {ignored[0]!r}")
-            offers = [self._offers(ask, one) for one in selections]
-            own = {uuid: some[0] for uuid, some in zip(ask.instances, offers, strict=True)}
+            offers = [self._offers(call, one) for one in selections]
+            own = {uuid: some[0] for uuid, some in zip(call.instances, offers, strict=True)}
             self._check_traits({offer.node.uuid for offer in own.values()})
-            ask.check_awaited()
+            call.check_deadline()
             allocations = {uuid: offer.allocations for uuid, offer in own.items()}
-            booking = Booking(self._placement, allocations, (ask.spec.project_id, ask.user_id))
+            writer = AllocationWriter(
+                self._placement, allocations, (call.spec.project_id, call.user_id)
+            )
             try:
-                booking.write(self._persist)
+                writer.write(self._retry)
             except NoRoom as refusal:
-                booking = None  # nothing was written
-                raise self._without_room(str(refusal), own.values()) from None
+                writer = None  # nothing was written
+                raise self._no_room_error(str(refusal), own.values()) from None
             self._confirm(selections)
-            ask.check_awaited()
+            call.check_deadline()
         except Exception:
-            self._take_back(booking, selections)
+            self._roll_back(writer, selections)
             raise
-        directory = self._survey.directory
-        return [[offer.selection(ask.spec, directory) for offer in some] for some in offers]
+        directory = self._cache.directory
+        return [[offer.selection(call.spec, directory) for offer in some] for some in offers]
 
-    def _offers(self, ask: Ask, selection: Json) -> list[Offer]:
-        own, *others = (Offer.of(offered, self._survey) for offered in selection["offers"])
+    def _offers(self, call: SelectCall, selection: Json) -> list[NovaSelection]:
+        own, *others = (NovaSelection.of(offered, self._cache) for offered in selection["offers"])
         if not own:
             raise _Outdated("this gateway has yet to see the providers that were chosen")
-        cell_of = self._survey.directory.cell_of
+        cell_of = self._cache.directory.cell_of
         alternates = [one for one in others if one and cell_of(one.node) == cell_of(own.node)]
-        return [own, *alternates][: self._settings.max_attempts if ask.wants_alternates else 1]
+        return [own, *alternates][: self._settings.max_attempts if call.wants_alternates else 1]
 
     def _check_traits(self, roots: Collection[str]) -> None:
         """Placement would take an allocation on a host that was disabled a moment ago."""
-        for tree in filter(None, map(self._survey.trees.get, roots)):
+        for tree in filter(None, map(self._cache.trees.get, roots)):
             try:
-                traits = self._persist(self._placement.traits, tree.uuid)
+                traits = self._retry(self._placement.traits, tree.uuid)
             except Rejected:
                 raise _Outdated(f"{tree.name} has gone") from None
             if DISABLED in tree.root.traits - traits:
@@ -191,8 +300,8 @@ class Selector:
             if DISABLED in traits or traits != tree.root.traits:
                 raise _Outdated(f"the traits of {tree.name} have changed", [tree.name])
 
-    def _without_room(self, cause: str, offers: Collection[Offer]) -> _Outdated:
-        trees = self._survey.trees
+    def _no_room_error(self, cause: str, offers: Collection[NovaSelection]) -> _Outdated:
+        trees = self._cache.trees
         named = (o.node.uuid for o in offers if any(uuid in cause for uuid in o.allocations))
         suspects = [trees[root].name for root in named if root in trees]
         return _Outdated(f"Placement has no room: {' '.join(cause.split())}", suspects)
@@ -208,11 +317,11 @@ class Selector:
                 LOG.warning("Answering unconfirmed for %s: %s", one["instance_uuid"], problem)
                 return
 
-    def _take_back(self, booking: Booking | None, selections: list[Json]) -> None:
+    def _roll_back(self, writer: AllocationWriter | None, selections: list[Json]) -> None:
         try:
             try:
-                if booking:
-                    booking.undo(self._persist)
+                if writer:
+                    writer.undo(self._retry)
             finally:
                 for one in selections:
                     self._client.release(one["instance_uuid"], one["claim_id"])
@@ -220,7 +329,7 @@ class Selector:
             uuids = ", ".join(one["instance_uuid"] for one in selections)
             LOG.error("Room may stay taken for %s, until they are deleted: %s", uuids, problem)
 
-    def _persist(self, action: Callable[..., T], *arguments: Any) -> T:
+    def _retry(self, action: Callable[..., T], *arguments: Any) -> T:
         """Ride out the restart of a worker, or of Placement."""
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Unavailable),

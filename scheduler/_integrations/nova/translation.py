@@ -3,45 +3,47 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from scheduler._integrations.nova.api import Json
-from scheduler._integrations.nova.compute import Node
-from scheduler._integrations.nova.directory import ZONE_KEY, Directory
-from scheduler._integrations.nova.objects import CHECK_TYPE, RequestSpec
-from scheduler._integrations.nova.querying import query_of
+from scheduler._client import Json
+from scheduler._integrations.nova.cloud import CloudCache
+from scheduler._integrations.nova.http_clients import Node
+from scheduler._integrations.nova.nodes import ZONE_KEY, NodeDirectory
+from scheduler._integrations.nova.placement_query import query_of
+from scheduler._integrations.nova.rpc_objects import CHECK_TYPE, RequestSpec
 from scheduler._integrations.nova.settings import ROUTED_NETWORKS, Settings
-from scheduler._integrations.nova.survey import Survey
 from scheduler.errors import InvalidRequest, NoValidHost
 
 #: Nova has acted on these itself.
-_SPENT_HINTS = ("group", CHECK_TYPE)
+_HANDLED_HINTS = ("group", CHECK_TYPE)
 _NO_NETWORK = "none"
 
 
 def request_of(
-    spec: RequestSpec, instances: Sequence[str], survey: Survey, settings: Settings
+    spec: RequestSpec, instances: Sequence[str], cache: CloudCache, settings: Settings
 ) -> Json:
-    directory, flavor = survey.directory, spec.flavor
+    directory, flavor = cache.directory, spec.flavor
     zones = {aggregate.metadata.get(ZONE_KEY) for aggregate in directory.aggregates} - {""}
-    requested, ignored = _narrowed_by_group(spec, survey)
+    requested, ignored = _narrowed_by_group(spec, cache)
     return {
         "mirrored": True,
         "instances": [{"uuid": uuid} for uuid in instances],
         "project_id": spec.project_id,
         "flavor": flavor.model_dump() | {"name": flavor.name or None},
-        "query": query_of(spec, survey, settings),
+        "query": query_of(spec, cache, settings),
         "image": image_of(spec),
         # As in Nova, a zone that no aggregate has, such as the default one, excludes no host.
         "availability_zone": spec.availability_zone if spec.availability_zone in zones else None,
         "group": _group(spec),
         "hints": _hints(spec, settings),
-        "force_hosts": _names(requested or (), survey),
-        "ignore_hosts": [*_names(ignored, survey), *survey.unconfirmed],
+        "force_hosts": _names(requested or (), cache),
+        "ignore_hosts": [*_names(ignored, cache), *cache.unconfirmed],
     }
 
 
 def check_honoured(spec: RequestSpec, settings: Settings) -> None:
     causes = [
-        f"{name}: {why}" for name, why in _beyond_us(spec, settings) if name not in settings.waived
+        f"{name}: {why}"
+        for name, why in _unsupported(spec, settings)
+        if name not in settings.waived
     ]
     if causes:
         raise InvalidRequest("; ".join(causes))
@@ -52,7 +54,7 @@ def image_of(spec: RequestSpec) -> Json:
     return {"id": spec.image.id or None, "properties": plain}
 
 
-def requested_nodes(spec: RequestSpec, directory: Directory) -> list[Node] | None:
+def requested_nodes(spec: RequestSpec, directory: NodeDirectory) -> list[Node] | None:
     """Those that it is forced onto or asks for, or None if any will do."""
     destination, nodes = spec.requested_destination, None
     for hosts in filter(any, (spec.force_hosts, [destination.host])):
@@ -66,17 +68,21 @@ def requested_nodes(spec: RequestSpec, directory: Directory) -> list[Node] | Non
     return nodes
 
 
-def _narrowed_by_group(spec: RequestSpec, survey: Survey) -> tuple[list[Node] | None, list[Node]]:
+def _narrowed_by_group(
+    spec: RequestSpec, cache: CloudCache
+) -> tuple[list[Node] | None, list[Node]]:
     """The nodes to keep to, and to keep off. A member that moves has no claim at its source."""
-    directory, group = survey.directory, spec.instance_group
+    directory, group = cache.directory, spec.instance_group
     requested = requested_nodes(spec, directory)
     ignored = directory.nodes_on(filter(None, spec.ignore_hosts))
-    hiding = [node for node in survey.hiding(group) if node not in ignored] if group else []
-    is_own_source = spec.cell and not ignored and len(hiding) == 1
-    if not (group and hiding) or is_own_source:
+    unseen = (
+        [node for node in cache.unseen_member_nodes(group) if node not in ignored] if group else []
+    )
+    is_own_source = spec.cell and not ignored and len(unseen) == 1
+    if not (group and unseen) or is_own_source:
         return requested, ignored
     if group.policy == "anti-affinity" and (group.rules.max_server_per_host or 1) == 1:
-        return requested, ignored + hiding
+        return requested, ignored + unseen
     if group.policy == "affinity":
         together = directory.nodes_on(group.hosts)
         if not (requested := [n for n in together if requested is None or n in requested]):
@@ -84,7 +90,7 @@ def _narrowed_by_group(spec: RequestSpec, survey: Survey) -> tuple[list[Node] | 
     return requested, ignored
 
 
-def _beyond_us(spec: RequestSpec, settings: Settings) -> Iterator[tuple[str, str]]:
+def _unsupported(spec: RequestSpec, settings: Settings) -> Iterator[tuple[str, str]]:
     """Each name, by which an operator may waive it, and the reason."""
     if spec.image.properties.get("img_hv_requested_version"):
         yield "img_hv_requested_version", "hypervisor versions are not compared with an image's"
@@ -117,10 +123,10 @@ def _hints(spec: RequestSpec, settings: Settings) -> dict[str, Any]:
     return {
         name: values[0] if len(values) == 1 else values
         for name, values in spec.scheduler_hints.items()
-        if values and name not in _SPENT_HINTS and f"hint:{name}" not in settings.waived
+        if values and name not in _HANDLED_HINTS and f"hint:{name}" not in settings.waived
     }
 
 
-def _names(nodes: Sequence[Node], survey: Survey) -> list[str]:
-    trees = survey.trees
+def _names(nodes: Sequence[Node], cache: CloudCache) -> list[str]:
+    trees = cache.trees
     return [trees[node.uuid].name if node.uuid in trees else node.name for node in nodes]

@@ -1,33 +1,82 @@
-"""One reading of OpenNebula, and where it lets each VM go."""
+"""One reading of OpenNebula, and where its requirements and ACLs let each VM go."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 
 from scheduler._client import Json
 from scheduler._integrations.opennebula import requirements
-from scheduler._integrations.opennebula.amounts import (
-    Kind,
+from scheduler._integrations.opennebula.objects import Datastore, Host, Unplaceable, Vm, XmlObject
+from scheduler._integrations.opennebula.oned import Oned
+from scheduler._integrations.opennebula.resources import (
+    PciKind,
     devices_of,
     flavor_of,
-    has_very_devices,
+    has_exact_devices,
     needs_of,
     totals_of,
 )
-from scheduler._integrations.opennebula.objects import Datastore, Host, Object, Unfit, Vm
-from scheduler._integrations.opennebula.oned import Oned
-from scheduler._integrations.opennebula.rights import Rights
 from scheduler._model.flavor import Flavor
 
+_ADMINISTRATORS = 0
+_INDIVIDUAL, _GROUP, _ALL, _CLUSTER = (1 << bit for bit in range(32, 36))
+_ID = _INDIVIDUAL - 1
+_HOST, _DATASTORE = 0x20_0000_0000, 0x1000_0000_0000
+_USE, _MANAGE = 1, 2
 
-class Cloud:
+#: For each kind of selector, the ids that would match.
+_Ids = Mapping[int, Collection[int]]
+
+
+class OwnerAcl:
+    """Where a VM's owner may deploy. oned checks only the caller, which is an administrator."""
+
+    def __init__(self, vm: Vm, groups: set[int], rules: Iterable[XmlObject], zone: int) -> None:
+        self._user, self._groups = vm.number("UID"), groups
+        self._is_administrator = _ADMINISTRATORS in {self._user, *groups}
+        who: _Ids = {_INDIVIDUAL: [self._user], _GROUP: groups}
+        self._granted = [
+            (_bits(rule, "RESOURCE"), _bits(rule, "RIGHTS"))
+            for rule in rules
+            if _selects(_bits(rule, "USER"), who)
+            and _selects(_bits(rule, "ZONE"), {_INDIVIDUAL: [zone]})
+        ]
+
+    def allow_host(self, host: Host) -> bool:
+        return self._allow(_HOST, _MANAGE, {_INDIVIDUAL: [host.id], _CLUSTER: [host.cluster_id]})
+
+    def allow_datastore(self, store: Datastore) -> bool:
+        group = store.number("GID")
+        roles = {"OWNER": store.number("UID") == self._user, "GROUP": group in self._groups}
+        mine = ["OTHER", *(role for role, is_mine in roles.items() if is_mine)]
+        which: _Ids = {_INDIVIDUAL: [store.id], _GROUP: [group], _CLUSTER: store.cluster_ids}
+        is_permitted = any(store.number(f"PERMISSIONS/{role}_U") for role in mine)
+        return is_permitted or self._allow(_DATASTORE, _USE, which)
+
+    def _allow(self, kind: int, right: int, which: _Ids) -> bool:
+        return self._is_administrator or any(
+            resource & kind and rights & right and _selects(resource, which)
+            for resource, rights in self._granted
+        )
+
+
+def _bits(rule: XmlObject, field: str) -> int:
+    return int(rule.text(field), 16)
+
+
+def _selects(selector: int, ids: _Ids) -> bool:
+    by_id = (selector & kind and selector & _ID in some for kind, some in ids.items())
+    return bool(selector & _ALL) or any(by_id)
+
+
+class CloudSnapshot:
     """What only a waiting VM needs is read when one first does."""
 
     def __init__(self, oned: Oned, zone: int) -> None:
         self._oned, self._zone = oned, zone
-        self.clusters = {one.id: one for one in map(Object, oned.pool("clusterpool.info"))}
+        self.clusters = {one.id: one for one in map(XmlObject, oned.pool("clusterpool.info"))}
         self.hosts: dict[str, Host] = {}
         for xml in oned.pool("hostpool.info"):
-            host = Host(xml, self.clusters.get(Object(xml).number("CLUSTER_ID")))
+            host = Host(xml, self.clusters.get(XmlObject(xml).number("CLUSTER_ID")))
             self.hosts[host.name] = host
         self.vms = {vm.id: vm for vm in map(Vm, oned.vms())}
         # A host lists a VM only a moment after it is deployed.
@@ -38,9 +87,9 @@ class Cloud:
 
     def request_for(self, vm: Vm) -> Json:
         if vm.each("TEMPLATE/VMGROUP"):
-            raise Unfit("VMGROUP is not supported")
+            raise Unplaceable("VMGROUP is not supported")
         if any(nic.text("NETWORK_MODE").lower() == "auto" for nic in vm.each("TEMPLATE/NIC")):
-            raise Unfit("a NIC with NETWORK_MODE=auto is not supported: name its network")
+            raise Unplaceable("a NIC with NETWORK_MODE=auto is not supported: name its network")
         return {
             "flavor": self._flavor_of(vm),
             "instances": [{"uuid": vm.instance}],
@@ -48,36 +97,36 @@ class Cloud:
             "force_hosts": sorted(host.name for host in self._hosts_for(vm)),
         }
 
-    def is_suited(self, vm: Vm, lease: Json) -> bool:
+    def fits_lease(self, vm: Vm, lease: Json) -> bool:
         """Whether the VM can use an active lease's room. Raises if no room of that size will do."""
         if not lease["selections"]:
             return False
         (room,) = lease["selections"]
         if needs_of(vm, self._kinds) != totals_of(room):
-            raise Unfit("its CPU, MEMORY or PCI has changed since its lease was made")
+            raise Unplaceable("its CPU, MEMORY or PCI has changed since its lease was made")
         now, booked = (Flavor(**one) for one in (self._flavor_of(vm), lease["request"]["flavor"]))
         # oned writes the device that it picks into the template, and from then on takes no other.
-        has_its_devices = now == booked or has_very_devices(vm, room)
+        has_its_devices = now == booked or has_exact_devices(vm, room)
         return has_its_devices and any(host.name == room["host"] for host in self._hosts_for(vm))
 
     def datastore_for(self, vm: Vm, host: Host) -> Datastore:
         """The system datastore with the most space."""
         if not (usable := _usable(self._datastores_for(vm), vm, host)):
-            raise Unfit("its host has no system datastore for it")
+            raise Unplaceable("its host has no system datastore for it")
         return max(usable, key=lambda store: store.free_mb_for(host))
 
     def _hosts_for(self, vm: Vm) -> list[Host]:
-        stores, rights = self._datastores_for(vm), self._rights_of(vm)
+        stores, rights = self._datastores_for(vm), self._acl_of(vm)
         tests: dict[str, Callable[[Host], object]] = {
             "is open to the VM's owner, by the ACLs": rights.allow_host,
-            "suits its images and networks": _test(vm, "TEMPLATE/AUTOMATIC_REQUIREMENTS"),
-            "meets SCHED_REQUIREMENTS": _test(vm, "USER_TEMPLATE/SCHED_REQUIREMENTS"),
+            "suits its images and networks": _requirement(vm, "TEMPLATE/AUTOMATIC_REQUIREMENTS"),
+            "meets SCHED_REQUIREMENTS": _requirement(vm, "USER_TEMPLATE/SCHED_REQUIREMENTS"),
             "has a system datastore that it may use, with space": lambda h: _usable(stores, vm, h),
         }
         hosts = list(self.hosts.values())
         for condition, test in tests.items():
             if not (passing := list(filter(test, hosts))):
-                raise Unfit(f"none of {len(hosts)} possible hosts {condition}")
+                raise Unplaceable(f"none of {len(hosts)} possible hosts {condition}")
             hosts = passing
         return hosts
 
@@ -85,21 +134,21 @@ class Cloud:
         if (own := vm.datastore_id) is not None:
             return [store for store in self._datastores if store.id == own]
         tests = (
-            self._rights_of(vm).allow_datastore,
-            _test(vm, "TEMPLATE/AUTOMATIC_DS_REQUIREMENTS"),
-            _test(vm, "USER_TEMPLATE/SCHED_DS_REQUIREMENTS"),
+            self._acl_of(vm).allow_datastore,
+            _requirement(vm, "TEMPLATE/AUTOMATIC_DS_REQUIREMENTS"),
+            _requirement(vm, "USER_TEMPLATE/SCHED_DS_REQUIREMENTS"),
         )
         return [store for store in self._datastores if all(test(store) for test in tests)]
 
     def _flavor_of(self, vm: Vm) -> Json:
         return flavor_of(vm, self._kinds)
 
-    def _rights_of(self, vm: Vm) -> Rights:
-        return Rights(vm, self._groups.get(vm.number("UID"), set()), self._rules, self._zone)
+    def _acl_of(self, vm: Vm) -> OwnerAcl:
+        return OwnerAcl(vm, self._groups.get(vm.number("UID"), set()), self._rules, self._zone)
 
     @cached_property
-    def _kinds(self) -> set[Kind]:
-        return {Kind.of(pci) for host in self.hosts.values() for pci in devices_of(host)}
+    def _kinds(self) -> set[PciKind]:
+        return {PciKind.of(pci) for host in self.hosts.values() for pci in devices_of(host)}
 
     @cached_property
     def _datastores(self) -> list[Datastore]:
@@ -108,12 +157,12 @@ class Cloud:
 
     @cached_property
     def _groups(self) -> dict[int, set[int]]:
-        users = (Object(xml) for xml in self._oned.pool("userpool.info") if xml.tag == "USER")
+        users = (XmlObject(xml) for xml in self._oned.pool("userpool.info") if xml.tag == "USER")
         return {user.id: user.ids("GROUPS") for user in users}
 
     @cached_property
-    def _rules(self) -> list[Object]:
-        return list(map(Object, self._oned.pool("acl.info")))
+    def _rules(self) -> list[XmlObject]:
+        return list(map(XmlObject, self._oned.pool("acl.info")))
 
 
 def _usable(stores: list[Datastore], vm: Vm, host: Host) -> list[Datastore]:
@@ -123,12 +172,12 @@ def _usable(stores: list[Datastore], vm: Vm, host: Host) -> list[Datastore]:
     return [store for store in near if store.free_mb_for(host) >= vm.system_disk_mb]
 
 
-def _test(vm: Vm, path: str) -> requirements.Test:
-    def test(one: Object) -> bool:
+def _requirement(vm: Vm, path: str) -> requirements.Predicate:
+    def test(one: XmlObject) -> bool:
         try:
             return requirements.parse(expression)(one)
-        except Unfit as problem:
-            raise Unfit(f"{path.partition('/')[2]}: {problem}") from None
+        except Unplaceable as problem:
+            raise Unplaceable(f"{path.partition('/')[2]}: {problem}") from None
 
     expression = vm.text(path)
     return test

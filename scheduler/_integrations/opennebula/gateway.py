@@ -11,12 +11,12 @@ from oslo_log import log
 from oslo_service import systemd
 
 from scheduler._client import Client, Json
-from scheduler._integrations.opennebula import messages, steps, terms
-from scheduler._integrations.opennebula.cloud import Cloud
+from scheduler._integrations.opennebula import messages, vm_leases
+from scheduler._integrations.opennebula.cloud import CloudSnapshot
 from scheduler._integrations.opennebula.mirror import Mirror
-from scheduler._integrations.opennebula.objects import LEASE_ID, Unfit, Vm
+from scheduler._integrations.opennebula.objects import LEASE_ID, Unplaceable, Vm
 from scheduler._integrations.opennebula.oned import Declined, Oned
-from scheduler._integrations.opennebula.steps import Action, Eviction, Note, Phase
+from scheduler._integrations.opennebula.vm_leases import Action, Eviction, LeaseNote, Phase
 from scheduler.errors import Conflict, NotFound, NoValidHost, SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
@@ -27,8 +27,8 @@ _HOSTS_TRIED = 3
 _OUR_INSTANCE = re.compile("@one-[0-9]+")
 
 
-class _Attempt(NamedTuple):
-    asked: object
+class _Refusal(NamedTuple):
+    template: object
     at: float
 
 
@@ -38,10 +38,10 @@ class Gateway:
     ) -> None:
         self._options, self._client, self._clock = conf.opennebula, client, clock
         self._oned, self._mirror = Oned(conf), Mirror(client)
-        self._refused: dict[int, _Attempt] = {}
+        self._refused: dict[int, _Refusal] = {}
         self._evictions: dict[tuple[int, int | None], Eviction] = {}
         #: The hosts on which a reservation is losing time.
-        self._awaited: set[str] = set()
+        self._contested_hosts: set[str] = set()
 
     def run(self, stop: threading.Event) -> None:
         LOG.info("Scheduling for OpenNebula at %s, with %s", self._oned.endpoint, self._client)
@@ -49,38 +49,42 @@ class Gateway:
         outage = None
         while not stop.is_set():
             try:
-                self.make_a_round(stop)
+                self.run_round(stop)
                 if outage:
                     LOG.info("Scheduling again")
                 outage = None
             except SchedulerError as problem:
-                if outage != messages.gist(str(problem)):
+                if outage != messages.normalized(str(problem)):
                     LOG.error("Will try again: %s", problem)
-                outage = messages.gist(str(problem))
+                outage = messages.normalized(str(problem))
             stop.wait(self._options.poll_interval)
 
-    def make_a_round(self, stop: threading.Event | None = None) -> None:
+    def run_round(self, stop: threading.Event | None = None) -> None:
         self._oned.check_settings()
         state = self._client.get_mirror_state()
-        cloud = Cloud(self._oned, self._options.zone_id)
+        cloud = CloudSnapshot(self._oned, self._options.zone_id)
         leases = self._client.list_leases()
         # They are listed by arrival, so each VM gets its newest.
         newest = {ours["first"]: one for one in leases if (ours := LEASE_ID.fullmatch(one["id"]))}
         has_freed = [self._release_claims(cloud), self._end_leases(cloud, leases, newest)]
         if self._mirror.copy(cloud, state) or any(has_freed):
             self._refused.clear()
-        stays = {vm.stay for vm in cloud.vms.values() if vm.host_id is not None}
-        self._evictions = {stay: one for stay, one in self._evictions.items() if stay in stays}
+        deployments = {vm.deployment for vm in cloud.vms.values() if vm.host_id is not None}
+        self._evictions = {
+            deployment: one
+            for deployment, one in self._evictions.items()
+            if deployment in deployments
+        }
         late = (one for one in leases if one["state"] == "reserved" and one["at_risk"])
-        self._awaited = {room["host"] for one in late for room in one["selections"]}
+        self._contested_hosts = {room["host"] for one in late for room in one["selections"]}
         # Those on hosts come first, so that no trouble with a new VM keeps a lease from ending.
         for vm in sorted(cloud.vms.values(), key=lambda vm: (vm.host_id is None, vm.id)):
             if stop and stop.is_set():
                 return
             if not (vm.is_locked and vm.host_id is None):
-                self._attend(cloud, vm, newest.get(vm.lease_id()))
+                self._reconcile(cloud, vm, newest.get(vm.lease_id()))
 
-    def _release_claims(self, cloud: Cloud) -> bool:
+    def _release_claims(self, cloud: CloudSnapshot) -> bool:
         """Those of VMs that are on no host."""
         placed = {vm.instance for vm in cloud.vms.values() if vm.host_id is not None}
         left = [
@@ -94,7 +98,9 @@ class Gateway:
             self._client.release(claim["instance_uuid"], claim["claim_id"])
         return bool(left)
 
-    def _end_leases(self, cloud: Cloud, leases: list[Json], newest: dict[str, Json]) -> bool:
+    def _end_leases(
+        self, cloud: CloudSnapshot, leases: list[Json], newest: dict[str, Json]
+    ) -> bool:
         """Those that have been replaced, and those that their VMs are done with."""
 
         def is_spent(lease: Json) -> bool:
@@ -107,7 +113,7 @@ class Gateway:
             vm = cloud.vms.get(int(ours["vm"])) or self._oned.vm(int(ours["vm"]))
             if not (vm and vm.lease_id() == ours["first"]):
                 return False
-            if vm.state == "DONE" or steps.has_moved_on(vm, lease):
+            if vm.state == "DONE" or vm_leases.is_past(vm, lease):
                 return True
             # The next in the queue need not wait out the last seconds, unless they were extended.
             has_left = vm.has_run and vm.host_id is None and self._phase(vm, lease) == "ending"
@@ -117,81 +123,81 @@ class Gateway:
             lease |= self._client.end_lease(lease["id"])
         return bool(spent)
 
-    def _attend(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
-        note = Note.of(vm)
+    def _reconcile(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> None:
+        note = LeaseNote.of(vm)
         try:
             # A VM does not shed its lease by losing the attribute.
-            if lease or terms.asks_for_a_lease(vm) or (note and not note.is_over):
-                self._follow_lease(cloud, vm, lease or self._finished_lease(vm))
+            if lease or vm_leases.asks_for_a_lease(vm) or (note and not note.is_over):
+                self._reconcile_lease(cloud, vm, lease or self._finished_lease(vm))
             elif vm.host_id is not None:
-                self._tell(vm, "")
-            elif self._is_waiting(vm) and self._is_due(vm):
+                self._set_message(vm, "")
+            elif self._is_waiting(vm) and self._may_try(vm):
                 self._place(cloud, vm)
         except Unavailable:
             raise
-        except (Unfit, Declined, SchedulerError) as problem:
+        except (Unplaceable, Declined, SchedulerError) as problem:
             message = messages.failure(vm, problem)
-            if self._is_due(vm) and (vm.is_locked or str(problem) not in message):
+            if self._may_try(vm) and (vm.is_locked or str(problem) not in message):
                 LOG.warning("VM %d: %s", vm.id, problem)
-            self._refused[vm.id] = _Attempt(_asked(vm), self._clock())
-            self._tell(vm, message)
+            self._refused[vm.id] = _Refusal(_template_of(vm), self._clock())
+            self._set_message(vm, message)
 
-    def _follow_lease(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+    def _reconcile_lease(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> None:
         phase = self._phase(vm, lease)
         if lease and phase != "over":
-            self._annotate(vm, vm.NOTE, steps.note_for(vm, lease, phase).text)
+            self._annotate(vm, vm.NOTE, vm_leases.note_for(vm, lease, phase).text)
         if vm.host_id is None:
-            if phase == "over" or not (lease or terms.asks_for_a_lease(vm)):
-                self._close(cloud, vm, lease)
+            if phase == "over" or not (lease or vm_leases.asks_for_a_lease(vm)):
+                self._close_lease(cloud, vm, lease)
             elif vm.wants_a_host and lease:
                 self._await_or_start(cloud, vm, lease)
-            elif vm.wants_a_host and self._is_due(vm):
-                self._book(cloud, vm, _lease_id(vm))
+            elif vm.wants_a_host and self._may_try(vm):
+                self._create_lease(cloud, vm, _lease_id(vm))
         elif phase in ("unbooked", "running"):
-            self._evictions.pop(vm.stay, None)
+            self._evictions.pop(vm.deployment, None)
             if vm.state == "RUNNING":
                 self._annotate(vm, vm.SUSPENDED_MARK, "")
-            self._tell(vm, "" if lease or Note.of(vm) else messages.UNLEASED)
+            self._set_message(vm, "" if lease or LeaseNote.of(vm) else messages.UNLEASED)
         else:
             self._evict(cloud, vm, lease)
 
-    def _close(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+    def _close_lease(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> None:
         """The VM stays as it is, until its owner asks for another lease."""
-        lease_id = lease["id"] if lease and not steps.has_moved_on(vm, lease) else _lease_id(vm)
-        self._annotate(vm, vm.NOTE, Note(lease_id, is_over=True).text)
-        number = terms.number_of(vm) if terms.asks_for_a_lease(vm) else 0
+        lease_id = lease["id"] if lease and not vm_leases.is_past(vm, lease) else _lease_id(vm)
+        self._annotate(vm, vm.NOTE, LeaseNote(lease_id, is_over=True).text)
+        number = vm_leases.number_of(vm) if vm_leases.asks_for_a_lease(vm) else 0
         if number <= vm.lease_number(lease_id):
             self._annotate(vm, vm.SUSPENDED_MARK, "")
-            self._tell(vm, messages.over(vm, lease_id))
-        elif self._is_due(vm):
+            self._set_message(vm, messages.over(vm, lease_id))
+        elif self._may_try(vm):
             self._annotate(vm, vm.SUSPENDED_MARK, "YES")
-            self._book(cloud, vm, vm.lease_id(number))
+            self._create_lease(cloud, vm, vm.lease_id(number))
 
-    def _book(self, cloud: Cloud, vm: Vm, lease_id: str) -> None:
-        asked = terms.terms_of(vm, self._clock())
+    def _create_lease(self, cloud: CloudSnapshot, vm: Vm, lease_id: str) -> None:
+        asked = vm_leases.spec_of(vm, self._clock())
         lease = self._client.create_lease(cloud.request_for(vm), *asked, id=lease_id)
-        self._take_up(cloud, vm, lease)
+        self._adopt_lease(cloud, vm, lease)
 
-    def _take_up(self, cloud: Cloud, vm: Vm, lease: Json) -> None:
-        self._annotate(vm, vm.NOTE, steps.note_for(vm, lease, self._phase(vm, lease)).text)
+    def _adopt_lease(self, cloud: CloudSnapshot, vm: Vm, lease: Json) -> None:
+        self._annotate(vm, vm.NOTE, vm_leases.note_for(vm, lease, self._phase(vm, lease)).text)
         self._await_or_start(cloud, vm, lease)
 
-    def _await_or_start(self, cloud: Cloud, vm: Vm, lease: Json) -> None:
+    def _await_or_start(self, cloud: CloudSnapshot, vm: Vm, lease: Json) -> None:
         if self._phase(vm, lease) != "running":
-            self._tell(vm, messages.waiting_for(lease))
-        elif self._is_due(vm):
-            if cloud.is_suited(vm, lease):
+            self._set_message(vm, messages.waiting_for(lease))
+        elif self._may_try(vm):
+            if cloud.fits_lease(vm, lease):
                 self._deploy(cloud, vm, self._claim({"lease": lease["id"]}))
             else:
-                self._take_up(cloud, vm, self._replacement(cloud, vm, lease))
+                self._adopt_lease(cloud, vm, self._replacement(cloud, vm, lease))
 
-    def _replacement(self, cloud: Cloud, vm: Vm, lease: Json) -> Json:
+    def _replacement(self, cloud: CloudSnapshot, vm: Vm, lease: Json) -> Json:
         """A lease for the time that is left, on a host that suits the VM as it is today."""
         stem, _, count = lease["id"].partition(".")
         new = self._client.create_lease(
             cloud.request_for(vm),
             "best-effort" if lease["preemptions"] else "now",
-            int(steps.end_of(lease) - self._clock()) + lease["owed"],
+            int(vm_leases.end_of(lease) - self._clock()) + lease["owed"],
             preemptible=lease["preemptible"],
             priority=lease["priority"],
             id=f"{stem}.{int(count or 0) + 1}",
@@ -200,19 +206,23 @@ class Gateway:
         self._client.end_lease(lease["id"])
         return self._client.get_lease(new["id"])
 
-    def _evict(self, cloud: Cloud, vm: Vm, lease: Json | None) -> None:
+    def _evict(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> None:
         if vm.has_failed:
-            raise Unfit("it has failed, and keeps its room until it is recovered or terminated")
+            raise Unplaceable(
+                "it has failed, and keeps its room until it is recovered or terminated"
+            )
         if not (action := self._next_action(cloud, vm, lease)):
             return
         # The round's readings may be from before an extension, or before ON_END was removed.
         lease = lease and self._client.get_lease(lease["id"])
         fresh = self._oned.vm(vm.id)
         if not (
-            fresh and fresh.stay == vm.stay and action == self._next_action(cloud, fresh, lease)
+            fresh
+            and fresh.deployment == vm.deployment
+            and action == self._next_action(cloud, fresh, lease)
         ):
             return
-        eviction = self._evictions[vm.stay]
+        eviction = self._evictions[vm.deployment]
         if fresh.is_locked:
             eviction.was_locked = True  # it takes no mark until it is unlocked
             self._oned.unlock(vm.id)
@@ -225,20 +235,22 @@ class Gateway:
         eviction.record(action, self._clock())
         LOG.info("VM %d: %s, as lease %s has it", vm.id, action, _lease_id(vm))
 
-    def _next_action(self, cloud: Cloud, vm: Vm, lease: Json | None) -> Action | None:
+    def _next_action(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> Action | None:
         if (phase := self._phase(vm, lease)) in ("unbooked", "running"):
             return None
-        is_awaited = any(vm.id in cloud.hosts[n].vm_ids for n in self._awaited & cloud.hosts.keys())
+        is_contested = any(
+            vm.id in cloud.hosts[n].vm_ids for n in self._contested_hosts & cloud.hosts.keys()
+        )
         lead_time, now = self._options.lease_lead_time, self._clock()
-        patience = lead_time if is_awaited else max(lead_time, steps.PATIENCE_S)
-        eviction = self._evictions.setdefault(vm.stay, Eviction())
-        terminates = steps.may_terminate(vm, lease, phase, now) and not eviction.was_locked
-        return eviction.next_action(vm, phase, now, patience, terminates)
+        timeout = lead_time if is_contested else max(lead_time, vm_leases.SHUTDOWN_TIMEOUT_S)
+        eviction = self._evictions.setdefault(vm.deployment, Eviction())
+        terminates = vm_leases.may_terminate(vm, lease, phase, now) and not eviction.was_locked
+        return eviction.next_action(vm, phase, now, timeout, terminates)
 
     def _phase(self, vm: Vm, lease: Json | None) -> Phase:
-        return steps.phase_of(vm, lease, self._clock(), self._options.lease_lead_time)
+        return vm_leases.phase_of(vm, lease, self._clock(), self._options.lease_lead_time)
 
-    def _place(self, cloud: Cloud, vm: Vm) -> None:
+    def _place(self, cloud: CloudSnapshot, vm: Vm) -> None:
         """oned has checks of its own, such as on pinned CPUs, which another host may pass."""
         request, declined = cloud.request_for(vm) | {"mirrored": True}, dict[str, Declined]()
         while len(declined) < _HOSTS_TRIED:
@@ -258,14 +270,14 @@ class Gateway:
         (selection,) = self._client.select_destinations(request)["selections"]
         return dict(selection)
 
-    def _deploy(self, cloud: Cloud, vm: Vm, selection: Json) -> None:
+    def _deploy(self, cloud: CloudSnapshot, vm: Vm, selection: Json) -> None:
         """If oned does not answer, the claim stays until the next round can tell."""
         try:
             self._client.confirm(vm.instance, selection["claim_id"])
             if not (host := cloud.hosts.get(selection["host"])):
-                raise Unfit("its host has gone")
+                raise Unplaceable("its host has gone")
             self._oned.deploy(vm.id, host.id, cloud.datastore_for(vm, host).id)
-        except (Unfit, Declined, Conflict):
+        except (Unplaceable, Declined, Conflict):
             self._client.release(vm.instance, selection["claim_id"])
             raise
         host.vm_ids.add(vm.id)
@@ -274,7 +286,7 @@ class Gateway:
         self._annotate(vm, vm.SUSPENDED_MARK, "")
 
     def _finished_lease(self, vm: Vm) -> Json | None:
-        if (note := Note.of(vm)) and note.is_over:
+        if (note := LeaseNote.of(vm)) and note.is_over:
             return None
         try:
             return self._client.get_lease(_lease_id(vm))
@@ -284,17 +296,17 @@ class Gateway:
     def _is_waiting(self, vm: Vm) -> bool:
         return vm.state == "PENDING" or (vm.state == "HOLD" and self._options.take_held)
 
-    def _is_due(self, vm: Vm) -> bool:
+    def _may_try(self, vm: Vm) -> bool:
         last = self._refused.get(vm.id)
-        return not last or last.asked != _asked(vm) or self._clock() - last.at >= _RETRY_S
+        return not last or last.template != _template_of(vm) or self._clock() - last.at >= _RETRY_S
 
-    def _tell(self, vm: Vm, message: str) -> None:
+    def _set_message(self, vm: Vm, message: str) -> None:
         if message or messages.is_ours(vm.message):
             self._annotate(vm, vm.MESSAGE, message)
 
     def _annotate(self, vm: Vm, attribute: str, text: str) -> None:
         old = vm.text(f"USER_TEMPLATE/{attribute}")
-        if vm.is_locked or messages.gist(text) == messages.gist(old):
+        if vm.is_locked or messages.normalized(text) == messages.normalized(old):
             return
         try:
             self._oned.annotate(vm.id, attribute, text)
@@ -306,11 +318,13 @@ class Gateway:
 
 
 def _lease_id(vm: Vm) -> str:
-    note = Note.of(vm)
-    return note.lease_id if note else vm.lease_id(vm.number(f"USER_TEMPLATE/{terms.NUMBER}"))
+    note = LeaseNote.of(vm)
+    return (
+        note.lease_id if note else vm.lease_id(vm.number(f"USER_TEMPLATE/{vm_leases.LEASE_NUMBER}"))
+    )
 
 
-def _asked(vm: Vm) -> object:
+def _template_of(vm: Vm) -> object:
     parts = (*vm.xml.iterfind("TEMPLATE/*"), *vm.xml.iterfind("USER_TEMPLATE/*"))
     ours = vm.MESSAGE, vm.NOTE, vm.SUSPENDED_MARK
     return [(part.tag, *part.itertext()) for part in parts if part.tag not in ours]

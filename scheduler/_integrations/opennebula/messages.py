@@ -3,9 +3,9 @@
 import re
 
 from scheduler._client import Json
-from scheduler._integrations.opennebula.objects import Unfit, Vm
+from scheduler._integrations.opennebula.objects import Unplaceable, Vm
 from scheduler._integrations.opennebula.oned import Declined
-from scheduler._integrations.opennebula.terms import NUMBER
+from scheduler._integrations.opennebula.vm_leases import LEASE_NUMBER
 from scheduler.errors import NoValidHost
 
 UNLEASED = "Lease not held: the VM was deployed without its lease, and runs with no end"
@@ -18,7 +18,7 @@ def is_ours(message: str) -> bool:
 
 
 def failure(vm: Vm, problem: Exception) -> str:
-    if isinstance(problem, Unfit | NoValidHost):
+    if isinstance(problem, Unplaceable | NoValidHost):
         cause = str(problem)
     elif isinstance(problem, Declined):
         cause = re.sub(r"host \[[0-9]+\]", "its host", str(problem))
@@ -41,11 +41,11 @@ def over(vm: Vm, lease_id: str) -> str:
     return (
         f"Lease {lease_id} is over, and the VM "
         f"{'keeps its disks' if vm.has_run else 'was never deployed'}. For a new lease, add "
-        f"{NUMBER} = {vm.lease_number(lease_id) + 1} with `onevm update {vm.id} --append`. "
+        f"{LEASE_NUMBER} = {vm.lease_number(lease_id) + 1} with `onevm update {vm.id} --append`. "
         "To run it with no lease, remove its LEASE or HAIZEA, and then resume or release it"
     )
 
 
-def gist(message: str) -> str:
+def normalized(message: str) -> str:
     """Without what differs from one attempt to the next."""
     return re.sub(r" \(request [\w-]+\)$|0x[0-9a-f]+", "", message)

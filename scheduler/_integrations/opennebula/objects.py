@@ -29,7 +29,7 @@ LEASE_ID = re.compile(
 )
 
 
-class Unfit(Exception):
+class Unplaceable(Exception):
     """Why a VM cannot be placed, for its owner to read."""
 
 
@@ -38,7 +38,7 @@ def storable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text).replace("]]>", "]] >")
 
 
-class Object:
+class XmlObject:
     def __init__(self, xml: Element) -> None:
         self.xml = xml
 
@@ -60,14 +60,14 @@ class Object:
     def ids(self, path: str) -> set[int]:
         return {int(one.text or "") for one in self.xml.iterfind(f"{path}/ID")}
 
-    def each(self, path: str) -> list["Object"]:
-        return [Object(one) for one in self.xml.iterfind(path)]
+    def each(self, path: str) -> list["XmlObject"]:
+        return [XmlObject(one) for one in self.xml.iterfind(path)]
 
     def values(self, name: str) -> list[str]:
         """What a requirement means by this attribute."""
         steps = name.removeprefix(f"/{self.xml.tag}/")
         if not re.fullmatch(r"[A-Za-z_]\w*(/[A-Za-z_]\w*)*", steps, re.ASCII):
-            raise Unfit(f"{name!r} is neither an attribute nor a plain path")
+            raise Unplaceable(f"{name!r} is neither an attribute nor a plain path")
         places = [self.xml] if name.startswith("/") else self._searched()
         return [found.text or "" for place in places for found in place.iterfind(steps)]
 
@@ -76,8 +76,8 @@ class Object:
         yield from self.xml.iterfind("TEMPLATE")
 
 
-class Host(Object):
-    def __init__(self, xml: Element, cluster: Object | None) -> None:
+class Host(XmlObject):
+    def __init__(self, xml: Element, cluster: XmlObject | None) -> None:
         super().__init__(xml)
         self._cluster = cluster
         self.cluster_id = self.number("CLUSTER_ID")
@@ -101,7 +101,7 @@ class Host(Object):
             yield from self._cluster.xml.iterfind("TEMPLATE")
 
 
-class Datastore(Object):
+class Datastore(XmlObject):
     @property
     def takes_vms(self) -> bool:
         return (self.number("TYPE"), self.number("STATE")) == (_SYSTEM_DATASTORE, _READY)
@@ -119,7 +119,7 @@ class Datastore(Object):
         return local.get(self.id, host.number("HOST_SHARE/DATASTORES/FREE_DISK"))
 
 
-class Vm(Object):
+class Vm(XmlObject):
     #: In its template while it is off its host for its lease's sake, and so is ours to resume.
     SUSPENDED_MARK = "SCHED_SUSPENDED"
     NOTE = "SCHED_LEASE"
@@ -161,7 +161,7 @@ class Vm(Object):
         return self._last("HID") if is_there else None
 
     @property
-    def stay(self) -> tuple[int, int | None]:
+    def deployment(self) -> tuple[int, int | None]:
         """It differs each time that the VM is deployed."""
         return self.id, self._last("SEQ")
 
@@ -203,7 +203,7 @@ class Vm(Object):
 
     @property
     def system_disk_mb(self) -> int:
-        def is_copied(disk: Object) -> bool:
+        def is_copied(disk: XmlObject) -> bool:
             target = "CLONE_TARGET" if disk.text("CLONE").upper() == "YES" else "LN_TARGET"
             is_volatile = disk.text("TYPE").upper() in ("SWAP", "FS")
             return is_volatile or disk.text(target).upper() == "SYSTEM"

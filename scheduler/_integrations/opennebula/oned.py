@@ -13,7 +13,7 @@ import pyone
 from oslo_config import cfg
 
 from scheduler import _config
-from scheduler._integrations.opennebula.objects import Object, Vm, storable
+from scheduler._integrations.opennebula.objects import Vm, XmlObject, storable
 from scheduler._listening import is_loopback
 from scheduler.errors import InvalidConfig, Unavailable
 
@@ -46,7 +46,7 @@ class Oned:
 
     def check_settings(self) -> None:
         # oned would leave out, in silence, the VMs that another account may not see.
-        if _ONEADMIN not in Object(self._read("user.info", _CALLER)).ids("GROUPS"):
+        if _ONEADMIN not in XmlObject(self._read("user.info", _CALLER)).ids("GROUPS"):
             raise InvalidConfig("[opennebula] auth_file: the account is not in the group oneadmin")
         # Another zone's ACLs could open this zone's hosts.
         if self._true_zone != self._zone:
@@ -55,7 +55,7 @@ class Oned:
 
     @functools.cached_property
     def _true_zone(self) -> int:
-        return Object(self._read("system.config")).number("FEDERATION/ZONE_ID")
+        return XmlObject(self._read("system.config")).number("FEDERATION/ZONE_ID")
 
     def vm(self, number: int) -> Vm | None:
         try:

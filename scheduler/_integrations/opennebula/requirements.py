@@ -7,9 +7,9 @@ import re
 from collections import deque
 from collections.abc import Callable
 
-from scheduler._integrations.opennebula.objects import Host, Object, Unfit
+from scheduler._integrations.opennebula.objects import Host, Unplaceable, XmlObject
 
-Test = Callable[[Object], bool]
+Predicate = Callable[[XmlObject], bool]
 
 _INTEGER, _DECIMAL = "-?[0-9]{1,18}", r"-?[0-9]{1,18}(?:\.[0-9]+)?"
 _WORD = r'[A-Za-z][0-9A-Za-z_]*|"[^"]*"'
@@ -25,7 +25,7 @@ _DEEPEST = 100
 
 
 @functools.lru_cache(maxsize=1024)
-def parse(expression: str) -> Test:
+def parse(expression: str) -> Predicate:
     tokens = deque(_TOKEN.findall(expression))
     if not tokens:
         return lambda _: True
@@ -35,13 +35,13 @@ def parse(expression: str) -> Test:
     return test
 
 
-def _chain(tokens: deque[str], depth: int) -> Test:
+def _chain(tokens: deque[str], depth: int) -> Predicate:
     """Neither `&` nor `|` binds tighter: OpenNebula reads them from left to right."""
     first, rest = _operand(tokens, depth), []
     while tokens and tokens[0] in ("&", "|"):
         rest.append((tokens.popleft(), _operand(tokens, depth)))
 
-    def test(one: Object) -> bool:
+    def test(one: XmlObject) -> bool:
         holds = first(one)
         for sign, other in rest:
             holds = (holds and other(one)) if sign == "&" else (holds or other(one))
@@ -50,9 +50,9 @@ def _chain(tokens: deque[str], depth: int) -> Test:
     return test
 
 
-def _operand(tokens: deque[str], depth: int) -> Test:
+def _operand(tokens: deque[str], depth: int) -> Predicate:
     if depth > _DEEPEST:
-        raise Unfit(f"is nested more than {_DEEPEST} deep")
+        raise Unplaceable(f"is nested more than {_DEEPEST} deep")
     token = _take(tokens, f"{_WORD}|[!(]", "an attribute")
     if token == "!":
         negated = _operand(tokens, depth + 1)
@@ -67,7 +67,7 @@ def _operand(tokens: deque[str], depth: int) -> Test:
     return _comparison(token.strip('"'), sign, _take(tokens, f"{_WORD}|{_DECIMAL}", "a value"))
 
 
-def _comparison(name: str, sign: str, literal: str) -> Test:
+def _comparison(name: str, sign: str, literal: str) -> Predicate:
     def holds_for(value: str) -> bool:
         if re.fullmatch(_DECIMAL, literal):
             # As C++ reads a stream: against a whole number, 2.7 is 2.
@@ -76,7 +76,7 @@ def _comparison(name: str, sign: str, literal: str) -> Test:
         pattern = literal.strip('"').replace("[^", "[!")
         return bool(pattern) and fnmatch.fnmatchcase(value, pattern) != (sign == "!=")
 
-    def test(one: Object) -> bool:
+    def test(one: XmlObject) -> bool:
         if name == "CURRENT_VMS" and isinstance(one, Host):
             is_there = literal in map(str, one.vm_ids)
             return holds_for(literal if is_there else "-1")
@@ -92,5 +92,7 @@ def _take(tokens: deque[str], pattern: str, wanted: str) -> str:
     return tokens.popleft()
 
 
-def _unexpected(token: str | None, wanted: str) -> Unfit:
-    return Unfit(f"needs {wanted} " + (f"in place of {token[:40]!r}" if token else "at its end"))
+def _unexpected(token: str | None, wanted: str) -> Unplaceable:
+    return Unplaceable(
+        f"needs {wanted} " + (f"in place of {token[:40]!r}" if token else "at its end")
+    )

@@ -7,10 +7,10 @@ from oslo_messaging import ExpectedException
 
 from scheduler import _config
 from scheduler._integrations.nova.cloud import Cloud
-from scheduler._integrations.nova.copier import Copier
-from scheduler._integrations.nova.endpoint import PATIENCE
-from scheduler._integrations.nova.gateway import answering
-from scheduler._integrations.nova.objects import NoValidHost
+from scheduler._integrations.nova.gateway import running_endpoint
+from scheduler._integrations.nova.mirror_writer import MirrorWriter
+from scheduler._integrations.nova.rpc_endpoint import CALLER_TIMEOUT
+from scheduler._integrations.nova.rpc_objects import NoValidHost
 from tests.support.cloud import write_config
 from tests.support.nova.imitation import uuid_of
 from tests.support.nova.messages import DATA, call_of
@@ -31,15 +31,15 @@ class Desk:
 
     @contextlib.contextmanager
     def open(self, clock):
-        copier = Copier(self._cloud.survey, self.client)
-        copier.load()
-        with answering(self._cloud, self.client, copier, clock) as self.endpoint:
+        writer = MirrorWriter(self._cloud.cache, self.client)
+        writer.load()
+        with running_endpoint(self._cloud, self.client, writer, clock) as self.endpoint:
             yield self
 
     def call(self, name="plain_boot", *arguments, patience=None, **changes):
         context, given = call_of(name, *arguments, **changes)
         try:
-            return self.endpoint.select_destinations(context | {PATIENCE: patience}, **given)
+            return self.endpoint.select_destinations(context | {CALLER_TIMEOUT: patience}, **given)
         except ExpectedException as wrapper:
             raise wrapper.exc_info[1] from None
 

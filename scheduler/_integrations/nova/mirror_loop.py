@@ -5,6 +5,7 @@ long lists, so that no round waits for those.
 """
 
 import contextlib
+import heapq
 import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
@@ -13,20 +14,54 @@ from dataclasses import dataclass, field
 
 from oslo_log import log
 
-from scheduler._integrations.nova.agenda import Agenda
-from scheduler._integrations.nova.copier import MOST_IN_A_ROUND, Copier, Poll
+from scheduler._integrations.nova.mirror_writer import MOST_IN_A_ROUND, MirrorWriter, Poll
 from scheduler._integrations.nova.settings import Settings
 from scheduler.errors import SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
 
+# A build that fails, or a move that ends, frees its room within about this many seconds.
+_FOLLOW_UPS_S = (2, 10, 60)
+
 _LONGEST_WAIT_S = 10
 # A refusal waits for a poll only if that takes no longer than this.
 _QUICK_POLL_S = 1
 # A large cloud's lists are slow, and its APIs have other callers. This is a multiple of a poll.
-_REST = 4
+_PAUSE_PER_POLL_TIME = 4
 _TICK_S = 0.25
 _PAUSE_S = 1
+
+
+class RefreshSchedule:
+    """When to read which host again, although nothing says that it has changed."""
+
+    def __init__(self) -> None:
+        self._looks: list[tuple[float, str]] = []
+        #: The time of each followed host's last look. The one most lately followed comes last.
+        self._followed: dict[str, float] = {}
+
+    def follow(self, roots: Iterable[str], now: float) -> None:
+        for root in roots:
+            self._followed.pop(root, None)
+            self._followed[root] = now + _FOLLOW_UPS_S[-1]
+            for wait in _FOLLOW_UPS_S:
+                heapq.heappush(self._looks, (now + wait, root))
+
+    def spread(self, roots: Collection[str], now: float, span: float) -> None:
+        # In the same order each time, so that no host waits much longer than the span.
+        for turn, root in enumerate(sorted(roots), 1):
+            heapq.heappush(self._looks, (now + span * turn / len(roots), root))
+
+    def followed(self, most: int) -> list[str]:
+        return list(self._followed)[-most:]
+
+    def take_due(self, now: float) -> set[str]:
+        due = set()
+        while self._looks and self._looks[0][0] <= now:
+            due.add(root := heapq.heappop(self._looks)[1])
+            if self._followed.get(root, now) <= now:
+                self._followed.pop(root, None)
+        return due
 
 
 @dataclass
@@ -39,13 +74,13 @@ class _Round:
     done: Future[None] = field(default_factory=Future)
 
 
-class Mirror:
-    def __init__(self, copier: Copier, settings: Settings) -> None:
-        self.survey = copier.survey
-        self._copier, self._settings = copier, settings
-        #: For the agenda, and for what is asked of the next round and the next poll.
+class MirrorLoop:
+    def __init__(self, writer: MirrorWriter, settings: Settings) -> None:
+        self.cache = writer.cache
+        self._writer, self._settings = writer, settings
+        #: For the schedule, and for what is asked of the next round and the next poll.
         self._lock = threading.Lock()
-        self._agenda = Agenda()
+        self._schedule = RefreshSchedule()
         self._next_round, self._round_is_wanted = _Round(), threading.Event()
         self._next_poll, self._poll_is_wanted = Future[None](), threading.Event()
         #: The round that takes in the last change to aggregates which Nova has told of.
@@ -70,12 +105,12 @@ class Mirror:
     def watch(self, roots: Collection[str], at_once: bool = False) -> None:
         """Nova is at work on these, and may take allocations away with no sign of it."""
         with self._lock:
-            self._agenda.follow(roots, time.monotonic())
+            self._schedule.follow(roots, time.monotonic())
         if at_once:
             self._ask_for(roots)
 
     def note_new_aggregates(self) -> None:
-        with self._asking() as asked:
+        with self._next_round_locked() as asked:
             asked.wants_aggregates, self._policy_round = True, asked.done
 
     def await_aggregates(self) -> None:
@@ -92,24 +127,24 @@ class Mirror:
         if roots:
             _wait_for(self._ask_for(roots))
 
-    def catch_up(self, at_any_cost: bool = False) -> None:
+    def catch_up(self, always_poll: bool = False) -> None:
         """Read the hosts that were last at work, and poll if that is quick."""
         with self._lock:
-            followed, awaited = self._agenda.followed(MOST_IN_A_ROUND), []
-            if at_any_cost or self._outage or self._copier.poll_seconds < _QUICK_POLL_S:
+            followed, awaited = self._schedule.followed(MOST_IN_A_ROUND), []
+            if always_poll or self._outage or self._writer.poll_seconds < _QUICK_POLL_S:
                 awaited.append(self._next_poll)
                 self._poll_is_wanted.set()
         for done in (self._ask_for(followed), *awaited):
             _wait_for(done)
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[_Round]:
+    def _next_round_locked(self) -> Iterator[_Round]:
         with self._lock:
             yield self._next_round
             self._round_is_wanted.set()
 
     def _ask_for(self, roots: Iterable[str]) -> Future[None]:
-        with self._asking() as asked:
+        with self._next_round_locked() as asked:
             asked.roots.update(roots)
         return asked.done
 
@@ -119,18 +154,18 @@ class Mirror:
             with self._lock:
                 self._round_is_wanted.clear()
                 asked, self._next_round = self._next_round, _Round()
-            with self._settling(asked.done):
-                self._do(asked)
+            with self._completing(asked.done):
+                self._run_round(asked)
             if asked.done.exception():
                 stop.wait(_PAUSE_S)
 
-    def _do(self, asked: _Round) -> None:
+    def _run_round(self, asked: _Round) -> None:
         now = time.monotonic()
         with self._lock:
-            due = self._agenda.take_due(now)
-        done = self._copier.make_a_round(asked.roots, due, asked.poll, asked.wants_aggregates)
+            due = self._schedule.take_due(now)
+        done = self._writer.run_round(asked.roots, due, asked.poll, asked.wants_aggregates)
         with self._lock:
-            self._agenda.spread(done.doubtful, now, self._settings.sweep_interval)
+            self._schedule.spread(done.to_recheck, now, self._settings.sweep_interval)
         if done.has_backlog:
             self._round_is_wanted.set()
 
@@ -138,17 +173,17 @@ class Mirror:
         settings, next_sweep = self._settings, 0.0
         while True:
             self._poll_is_wanted.wait(
-                max(settings.poll_interval, _REST * self._copier.poll_seconds)
+                max(settings.poll_interval, _PAUSE_PER_POLL_TIME * self._writer.poll_seconds)
             )
             with self._lock:
                 self._poll_is_wanted.clear()
                 done, self._next_poll = self._next_poll, Future()
             if stop.is_set():
                 return
-            with self._settling(done):
+            with self._completing(done):
                 is_sweep = (began := time.monotonic()) >= next_sweep
-                poll = self._copier.poll(is_sweep)
-                with self._asking() as asked:
+                poll = self._writer.poll(is_sweep)
+                with self._next_round_locked() as asked:
                     asked.poll = poll
                 asked.done.result()
                 next_sweep = began + settings.sweep_interval if is_sweep else next_sweep
@@ -157,7 +192,7 @@ class Mirror:
                 self._outage = None
 
     @contextlib.contextmanager
-    def _settling(self, done: Future[None]) -> Iterator[None]:
+    def _completing(self, done: Future[None]) -> Iterator[None]:
         """No failure ends a thread. Those who wait hear of it, and the log does once."""
         try:
             yield

@@ -1,7 +1,8 @@
 """Nova's scheduler RPC API. No argument and no context is ever logged whole."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,17 +11,20 @@ from oslo_context.context import RequestContext
 from oslo_log import log
 
 from scheduler import errors
-from scheduler._integrations.nova.api import Json
-from scheduler._integrations.nova.mirror import Mirror
-from scheduler._integrations.nova.objects import NoValidHost, RequestSpec
-from scheduler._integrations.nova.selector import Ask, Selector
-from scheduler._integrations.nova.vigil import GivenUp, Vigil
+from scheduler._client import Json
+from scheduler._integrations.nova.mirror_loop import MirrorLoop
+from scheduler._integrations.nova.rpc_objects import NoValidHost, RequestSpec
+from scheduler._integrations.nova.selector import SelectCall, Selector
 
 LOG = log.getLogger(__name__)
 
+MARK_EVERY_S = 1
+# A mark that takes longer, or a longer gap between two, is a lapse.
+_LAPSE_S = 4
+
 VERSION = "4.5"
 #: The key under which the dispatcher adds the caller's timeout to a context.
-PATIENCE = "scheduler_patience"
+CALLER_TIMEOUT = "scheduler_caller_timeout"
 
 _Context = Mapping[str, Any]
 _REFUSALS = (
@@ -32,11 +36,55 @@ _REFUSALS = (
 )
 
 
+class CallerTimedOut(Exception):
+    pass
+
+
+class CallerDeadline:
+    """Tells whether the conductor is still waiting for an answer.
+
+    It gives up when it has heard nothing for its `rpc_response_timeout`, but its request stays in
+    the queue. A request carries only the time at which the user made it, which may be long before
+    it was sent. So the gateway keeps sending itself marks: while those arrive promptly, so do
+    requests.
+    """
+
+    def __init__(self, clock: Callable[[], float], longest_wait: float) -> None:
+        self._clock, self._longest_wait = clock, longest_wait
+        self._last_lapse = clock()
+        self._last_mark = -math.inf
+
+    def note_mark(self, sent_at: float) -> None:
+        now = self._clock()
+        if now - min(sent_at, self._last_mark) > _LAPSE_S:
+            self._last_lapse = now
+        self._last_mark = now
+
+    def checker(self, asked_at: float | None, timeout: float | None) -> Callable[[], None]:
+        """For a request that has just come. Its caller bears `timeout` seconds of silence."""
+        arrived_at = self._clock()
+
+        def check() -> None:
+            now = self._clock()
+            age = now - (arrived_at if asked_at is None else asked_at)
+            # What had piled up during a lapse may come just after its end.
+            has_lapsed = (
+                arrived_at - self._last_lapse < _LAPSE_S or now - self._last_mark > _LAPSE_S
+            )
+            is_late = has_lapsed and timeout and age > timeout
+            if is_late or age > self._longest_wait:
+                raise CallerTimedOut(
+                    f"the request is {age:.0f} s old, and its caller may have given up"
+                )
+
+        return check
+
+
 class Endpoint:
     target = oslo_messaging.Target(version=VERSION)
 
-    def __init__(self, selector: Selector, mirror: Mirror, vigil: Vigil) -> None:
-        self._selector, self._mirror, self._vigil = selector, mirror, vigil
+    def __init__(self, selector: Selector, mirror: MirrorLoop, deadline: CallerDeadline) -> None:
+        self._selector, self._mirror, self._deadline = selector, mirror, deadline
 
     @oslo_messaging.expected_exceptions(NoValidHost)  # type: ignore[untyped-decorator]
     def select_destinations(
@@ -54,15 +102,15 @@ class Endpoint:
             if not (instance_uuids and return_objects):
                 raise errors.InvalidRequest(f"only version {VERSION} of this call is served")
             spec = RequestSpec.of(spec_obj)
-            ask = Ask(
+            call = SelectCall(
                 spec,
                 instance_uuids,
                 spec.user_id or context.get("user_id") or spec.project_id,
                 context.get("request_id"),
                 return_alternates,
-                self._vigil.checker(_time_of(context), context.get(PATIENCE)),
+                self._deadline.checker(_time_of(context), context.get(CALLER_TIMEOUT)),
             )
-            selections = self._selector.select(ask)
+            selections = self._selector.select(call)
         except Exception as problem:
             failure = problem
         else:
@@ -70,7 +118,7 @@ class Endpoint:
                 LOG.info("Server %s goes to %s", uuid, own["nova_object.data"]["nodename"])
             return selections
         # Out here, since the conductor shows administrators the whole chain of errors.
-        raise _for_the_conductor(failure, instance_uuids) from None
+        raise _as_no_valid_host(failure, instance_uuids) from None
 
     def update_aggregates(self, context: _Context, **_: object) -> None:
         self._mirror.note_new_aggregates()
@@ -88,14 +136,14 @@ class Endpoint:
         self, context: _Context, host_name: str, instance_uuids: Sequence[str]
     ) -> None:
         roots = self._roots_on(host_name)
-        if set(instance_uuids) != set().union(*map(self._mirror.survey.consumers_on, roots)):
+        if set(instance_uuids) != set().union(*map(self._mirror.cache.consumers_on, roots)):
             self._mirror.watch(roots, at_once=True)
 
     def note_mark(self, context: _Context, sent_at: float) -> None:
-        self._vigil.note_mark(sent_at)
+        self._deadline.note_mark(sent_at)
 
     def _roots_on(self, host: str) -> list[str]:
-        return [node.uuid for node in self._mirror.survey.directory.nodes_on([host])]
+        return [node.uuid for node in self._mirror.cache.directory.nodes_on([host])]
 
 
 def _time_of(context: _Context) -> float | None:
@@ -105,12 +153,12 @@ def _time_of(context: _Context) -> float | None:
     return None
 
 
-def _for_the_conductor(failure: Exception, instances: object) -> NoValidHost:
+def _as_no_valid_host(failure: Exception, instances: object) -> NoValidHost:
     """As from nova-scheduler. Any other error would put a server that was to move in ERROR."""
     if isinstance(failure, _REFUSALS):
         LOG.info("Refusing %s: %s", instances, failure)
         return NoValidHost(str(failure))
-    if isinstance(failure, GivenUp):
+    if isinstance(failure, CallerTimedOut):
         LOG.warning("Claiming nothing for %s: %s", instances, failure)
         return NoValidHost(f"The scheduler claimed nothing: {failure}.")
     is_foreseen = isinstance(failure, errors.SchedulerError)

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from scheduler._integrations.nova.api import Json
-from scheduler._integrations.nova.compute import Node
-from scheduler._integrations.nova.placement import Placement
+from scheduler._client import Json
+from scheduler._integrations.nova.http_clients import Node, Placement
 from scheduler._model.input.parsing import Name, Names, Text, Value, as_list, parse
 from scheduler.errors import InvalidRequest
 
@@ -29,11 +28,11 @@ class NoValidHost(Exception):
         self.kwargs = {"reason": reason}
 
 
-class _Part(Value, extra="ignore"):
+class _NovaObject(Value, extra="ignore"):
     pass
 
 
-class Flavor(_Part):
+class Flavor(_NovaObject):
     name: Text = ""
     vcpus: int
     memory_mb: int
@@ -43,13 +42,13 @@ class Flavor(_Part):
     extra_specs: dict[str, Text] = Field(default_factory=dict)
 
 
-class Image(_Part):
+class Image(_NovaObject):
     id: Text = ""
     disk_format: Text = ""
     properties: dict[str, Any] = Field(default_factory=dict)
 
 
-class RequestGroup(_Part):
+class RequestGroup(_NovaObject):
     """What a port, an accelerator or a PCI device needs."""
 
     requester_id: Name
@@ -62,17 +61,17 @@ class RequestGroup(_Part):
     in_tree: Name | None = None
 
 
-class _Level(_Part):
+class _RequestLevelParams(_NovaObject):
     root_required: Names = ()
     root_forbidden: Names = ()
     same_subtree: tuple[Names, ...] = ()
 
 
-class _Cell(_Part):
+class _Cell(_NovaObject):
     uuid: Name
 
 
-class _Destination(_Part):
+class _Destination(_NovaObject):
     host: Text = ""
     node: Text = ""
     cell: _Cell | None = None
@@ -82,11 +81,11 @@ class _Destination(_Part):
     forbidden_aggregates: Names = ()
 
 
-class _Rules(_Part):
+class _Rules(_NovaObject):
     max_server_per_host: int | None = None
 
 
-class ServerGroup(_Part):
+class ServerGroup(_NovaObject):
     uuid: Name
     policy: Name
     members: Names = ()
@@ -94,33 +93,33 @@ class ServerGroup(_Part):
     rules: _Rules = Field(_Rules(), validation_alias="_rules")
 
 
-class _NumaCell(_Part):
+class _NumaCell(_NovaObject):
     pcpuset: tuple[int, ...] = ()
 
 
-class _NumaTopology(_Part):
+class _NumaTopology(_NovaObject):
     cells: tuple[_NumaCell, ...] = ()
 
 
-class _PciRequest(_Part):
+class _PciRequest(_NovaObject):
     request_id: Text = ""
     spec: tuple[dict[str, Any], ...] = ()
 
 
-class _PciRequests(_Part):
+class _PciRequests(_NovaObject):
     requests: tuple[_PciRequest, ...] = ()
 
 
-class _Network(_Part):
+class _Network(_NovaObject):
     network_id: Text = ""
     port_id: Text = ""
 
 
-class _Networks(_Part):
+class _Networks(_NovaObject):
     objects: tuple[_Network, ...] = ()
 
 
-class RequestSpec(_Part):
+class RequestSpec(_NovaObject):
     project_id: Name
     user_id: Name | None = None
     flavor: Flavor
@@ -128,7 +127,7 @@ class RequestSpec(_Part):
     is_bfv: bool = False
     availability_zone: Text = ""
     requested_resources: tuple[RequestGroup, ...] = ()
-    request_level_params: _Level = _Level()
+    request_level_params: _RequestLevelParams = _RequestLevelParams()
     requested_destination: _Destination = _Destination()
     requested_networks: _Networks = _Networks()
     force_hosts: Names = ()

@@ -33,12 +33,12 @@ def stack_name(theirs: str | None) -> str | None:
     return name if name.isprintable() and name else None
 
 
-class Scribe:
-    """Writes one system's hosts and aggregates to the ledger, and logs each complaint once."""
+class MirrorClient:
+    """Writes one system's hosts and aggregates to the ledger, and logs each warning once."""
 
     def __init__(self, client: Client, owner: str) -> None:
         self._client, self._owner = client, owner
-        self._complaints: set[str] = set()
+        self._warned: set[str] = set()
 
     def write_hosts(self, hosts: list[Json], revision: int) -> list[str]:
         """Returns the names of the stale ones. One bad host does not keep the others out."""
@@ -47,7 +47,7 @@ class Scribe:
         except InvalidRequest as problem:
             if len(hosts) > 1:
                 return [name for host in hosts for name in self.write_hosts([host], revision)]
-            self._complain(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
+            self._warn_once(f"Host {hosts[0]['report']['name']} cannot be mirrored: {problem}")
             return []
 
     def delete_hosts(self, names: Iterable[str]) -> None:
@@ -58,9 +58,9 @@ class Scribe:
 
     def write_aggregates(self, aggregates: Json, filters: Sequence[Json] = ()) -> None:
         for warning in self._client.mirror_aggregates(aggregates, filters)["warnings"]:
-            self._complain(f"Mirroring aggregates: {warning}")
+            self._warn_once(f"Mirroring aggregates: {warning}")
 
-    def _complain(self, complaint: str) -> None:
-        if complaint not in self._complaints:
-            self._complaints.add(complaint)
-            LOG.warning("%s", complaint)
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            LOG.warning("%s", warning)

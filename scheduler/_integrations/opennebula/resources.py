@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple, Self
 
 from scheduler._client import Json
-from scheduler._integrations.opennebula.objects import Host, Object, Unfit, Vm
+from scheduler._integrations.opennebula.objects import Host, Unplaceable, Vm, XmlObject
 
 #: OpenNebula counts hundredths of a CPU, and VCPU cannot be 1.5.
 CPU = "CUSTOM_CPU_PERCENT"
@@ -16,7 +16,7 @@ MEMORY = "MEMORY_MB"
 _DISPLAY_CONTROLLERS = "03"
 
 
-class Kind(NamedTuple):
+class PciKind(NamedTuple):
     """Of a PCI device. oned picks among a host's like devices itself, so they are one provider."""
 
     vendor: str
@@ -24,7 +24,7 @@ class Kind(NamedTuple):
     class_: str
 
     @classmethod
-    def of(cls, pci: Object) -> Self:
+    def of(cls, pci: XmlObject) -> Self:
         """A field that is missing is empty."""
         texts = (pci.text(field).lower().removeprefix("0x") for field in _FIELDS)
         return cls(*(text and text.lstrip("0").zfill(4) for text in texts))
@@ -48,7 +48,7 @@ class Kind(NamedTuple):
 _FIELDS = ("VENDOR", "DEVICE", "CLASS")
 
 
-def devices_of(host: Host) -> list[Object]:
+def devices_of(host: Host) -> list[XmlObject]:
     return host.each("HOST_SHARE/PCI_DEVICES/PCI")
 
 
@@ -64,7 +64,7 @@ def report_of(host: Host) -> Json:
         "capabilities": {name: fact for name, fact in facts.items() if fact},
         "children": [
             {"name": kind.provider, "inventory": {kind.resource_class: n}, "traits": kind.traits}
-            for kind, n in sorted(Counter(map(Kind.of, devices_of(host))).items())
+            for kind, n in sorted(Counter(map(PciKind.of, devices_of(host))).items())
         ],
     }
 
@@ -74,14 +74,14 @@ def allocations_of(vm: Vm, host: Host) -> Json:
     own = {name: amount for name, amount in _size(vm).items() if amount > 0}
     return {host.name: own} | {
         f"{host.name}/{kind.provider}": {kind.resource_class: count}
-        for kind, count in Counter(map(Kind.of, held)).items()
+        for kind, count in Counter(map(PciKind.of, held)).items()
     }
 
 
-def flavor_of(vm: Vm, known: Collection[Kind]) -> Json:
+def flavor_of(vm: Vm, known: Collection[PciKind]) -> Json:
     size = _size(vm)
     specs: Json = {f"resources:{CPU}": size[CPU]}
-    for number, (kind, count) in enumerate(sorted(_wanted(vm).items()), 1):
+    for number, (kind, count) in enumerate(sorted(_wanted_devices(vm).items()), 1):
         specs[f"resources{number}:{_class_for(kind, known)}"] = count
         specs |= {f"trait{number}:{trait}": "required" for trait in kind.traits}
         specs["group_policy"] = "none"
@@ -90,43 +90,49 @@ def flavor_of(vm: Vm, known: Collection[Kind]) -> Json:
     return named | {"memory_mb": size[MEMORY], "extra_specs": specs}
 
 
-def needs_of(vm: Vm, known: Collection[Kind]) -> Counter[str]:
+def needs_of(vm: Vm, known: Collection[PciKind]) -> Counter[str]:
     """By resource class."""
-    return Counter(_size(vm)) + Counter(_class_for(one, known) for one in _wanted(vm).elements())
+    return Counter(_size(vm)) + Counter(
+        _class_for(one, known) for one in _wanted_devices(vm).elements()
+    )
 
 
 def totals_of(selection: Json) -> Counter[str]:
     return sum(map(Counter, selection["allocations"].values()), Counter[str]())
 
 
-def has_very_devices(vm: Vm, selection: Json) -> bool:
+def has_exact_devices(vm: Vm, selection: Json) -> bool:
     """Whether a selection has just the kinds that the VM's template spells out."""
     host, allocations = selection["host"], selection["allocations"]
     given = {path: sum(some.values()) for path, some in allocations.items() if path != host}
-    return given == {f"{host}/{kind.provider}": count for kind, count in _wanted(vm).items()}
+    return given == {
+        f"{host}/{kind.provider}": count for kind, count in _wanted_devices(vm).items()
+    }
 
 
-def _wanted(vm: Vm) -> Counter[Kind]:
-    return Counter(map(Kind.of, vm.each("TEMPLATE/PCI")))
+def _wanted_devices(vm: Vm) -> Counter[PciKind]:
+    return Counter(map(PciKind.of, vm.each("TEMPLATE/PCI")))
 
 
 def _size(vm: Vm) -> dict[str, int]:
     cpu = re.match(r"[0-9]{0,9}(\.[0-9]+)?", vm.text("TEMPLATE/CPU"))
     # oned multiplies in single precision, and then truncates.
-    percent = int(_single(_single(float((cpu and cpu[0]) or 0)) * 100))
+    percent = int(_float32(_float32(float((cpu and cpu[0]) or 0)) * 100))
     return {CPU: percent, MEMORY: vm.number("TEMPLATE/MEMORY")}
 
 
-def _single(number: float) -> float:
+def _float32(number: float) -> float:
     return float(struct.unpack("f", struct.pack("f", number))[0])
 
 
-def _class_for(wanted: Kind, known: Collection[Kind]) -> str:
+def _class_for(wanted: PciKind, known: Collection[PciKind]) -> str:
     if not any(wanted):
-        raise Unfit("PCI: needs VENDOR, DEVICE or CLASS; a device cannot be asked for by address")
+        raise Unplaceable(
+            "PCI: needs VENDOR, DEVICE or CLASS; a device cannot be asked for by address"
+        )
     classes = {kind.resource_class for kind in known if wanted.covers(kind)}
     if len(classes) != 1:
         given = ", ".join(f"{f}={x[:20]}" for f, x in zip(_FIELDS, wanted, strict=True) if x)
         cause = "matches GPUs and other devices: add CLASS" if classes else "matches no device"
-        raise Unfit(f"PCI: {given} {cause}")
+        raise Unplaceable(f"PCI: {given} {cause}")
     return classes.pop()
