@@ -10,13 +10,7 @@ from scheduler._integrations.nova.cloud import Cloud
 from scheduler._integrations.nova.mirror_writer import MirrorWriter
 from scheduler._integrations.nova.nodes import CELL_KEY, ZONE_KEY
 from scheduler._integrations.nova.rpc_objects import RequestSpec
-from scheduler._integrations.nova.settings import (
-    ANY_UNREAD_HINT,
-    ROUTED_NETWORKS,
-    TENANT_AGGREGATES,
-    WAIVERS,
-    NovaStack,
-)
+from scheduler._integrations.nova.settings import ANY_UNREAD_HINT, WAIVERS, NovaStack, Prefilter
 from scheduler._integrations.nova.translation import check_honoured, request_of
 from scheduler._model.input.parsing import without_nulls
 from scheduler._model.isolation import FLAVORS, FLAVORS_KEY, PROJECTS, TENANTS_KEY
@@ -24,7 +18,7 @@ from scheduler._simulation import Simulation
 from scheduler.errors import InvalidPolicy, SchedulerError
 
 # The compute API makes a NUMA topology for a flavor with any of these.
-_NEEDS_NUMA_TOPOLOGY = re.compile(
+_NUMA_SPECS = re.compile(
     "(hw:numa_nodes|hw:mem_page_size|hw:pmem)=.+|hw:cpu_policy=(dedicated|mixed)"
     "|resources[^:]*:PCPU=0*[1-9].*"
 )
@@ -94,10 +88,10 @@ class _Check:
             )
         for name in set(nova_stack.options["enabled_filters"]).intersection(_COUNTS_IO):
             found.obstacles.append(f"{name}: no API gives num_io_ops, so agents must report it")
-        if ROUTED_NETWORKS in settings.prefilters and "routed_networks" not in settings.waived:
+        routed = Prefilter.ROUTED_NETWORKS
+        if routed in settings.prefilters and "routed_networks" not in settings.waived:
             found.obstacles.append(
-                f"every server with a network would be refused: routed_networks: {ROUTED_NETWORKS} "
-                "is on"
+                f"every server with a network would be refused: routed_networks: {routed} is on"
             )
 
     def _aggregates(self) -> Json:
@@ -106,9 +100,8 @@ class _Check:
         known = {stack["name"] for stack in self._simulation.list_stacks()}
         for name, entry in aggregates.items():
             entry["metadata"].pop(ZONE_KEY, None)  # the mirror makes the zones
-            if (cell := entry["metadata"].get(CELL_KEY)) and not re.fullmatch(
-                "[0-9a-f-]{36}", cell
-            ):
+            cell = entry["metadata"].get(CELL_KEY)
+            if cell and not re.fullmatch("[0-9a-f-]{36}", cell):
                 self._found.obstacles.append(f"aggregate {name!r}: {CELL_KEY} must be a UUID")
             for key, by in _ISOLATING_KEYS.items():
                 is_set = any(own.startswith(key) for own in entry["metadata"])
@@ -137,7 +130,7 @@ class _Check:
         cloud, title = self._cloud, f"flavor {flavor['name']!r}"
         # It is asked for no project in particular.
         settings = replace(
-            cloud.settings, prefilters=cloud.settings.prefilters - {TENANT_AGGREGATES}
+            cloud.settings, prefilters=cloud.settings.prefilters - {Prefilter.TENANT_AGGREGATES}
         )
         try:
             check_honoured(spec := self._spec(flavor), settings)
@@ -160,9 +153,7 @@ class _Check:
     def _spec(self, flavor: Json) -> RequestSpec:
         """As far as the compute API would fill it in from the flavor alone."""
         specs = flavor["extra_specs"]
-        has_cells = any(
-            _NEEDS_NUMA_TOPOLOGY.fullmatch(f"{key}={text}") for key, text in specs.items()
-        )
+        has_cells = any(_NUMA_SPECS.fullmatch(f"{key}={text}") for key, text in specs.items())
         is_uncounted = (
             "pci_passthrough:alias" in specs and not self._nova_stack.options["pci_in_placement"]
         )

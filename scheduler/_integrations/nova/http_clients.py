@@ -3,7 +3,8 @@
 Any failure to get an answer is `Unavailable`.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from keystoneauth1 import adapter, exceptions, loading, session
@@ -30,6 +31,10 @@ _WITH_EXTRA_SPECS = "2.61"
 
 #: Amounts by resource class, for each provider's UUID or each consumer's.
 Allocations = dict[str, dict[str, int]]
+
+#: Calls a function with some arguments, again and again while the outcome is `Unavailable`.
+Retry = Callable[..., Any]
+_MOST_TRIES = 10
 
 
 class Rejected(Exception):
@@ -230,11 +235,11 @@ class NoRoom(Exception):
     """Its text names the provider."""
 
 
-class ConsumerChanged(Exception):
+class _ConsumerChanged(Exception):
     pass
 
 
-class ConcurrentUpdate(Exception):
+class _ConcurrentUpdate(Exception):
     """Others were writing to the same providers, and Placement gave up."""
 
 
@@ -287,9 +292,9 @@ class Placement(Api):
         except Rejected as answer:
             # Both kinds of race have one code, so Nova too tells them apart by their words.
             if "consumer generation conflict" in str(answer):
-                raise ConsumerChanged from None
+                raise _ConsumerChanged from None
             if "placement.concurrent_update" in str(answer):
-                raise ConcurrentUpdate from None
+                raise _ConcurrentUpdate from None
             if answer.status == _BAD_REQUEST and "resource provider" not in str(answer):
                 raise SchedulerError(f"Placement rejects the allocations: {answer}") from None
             raise NoRoom(str(answer)) from None
@@ -297,6 +302,58 @@ class Placement(Api):
     def _part(self, provider: str, part: str) -> Json:
         found: Json = self._request("GET", f"/resource_providers/{provider}/{part}", [_NOT_FOUND])
         return found[part]  # type: ignore[no-any-return]
+
+
+class AllocationWriter:
+    """Writes a request's allocations to Placement, all or none, and can take them back."""
+
+    def __init__(
+        self, placement: Placement, new: Mapping[str, Allocations], owner: tuple[str, str]
+    ) -> None:
+        """`new` is by instance, and `owner` is a project and a user."""
+        self._placement, self._new, self._owner = placement, new, owner
+        #: Only an instance that is being evacuated has anything, and it keeps that too.
+        self._before = {uuid: ConsumerState({}, None) for uuid in new}
+
+    def write(self, retry: Retry) -> None:
+        """Raises NoRoom."""
+        for _ in range(_MOST_TRIES):
+            wanted = {uuid: self._wanted(uuid) for uuid in self._new}
+            try:
+                retry(self._placement.allocate, wanted, *self._owner)
+                return
+            except _ConsumerChanged:
+                found = retry(self._read)
+                if all(self._is_written(*pair) for pair in found.items()):
+                    return  # by an earlier try, whose answer was lost
+                self._before = found
+            except _ConcurrentUpdate:
+                continue
+        raise Unavailable(f"Placement lost {_MOST_TRIES} races to write the allocations")
+
+    def undo(self, retry: Retry) -> None:
+        """Safe whatever became of `write`, since it takes back only what it finds written."""
+        for _ in range(_MOST_TRIES):
+            restored = {
+                uuid: found._replace(allocations=self._before[uuid].allocations)
+                for uuid, found in retry(self._read).items()
+                if self._is_written(uuid, found)
+            }
+            with contextlib.suppress(_ConsumerChanged, _ConcurrentUpdate):
+                if restored:
+                    retry(self._placement.allocate, restored, *self._owner)
+                return
+        raise Unavailable(f"Placement lost {_MOST_TRIES} races to take the allocations back")
+
+    def _wanted(self, uuid: str) -> ConsumerState:
+        held, generation = self._before[uuid]
+        return ConsumerState(self._new[uuid] | held, generation)
+
+    def _is_written(self, uuid: str, found: ConsumerState) -> bool:
+        return found.allocations == self._wanted(uuid).allocations
+
+    def _read(self) -> dict[str, ConsumerState]:
+        return {uuid: self._placement.consumer(uuid) for uuid in self._new}
 
 
 def as_request(allocations: Allocations) -> Json:

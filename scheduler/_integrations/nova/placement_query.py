@@ -10,14 +10,7 @@ import os_traits
 from scheduler._integrations.nova.cloud import CloudCache
 from scheduler._integrations.nova.nodes import CELL_KEY
 from scheduler._integrations.nova.rpc_objects import RequestGroup, RequestSpec
-from scheduler._integrations.nova.settings import (
-    IMAGE_METADATA,
-    IMAGE_TYPES,
-    ISOLATED_AGGREGATES,
-    TENANT_AGGREGATES,
-    TENANTS_NEED_ONE,
-    Settings,
-)
+from scheduler._integrations.nova.settings import Prefilter, Settings
 from scheduler._model.amounts import ONE, Amounts
 from scheduler._model.flavor import Flavor, counted_class
 from scheduler._model.input.parsing import parse
@@ -143,15 +136,15 @@ class _QueryBuilder:
                 tenants.append(uuid)
             keys = {k for k, v in metadata.items() if k.startswith("trait:") and v == "required"}
             lacks_a_trait = any(key.removeprefix("trait:") not in traits for key in keys)
-            if lacks_a_trait and ISOLATED_AGGREGATES in prefilters:
+            if lacks_a_trait and Prefilter.ISOLATED_AGGREGATES in prefilters:
                 forbidden.add(uuid)
             is_elsewhere = spec.cell and (metadata.get(CELL_KEY) or spec.cell) != spec.cell
             if is_elsewhere and not may_leave_its_cell:
                 forbidden.add(uuid)
-        if TENANT_AGGREGATES in prefilters:
+        if Prefilter.TENANT_AGGREGATES in prefilters:
             if tenants:
                 wanted.append(tenants)
-            elif TENANTS_NEED_ONE in prefilters:
+            elif Prefilter.TENANTS_NEED_ONE in prefilters:
                 raise NoValidHost(f"no aggregate has this project as a {TENANTS_KEY}")
         return wanted, forbidden
 
@@ -208,9 +201,9 @@ class Features:
     def traits(self) -> Iterator[str]:
         """Those that the providers of the unsuffixed group must have between them, or must not."""
         yield from self._spec.image.properties.get("traits_required") or ()
-        yield from (
-            trait for (key, value), trait in _FEATURE_TRAITS.items() if self._value(key) == value
-        )
+        for (key, value), trait in _FEATURE_TRAITS.items():
+            if self._value(key) == value:
+                yield trait
         if self._is_on("hw:firmware_stateless") and self._value("hw:firmware_type") == "uefi":
             yield "COMPUTE_SECURITY_STATELESS_FIRMWARE"
         if version := self._value("hw:tpm_version"):
@@ -222,7 +215,7 @@ class Features:
                 raise InvalidRequest(f"hw:mem_encryption_model: {model!r} is not known")
             yield _ENCRYPTION_TRAITS[model]
 
-    def root_traits(self, prefilters: Collection[str]) -> Iterator[str]:
+    def root_traits(self, prefilters: Collection[Prefilter]) -> Iterator[str]:
         """Those that Nova's request filters ask of the host itself."""
         spec = self._spec
         if self._value("accel:device_profile"):
@@ -241,9 +234,9 @@ class Features:
         devices = (one for request in spec.pci_requests.requests for one in request.spec)
         if any(str(device.get("remote_managed")).lower() in _TRUE for device in devices):
             yield "COMPUTE_REMOTE_MANAGED_PORTS"
-        if IMAGE_TYPES in prefilters and not spec.is_bfv:
+        if Prefilter.IMAGE_TYPES in prefilters and not spec.is_bfv:
             yield from _if_standard([f"COMPUTE_IMAGE_TYPE_{_as_a_name(spec.image.disk_format)}"])
-        if IMAGE_METADATA in prefilters:
+        if Prefilter.IMAGE_METADATA in prefilters:
             given = {key: spec.image.properties.get(key) for key in _IMAGE_TRAITS}
             named = [
                 f"{_IMAGE_TRAITS[k]}_{_as_a_name(value)}" for k, value in given.items() if value

@@ -123,14 +123,12 @@ class Endpoint:
     def update_aggregates(self, context: _Context, **_: object) -> None:
         self._mirror.note_new_aggregates()
 
-    def delete_aggregate(self, context: _Context, **_: object) -> None:
-        self._mirror.note_new_aggregates()
-
     def update_instance_info(self, context: _Context, host_name: str, **_: object) -> None:
         self._mirror.watch(self._roots_on(host_name), at_once=True)
 
-    def delete_instance_info(self, context: _Context, host_name: str, **_: object) -> None:
-        self._mirror.watch(self._roots_on(host_name), at_once=True)
+    # Nova says what has changed, but the mirror reads it afresh in either case.
+    delete_aggregate = update_aggregates
+    delete_instance_info = update_instance_info
 
     def sync_instance_info(
         self, context: _Context, host_name: str, instance_uuids: Sequence[str]

@@ -10,12 +10,15 @@ from pydantic import BeforeValidator, Field
 
 from scheduler._client import Json
 from scheduler._integrations.nova.http_clients import Node, Placement
+from scheduler._integrations.nova.nodes import NodeDirectory
 from scheduler._model.input.parsing import Name, Names, Text, Value, as_list, parse
 from scheduler.errors import InvalidRequest
 
 CHECK_TYPE = "_nova_check_type"
 # The conductor stalls on a later version than it knows.
 _SELECTION_VERSION = "1.1"
+# The conductor looks up a new instance's cell for itself, but needs a UUID here.
+_NO_CELL = "ffffffff-ffff-4fff-8fff-ffffffffffff"
 
 
 class NoValidHost(Exception):
@@ -155,7 +158,9 @@ class RequestSpec(_NovaObject):
         return cell.uuid if cell else None
 
 
-def selection(node: Node, zone: str, cell: str, allocation_request: Json | None) -> Json:
+def selection_object(
+    node: Node, spec: RequestSpec, directory: NodeDirectory, allocation_request: Json | None
+) -> Json:
     return {
         "nova_object.name": "Selection",
         "nova_object.namespace": "nova",
@@ -164,9 +169,10 @@ def selection(node: Node, zone: str, cell: str, allocation_request: Json | None)
             "compute_node_uuid": node.uuid,
             "service_host": node.host,
             "nodename": node.name,
-            "cell_uuid": cell,
+            # Any cell but its own would start a move across cells.
+            "cell_uuid": directory.cell_of(node) or spec.cell or _NO_CELL,
             "limits": None,
-            "availability_zone": zone,
+            "availability_zone": directory.zone_of(node),
             "allocation_request": json.dumps(allocation_request),
             "allocation_request_version": Placement.microversion if allocation_request else None,
         },

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,9 +15,7 @@ from scheduler._integrations.nova import translation
 from scheduler._integrations.nova.cloud import CloudCache
 from scheduler._integrations.nova.http_clients import (
     Allocations,
-    ConcurrentUpdate,
-    ConsumerChanged,
-    ConsumerState,
+    AllocationWriter,
     Node,
     NoRoom,
     Placement,
@@ -26,7 +24,7 @@ from scheduler._integrations.nova.http_clients import (
 )
 from scheduler._integrations.nova.mirror_loop import MirrorLoop
 from scheduler._integrations.nova.nodes import DISABLED, NodeDirectory
-from scheduler._integrations.nova.rpc_objects import RequestSpec, selection
+from scheduler._integrations.nova.rpc_objects import RequestSpec, selection_object
 from scheduler._integrations.nova.settings import ANY_UNREAD_HINT, Settings
 from scheduler.errors import (
     Conflict,
@@ -38,14 +36,6 @@ from scheduler.errors import (
 )
 
 LOG = log.getLogger(__name__)
-
-# The conductor looks up a new instance's cell for itself, but needs a UUID here.
-_NO_CELL = "ffffffff-ffff-4fff-8fff-ffffffffffff"
-
-#: Calls a function with some arguments, again and again while the outcome is `Unavailable`.
-Retry = Callable[..., Any]
-
-_MOST_TRIES = 10
 
 T = TypeVar("T")
 
@@ -79,69 +69,9 @@ class NovaSelection(NamedTuple):
         }
         return node and cls(node, allocations, mappings)
 
-    def selection(self, spec: RequestSpec, directory: NodeDirectory) -> Json:
+    def for_conductor(self, spec: RequestSpec, directory: NodeDirectory) -> Json:
         request = {"allocations": as_request(self.allocations), "mappings": self.mappings}
-        return selection_of(self.node, spec, directory, request)
-
-
-def selection_of(
-    node: Node, spec: RequestSpec, directory: NodeDirectory, request: Json | None
-) -> Json:
-    # Any cell but its own would start a move across cells.
-    cell = directory.cell_of(node) or spec.cell or _NO_CELL
-    return selection(node, directory.zone_of(node), cell, request)
-
-
-class AllocationWriter:
-    """Writes a request's allocations to Placement, all or none, and can take them back."""
-
-    def __init__(
-        self, placement: Placement, new: Mapping[str, Allocations], owner: tuple[str, str]
-    ) -> None:
-        """`new` is by instance, and `owner` is a project and a user."""
-        self._placement, self._new, self._owner = placement, new, owner
-        #: Only an instance that is being evacuated has anything, and it keeps that too.
-        self._before = {uuid: ConsumerState({}, None) for uuid in new}
-
-    def write(self, retry: Retry) -> None:
-        """Raises NoRoom."""
-        for _ in range(_MOST_TRIES):
-            wanted = {uuid: self._wanted(uuid) for uuid in self._new}
-            try:
-                retry(self._placement.allocate, wanted, *self._owner)
-                return
-            except ConsumerChanged:
-                found = retry(self._read)
-                if all(self._is_written(*pair) for pair in found.items()):
-                    return  # by an earlier try, whose answer was lost
-                self._before = found
-            except ConcurrentUpdate:
-                continue
-        raise Unavailable(f"Placement lost {_MOST_TRIES} races to write the allocations")
-
-    def undo(self, retry: Retry) -> None:
-        """Safe whatever became of `write`, since it takes back only what it finds written."""
-        for _ in range(_MOST_TRIES):
-            restored = {
-                uuid: found._replace(allocations=self._before[uuid].allocations)
-                for uuid, found in retry(self._read).items()
-                if self._is_written(uuid, found)
-            }
-            with contextlib.suppress(ConsumerChanged, ConcurrentUpdate):
-                if restored:
-                    retry(self._placement.allocate, restored, *self._owner)
-                return
-        raise Unavailable(f"Placement lost {_MOST_TRIES} races to take the allocations back")
-
-    def _wanted(self, uuid: str) -> ConsumerState:
-        held, generation = self._before[uuid]
-        return ConsumerState(self._new[uuid] | held, generation)
-
-    def _is_written(self, uuid: str, found: ConsumerState) -> bool:
-        return found.allocations == self._wanted(uuid).allocations
-
-    def _read(self) -> dict[str, ConsumerState]:
-        return {uuid: self._placement.consumer(uuid) for uuid in self._new}
+        return selection_object(self.node, spec, directory, request)
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,16 +127,15 @@ class Selector:
             raise NoValidHost("the server's host is not known") from None
         if verdict["refusal"]:
             raise NoValidHost(f"the server's host is {verdict['refusal']}")
-        return [[selection_of(nodes[0], spec, directory, None)]]
+        return [[selection_object(nodes[0], spec, directory, None)]]
 
     def _stale_hosts(self, call: SelectCall) -> set[str]:
         """The hosts on which the request itself shows that the mirror is behind."""
         cache, group = self._cache, call.spec.instance_group
         # Before a move, the conductor has handed the source's allocation to the migration.
         roots = cache.trees_of(call.instances) if call.spec.cell else set()
-        return roots.union(
-            node.uuid for node in (cache.unseen_member_nodes(group) if group else ())
-        )
+        unseen = cache.unseen_member_nodes(group) if group else []
+        return roots | {node.uuid for node in unseen}
 
     def _place(self, call: SelectCall) -> list[list[Json]]:
         refusals = Counter[str]()
@@ -263,9 +192,8 @@ class Selector:
             self._check_traits({offer.node.uuid for offer in own.values()})
             call.check_deadline()
             allocations = {uuid: offer.allocations for uuid, offer in own.items()}
-            writer = AllocationWriter(
-                self._placement, allocations, (call.spec.project_id, call.user_id)
-            )
+            owner = call.spec.project_id, call.user_id
+            writer = AllocationWriter(self._placement, allocations, owner)
             try:
                 writer.write(self._retry)
             except NoRoom as refusal:
@@ -277,7 +205,7 @@ class Selector:
             self._roll_back(writer, selections)
             raise
         directory = self._cache.directory
-        return [[offer.selection(call.spec, directory) for offer in some] for some in offers]
+        return [[offer.for_conductor(call.spec, directory) for offer in some] for some in offers]
 
     def _offers(self, call: SelectCall, selection: Json) -> list[NovaSelection]:
         own, *others = (NovaSelection.of(offered, self._cache) for offered in selection["offers"])

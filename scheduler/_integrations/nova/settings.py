@@ -1,8 +1,9 @@
 """Reads the gateway's own options, and those of nova.conf that say how Nova would schedule."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from oslo_config import cfg
 
@@ -13,21 +14,17 @@ from scheduler._model.input.parsing import without_nulls
 from scheduler._model.isolation import EXTRA_SPECS, ISOLATING
 from scheduler.errors import InvalidConfig
 
-#: Nova's request filters that its `[scheduler]` section switches on.
-TENANT_AGGREGATES = "limit_tenants_to_placement_aggregate"
-TENANTS_NEED_ONE = "placement_aggregate_required_for_tenants"
-ISOLATED_AGGREGATES = "enable_isolated_aggregate_filtering"
-IMAGE_TYPES = "query_placement_for_image_type_support"
-IMAGE_METADATA = "image_metadata_prefilter"
-ROUTED_NETWORKS = "query_placement_for_routed_network_aggregates"
-_PREFILTERS = (
-    TENANT_AGGREGATES,
-    TENANTS_NEED_ONE,
-    ISOLATED_AGGREGATES,
-    IMAGE_TYPES,
-    IMAGE_METADATA,
-    ROUTED_NETWORKS,
-)
+
+class Prefilter(enum.StrEnum):
+    """Nova's request filters, each by the option in its `[scheduler]` that switches it on."""
+
+    TENANT_AGGREGATES = "limit_tenants_to_placement_aggregate"
+    TENANTS_NEED_ONE = "placement_aggregate_required_for_tenants"
+    ISOLATED_AGGREGATES = "enable_isolated_aggregate_filtering"
+    IMAGE_TYPES = "query_placement_for_image_type_support"
+    IMAGE_METADATA = "image_metadata_prefilter"
+    ROUTED_NETWORKS = "query_placement_for_routed_network_aggregates"
+
 
 ANY_UNREAD_HINT = "hint:*"
 _WAIVABLE = ("numa_topology", "pci_requests", "routed_networks", "img_hv_requested_version")
@@ -40,7 +37,7 @@ _OF_NOVA: dict[str | None, list[cfg.Opt]] = {
     ],
     "scheduler": [
         cfg.IntOpt("max_attempts", default=3, min=1),
-        *(cfg.BoolOpt(name, default=False) for name in _PREFILTERS),
+        *(cfg.BoolOpt(one.value, default=False) for one in Prefilter),
     ],
 }
 
@@ -88,9 +85,8 @@ _SUBSTITUTES = {
 }
 #: What these would check is refused by that name instead, unless it is waived.
 WAIVERS = {"NUMATopologyFilter": "numa_topology", "PciPassthroughFilter": "pci_requests"}
-_USUAL_FILTERS = ["ComputeCapabilitiesFilter", "ImagePropertiesFilter"]
 _FILTER_SCHEDULER_OPTIONS = [
-    cfg.ListOpt("enabled_filters", default=_USUAL_FILTERS),
+    cfg.ListOpt("enabled_filters", default=["ComputeCapabilitiesFilter", "ImagePropertiesFilter"]),
     cfg.ListOpt("weight_classes", default=[_ALL_WEIGHERS]),
     cfg.BoolOpt("pci_in_placement", default=False),
     cfg.IntOpt("host_subset_size", default=1),
@@ -101,15 +97,15 @@ _FILTER_SCHEDULER_OPTIONS = [
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    poll_interval: float = 5
-    sweep_interval: float = 300
-    outage_timeout: float = 30
-    waived: frozenset[str] = frozenset()
-    prefilters: frozenset[str] = frozenset()
-    default_zone: str = "nova"
-    max_attempts: int = 3
-    long_rpc_timeout: float = 1800
-    countable: Countable = field(default_factory=dict)
+    poll_interval: float
+    sweep_interval: float
+    outage_timeout: float
+    waived: frozenset[str]
+    prefilters: frozenset[Prefilter]
+    default_zone: str
+    max_attempts: int
+    long_rpc_timeout: float
+    countable: Countable
 
     @classmethod
     def of(cls, own: cfg.ConfigOpts, nova: cfg.ConfigOpts) -> "Settings":
@@ -124,7 +120,7 @@ class Settings:
                 sweep_interval=own.nova.sweep_interval,
                 outage_timeout=own.nova.outage_timeout,
                 waived=frozenset(own.nova.waive),
-                prefilters=frozenset(name for name in _PREFILTERS if nova.scheduler[name]),
+                prefilters=frozenset(one for one in Prefilter if nova.scheduler[one.value]),
                 default_zone=nova.default_availability_zone,
                 max_attempts=nova.scheduler.max_attempts,
                 long_rpc_timeout=nova.long_rpc_timeout,
@@ -203,9 +199,8 @@ class NovaStack:
             entry: Json | float = {}
             if name in _MULTIPLIERS:
                 entry = self.options[f"{_MULTIPLIERS[name][0]}_weight_multiplier"]
-                entry = (
-                    _SUBSTITUTES[name] | {"multiplier": entry} if name in _SUBSTITUTES else entry
-                )
+                if name in _SUBSTITUTES:
+                    entry = _SUBSTITUTES[name] | {"multiplier": entry}
             if not (problem := self._validate({"weighers": {name: entry}})):
                 yield name, entry
             elif entry != 0:

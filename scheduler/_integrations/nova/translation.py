@@ -9,7 +9,7 @@ from scheduler._integrations.nova.http_clients import Node
 from scheduler._integrations.nova.nodes import ZONE_KEY, NodeDirectory
 from scheduler._integrations.nova.placement_query import query_of
 from scheduler._integrations.nova.rpc_objects import CHECK_TYPE, RequestSpec
-from scheduler._integrations.nova.settings import ROUTED_NETWORKS, Settings
+from scheduler._integrations.nova.settings import Prefilter, Settings
 from scheduler.errors import InvalidRequest, NoValidHost
 
 #: Nova has acted on these itself.
@@ -75,9 +75,8 @@ def _narrowed_by_group(
     directory, group = cache.directory, spec.instance_group
     requested = requested_nodes(spec, directory)
     ignored = directory.nodes_on(filter(None, spec.ignore_hosts))
-    unseen = (
-        [node for node in cache.unseen_member_nodes(group) if node not in ignored] if group else []
-    )
+    member_nodes = cache.unseen_member_nodes(group) if group else []
+    unseen = [node for node in member_nodes if node not in ignored]
     is_own_source = spec.cell and not ignored and len(unseen) == 1
     if not (group and unseen) or is_own_source:
         return requested, ignored
@@ -102,7 +101,7 @@ def _unsupported(spec: RequestSpec, settings: Settings) -> Iterator[tuple[str, s
     if any(request.request_id not in in_placement for request in spec.pci_requests.requests):
         yield "pci_requests", "PCI devices that Placement does not count cannot be fitted"
     networks = (one.port_id or one.network_id for one in spec.requested_networks.objects)
-    if ROUTED_NETWORKS in settings.prefilters and set(networks) - {_NO_NETWORK, ""}:
+    if Prefilter.ROUTED_NETWORKS in settings.prefilters and set(networks) - {_NO_NETWORK, ""}:
         yield "routed_networks", "the segments of a network cannot be looked up"
 
 

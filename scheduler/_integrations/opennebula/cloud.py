@@ -91,7 +91,7 @@ class CloudSnapshot:
         if any(nic.text("NETWORK_MODE").lower() == "auto" for nic in vm.each("TEMPLATE/NIC")):
             raise Unplaceable("a NIC with NETWORK_MODE=auto is not supported: name its network")
         return {
-            "flavor": self._flavor_of(vm),
+            "flavor": flavor_of(vm, self._kinds),
             "instances": [{"uuid": vm.instance}],
             "project_id": vm.project,
             "force_hosts": sorted(host.name for host in self._hosts_for(vm)),
@@ -104,7 +104,7 @@ class CloudSnapshot:
         (room,) = lease["selections"]
         if needs_of(vm, self._kinds) != totals_of(room):
             raise Unplaceable("its CPU, MEMORY or PCI has changed since its lease was made")
-        now, booked = (Flavor(**one) for one in (self._flavor_of(vm), lease["request"]["flavor"]))
+        now, booked = Flavor(**flavor_of(vm, self._kinds)), Flavor(**lease["request"]["flavor"])
         # oned writes the device that it picks into the template, and from then on takes no other.
         has_its_devices = now == booked or has_exact_devices(vm, room)
         return has_its_devices and any(host.name == room["host"] for host in self._hosts_for(vm))
@@ -139,9 +139,6 @@ class CloudSnapshot:
             _requirement(vm, "USER_TEMPLATE/SCHED_DS_REQUIREMENTS"),
         )
         return [store for store in self._datastores if all(test(store) for test in tests)]
-
-    def _flavor_of(self, vm: Vm) -> Json:
-        return flavor_of(vm, self._kinds)
 
     def _acl_of(self, vm: Vm) -> OwnerAcl:
         return OwnerAcl(vm, self._groups.get(vm.number("UID"), set()), self._rules, self._zone)

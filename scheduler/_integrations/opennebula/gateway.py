@@ -69,12 +69,8 @@ class Gateway:
         has_freed = [self._release_claims(cloud), self._end_leases(cloud, leases, newest)]
         if self._mirror.copy(cloud, state) or any(has_freed):
             self._refused.clear()
-        deployments = {vm.deployment for vm in cloud.vms.values() if vm.host_id is not None}
-        self._evictions = {
-            deployment: one
-            for deployment, one in self._evictions.items()
-            if deployment in deployments
-        }
+        current = {vm.deployment for vm in cloud.vms.values() if vm.host_id is not None}
+        self._evictions = {key: one for key, one in self._evictions.items() if key in current}
         late = (one for one in leases if one["state"] == "reserved" and one["at_risk"])
         self._contested_hosts = {room["host"] for one in late for room in one["selections"]}
         # Those on hosts come first, so that no trouble with a new VM keeps a lease from ending.
@@ -152,7 +148,7 @@ class Gateway:
             elif vm.wants_a_host and lease:
                 self._await_or_start(cloud, vm, lease)
             elif vm.wants_a_host and self._may_try(vm):
-                self._create_lease(cloud, vm, _lease_id(vm))
+                self._create_lease(cloud, vm, vm_leases.current_id(vm))
         elif phase in ("unbooked", "running"):
             self._evictions.pop(vm.deployment, None)
             if vm.state == "RUNNING":
@@ -163,7 +159,9 @@ class Gateway:
 
     def _close_lease(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> None:
         """The VM stays as it is, until its owner asks for another lease."""
-        lease_id = lease["id"] if lease and not vm_leases.is_past(vm, lease) else _lease_id(vm)
+        lease_id = (
+            lease["id"] if lease and not vm_leases.is_past(vm, lease) else vm_leases.current_id(vm)
+        )
         self._annotate(vm, vm.NOTE, LeaseNote(lease_id, is_over=True).text)
         number = vm_leases.number_of(vm) if vm_leases.asks_for_a_lease(vm) else 0
         if number <= vm.lease_number(lease_id):
@@ -216,11 +214,9 @@ class Gateway:
         # The round's readings may be from before an extension, or before ON_END was removed.
         lease = lease and self._client.get_lease(lease["id"])
         fresh = self._oned.vm(vm.id)
-        if not (
-            fresh
-            and fresh.deployment == vm.deployment
-            and action == self._next_action(cloud, fresh, lease)
-        ):
+        if not fresh or fresh.deployment != vm.deployment:
+            return
+        if action != self._next_action(cloud, fresh, lease):
             return
         eviction = self._evictions[vm.deployment]
         if fresh.is_locked:
@@ -233,14 +229,13 @@ class Gateway:
             self._oned.annotate(vm.id, vm.SUSPENDED_MARK, "NO")
         self._oned.act(vm.id, action)
         eviction.record(action, self._clock())
-        LOG.info("VM %d: %s, as lease %s has it", vm.id, action, _lease_id(vm))
+        LOG.info("VM %d: %s, as lease %s has it", vm.id, action, vm_leases.current_id(vm))
 
     def _next_action(self, cloud: CloudSnapshot, vm: Vm, lease: Json | None) -> Action | None:
         if (phase := self._phase(vm, lease)) in ("unbooked", "running"):
             return None
-        is_contested = any(
-            vm.id in cloud.hosts[n].vm_ids for n in self._contested_hosts & cloud.hosts.keys()
-        )
+        contested = self._contested_hosts & cloud.hosts.keys()
+        is_contested = any(vm.id in cloud.hosts[name].vm_ids for name in contested)
         lead_time, now = self._options.lease_lead_time, self._clock()
         timeout = lead_time if is_contested else max(lead_time, vm_leases.SHUTDOWN_TIMEOUT_S)
         eviction = self._evictions.setdefault(vm.deployment, Eviction())
@@ -289,7 +284,7 @@ class Gateway:
         if (note := LeaseNote.of(vm)) and note.is_over:
             return None
         try:
-            return self._client.get_lease(_lease_id(vm))
+            return self._client.get_lease(vm_leases.current_id(vm))
         except NotFound:
             return None
 
@@ -315,13 +310,6 @@ class Gateway:
             LOG.warning("VM %d cannot be given its %s: %s", vm.id, attribute, problem)
         if text and attribute == vm.MESSAGE:
             LOG.info("VM %d: %s", vm.id, text)
-
-
-def _lease_id(vm: Vm) -> str:
-    note = LeaseNote.of(vm)
-    return (
-        note.lease_id if note else vm.lease_id(vm.number(f"USER_TEMPLATE/{vm_leases.LEASE_NUMBER}"))
-    )
 
 
 def _template_of(vm: Vm) -> object:

@@ -93,6 +93,5 @@ def _take(tokens: deque[str], pattern: str, wanted: str) -> str:
 
 
 def _unexpected(token: str | None, wanted: str) -> Unplaceable:
-    return Unplaceable(
-        f"needs {wanted} " + (f"in place of {token[:40]!r}" if token else "at its end")
-    )
+    where = f"in place of {token[:40]!r}" if token else "at its end"
+    return Unplaceable(f"needs {wanted} {where}")

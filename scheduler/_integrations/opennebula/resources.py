@@ -92,9 +92,8 @@ def flavor_of(vm: Vm, known: Collection[PciKind]) -> Json:
 
 def needs_of(vm: Vm, known: Collection[PciKind]) -> Counter[str]:
     """By resource class."""
-    return Counter(_size(vm)) + Counter(
-        _class_for(one, known) for one in _wanted_devices(vm).elements()
-    )
+    devices = Counter(_class_for(kind, known) for kind in _wanted_devices(vm).elements())
+    return Counter(_size(vm)) + devices
 
 
 def totals_of(selection: Json) -> Counter[str]:
@@ -105,9 +104,8 @@ def has_exact_devices(vm: Vm, selection: Json) -> bool:
     """Whether a selection has just the kinds that the VM's template spells out."""
     host, allocations = selection["host"], selection["allocations"]
     given = {path: sum(some.values()) for path, some in allocations.items() if path != host}
-    return given == {
-        f"{host}/{kind.provider}": count for kind, count in _wanted_devices(vm).items()
-    }
+    wanted = {f"{host}/{kind.provider}": count for kind, count in _wanted_devices(vm).items()}
+    return given == wanted
 
 
 def _wanted_devices(vm: Vm) -> Counter[PciKind]:

@@ -79,20 +79,18 @@ def _parse_spec(lease: XmlObject, submitted_at: float, now: float) -> VmLeaseSpe
     duration = _UNLIMITED_S if length == "unlimited" else _seconds(length, "DURATION")
     if not duration:
         raise ValueError("DURATION must be more than zero")
+    is_preemptible = preemptible == "yes"
     if start in ("", "now", "best_effort", "best-effort"):
-        return VmLeaseSpec(start.replace("_", "-") or "now", duration, preemptible == "yes")
-    begins = (
-        submitted_at + _seconds(start[1:], "START, after its +,")
-        if start[0] == "+"
-        else _start_time(start)
-    )
+        return VmLeaseSpec(start.replace("_", "-") or "now", duration, is_preemptible)
+    if start[0] == "+":
+        begins = submitted_at + _seconds(start[1:], "START, after its +,")
+    else:
+        begins = _start_time(start)
     if begins + duration <= now:
         raise ValueError("its time has passed")
     if begins <= now + 1:  # like any reservation that starts late, it keeps its end
-        return VmLeaseSpec("now", int(begins + duration - now), preemptible == "yes")
-    return VmLeaseSpec(
-        datetime.fromtimestamp(begins, UTC).isoformat(), duration, preemptible == "yes"
-    )
+        return VmLeaseSpec("now", int(begins + duration - now), is_preemptible)
+    return VmLeaseSpec(datetime.fromtimestamp(begins, UTC).isoformat(), duration, is_preemptible)
 
 
 def _seconds(text: str, key: str) -> int:
@@ -142,6 +140,12 @@ class LeaseNote(NamedTuple):
         if self.end is None:
             return self.lease_id
         return f"{self.lease_id} until {datetime.fromtimestamp(self.end, UTC).isoformat()}"
+
+
+def current_id(vm: Vm) -> str:
+    """That of the lease in its note, or else of the one that its template asks for."""
+    note = LeaseNote.of(vm)
+    return note.lease_id if note else vm.lease_id(vm.number(f"USER_TEMPLATE/{LEASE_NUMBER}"))
 
 
 def phase_of(vm: Vm, lease: Json | None, now: float, lead_time: float) -> Phase:

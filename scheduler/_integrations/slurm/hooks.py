@@ -12,14 +12,8 @@ from oslo_config import cfg
 from oslo_log import log
 
 from scheduler._client import Client, Json
+from scheduler._integrations.slurm import vms
 from scheduler._integrations.slurm.slurmctld import JobRun, Slurmctld
-from scheduler._integrations.slurm.vms import (
-    SiteCommand,
-    address_in,
-    in_parallel,
-    node_of,
-    request_for,
-)
 from scheduler.errors import InvalidConfig, NotFound, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)
@@ -38,8 +32,8 @@ class Hooks:
         self._options = options = conf.slurm
         self._connect = connect
         self._slurm = Slurmctld(options.command_path, options.slurm_conf or slurm_conf)
-        self._create = SiteCommand(options, "create_command")
-        self._destroy = SiteCommand(options, "destroy_command")
+        self._create = vms.SiteCommand(options, "create_command")
+        self._destroy = vms.SiteCommand(options, "destroy_command")
 
     def prolog(self, job: int) -> None:
         """Raises if the job must not start, having undone what it can."""
@@ -91,9 +85,9 @@ class Hooks:
     def _start(self, run: JobRun, dead: list[Json]) -> None:
         shares = self._slurm.shares(run)
         # An old VM that still answers to a node's name must go before the new one comes.
-        near = {x["id"] for x in dead if shares.keys() & set(map(node_of, x["instances"]))}
+        near = {x["id"] for x in dead if shares.keys() & set(map(vms.node_of, x["instances"]))}
         _raise_any(self._undo_all(sorted(near)))
-        request = request_for(run, shares, self._slurm.address, self._options)
+        request = vms.request_for(run, shares, self._slurm.address, self._options)
         request["project_id"] = self._slurm.project(run)
         try:
             self._lease_and_create(run, request)
@@ -114,7 +108,7 @@ class Hooks:
             except NotFound:
                 self._client.create_lease(request, "now", self._duration(run), id=run.lease_id)
             selections = self._client.select_destinations({"lease": run.lease_id})["selections"]
-            in_parallel(selections, create)
+            vms.in_parallel(selections, create)
         LOG.info("Job %d has its VMs, under lease %s", run.job, run.lease_id)
 
     def _undo_all(self, lease_ids: list[str], also_if_starting: bool = False) -> list[str]:
@@ -142,13 +136,13 @@ class Hooks:
             except NotFound:
                 return
             # A list that lacks a job proves nothing, and it may be from before a wait for the lock.
-            run = self._slurm.run_of(lease_id, address_in(lease))
+            run = self._slurm.run_of(lease_id, vms.address_in(lease))
             if run and run.is_on_nodes and not (run.is_starting and also_if_starting):
                 return
             own = {one["uuid"] for one in lease["request"]["instances"]} & {*lease["instances"]}
             claims = self._client.list_claims(project_id=lease["project_id"]) if own else []
             started = (one for one in claims if one["state"] in ("pending", "active"))
-            in_parallel((one for one in started if one["instance_uuid"] in own), destroy)
+            vms.in_parallel((one for one in started if one["instance_uuid"] in own), destroy)
             self._client.end_lease(lease_id)
         LOG.info("Job %d has given back lease %s", job, lease_id)
 

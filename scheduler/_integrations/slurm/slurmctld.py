@@ -113,9 +113,8 @@ class Slurmctld:
 
     @cached_property
     def _config(self) -> dict[str, str]:
-        return dict(
-            re.findall(r"^(\S+) += (.*)$", self._output_of("scontrol", "show", "config"), re.M)
-        )
+        shown = self._output_of("scontrol", "show", "config")
+        return dict(re.findall(r"^(\S+) += (.*)$", shown, re.M))
 
     @cached_property
     def _prefix(self) -> str:
