@@ -23,7 +23,7 @@ _FIELDS = (
 )
 
 
-def pair(text: str) -> tuple[str, str]:
+def _pair(text: str) -> tuple[str, str]:
     """The type of a `KEY=VALUE` option."""
     key, equals, value = text.partition("=")
     if not equals:
@@ -60,11 +60,16 @@ def once_each(pairs: Iterable[tuple[str, str]] | None, option: str) -> Json:
     return {key: values[0] for key, values in groups.items()}
 
 
-def names(text: str) -> list[str]:
+def _names(text: str) -> list[str]:
     """The type of a repeatable option that may also list its values with commas."""
     from scheduler._model.input.parsing import split_at_commas
 
     return split_at_commas(text) or [text]
+
+
+#: What `add_argument` needs for a repeatable option of each kind.
+PAIRS: Json = {"type": _pair, "action": "append"}
+NAMES: Json = {"type": _names, "action": "extend"}
 
 
 def add_flavor_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +79,7 @@ def add_flavor_arguments(parser: argparse.ArgumentParser) -> None:
     add("--root-gb", metavar="N")
     add("--ephemeral-gb", metavar="N")
     add("--swap-mb", dest="swap", metavar="N")
-    add("--extra-spec", type=pair, action="append", metavar="KEY=VALUE", help="as in gpus=1")
+    add("--extra-spec", metavar="KEY=VALUE", help="as in gpus=1", **PAIRS)
 
 
 def add_request_arguments(
@@ -97,8 +102,8 @@ def add_request_arguments(
     add("--aggregate", metavar="NAME", help="go only there; the default is the usual route")
     add("--availability-zone", metavar="NAME", help="only hosts with this topology zone")
     add("--image", metavar="ID", help="the image that it is to run")
-    add("--image-property", type=pair, action="append", metavar="KEY=VALUE", help="repeatable")
-    add("--hint", type=pair, action="append", metavar="KEY=VALUE", help="repeat a key for a list")
+    add("--image-property", metavar="KEY=VALUE", help="repeatable", **PAIRS)
+    add("--hint", metavar="KEY=VALUE", help="repeat a key for a list", **PAIRS)
     add(
         "--strict-hints",
         action="store_true",
@@ -108,19 +113,11 @@ def add_request_arguments(
     add(
         "--ignore-host",
         dest="ignore_hosts",
-        type=names,
-        action="extend",
         metavar="HOST",
         help="not this one; repeatable",
+        **NAMES,
     )
-    add(
-        "--force-host",
-        dest="force_hosts",
-        type=names,
-        action="extend",
-        metavar="HOST",
-        help="only these; repeatable",
-    )
+    add("--force-host", dest="force_hosts", metavar="HOST", help="only these; repeatable", **NAMES)
     add = parser.add_argument_group("its server group").add_argument
     add("--group", dest="group_name", metavar="NAME")
     add(

@@ -1,9 +1,12 @@
 """The configuration options."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from oslo_config import cfg, types
+
+_interval = functools.partial(cfg.FloatOpt, min=0.05, max=86_400)
 
 SCHEDULER = [
     cfg.FloatOpt(
@@ -138,11 +141,9 @@ EXTRA_SPECS = cfg.DictOpt(
 
 AGENT = [
     cfg.StrOpt("host", help="The name to report under. The default is the machine's host name."),
-    cfg.FloatOpt(
+    _interval(
         "report_interval",
         default=30,
-        min=0.05,
-        max=86_400,
         help="The most seconds between two reports. Each wait is shortened by up to a quarter, at "
         "random, so that nodes do not report in step.",
     ),
@@ -200,17 +201,14 @@ AGENT = [
         help="The probes to run, from the entry point group scheduler.probes. Of two that give a "
         "provider the same resource class, the later fails.",
     ),
-    cfg.FloatOpt(
+    _interval(
         "probe_interval",
         default=5,
-        min=0.05,
-        max=86_400,
         help="Seconds between the looks that cost something: at GPUs, at libvirt and by scripts.",
     ),
-    cfg.FloatOpt(
+    _interval(
         "probe_timeout",
         default=20,
-        min=0.05,
         max=3600,
         help="Seconds after which a probe that has not answered has failed.",
     ),
@@ -235,18 +233,14 @@ NOVA = [
         "The gateway takes Nova's broker, request filters and Placement credentials from them. "
         "Without any, it looks for those options in this file.",
     ),
-    cfg.FloatOpt(
+    _interval(
         "poll_interval",
         default=5,
-        min=0.05,
-        max=86_400,
         help="Seconds between two looks at the lists of providers, services and aggregates.",
     ),
-    cfg.FloatOpt(
+    _interval(
         "sweep_interval",
         default=300,
-        min=0.05,
-        max=86_400,
         help="Seconds over which the allocations of every host in use are read again. Placement "
         "gives no sign when one is deleted, and Nova does not always say so.",
     ),
@@ -307,16 +301,12 @@ OPENNEBULA = [
         help="Whether to deploy every VM that is on hold, where OpenNebula's own scheduler does "
         "not look. A held VM that asks for a lease is taken in any case.",
     ),
-    cfg.FloatOpt(
+    _interval(
         "poll_interval",
         default=5,
-        min=0.05,
-        max=86_400,
         help="Seconds between two looks at the hosts and VMs.",
     ),
-    cfg.FloatOpt(
-        "call_timeout", default=30, min=0.05, max=3600, help="Seconds that oned has to answer."
-    ),
+    _interval("call_timeout", default=30, max=3600, help="Seconds that oned has to answer."),
     cfg.FloatOpt(
         "lease_lead_time",
         default=30,
@@ -329,11 +319,9 @@ OPENNEBULA = [
 SLURM = [
     cfg.StrOpt("create_command", help="Creates one VM. It is run without a shell."),
     cfg.StrOpt("destroy_command", help="Destroys one VM, and succeeds if there is none."),
-    cfg.FloatOpt(
+    _interval(
         "command_timeout",
         default=300,
-        min=0.05,
-        max=86_400,
         help="Seconds after which either command is killed, and has failed.",
     ),
     cfg.StrOpt(

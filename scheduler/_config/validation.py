@@ -48,7 +48,7 @@ _COMMON_NAMES = re.compile(
     r"|(ca|cert|key|lock|auth|policy)_file|(poll|report)_interval|(call|command)_timeout"
 )
 #: Options of other services that look like ours, as `section name`.
-_FOREIGN_OPTIONS = re.compile(
+_FOREIGN = re.compile(
     r"(\w+_)?database ((async\w*|slave)_connection|connection_(?!ur[il])\w+)"
     r"|(?!scheduler|ledger)\w+_database connection"
     r"|\w+_notifications transport_url|profiler connection_string|coordination backend_url"
@@ -101,9 +101,7 @@ def is_shared(conf: Configuration) -> bool:
     return any(
         one.file
         and not (one.section.startswith("oslo_messaging") or _meant_section(one.section))
-        and (
-            not _sections_with(one.name) or _FOREIGN_OPTIONS.fullmatch(f"{one.section} {one.name}")
-        )
+        and (not _sections_with(one.name) or _FOREIGN.fullmatch(f"{one.section} {one.name}"))
         for one in conf.assignments
     )
 
@@ -136,7 +134,7 @@ def _check_unknown(one: Assignment, conf: Configuration, shared: bool) -> None:
     line = f"{one.section} {one.name}"
     if line == "DEFAULT config_dir":
         raise one.error("is not read; use scheduler.conf.d, or name each file with --config-file")
-    is_known = _FOREIGN_OPTIONS.fullmatch(line)
+    is_known = _FOREIGN.fullmatch(line)
     if is_known and shared:
         return
     advice = None if is_known else _advice_by_name(one, shared)

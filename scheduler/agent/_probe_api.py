@@ -82,6 +82,8 @@ class BaseProbe(abc.ABC):
     reports_on_others: ClassVar[bool] = False
     #: The class whose configured count is void once it finds devices, or cannot tell.
     device_class: ClassVar[str | None] = None
+    #: The option that must be set for it to run, if there is one.
+    enabled_by: ClassVar[str | None] = None
     #: Tells it from others of its kind.
     label = ""
     #: Tells it from them across a restart, if its label may by then be another's.
@@ -95,7 +97,7 @@ class BaseProbe(abc.ABC):
     @classmethod
     def configured(cls, node: Node) -> Sequence[Self]:
         """The probes of this kind that the options call for."""
-        return [cls(node)]
+        return [cls(node)] if not cls.enabled_by or getattr(node.options, cls.enabled_by) else []
 
     def take_over(self, predecessor: Self) -> None:
         """Keep what must outlast a reload."""

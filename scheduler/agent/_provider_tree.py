@@ -117,10 +117,8 @@ class ProviderTree:
             if not is_its_own:
                 # A fault here would also stop what the other probes still vouch for.
                 for name in (part.inventory.keys() | part.used.keys()) & provider.inventory.keys():
-                    inventory = provider.inventory[name]
-                    provider.inventory[name] = inventory.model_copy(
-                        update={"reserved": inventory.total}
-                    )
+                    old = provider.inventory[name]
+                    provider.inventory[name] = old.model_copy(update={"reserved": old.total})
 
     def forward_faults(self) -> None:
         """A fault with no inventory under it is meant for a namesake, as on another NUMA node."""

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.arguments import given, grouped, names, once_each, pair
+from scheduler._cli.arguments import NAMES, PAIRS, given, grouped, once_each
 from scheduler._cli.base import Command, Json
 from scheduler._cli.output import Lister, PolicyEdit, ShowOne, duration, inline
 
@@ -47,16 +47,9 @@ class HostConditions(Command):
             metavar="EXPRESSION",
             help="as in 'load<2', 'gpu_arch=fermi' or 'cpu_info:features <in> avx'",
         )
-        add(
-            "--trait",
-            type=names,
-            action="extend",
-            default=[],
-            metavar="[!]TRAIT",
-            help="on any provider",
-        )
+        add("--trait", default=[], metavar="[!]TRAIT", help="on any provider", **NAMES)
         add("--aggregate", metavar="NAME", help="in this one")
-        add("--topology", type=pair, action="append", metavar="LEVEL=NAME", help="as in rack=r7")
+        add("--topology", metavar="LEVEL=NAME", help="as in rack=r7", **PAIRS)
         return add
 
     def conditions(self, args: argparse.Namespace) -> Json:

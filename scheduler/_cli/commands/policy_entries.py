@@ -5,13 +5,13 @@ import argparse
 from typing import TYPE_CHECKING, ClassVar
 
 from scheduler._cli.arguments import (
+    NAMES,
+    PAIRS,
     add_flavor_arguments,
     flavor_of,
     given,
     grouped,
-    names,
     once_each,
-    pair,
 )
 from scheduler._cli.base import Command, Json
 from scheduler._cli.input_file import InputFile
@@ -30,7 +30,7 @@ class _EntryCommand(Command):
 
 
 class _CreateEntry(_EntryCommand, PolicyEdit):
-    section: ClassVar[str]
+    kind: ClassVar[str]
 
     @abc.abstractmethod
     def entry(self, args: argparse.Namespace) -> Json: ...
@@ -40,20 +40,19 @@ class _CreateEntry(_EntryCommand, PolicyEdit):
         parser.add_argument("--replace", action="store_true", help="replace it whole if it exists")
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        file = InputFile(
-            getattr(args, "file", None), InvalidPolicy, (f"{self.section}s", args.name)
-        )
+        section = f"{self.kind}s"
+        file = InputFile(getattr(args, "file", None), InvalidPolicy, (section, args.name))
         entry = file.value | self.entry(args)
-        with file.locating_errors(f"{self.section}s.{args.name}", entry):
+        with file.locating_errors(f"{section}.{args.name}", entry):
             if args.replace:
-                return client.apply({f"{self.section}s": {args.name: entry}})
-            return dict(getattr(client, f"create_{self.section}")(args.name, entry))
+                return client.apply({section: {args.name: entry}})
+            return dict(getattr(client, f"create_{self.kind}")(args.name, entry))
 
 
 def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--stack", metavar="NAME", help="govern its hosts with this stack")
-    add("--metadata", type=pair, action="append", metavar="KEY=VALUE", help="repeatable")
+    add("--metadata", metavar="KEY=VALUE", help="repeatable", **PAIRS)
     add("--priority", metavar="N", help="among equals, the highest is tried first")
     add("--backfill", metavar="MODE", help="for its queue: off, aggressive or conservative")
     add(
@@ -63,9 +62,9 @@ def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
     )
     about = "Each takes a glob pattern, and can be repeated. Together they are the whole rule."
     add = parser.add_argument_group("the requests that it accepts", about).add_argument
-    add("--accept-project", dest="projects", type=names, action="extend", metavar="PATTERN")
-    add("--accept-flavor", dest="flavors", type=names, action="extend", metavar="PATTERN")
-    add("--accept-extra-spec", type=pair, action="append", metavar="KEY=PATTERN")
+    add("--accept-project", dest="projects", metavar="PATTERN", **NAMES)
+    add("--accept-flavor", dest="flavors", metavar="PATTERN", **NAMES)
+    add("--accept-extra-spec", metavar="KEY=PATTERN", **PAIRS)
 
 
 def _aggregate_of(args: argparse.Namespace) -> Json:
@@ -80,17 +79,12 @@ def _aggregate_of(args: argparse.Namespace) -> Json:
 class CreateAggregate(_CreateEntry):
     """Create an aggregate. With neither a stack nor --accept options, it is a label."""
 
-    section = "aggregate"
+    kind = "aggregate"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
         parser.add_argument(
-            "--host",
-            dest="hosts",
-            type=names,
-            action="extend",
-            metavar="HOST",
-            help="or a glob; repeatable",
+            "--host", dest="hosts", metavar="HOST", help="or a glob; repeatable", **NAMES
         )
         _add_aggregate_arguments(parser)
 
@@ -176,7 +170,7 @@ class DeleteAggregate(_EntryCommand, PolicyEdit):
 class CreateStack(_CreateEntry):
     """Create a stack. For a plugin with options, use a file."""
 
-    section = "stack"
+    kind = "stack"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)
@@ -236,7 +230,7 @@ class DeleteStack(_EntryCommand, PolicyEdit):
 class CreateFlavor(_CreateEntry):
     """Create a flavor."""
 
-    section = "flavor"
+    kind = "flavor"
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
         super().add_arguments(parser)

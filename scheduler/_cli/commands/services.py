@@ -100,10 +100,8 @@ class Agent(Daemon):
         from scheduler.agent._sysfs import Sysfs
 
         options = _config.load(args.config_file).agent
-        done = clear_fault(
-            StateDirectory(options.state_dir), Sysfs(options.sysfs_root), args.clear_fault
-        )
-        print(done, file=self.app.stdout)
+        state, sysfs = StateDirectory(options.state_dir), Sysfs(options.sysfs_root)
+        print(clear_fault(state, sysfs, args.clear_fault), file=self.app.stdout)
 
     def _print(self, args: argparse.Namespace) -> None:
         from scheduler import _config

@@ -9,15 +9,8 @@ import os_traits
 
 from scheduler._model.amounts import PGPU
 from scheduler.agent._probe_api import BaseProbe, Node, WarningLog
-from scheduler.agent._probes.gpu_state import (
-    DRIVER,
-    FILE,
-    Card,
-    KnownCards,
-    NvmlScan,
-    provider_name,
-    update_cards,
-)
+from scheduler.agent._probes import gpu_state
+from scheduler.agent._probes.gpu_state import DRIVER, Card, NvmlScan, provider_name
 from scheduler.agent._sysfs import PciDevice, text
 from scheduler.errors import InvalidConfig
 
@@ -60,7 +53,7 @@ class GpuProbe(BaseProbe):
             return {"used": {PGPU: len(busy)}}
         if not placed:
             # The configured count must not stand in for cards that were found, and have gone.
-            had_cards = self.node.state.path(FILE).exists()
+            had_cards = self.node.state.path(gpu_state.FILE).exists()
             return {"inventory": {PGPU: 0}} if is_counted and had_cards else {}
         providers, usable = [], {}
         for address, (uuid, card) in sorted(placed.items()):
@@ -86,8 +79,8 @@ class GpuProbe(BaseProbe):
         """All known cards, and what keeps them from being written down, if anything does."""
         state = self.node.state
         with state.locked():
-            known = state.read(FILE, KnownCards).cards
-            cards = update_cards(known | self._unsaved, scan, before, after)
+            known = state.read(gpu_state.FILE, gpu_state.KnownCards).cards
+            cards = gpu_state.update_cards(known | self._unsaved, scan, before, after)
             for uuid, card in cards.items():
                 if card.fault and card.address:
                     self._warnings.warn(
@@ -96,7 +89,7 @@ class GpuProbe(BaseProbe):
             try:
                 # Written once in any case: a card must not serve where its fault cannot be kept.
                 if cards != known or (cards and not self._has_written):
-                    state.write(FILE, KnownCards(cards=cards))
+                    state.write(gpu_state.FILE, gpu_state.KnownCards(cards=cards))
             except InvalidConfig as problem:
                 self._has_written = False
                 self._unsaved |= {uuid: card for uuid, card in cards.items() if card.fault}

@@ -37,9 +37,8 @@ class CpuProbe(BaseProbe):
         options = self.node.options
         totals = {node.name: node.cpus for node in self.node.sysfs.numa_nodes().values()}
         totals = totals or {_HOST: psutil.cpu_count() or 1}
-        inventories = _inventories(
-            VCPU, totals, options.reserved_cpus, options.cpu_allocation_ratio
-        )
+        reserved, ratio = options.reserved_cpus, options.cpu_allocation_ratio
+        inventories = _inventories(VCPU, totals, reserved, ratio)
         if self._speed is None:
             given = options.cpu_units_per_cpu
             self._speed = self._base_mhz() if given is None else given
@@ -75,10 +74,7 @@ class _MeasuringProbe(BaseProbe):
         totals = {name: total for name, (total, _) in sizes.items()}
         inventories = _inventories(resource_class, totals, reserved, ratio)
         # The reserve is there to cover the host's own use, on whichever node that lies.
-        over = [
-            inventory.total - sizes[name][1] - inventory.reserved
-            for name, inventory in inventories.items()
-        ]
+        over = [one.total - sizes[name][1] - one.reserved for name, one in inventories.items()]
         uses = apportion(max(0, sum(over)), [max(0, amount) for amount in over])
         providers = {}
         for (name, inventory), use in zip(inventories.items(), uses, strict=True):

@@ -1,16 +1,16 @@
 """The probes that list the node's instances: from libvirt, or from a directory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 from xml.etree import ElementTree
 
 import tenacity
 
 from scheduler._model.amounts import MEMORY_MB, PGPU, VCPU
 from scheduler._model.input.documents import load_json
-from scheduler.agent._probe_api import BaseProbe, Node, ProbeError
+from scheduler.agent._probe_api import BaseProbe, ProbeError
 from scheduler.agent._probes.gpu_state import provider_name
 from scheduler.agent._subprocess import CommandFailed, output_of
 
@@ -26,10 +26,7 @@ class LibvirtProbe(BaseProbe):
     """
 
     lists_instances = True
-
-    @classmethod
-    def configured(cls, node: Node) -> Sequence[Self]:
-        return [cls(node)] if node.options.libvirt_uri else []
+    enabled_by = "libvirt_uri"
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception_type(_DomainGone),
@@ -76,10 +73,7 @@ class LibvirtProbe(BaseProbe):
 class DirectoryProbe(BaseProbe):
     is_cheap = True
     lists_instances = True
-
-    @classmethod
-    def configured(cls, node: Node) -> Sequence[Self]:
-        return [cls(node)] if node.options.instances_dir else []
+    enabled_by = "instances_dir"
 
     def look(self) -> Mapping[str, Any]:
         return {

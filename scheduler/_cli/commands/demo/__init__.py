@@ -42,17 +42,12 @@ class Demo(Command):
 
     def _walk_through(self, args: argparse.Namespace, folder: Path) -> None:
         from scheduler import _config
-        from scheduler._cli.commands.demo.walkthrough import (
-            BrokerCloud,
-            InProcessCloud,
-            walk_through,
-        )
+        from scheduler._cli.commands.demo import walkthrough
 
         conf = _config.load(args.config_file)
         url = args.transport_url or conf.transport_url
-        cloud = BrokerCloud(folder, url, conf.config_file) if url else InProcessCloud(folder)
-        with cloud:
-            walk_through(cloud, self._say)
+        with walkthrough.cloud_for(folder, url, conf.config_file) as cloud:
+            walkthrough.run(cloud, self._say)
 
     def _serve(self, args: argparse.Namespace, folder: Path) -> None:
         with needed_by("--serve", "api"):

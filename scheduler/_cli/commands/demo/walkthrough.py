@@ -105,7 +105,7 @@ class DemoCloud(contextlib.ExitStack):
         return self._write(name, {"agent": options})
 
 
-class InProcessCloud(DemoCloud):
+class _InProcessCloud(DemoCloud):
     def open(self, fleet: Mapping[str, Any]) -> str:
         self.client = self.enter_context(Client(connection=self._ledger))
         self.client.apply(fleet)
@@ -120,7 +120,7 @@ class InProcessCloud(DemoCloud):
             self._publishers[name] = self.enter_context(Publisher(self.client, config_file=file))
 
 
-class BrokerCloud(DemoCloud):
+class _BrokerCloud(DemoCloud):
     def __init__(self, folder: Path, url: str, config_files: Sequence[str]) -> None:
         super().__init__(folder)
         self._url = url
@@ -212,7 +212,11 @@ def _is_an_option(variable: str) -> bool:
     return variable.startswith(("OS_DEFAULT__", "OS_DATABASE__", "OS_AGENT__"))
 
 
-def walk_through(cloud: DemoCloud, say: Say) -> None:
+def cloud_for(folder: Path, url: str | None, config_files: Sequence[str]) -> DemoCloud:
+    return _BrokerCloud(folder, url, config_files) if url else _InProcessCloud(folder)
+
+
+def run(cloud: DemoCloud, say: Say) -> None:
     say(cloud.open(_FLEET))
     client = cloud.client
 
