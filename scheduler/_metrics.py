@@ -12,7 +12,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from scheduler._listening import Address
-from scheduler._model.meter import BOUNDS_S, SUM
+from scheduler._model.workers import BOUNDS_S, SUM
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -17,8 +17,7 @@ from scheduler import _config
 from scheduler._bus.broker import Broker
 from scheduler._bus.guard import Guard
 from scheduler._bus.listener import Listener
-from scheduler._bus.notifier import Notifier
-from scheduler._bus.sender import Sender
+from scheduler._bus.sender import Notifier, Sender
 from scheduler._bus.servers import Servers
 from scheduler._extras import needed_by
 from scheduler._listening import Address
@@ -27,7 +26,7 @@ from scheduler.errors import InvalidConfig, Unavailable
 
 LOG = log.getLogger(__name__)
 
-_TEND_EVERY_S = 0.25
+_PERIOD_S = 0.25
 # After a slow look at the queues, a worker rests from that this many times as long.
 _QUEUES_REST = 4
 _SCRAPE_PATIENCE_S = 4
@@ -72,7 +71,7 @@ class Worker:
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop`, then finish the calls in flight."""
         LOG.info("The ledger is %s, at %s", self._service.ledger_id, self._service.ledger_name)
-        self._service.tend()
+        self._service.run_periodic_tasks()
         failures: list[Exception] = []
         drained = threading.Event()
 
@@ -92,8 +91,8 @@ class Worker:
         threading.Thread(target=self._serve_queues, args=[stop], name="queues", daemon=True).start()
         try:
             while not stop.is_set():
-                self._tend()
-                stop.wait(_TEND_EVERY_S)
+                self._run_periodic_tasks()
+                stop.wait(_PERIOD_S)
         finally:
             self._servers.drain()
             drained.set()
@@ -161,9 +160,9 @@ class Worker:
             stuck = f"the worker {self._name} has been stuck for over {_STALLED_AFTER_S} s"
             raise Unavailable(self._outage or f"{stuck}, in a call or on the ledger")
 
-    def _tend(self) -> None:
+    def _run_periodic_tasks(self) -> None:
         try:
-            aggregates = self._service.tend()
+            aggregates = self._service.run_periodic_tasks()
             self._progressed_at, self._outage = time.monotonic(), None
             complaints = self._service.complaints()
             self._serve(aggregates)
@@ -177,7 +176,7 @@ class Worker:
 
     def _notify(self, stop: threading.Event) -> None:
         last_problem = None
-        while not stop.wait(_TEND_EVERY_S):
+        while not stop.wait(_PERIOD_S):
             try:
                 while self._may_notify(stop) and self._service.send_events(self._notifier.send):
                     last_problem = None
@@ -188,7 +187,7 @@ class Worker:
 
     def _serve_queues(self, stop: threading.Event) -> None:
         rest = 0.0
-        while not stop.wait(max(rest, _TEND_EVERY_S)):
+        while not stop.wait(max(rest, _PERIOD_S)):
             try:
                 rest = _QUEUES_REST * self._service.serve_queues()
             except Unavailable:

@@ -18,7 +18,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from scheduler import _metrics
-from scheduler._api import openapi
+from scheduler._api import operations
 from scheduler._api.failures import Refused, response_to
 from scheduler._api.gate import Tokens, admit_local
 from scheduler._api.operations import OPERATIONS
@@ -75,7 +75,7 @@ def make_app(client: Client, tokens: Tokens | None) -> Starlette:
             is_up = await run_in_threadpool(health, second)
         return JSONResponse({"status": "ok" if is_up else "unavailable"}, 200 if is_up else 503)
 
-    described = openapi.document(needs_token=bool(tokens))
+    described = operations.document(needs_token=bool(tokens))
     return Starlette(
         routes=[
             Route("/", lambda _: FileResponse(_STATIC / "index.html")),

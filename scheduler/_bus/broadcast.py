@@ -1,14 +1,22 @@
-"""A message from the fanout, opened as cheaply as will tell who sent it."""
+"""A message from the fanout, and the pacing of a node that chatters.
+
+Reports are snapshots, so of those that come too fast only the newest need be read.
+"""
 
 import bz2
 import json
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import pydantic_core
+from oslo_log import log
 
 from scheduler._model.input.limits import MAX_REPORT_SIZE, json_size
+from scheduler._model.workers import Meter
+
+LOG = log.getLogger(__name__)
 
 # oslo.messaging adds spaces and a context, and then wraps JSON in JSON, which may double it.
 _MAX_BYTES = 4 * MAX_REPORT_SIZE
@@ -16,6 +24,12 @@ _INFLATERS: dict[str, Any] = {
     "application/x-gzip": zlib.decompressobj,
     "application/x-bz2": bz2.BZ2Decompressor,
 }
+# Each report puts its sender in debt for a time. One that owes more than the credit has to wait.
+_COST_S = 0.5
+_BYTES_FOR_A_SECOND = 200_000
+_MOST_COST_S = 5
+_CREDIT_S = 10
+_FORGET_EVERY_S = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +85,43 @@ def _decoded(text: bytes | str) -> Any:
     except (ValueError, TypeError):
         # This takes twice as long, but also reads UTF-16, lone surrogates and deep nesting.
         return json.loads(text)
+
+
+class Pacer:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._owes_until: dict[str, float] = {}
+        self._held: dict[str, Broadcast] = {}
+        self._warned_of: set[str] = set()
+        self._next_forgetting = 0.0
+
+    def admit(self, arrived: Iterable[Broadcast], now: float) -> list[Broadcast]:
+        """Those to read now, including any that have waited long enough."""
+        if now >= self._next_forgetting:
+            self._forget(now)
+        waiting, self._held = self._held.values(), {}
+        admitted = []
+        for broadcast in (*waiting, *arrived):
+            sender = broadcast.sender
+            owes_until = max(now, self._owes_until.get(sender, now))
+            if owes_until - now <= _CREDIT_S:
+                cost = min(_COST_S + broadcast.size / _BYTES_FOR_A_SECOND, _MOST_COST_S)
+                self._owes_until[sender] = owes_until + cost
+                admitted.append(broadcast)
+            else:
+                self._hold(sender, broadcast)
+        return admitted
+
+    def _hold(self, sender: str, broadcast: Broadcast) -> None:
+        if sender in self._held:
+            self._meter.count("dropped_broadcasts", "too_fast")
+        if not broadcast.is_older_than(self._held.get(sender, broadcast)):
+            self._held[sender] = broadcast
+        if sender not in self._warned_of:
+            self._warned_of.add(sender)
+            LOG.warning("Reports of %r come too fast: reading only the newest", sender)
+
+    def _forget(self, now: float) -> None:
+        self._owes_until = {name: until for name, until in self._owes_until.items() if until > now}
+        self._warned_of &= self._owes_until.keys()
+        self._next_forgetting = now + _FORGET_EVERY_S

@@ -18,8 +18,7 @@ import kombu.exceptions
 import oslo_messaging
 from oslo_messaging._drivers import common, impl_rabbit
 
-from scheduler._bus.queue_kinds import explaining_mismatch
-from scheduler._bus.url import address
+from scheduler._bus.options import address, explaining_mismatch
 from scheduler.errors import InvalidConfig
 
 #: What kombu and py-amqp raise when the broker is out of reach, or turns us away.

@@ -115,7 +115,7 @@ class Guard:
     def leave(self) -> None:
         self._admit_for(0)
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Answer the others, and go on asking them. Raises InvalidConfig to end this worker."""
         if not self._holding and time.monotonic() >= self._next_hold:
             self._hold()

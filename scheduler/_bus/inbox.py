@@ -1,5 +1,7 @@
 """Receives the calls of any number of topics, on one connection and one thread.
 
+The driver declares all of them before it starts any, and gives up at the first refusal.
+
 oslo.messaging has a connection, a thread and a pool for each topic, and no option to share them. So
 this puts its parts together anew. It still declares the queues, reads the calls and answers them.
 """
@@ -10,12 +12,14 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import amqp
 import oslo_messaging
 from oslo_log import log
 from oslo_messaging._drivers import amqpdriver, common
@@ -23,13 +27,59 @@ from oslo_messaging._drivers import amqpdriver, common
 from scheduler._bus import topics
 from scheduler._bus.broker import Broker
 from scheduler._bus.connection import FAILURES, DriverConnection
-from scheduler._bus.refusals import RefusableConsumer
 
 LOG = log.getLogger(__name__)
-
 _CHANGES_WAIT_S = 0.25
 _RETRY_S = 1
 _RETRY_REFUSED_S = 3
+
+
+class RefusableConsumer:
+    """Stands in for one of the driver's consumers. Once refused, it sits out until `retry`."""
+
+    def __init__(self, consumer: Any, refusals: "dict[RefusableConsumer, Exception]") -> None:
+        self._consumer = consumer
+        self._refusals = refusals
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._consumer, name)
+
+    def declare(self, connection: Any) -> None:
+        if self not in self._refusals:
+            with self._noting_refusal():
+                self._consumer.declare(connection)
+
+    def consume(self, connection: Any, tag: int) -> None:
+        if self not in self._refusals:
+            with self._noting_refusal():
+                self._consumer.consume(connection, tag)
+
+    def retry(self, connection: Any) -> None:
+        """On a channel of its own, since a refusal ends all the consumers of a channel."""
+        channel = connection.connection.channel()
+        aside = SimpleNamespace(
+            channel=channel,
+            connection=connection.connection,
+            connection_id=connection.connection_id,
+        )
+        with self._noting_refusal():
+            self._consumer.declare(aside)
+            # Another's exclusive consumer shows only now. What comes goes back on closing.
+            channel.basic_consume(self.queue_name, callback=lambda _: None)
+            channel.close()
+            del self._refusals[self]
+            return
+        channel.close()  # py-amqp has opened it again
+
+    @contextlib.contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        exchange = self._consumer.exchange
+        try:
+            yield
+        except amqp.ChannelError as refusal:
+            self._refusals.setdefault(self, refusal)
+            # The driver may have fallen back to a transient one, and would keep to it for good.
+            self._consumer.exchange = exchange
 
 
 class Incoming:

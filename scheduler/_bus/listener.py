@@ -12,13 +12,12 @@ import amqp
 import tenacity
 from oslo_log import log
 
-from scheduler._bus import roll_call, topics
-from scheduler._bus.broadcast import Broadcast
+from scheduler._bus import fanout, topics
+from scheduler._bus.broadcast import Broadcast, Pacer
 from scheduler._bus.broker import Broker
 from scheduler._bus.connection import FAILURES
 from scheduler._bus.guard import Guard
-from scheduler._bus.pacing import Pacer
-from scheduler._model.meter import Meter
+from scheduler._model.workers import Meter
 from scheduler.errors import Unavailable
 
 LOG = log.getLogger(__name__)
@@ -135,14 +134,14 @@ class Listener:
                     self._backlog = channel.queue_declare(queue, passive=True).message_count
                     ages.note(waiting := self._backlog + len(messages), now)
                     listened_until = None if waiting else now
-                    self._guard.tend()
+                    self._guard.poll()
                 # Until it is acknowledged no more comes, so the backlog stays on the broker.
                 if self._deliver(listened_until, stop) and last_tag and not messages:
                     channel.basic_ack(last_tag, multiple=True)
                     last_tag = None
                 # Not behind a backlog, where the answers would pass for old reports.
                 if listened_until is not None and (hosts := self._audience.roll_call()) is not None:
-                    roll_call.call(connection, hosts)
+                    fanout.call(connection, hosts)
                 connection.heartbeat_check()
             connection.release()
         finally:

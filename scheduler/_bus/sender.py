@@ -1,4 +1,6 @@
-"""Sends calls and broadcasts, each with a deadline.
+"""Sends calls, broadcasts and events.
+
+A topic's queue outlives its workers, so a call to a deserted one would just wait out its timeout.
 
 A worker sends heartbeats while it works on a call, and a call whose worker falls silent is sent
 again. The first copy may still be inside that worker, to run when it wakes. So each send has an
@@ -6,30 +8,78 @@ id, and later sends name the abandoned ones, which the ledger then refuses to co
 """
 
 import contextlib
+import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from datetime import datetime
 from functools import partial
 from typing import Any
 
+import amqp
 import oslo_messaging
 
 from scheduler import errors
 from scheduler._bus import topics
 from scheduler._bus.broker import Broker
 from scheduler._bus.connection import FAILURES
-from scheduler._bus.presence import Presence
 from scheduler._bus.threads import Threads
 from scheduler._model.context import ABANDONED, TRIES
 from scheduler.errors import SchedulerError, Unavailable
 
+# Long enough to spare a busy caller most of the asking.
+_TRUSTED_FOR_S = 0.1
 _FIRST_SILENCE_S = 4
 _ABANDONED_REMEMBERED = 500
 _PAUSE_S = 0.2
 _WATCH_S = 2
 _AT_LEAST_ONCE = oslo_messaging.TransportOptions(at_least_once=True)
+_ENVELOPE = 2.0
+
+
+class Presence:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._lock = threading.Lock()
+        self._connection: Any = None
+        self._channel: Any = None
+        self._served_until: dict[str, float] = {}
+
+    def is_served(self, topic: str) -> bool:
+        """Raises one of `FAILURES` if the broker cannot say."""
+        with self._lock:
+            if time.monotonic() < self._served_until.get(topic, 0):
+                return True
+            try:
+                served = self._consumers(topic) > 0
+            except FAILURES:
+                self._drop()
+                raise
+            if served:
+                self._served_until[topic] = time.monotonic() + _TRUSTED_FOR_S
+            return served
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                with contextlib.suppress(*FAILURES):
+                    self._connection.release()
+            self._drop()
+
+    def _consumers(self, topic: str) -> int:
+        self._connection = self._connection or self._broker.connect()
+        self._channel = self._channel or self._connection.channel()
+        try:
+            return int(self._channel.queue_declare(topic, passive=True).consumer_count)
+        except amqp.NotFound:
+            return 0  # py-amqp reopens the channel that this closed
+
+    def _drop(self) -> None:
+        if self._connection is not None:
+            self._connection.collect()
+        self._connection = self._channel = None
 
 
 class _NoAnswer(Exception):
@@ -189,3 +239,28 @@ def _ends_within(outcome: Future[Any], seconds: float) -> bool:
     with contextlib.suppress(TimeoutError):
         outcome.exception(seconds)
     return outcome.done()
+
+
+class Notifier:
+    def __init__(self, broker: Broker, names: Sequence[str]) -> None:
+        self._broker = broker
+        self._targets = [oslo_messaging.Target(topics.EXCHANGE, f"{name}.info") for name in names]
+        self._publisher = f"scheduler.{socket.gethostname()}"
+
+    def send(self, event: Mapping[str, Any]) -> None:
+        message = {
+            "message_id": event["id"],
+            "publisher_id": self._publisher,
+            "event_type": event["type"],
+            "priority": "INFO",
+            "payload": event,
+            "timestamp": f"{datetime.fromisoformat(event['at']):%Y-%m-%d %H:%M:%S.%f}",
+        }
+        try:
+            for target in self._targets:
+                # oslo_messaging.Notifier only logs a failure, and gives each repeat a new id.
+                self._broker.transport._send_notification(
+                    target, {}, dict(message), _ENVELOPE, retry=0
+                )
+        except (oslo_messaging.MessagingException, *FAILURES) as problem:
+            raise self._broker.unavailable(problem) from None

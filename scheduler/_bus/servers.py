@@ -17,10 +17,9 @@ from oslo_log import log
 
 from scheduler._bus import topics
 from scheduler._bus.broker import Broker
-from scheduler._bus.heartbeats import Heartbeats
 from scheduler._bus.inbox import Inbox, Incoming, Topic
-from scheduler._bus.queue_kinds import explaining_mismatch
-from scheduler._bus.threads import Lane, Threads
+from scheduler._bus.options import explaining_mismatch
+from scheduler._bus.threads import Heartbeats, Lane, Threads
 from scheduler.errors import HintNotHonored, InvalidConfig, NoValidHost, SchedulerError
 
 LOG = log.getLogger(__name__)

@@ -231,7 +231,7 @@ def is_blank(value: object) -> bool:
 
 
 def duration(seconds: float) -> str:
-    from scheduler._model.durations import written
+    from scheduler._model.lease import written
 
     return written(seconds)
 

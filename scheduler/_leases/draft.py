@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from scheduler._leases.book import Book
+from scheduler._leases.index import LeaseIndex
 from scheduler._model.claim import Claim
 from scheduler._model.lease import EventType, Lease
 
 
-class Happening(NamedTuple):
+class DraftEvent(NamedTuple):
     type: EventType
     lease: Lease
     reason: str | None
@@ -19,21 +19,21 @@ class Happening(NamedTuple):
 class Draft:
     """On leaving it, the calendar is as it was: only the ledger's revisions change that."""
 
-    def __init__(self, book: Book, now: int, revision: int) -> None:
-        self.book = book
+    def __init__(self, index: LeaseIndex, now: int, revision: int) -> None:
+        self.index = index
         self.now, self.revision = now, revision
         self.leases: dict[str, Lease] = {}
         #: The claims of instances whose leases now end at another time, or have ended.
         self.amended: dict[str, Claim] = {}
-        self.happenings: list[Happening] = []
+        self.events: list[DraftEvent] = []
         #: Whether room may have come free, so that whatever waits deserves another look.
-        self.capacity_freed = book.capacity_freed
+        self.capacity_freed = index.capacity_freed
         #: Whether a reservation has given up room, so that its victims might keep theirs.
-        self.may_reprieve = book.may_reprieve
+        self.may_spare_victims = index.may_spare_victims
         #: Whether all that follows from its changes has been done.
-        self.is_tended = False
+        self.is_reconciled = False
         self._undoing = contextlib.ExitStack()
-        self.calendar = self._undoing.enter_context(book.calendar())
+        self.calendar = self._undoing.enter_context(index.calendar())
 
     def __enter__(self) -> Self:
         return self
@@ -42,7 +42,7 @@ class Draft:
         self._undoing.close()
 
     def get(self, lease_id: str) -> Lease | None:
-        return self.leases.get(lease_id) or self.book.leases.get(lease_id)
+        return self.leases.get(lease_id) or self.index.live.get(lease_id)
 
     def live(self, ids: Iterable[str]) -> list[Lease]:
         """These and the leases that it has changed, in their turns."""
@@ -50,7 +50,7 @@ class Draft:
         return sorted((lease for lease in found if lease.is_live), key=lambda lease: lease.turn)
 
     def instances(self, lease_id: str) -> list[Claim]:
-        return [self.amended.get(claim.id, claim) for claim in self.book.instances(lease_id)]
+        return [self.amended.get(claim.id, claim) for claim in self.index.instances(lease_id)]
 
     def inside(self, lease: Lease) -> list[Claim]:
         """The claims of the instances that draw on it now."""
@@ -64,10 +64,10 @@ class Draft:
         old = self.get(lease.id)
         if lease == old:
             return lease
-        self.leases[lease.id], self.is_tended = lease, False
+        self.leases[lease.id], self.is_reconciled = lease, False
         if old and old.gives_up_room(lease):
             self.capacity_freed = True
-            self.may_reprieve |= old.state == "reserved"
+            self.may_spare_victims |= old.state == "reserved"
         is_over = lease.state != "active"
         amended = [
             replace(claim, ends_at=None, overstays_since=self.now)
@@ -80,11 +80,11 @@ class Draft:
         change = self.calendar.supposing([*lease.claims(), *amended], old.claims() if old else ())
         self._undoing.enter_context(change)
         if event:
-            self.happenings.append(Happening(event, lease, reason))
+            self.events.append(DraftEvent(event, lease, reason))
         return lease
 
     def queued_with_holds(self) -> list[Lease]:
-        return [one for one in self.live(self.book.queued) if one.state == "queued" and one.holds]
+        return [one for one in self.live(self.index.queued) if one.state == "queued" and one.holds]
 
     def displace(self, queued: Iterable[Lease], by: str) -> None:
         """Of the leases that were ignored in planning one, those that it may now be in the way of

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from scheduler._leases import steps
+from scheduler._leases import lifecycle
 from scheduler._leases.calendar import PRESENCE
-from scheduler._leases.planner import Planner
+from scheduler._leases.planner import LeasePlanner
 from scheduler._model.lease import Lease
 
 #: How many sets of victims are tried, in the hope of one smaller than a set with none to spare.
@@ -19,11 +19,11 @@ SETS_TRIED = 1000
 class Eviction:
     """For a lease that has its window, and does not fit in it as things stand."""
 
-    def __init__(self, planner: Planner, lease: Lease) -> None:
+    def __init__(self, planner: LeasePlanner, lease: Lease) -> None:
         assert lease.start is not None
         self._planner, self._lease, self._start = planner, lease, lease.start
         draft = self._draft = planner.draft
-        policy = draft.book.table.policy
+        policy = draft.index.table.policy
         may_evict = policy.aggregate(lease.aggregate).preemption and not lease.preemptible
         ids = draft.calendar.leases_during(lease.start, lease.until) if may_evict else ()
         preemptible = [
@@ -34,7 +34,7 @@ class Eviction:
         #: These lose only a place in the calendar, so they do not count as victims.
         self._queued = [other for other in preemptible if other.state == "queued"]
         self._all = [other for other in preemptible if other.state != "queued"]
-        is_sudden = lease.start - draft.now < draft.book.notice
+        is_sudden = lease.start - draft.now < draft.index.notice
         self._candidates = [one for one in self._all if not (is_sudden and self._runs_before(one))]
 
     def carry_out(self) -> bool:
@@ -143,7 +143,7 @@ class Eviction:
             owed = victim.owed + int(victim.until) - self._start
             self._draft.put(replace(victim, end=self._start, owed=owed, is_noticed=False))
         else:
-            steps.requeue(self._draft, victim)
+            lifecycle.requeue(self._draft, victim)
 
 
 def _largest_that_cover(held: dict[str, Counter[str]], lacking: Counter[str]) -> list[str]:

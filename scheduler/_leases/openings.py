@@ -11,14 +11,14 @@ import numpy as np
 
 from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.stock import Stock
+from scheduler._engine.fleet.inventory import InventoryUsage
 from scheduler._engine.fleet.table import HostTable
 from scheduler._leases.calendar import PRESENCE, Timeline
 from scheduler._model.amounts import Amounts
 
 
 @dataclass(frozen=True, slots=True)
-class Minimum:
+class LeastDemand:
     """The least that a request needs."""
 
     hosts: Mask
@@ -31,7 +31,7 @@ class Minimum:
 def openings(
     present: HostTable,
     timeline: Timeline,
-    minimum: Minimum,
+    minimum: LeastDemand,
     duration: float,
     since: int,
     before: float,
@@ -59,7 +59,7 @@ def openings(
 
 
 def _stretches(
-    present: HostTable, timeline: Timeline, minimum: Minimum, held: Mask, since: int
+    present: HostTable, timeline: Timeline, minimum: LeastDemand, held: Mask, since: int
 ) -> tuple[Rows, Numbers, Numbers, Numbers]:
     """Each host's future, cut where a hold starts or ends, with how many instances fit in each."""
     hosts = np.flatnonzero(minimum.hosts)
@@ -86,9 +86,9 @@ def _lasting(resource_class: str, host: Host) -> int:
     """What it would have free if there were no leases."""
     if resource_class == PRESENCE:
         return all(claim.within for claim in host.claims.values())
-    stocks: Iterable[Stock] = host.stocks.values()
+    usages: Iterable[InventoryUsage] = host.usages.values()
     if host.holds or any(claim.within for claim in host.claims.values()):
-        stocks = host.stocks_under([claim for claim in host.portions() if not claim.within])
+        usages = host.usages_under([claim for claim in host.portions() if not claim.within])
     # A failed device counts, because any hold that is on it counts against the total.
-    some = (stock for stock in stocks if stock.resource_class == resource_class)
-    return sum(max(0, stock.capacity - stock.used) for stock in some)
+    some = (usage for usage in usages if usage.resource_class == resource_class)
+    return sum(max(0, usage.capacity - usage.used) for usage in some)

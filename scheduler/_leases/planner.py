@@ -7,24 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from scheduler._engine.choosing.placement import Plan, Refusal
-from scheduler._engine.choosing.placing import plan
+from scheduler._engine.choosing.placer import plan
 from scheduler._engine.choosing.ranking import Ranking
-from scheduler._engine.choosing.routing import Route
-from scheduler._engine.choosing.search import Search
+from scheduler._engine.choosing.routes import Route
+from scheduler._engine.choosing.search import Plan, Refusal, Search
 from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.stack import Stack
+from scheduler._engine.plugins.stack import Stack
 from scheduler._leases.calendar import PRESENCE
 from scheduler._leases.draft import Draft
-from scheduler._leases.openings import Minimum, openings
-from scheduler._leases.soundness import kept_for_others, unsuitable
+from scheduler._leases.hold_checks import kept_for_others, unsuitable
+from scheduler._leases.openings import LeastDemand, openings
 from scheduler._leases.whole_hosts import choosing_hosts
 from scheduler._model.claim import Claim
-from scheduler._model.group import HOST
 from scheduler._model.lease import HORIZON_S, Hold, Lease
-from scheduler._model.request import Instance, Request, one_per_flavor
+from scheduler._model.request import HOST, Instance, Request, one_per_flavor
 
 #: Gives the stack of an aggregate, or the one that a request's hints put in its place.
 Stacks = Callable[[str, Mapping[str, Any]], Stack]
@@ -40,27 +38,27 @@ class _Job:
     instances: list[Instance]
 
 
-class Planner:
+class LeasePlanner:
     """A lease's own holds are never in its way. Nothing is put into the draft."""
 
-    def __init__(self, draft: Draft, stacks: Stacks, draw: str, budget: Budget | None) -> None:
+    def __init__(self, draft: Draft, stacks: Stacks, seed: str, budget: Budget | None) -> None:
         """The `budget` is for a lease that is being asked for. Other searches get their own."""
         self.draft = draft
-        self._stacks, self._draw, self._budget = stacks, draw, budget
+        self._stacks, self._tie_seed, self._budget = stacks, seed, budget
         self._jobs: dict[tuple[str, int], _Job] = {}
-        self._minimums: dict[tuple[str, int], Minimum] = {}
+        self._minimums: dict[tuple[str, int], LeastDemand] = {}
 
     def search(self, lease: Lease, table: HostTable) -> tuple[Search, list[Instance]]:
         job = self._job(lease)
         scope = job.route.scope(table, lease.aggregate)
-        budget = None if lease.id in self.draft.book.leases else self._budget
+        budget = None if lease.id in self.draft.index.live else self._budget
         fitter = Fitter(table, job.stack.takes_whole_hosts, budget)
-        return Search(table, job.stack, scope, self._draw, fitter), job.instances
+        return Search(table, job.stack, scope, self._tie_seed, fitter), job.instances
 
     @property
     def reads_only_room(self) -> bool:
         """Whether all that its plans have read of the claims on a host is the room they leave."""
-        table = self.draft.book.table
+        table = self.draft.index.table
         return all(job.stack.reads_only_room(table, job.instances) for job in self._jobs.values())
 
     def stack_name(self, lease: Lease) -> str:
@@ -68,10 +66,10 @@ class Planner:
 
     def at(self, lease: Lease, start: int) -> Lease | None:
         """The lease with room from `start` on, if there is any."""
-        moved = self.rehoused(lease.booked(start), keeping=())
+        moved = self.with_room(lease.booked(start), keeping=())
         return moved if isinstance(moved, Lease) else None
 
-    def rehoused(self, lease: Lease, keeping: Collection[Hold]) -> Lease | Refusal:
+    def with_room(self, lease: Lease, keeping: Collection[Hold]) -> Lease | Refusal:
         """The lease in its own window, with new room for each instance that keeps none."""
         draft, holds = self.draft, {hold.uuid: hold for hold in keeping}
         kept = list(map(lease.claim_of, keeping))
@@ -101,54 +99,54 @@ class Planner:
         minimum, calendar = self.minimum(lease), self.draft.calendar
         with calendar.supposing(drop=self._own(lease)):
             before = min(before, self.draft.now + HORIZON_S + 1)
-            present, duration = self.draft.book.table, lease.duration or math.inf
+            present, duration = self.draft.index.table, lease.duration or math.inf
             return openings(present, calendar.timeline, minimum, duration, since, before)
 
-    def at_best(self, lease: Lease) -> Plan:
+    def on_empty_fleet(self, lease: Lease) -> Plan:
         """Its plan for a fleet that is empty, sound and in service."""
-        return plan(*self._search_at_best(lease), 0)
+        return plan(*self._search_empty_fleet(lease), 0)
 
     def unsuitable_now(self, lease: Lease) -> dict[str, str]:
         """Why each hold of a lease that is about to start no longer meets its request, if so."""
         search, instances = self.search(lease, self.draft.calendar.running())
         return unsuitable(search, instances, lease.claims(), ask_plugins=True)
 
-    def unsuitable_at_best(self, lease: Lease) -> dict[str, str]:
+    def unsuitable_when_empty(self, lease: Lease) -> dict[str, str]:
         """The same at any other time, by what its hosts are, whatever runs on them."""
         if not lease.holds:
             return {}
-        search, instances = self._search_at_best(lease, lease.claims())
+        search, instances = self._search_empty_fleet(lease, lease.claims())
         if lease.private and lease.state == "active":
             return kept_for_others(search.table, instances[0], lease.claims())
         return unsuitable(search, instances, lease.claims())
 
-    def minimum(self, lease: Lease) -> Minimum:
+    def minimum(self, lease: Lease) -> LeastDemand:
         if _key(lease) not in self._minimums:
             self._minimums[_key(lease)] = self._minimum(lease)
         return self._minimums[_key(lease)]
 
-    def _minimum(self, lease: Lease) -> Minimum:
-        search, instances = self._search_at_best(lease)
-        present, count, group = self.draft.book.table, len(instances), instances[0].group
+    def _minimum(self, lease: Lease) -> LeastDemand:
+        search, instances = self._search_empty_fleet(lease)
+        present, count, group = self.draft.index.table, len(instances), instances[0].group
         kinds = one_per_flavor(instances)
         hosts = np.logical_or.reduce([Ranking(search, kind).passing for kind in kinds])
         hosts &= present.up() & present.enabled()
         if search.stack.takes_whole_hosts:
-            return Minimum(hosts, {PRESENCE: 1}, count, 1)
-        pooled = {name for pool in present.pools_in(None) for _, name in pool.stocks}
+            return LeastDemand(hosts, {PRESENCE: 1}, count, 1)
+        pooled = {name for pool in present.pools_in(None) for _, name in pool.usages}
         amounts = {
             name: least
             for name in instances[0].demand.keys() - pooled
             if (least := min(kind.demand.get(name, 0) for kind in kinds))
         }
         is_apart = group and (group.policy, group.level) == ("anti-affinity", HOST)
-        return Minimum(hosts, amounts, count, group.limit if group and is_apart else count)
+        return LeastDemand(hosts, amounts, count, group.limit if group and is_apart else count)
 
-    def _search_at_best(
+    def _search_empty_fleet(
         self, lease: Lease, holds: Iterable[Claim] | None = None
     ) -> tuple[Search, list[Instance]]:
         table = self.draft.calendar.empty_fleet(holds)
-        return at_best(table, *self.search(lease, table))
+        return on_empty_fleet(table, *self.search(lease, table))
 
     def _own(self, lease: Lease) -> list[Claim]:
         stored = self.draft.get(lease.id)
@@ -156,7 +154,7 @@ class Planner:
 
     def _job(self, lease: Lease) -> _Job:
         if _key(lease) not in self._jobs:
-            table, request = self.draft.book.table, Request.model_validate(lease.request)
+            table, request = self.draft.index.table, Request.model_validate(lease.request)
             stack = self._stacks(lease.aggregate, request.hints)
             if lease.private:
                 stack = choosing_hosts(stack, lease.private.wanted)
@@ -170,7 +168,7 @@ class Planner:
         return self._jobs[_key(lease)]
 
 
-def at_best(
+def on_empty_fleet(
     table: HostTable, search: Search, instances: Sequence[Instance]
 ) -> tuple[Search, list[Instance]]:
     """The same search of a fleet that is empty, sound and in service."""

@@ -8,9 +8,9 @@ import json
 import math
 from collections.abc import Sequence
 
-from scheduler._leases import steps
-from scheduler._leases.planner import Planner
-from scheduler._leases.soundness import awaits_reports
+from scheduler._leases import lifecycle
+from scheduler._leases.hold_checks import awaits_reports
+from scheduler._leases.planner import LeasePlanner
 from scheduler._model.lease import Lease
 
 #: One that is no later than the longer of these may keep its booked end, rather than lose its turn.
@@ -20,9 +20,9 @@ CONSERVATIVE_DEPTH = 100
 
 
 class Queue:
-    def __init__(self, planner: Planner, aggregate: str, waiting: Sequence[Lease]) -> None:
+    def __init__(self, planner: LeasePlanner, aggregate: str, waiting: Sequence[Lease]) -> None:
         self._planner, self._draft = planner, planner.draft
-        self._mode = self._draft.book.table.policy.aggregate(aggregate).backfill
+        self._mode = self._draft.index.table.policy.aggregate(aggregate).backfill
         self._waiting = [lease for lease in waiting if lease.not_before <= self._draft.now]
         self._not_booked, self._not_backfilled = _Failures(), _Failures()
 
@@ -31,10 +31,10 @@ class Queue:
         draft, holders = self._draft, list[Lease]()
         depth = CONSERVATIVE_DEPTH if self._mode == "conservative" else 1
         for at, listed in enumerate(self._waiting):
-            draft.book.table.pause()
+            draft.index.table.pause()
             lease = draft.get(listed.id) or listed
             may_gain = everyone or lease.id in draft.leases
-            with steps.on_its_own(draft, lease):
+            with lifecycle.on_its_own(draft, lease):
                 if len(holders) < depth:
                     lease = self._advance(lease, at) if may_gain else lease
                     holders += [lease] if self._bars_the_way(lease) else []
@@ -48,7 +48,7 @@ class Queue:
         if lease.state != "queued":
             return False
         is_strict = self._mode == "off"
-        return bool(lease.holds) or (is_strict and not self._planner.at_best(lease).refusal)
+        return bool(lease.holds) or (is_strict and not self._planner.on_empty_fleet(lease).refusal)
 
     def _advance(self, lease: Lease, at: int) -> Lease:
         """Start it, or give it the earliest reservation that it can have."""
@@ -56,15 +56,15 @@ class Queue:
         if lease.start is not None and lease.start > draft.now:
             sooner = planner.earliest(lease, draft.now, before=lease.start)
             return self._take(sooner) if sooner else lease
-        if lease.holds and awaits_reports(draft.book.table, lease.claims()):
+        if lease.holds and awaits_reports(draft.index.table, lease.claims()):
             return lease
-        obstacles = steps.obstacles(planner, lease) if lease.holds else {}
+        obstacles = lifecycle.obstacles(planner, lease) if lease.holds else {}
         if obstacles and planner.unsuitable_now(lease):
             lease, obstacles = draft.put(lease.unbooked()), {}
         grace = max(GRACE_S, GRACE_SHARE * (lease.duration or 0))
         if lease.start is not None and not obstacles and draft.now - lease.start <= grace:
             in_full = planner.at(lease, draft.now) if lease.start < draft.now else None
-            return steps.start(draft, in_full or lease)
+            return lifecycle.start(draft, in_full or lease)
 
         if not lease.holds and self._not_booked.covers(lease):
             return lease
@@ -75,7 +75,7 @@ class Queue:
             booked = planner.earliest(lease, draft.now, draft.now + 1 if obstacles else math.inf)
         if not booked:
             if obstacles:
-                return steps.flag(draft, lease, min(obstacles.values()))
+                return lifecycle.flag(draft, lease, min(obstacles.values()))
             self._not_booked.add(lease)
             return draft.put(lease.unbooked())
         for other in behind:
@@ -104,7 +104,7 @@ class Queue:
 
     def _take(self, booked: Lease) -> Lease:
         if booked.start == self._draft.now:
-            return steps.start(self._draft, booked)
+            return lifecycle.start(self._draft, booked)
         return self._draft.put(booked)
 
 

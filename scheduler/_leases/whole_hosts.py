@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.finding import checks_of
-from scheduler._engine.judging.plugins import Check, ColumnFilter
-from scheduler._engine.judging.stack import Part, Stack
+from scheduler._engine.plugins.base import Check, ColumnFilter
+from scheduler._engine.plugins.conditions import checks_of
+from scheduler._engine.plugins.stack import NamedPlugin, Stack
 from scheduler._model.amounts import DISK_GB, MEMORY_MB
-from scheduler._model.host_query import HostQuery
 from scheduler._model.lease import Lease
 from scheduler._model.policy import DEFAULT, Policy, PrivateAggregate
 from scheduler._model.request import Instance
+from scheduler._model.specs import HostQuery
 from scheduler.drivers._baremetal import BareMetalDriver
 
 #: A hypervisor always reports some use of these, and is empty none the less.
@@ -31,8 +31,8 @@ class _Wanted(ColumnFilter):
 
 def choosing_hosts(own: Stack, wanted: HostQuery) -> Stack:
     """There is no flavor or image to judge, so none of its `own` filters applies."""
-    filters = (Part("asked for", _Wanted(wanted), ()),)
-    return Stack(own.name, Part("whole hosts", _EmptyHosts(), ()), filters, ())
+    filters = (NamedPlugin("asked for", _Wanted(wanted), ()),)
+    return Stack(own.name, NamedPlugin("whole hosts", _EmptyHosts(), ()), filters, ())
 
 
 def shares_metal(policy: Policy, source: str, stack: str | None) -> str | None:

@@ -1,25 +1,55 @@
-"""Opens a ledger, and hands out sessions on it."""
+"""Opens a ledger, and hands out sessions on it and the database's time.
+
+A worker that ran ahead would expire claims and end leases that others still count on.
+"""
 
 import contextlib
 import hashlib
 import time
 from collections.abc import Iterator, Sequence
 
-from scheduler._ledger.clock import Clock, database_time
-from scheduler._ledger.databases.connection import Connection, Query
+import sqlalchemy as sa
+
+from scheduler._ledger.databases.connection import Connection, Query, Unusable
 from scheduler._ledger.databases.database import Database
-from scheduler._ledger.faults import Unusable
-from scheduler._ledger.formats import stored_format, usable_head
 from scheduler._ledger.schema import FORMAT
 from scheduler._ledger.session import Session
 from scheduler._ledger.tables.log import READ_HEAD, Bookmark
-from scheduler._ledger.upgrade import upgrade
+from scheduler._ledger.upgrade import stored_format, upgrade, usable_head
 from scheduler.errors import InvalidConfig
 
+_MARIADB = "@@timestamp"  # NOW() is a local time, and one hour of those comes twice a year
+_SECONDS_SINCE_1970 = {
+    "postgresql": "date_part('epoch', clock_timestamp())",
+    "mariadb": _MARIADB,
+    "mysql": _MARIADB,
+    "sqlite": "(julianday('now') - 2440587.5) * 86400",
+}
+# SQLite rounds down to a millisecond.
+_PRECISION_S = 0.002
 # A slow failure is a server that does not answer, and would only be waited for twice.
 _RETRY_WITHIN_S = 5
 # Upkeep of a database, such as OPTIMIZE TABLE, can change its location under an open connection.
 _LOCATION_KEPT_S = 10
+
+
+def database_time(backend: str) -> sa.Label[float]:
+    return sa.literal_column(_SECONDS_SINCE_1970[backend], sa.Float).label("now")
+
+
+class Clock:
+    """Runs on by itself between readings of the database's."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def __call__(self) -> float:
+        return time.monotonic() + self._offset
+
+    def agree_with(self, reading: float, asked_at: float, answered_at: float) -> None:
+        """It was taken between those monotonic times, so a slow answer moves nothing."""
+        earliest, latest = reading - answered_at, reading - asked_at
+        self._offset = min(max(self._offset, earliest - _PRECISION_S), latest + _PRECISION_S)
 
 
 class Ledger:

@@ -4,32 +4,59 @@ from collections.abc import Collection, Iterable, Iterator
 
 import sqlalchemy as sa
 
-from scheduler._ledger.databases.connection import Connection, Query
-from scheduler._ledger.databases.statements import among, batches
-from scheduler._ledger.schema import abandoned, contacts, hosts
+from scheduler._ledger.databases.connection import Connection, Query, among, batches
+from scheduler._ledger.schema import abandoned, contacts, hosts, workers
 from scheduler._ledger.tables.claims import Claims, SharedText, Stored
 from scheduler._ledger.tables.codec import Codec
 from scheduler._ledger.tables.decisions import Decisions
 from scheduler._ledger.tables.events import Events
-from scheduler._ledger.tables.history import Limits
 from scheduler._ledger.tables.leases import Leases
 from scheduler._ledger.tables.log import HOST, Bookmark, Log, entries_of
 from scheduler._ledger.tables.policies import Policies
-from scheduler._ledger.tables.workers import Workers
+from scheduler._ledger.tables.retention import Limits
 from scheduler._model.contact import Contact
 from scheduler._model.records import Changes
 from scheduler._model.settings import Settings
+from scheduler._model.workers import WorkerRecord
 
+# One that died stays on show for this long.
+_WORKER_KEPT_S = 3600
+_WORKER = Codec(WorkerRecord)
+
+_IS_NAMED = workers.c.name == sa.bindparam("name")
+_IS_OLD = workers.c.seen_at < sa.bindparam("since")
+_MAKE_ROOM = workers.delete().where(_IS_NAMED | _IS_OLD)
+_ADD_WORKER = workers.insert()
+_REMOVE_WORKER = workers.delete().where(_IS_NAMED)
+_WORKERS = sa.select(workers.c.body).where(~_IS_OLD).order_by(workers.c.name)
 _ABANDONED_KEPT_S = 7 * 86_400
-
 _CONTACT = Codec(Contact)
-
 _HOSTS = sa.select(hosts.c.body)
 _CONTACTS = sa.select(contacts.c.body).where(among(contacts.c.name))
 _ADD = {table: table.insert() for table in (hosts, contacts, abandoned)}
 _REMOVE = {table: table.delete().where(among(table.c.name)) for table in (hosts, contacts)}
 _ABANDONED = sa.select(abandoned.c.id).where(among(abandoned.c.id))
 _PRUNE_ABANDONED = abandoned.delete().where(abandoned.c.noted_at < sa.bindparam("since"))
+
+
+class Workers:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def put(self, worker: WorkerRecord) -> None:
+        self._connection.write(
+            _MAKE_ROOM, {"name": worker.name, "since": worker.seen_at - _WORKER_KEPT_S}
+        )
+        row = {"name": worker.name, "seen_at": worker.seen_at, "body": _WORKER.encode(worker)}
+        self._connection.write(_ADD_WORKER, row)
+
+    def remove(self, name: str) -> None:
+        self._connection.write(_REMOVE_WORKER, {"name": name})
+
+    def all(self, now: float) -> list[WorkerRecord]:
+        return list(
+            map(_WORKER.decode, self._connection.column(_WORKERS, {"since": now - _WORKER_KEPT_S}))
+        )
 
 
 def abandonment(tries: Collection[str]) -> list[Query]:

@@ -130,7 +130,7 @@ class Claim:
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class AllocationCandidate:
     """One way to serve an instance, in full."""
 
     host: str
@@ -150,7 +150,7 @@ class Origin:
     warnings: tuple[str, ...]
     replaces: str | None = None
     #: For a mirrored instance: the claim's own, and then its alternates'.
-    offers: tuple[Offer, ...] = ()
+    offers: tuple[AllocationCandidate, ...] = ()
 
     def encode(self) -> str:
         return _ORIGIN.dump_json(self, exclude_defaults=True).decode()

@@ -49,6 +49,7 @@ class Decision:
     refusal: str | None = None
     aggregate: str | None = None
     stack: str | None = None
+    #: The seed that settled its ties.
     draw: str = ""
     hints: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()

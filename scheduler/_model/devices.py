@@ -9,7 +9,7 @@ from pydantic import field_validator
 
 from scheduler._model.amounts import MAX_AMOUNT, ONE, ClassName
 from scheduler._model.input.parsing import CommaList, Value, suggest
-from scheduler._model.query import Terms
+from scheduler._model.query import TraitExpression
 
 ALIAS = "pci_passthrough:alias"
 # A site may call its accelerators anything, so this lists what is not one.
@@ -52,7 +52,7 @@ class DeviceRequest(NamedTuple):
     resource_class: str
     #: In thousandths.
     amount: int
-    traits: Terms
+    traits: TraitExpression
 
 
 def alias_counts(extra_specs: Mapping[str, str]) -> dict[str, int]:
@@ -75,7 +75,9 @@ def device_requests(extra_specs: Mapping[str, str], known: PciAliases) -> tuple[
             raise ValueError(f"extra_specs.{ALIAS}: no PCI alias is named {name!r}{slip}")
         wanted = tuple(frozenset([trait]) for trait in alias.traits if trait[0] != "!")
         forbidden = frozenset(trait[1:] for trait in alias.traits if trait[0] == "!")
-        requests.append(DeviceRequest(alias.resource_class, count * ONE, Terms(wanted, forbidden)))
+        requests.append(
+            DeviceRequest(alias.resource_class, count * ONE, TraitExpression(wanted, forbidden))
+        )
     return tuple(request for request in requests if request.amount)
 
 

@@ -27,8 +27,15 @@ from scheduler._model.amounts import (
     whole_or_share,
 )
 from scheduler._model.input.parsing import Name, Text, Value, at_field
-from scheduler._model.query import ANY, Query, Terms
-from scheduler._model.query_syntax import OF_THE_WHOLE, SUFFIX, amount_of, query_of
+from scheduler._model.query import (
+    ANY,
+    OF_THE_WHOLE,
+    SUFFIX,
+    Query,
+    TraitExpression,
+    amount_of,
+    query_of,
+)
 from scheduler._model.specs import capability_path, metadata_key, parse_requirement, to_number
 
 NUMA_NODES = "hw:numa_nodes"
@@ -82,12 +89,14 @@ class Flavor(Value):
         with at_field("extra_specs"):
             return query_of(pairs, resources)
 
-    def traits(self) -> Terms:
+    def traits(self) -> TraitExpression:
         if not self._query_specs:
             return ANY
         terms = [term for suffix, term in self._trait_terms() if not suffix]
         wanted = tuple(frozenset([term]) for term in terms if not term.startswith("!"))
-        return Terms(wanted, frozenset(term[1:] for term in terms if term.startswith("!")))
+        return TraitExpression(
+            wanted, frozenset(term[1:] for term in terms if term.startswith("!"))
+        )
 
     def numa_nodes(self) -> int | None:
         text = self.extra_specs.get(NUMA_NODES)

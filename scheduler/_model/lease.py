@@ -1,4 +1,4 @@
-"""A request that holds its room for a time.
+"""A request that holds its room for a time, and lengths of time as callers write them.
 
     best-effort --> queued --------------+
                       ^                  v
@@ -11,12 +11,15 @@ Times are whole Unix seconds, so a time that is shown is exactly the time that i
 
 import copy
 import math
+import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from scheduler._model.amounts import Allocations
 from scheduler._model.claim import Claim
-from scheduler._model.host_query import HostQuery
+from scheduler._model.specs import HostQuery
 
 LeaseState = Literal["queued", "reserved", "active", "ended", "cancelled"]
 LIVE: tuple[LeaseState, ...] = ("queued", "reserved", "active")
@@ -24,6 +27,8 @@ LIVE: tuple[LeaseState, ...] = ("queued", "reserved", "active")
 HORIZON_S = 100 * 365 * 86_400
 
 EventType = Literal["start", "notice", "end", "preempt", "move", "at_risk", "cancel"]
+_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+NUMBER = r"[0-9]{1,20}(?:\.[0-9]{1,20})?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,3 +169,39 @@ class Event:
     lease: dict[str, Any]
     #: As stored, if it leaves a large request and its warnings to the lease: that one's `arrival`.
     request_of: int | None = None
+
+
+def seconds_in(raw: object) -> int:
+    text = str(raw).strip().lower().removeprefix("+")
+    sign, size = (-1, text[1:]) if text.startswith("-") else (1, text)
+    if isinstance(raw, float) and math.isfinite(raw):
+        seconds = raw
+    elif re.fullmatch(NUMBER, size):
+        seconds = sign * float(size)
+    elif re.fullmatch(f"({NUMBER} ?[dhms] ?)+", size):
+        parts = re.findall(f"({NUMBER}) ?([dhms])", size)
+        seconds = sign * sum(float(number) * _UNITS[unit] for number, unit in parts)
+    else:
+        raise ValueError(f"must be seconds, or like 90m, 2h or 1d12h, not {text[:40]!r}")
+    if seconds > HORIZON_S:
+        raise ValueError("must be under 100 years")
+    return math.ceil(round(seconds, 6))
+
+
+def written(seconds: float) -> str:
+    """As in `1d12h`, which `seconds_in` reads back."""
+    parts, left = [], int(seconds)
+    for unit, size in _UNITS.items():
+        count, left = divmod(left, size)
+        parts += [f"{count}{unit}"] * bool(count)
+    return "".join(parts) or "0s"
+
+
+def _duration(raw: object) -> int:
+    if (seconds := seconds_in(raw)) <= 0:
+        raise ValueError(f"must be more than zero, not {raw!r}")
+    return seconds
+
+
+#: Whole seconds, rounded up.
+Duration = Annotated[int, BeforeValidator(_duration, json_schema_input_type=float | str)]

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from scheduler._model.amounts import Amounts
-from scheduler._model.query import ANY, Terms
+from scheduler._model.query import ANY, TraitExpression
 
 UNCONDITIONAL = ANY, ANY, None
 
@@ -29,8 +29,8 @@ class Need(NamedTuple):
     amounts: tuple[tuple[str, int], ...]
     spread: Spread = Spread.ONE_PROVIDER
     #: These three bind each provider that serves it.
-    traits: Terms = ANY
-    member_of: Terms = ANY
+    traits: TraitExpression = ANY
+    member_of: TraitExpression = ANY
     in_tree: str | None = None
     #: The suffix of its group.
     group: str = ""
@@ -42,7 +42,7 @@ class Need(NamedTuple):
     owner: int = 0
 
     @property
-    def conditions(self) -> tuple[Terms, Terms, str | None]:
+    def conditions(self) -> tuple[TraitExpression, TraitExpression, str | None]:
         return self.traits, self.member_of, self.in_tree
 
 
@@ -73,7 +73,7 @@ class Needs:
     each: tuple[Need, ...]
     covers: tuple[Cover, ...] = ()
     subtrees: tuple[Subtree, ...] = ()
-    root_required: Terms = ANY
+    root_required: TraitExpression = ANY
     totals: Amounts = field(init=False)
     #: Whether it is just one amount of each class, with no condition on providers.
     is_plain: bool = field(init=False)

@@ -21,10 +21,9 @@ from scheduler._model.input.parsing import (
     suggest,
     without_nulls,
 )
-from scheduler._model.isolation import Isolation
 from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.report import Report
-from scheduler._model.stacks import BUILT_IN, Filters, StackSpec
+from scheduler._model.stacks import BUILT_IN, Filters, Isolation, StackSpec
 from scheduler.errors import InvalidPolicy
 
 DEFAULT = "default"
@@ -32,6 +31,9 @@ DEFAULT = "default"
 SECTIONS = ("stacks", "aggregates", "flavors", "pci_aliases")
 # AMQP allows 255 bytes in a queue's name, and oslo.messaging appends a host name to the topic.
 _MAX_ENCODED_NAME = 170
+Patterns = CommaList
+#: A comma may be a part of the value that these match.
+ValuePatterns = Annotated[Names, BeforeValidator(as_list)]
 
 
 def encode_name(aggregate: str) -> str:
@@ -55,9 +57,6 @@ def private_name(name: str, project_id: str | None) -> str:
 
 
 AggregateName = Annotated[Name, AfterValidator(fits_a_topic)]
-Patterns = CommaList
-#: A comma may be a part of the value that these match.
-ValuePatterns = Annotated[Names, BeforeValidator(as_list)]
 
 
 def _refuse_blanks(raw: object, keys: Iterable[str]) -> object:

@@ -1,4 +1,4 @@
-"""A request for hosts, and the instances that it stands for."""
+"""A request for hosts, its server group, and the instances that it stands for."""
 
 import hashlib
 import json
@@ -26,7 +26,6 @@ from scheduler._model.devices import (
     aliases_used,
 )
 from scheduler._model.flavor import Flavor
-from scheduler._model.group import Group
 from scheduler._model.input.parsing import (
     Name,
     NameSet,
@@ -40,15 +39,15 @@ from scheduler._model.input.parsing import (
     without_nulls,
 )
 from scheduler._model.needs import Needs
-from scheduler._model.translation import needs_of
+from scheduler._model.needs_builder import needs_of
 from scheduler.errors import InvalidRequest
 
+#: The level at which each host is a domain of its own.
+HOST = "host"
 MAX_INSTANCES = 10_000
 MAX_PARTS = 10 * MAX_INSTANCES
-
 _NO_FLAVOR = Flavor()
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
-
 Count = Annotated[int, Field(ge=1, le=MAX_INSTANCES), NotBoolean]
 FlavorOrName = Annotated[
     Annotated[Flavor, Tag("[flavor]")] | Annotated[Name, Tag("[name]")],
@@ -57,6 +56,49 @@ FlavorOrName = Annotated[
 #: The instances that a request's hints and group can find: all; its project's and those whose
 #: project is not known; or its project's alone.
 Sees = Literal["all", "unowned", "own"]
+
+
+class Group(Value):
+    name: Name
+    policy: Literal["affinity", "anti-affinity", "soft-affinity", "soft-anti-affinity", "same-rack"]
+    level: Name = HOST
+    max_per_domain: Annotated[int, Field(ge=1, lt=2**31), NotBoolean] | None = None
+    #: Instances that count as members although they were placed some other way.
+    members: NameSet = ()
+
+    @classmethod
+    def expand(cls, raw: object) -> object:
+        if not isinstance(raw, Mapping) or raw.get("policy") != "same-rack":
+            return raw
+        if raw.get("level") not in (None, "rack"):
+            raise ValueError(
+                "level: same-rack is affinity at rack; for another level, say affinity"
+            )
+        return {**raw, "policy": "affinity", "level": "rack"}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.max_per_domain and self.policy != "anti-affinity":
+            raise ValueError(f"max_per_domain: is for anti-affinity, not {self.policy}")
+        return self
+
+    @property
+    def is_soft(self) -> bool:
+        return self.policy.startswith("soft")
+
+    @property
+    def attracts(self) -> bool:
+        return "anti" not in self.policy
+
+    @property
+    def limit(self) -> int:
+        return self.max_per_domain or 1
+
+    @property
+    def rule(self) -> str:
+        """What all of its members agree on, in words."""
+        limit = f" with max_per_domain {self.limit}" if self.limit > 1 else ""
+        return f"{self.policy} at {self.level}{limit}"
 
 
 @dataclass(frozen=True, slots=True)

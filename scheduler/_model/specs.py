@@ -1,4 +1,4 @@
-"""The language of extra specs: `s== fermi`, `>= 2`, `<or> a <or> b`."""
+"""The language of extra specs, such as `s== fermi` and `>= 2`, and picking hosts by it."""
 
 import functools
 import math
@@ -6,7 +6,11 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from scheduler._model.input.parsing import CommaList, Name, Text, Value, as_list
 
 _NUMERIC: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.ge,
@@ -129,3 +133,19 @@ def to_number(text: str) -> float | None:
     except ValueError:
         return None
     return number if math.isfinite(number) else None
+
+
+def _parses(spec: str) -> str:
+    parse_requirement(spec)
+    return spec
+
+
+Spec = Annotated[Text, AfterValidator(_parses)]
+Capabilities = dict[Name, Annotated[tuple[Spec, ...], BeforeValidator(as_list)]]
+
+
+class HostQuery(Value):
+    capabilities: Capabilities = Field(default_factory=dict)
+    #: `!TRAIT` asks for the hosts without it.
+    traits: CommaList = ()
+    topology: dict[Name, Name] = Field(default_factory=dict)

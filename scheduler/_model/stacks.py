@@ -1,17 +1,46 @@
-"""A stack as operators write it: plugins by name, with their options."""
+"""A stack as operators write it, and the filters in it that isolate hosts.
+
+Most of what they do follows from an aggregate's metadata. The rest is in their options, which count
+for the whole fleet wherever they are written.
+"""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
 from scheduler._model.amounts import MAX_AMOUNT
-from scheduler._model.input.parsing import Name, Number, Properties, Value, comma_separated
+from scheduler._model.input.parsing import (
+    CommaList,
+    Name,
+    Number,
+    Properties,
+    Text,
+    Value,
+    comma_separated,
+    parse,
+)
+from scheduler.errors import InvalidPolicy
 
 Multiplier = Annotated[Number, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT)]
 
 _NOVA_OPTION = re.compile(r"^\s*(enabled_filters|weight_classes)\s*=")
+_USUAL_FILTERS = [
+    "ComputeCapabilitiesFilter",
+    "ImagePropertiesFilter",
+    "SameHostFilter",
+    "DifferentHostFilter",
+]
+#: The metadata that keeps hosts for projects, and for flavors.
+TENANTS_KEY, FLAVORS_KEY = "filter_tenant_id", "instance_type"
+PROJECTS = "AggregateMultiTenancyIsolation"
+FLAVORS = "AggregateTypeAffinityFilter"
+IMAGE_PROPERTIES = "AggregateImagePropertiesIsolation"
+IMAGES = "IsolatedHostsFilter"
+#: It keeps flavors on hosts, and not hosts for flavors. A gateway may demand it of every stack.
+EXTRA_SPECS = "AggregateInstanceExtraSpecsFilter"
 
 
 class _Entry(Value):
@@ -92,12 +121,6 @@ class StackSpec(Value):
         }
 
 
-_USUAL_FILTERS = [
-    "ComputeCapabilitiesFilter",
-    "ImagePropertiesFilter",
-    "SameHostFilter",
-    "DifferentHostFilter",
-]
 #: These exist until a fleet file redefines them.
 BUILT_IN = {
     name: StackSpec.model_validate(
@@ -108,3 +131,50 @@ BUILT_IN = {
         "gpu-packing": {"FragmentationWeigher": 1.0, "ProximityWeigher": 10.0},
     }.items()
 }
+
+
+class _ImageNamespace(Value):
+    aggregate_image_properties_isolation_namespace: Text = ""
+    aggregate_image_properties_isolation_separator: Text = "."
+
+    @property
+    def prefix(self) -> str:
+        namespace = self.aggregate_image_properties_isolation_namespace
+        return namespace and namespace + self.aggregate_image_properties_isolation_separator
+
+
+class IsolatedHosts(Value):
+    isolated_hosts: CommaList = ()
+    isolated_images: CommaList = ()
+    restrict_isolated_hosts_to_isolated_images: bool = True
+
+
+#: The options of each filter that isolates.
+ISOLATING: dict[str, type[Value]] = {
+    PROJECTS: Value,
+    FLAVORS: Value,
+    IMAGE_PROPERTIES: _ImageNamespace,
+    IMAGES: IsolatedHosts,
+}
+
+
+def options_of(name: str, options: Mapping[str, Any]) -> Value:
+    return parse(ISOLATING.get(short_name(name), Value), dict(options), InvalidPolicy)
+
+
+@dataclass(frozen=True, slots=True)
+class Isolation:
+    """What the options of some filters come to."""
+
+    #: Metadata keeps hosts for images only by the keys that start with one of these.
+    image_prefixes: tuple[str, ...]
+    isolated_hosts: tuple[IsolatedHosts, ...]
+
+    @classmethod
+    def of(cls, filters: Iterable[PluginEntry]) -> Self:
+        listed = (entry for entry in filters if short_name(entry.name) in ISOLATING)
+        options = dict.fromkeys(options_of(entry.name, entry.options) for entry in listed)
+        return cls(
+            tuple(one.prefix for one in options if isinstance(one, _ImageNamespace)) or ("",),
+            tuple(one for one in options if isinstance(one, IsolatedHosts)),
+        )

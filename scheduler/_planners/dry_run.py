@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from scheduler._engine.choosing.placement import Placement
-from scheduler._engine.choosing.placing import plan
-from scheduler._leases.inside import enclosed
+from scheduler._engine.choosing.placer import plan
+from scheduler._engine.choosing.search import Placement
+from scheduler._leases.instances import enclosed
 from scheduler._model.claim import Claim
 from scheduler._model.policy import Policy
 from scheduler._model.records import HostRecord
@@ -38,25 +38,25 @@ class DryRun:
     def __init__(self, state: State, without: Collection[Claim] = ()) -> None:
         self.state = state = state.overlay()
         state.table = state.table.without(without)
-        state.book = state.book.overlay(state.table)
+        state.leases = state.leases.overlay(state.table)
 
-    def place(self, request: Request, draw: str, source: Claim | None = None) -> Placed:
+    def place(self, request: Request, seed: str, source: Claim | None = None) -> Placed:
         """What a request, or a move from `source`, would get."""
-        return Router(lambda: _Trial(request, draw, source)).plan(self.state).result
+        return Router(lambda: _Trial(request, seed, source)).plan(self.state).result
 
     def keep(self, placements: Iterable[Placement]) -> list[Claim]:
         """Let later requests find this room taken, until the claims are dropped."""
-        trials = (enclosed(self.state.book, one.trial(), one.instance) for one in placements)
+        trials = (enclosed(self.state.leases, one.trial(), one.instance) for one in placements)
         claims = [replace(trial, id=new_id(), state="active") for trial in trials]
         self.state.table.change_claims(put=claims)
-        self.state.book.note_claims(put=claims)
+        self.state.leases.note_claims(put=claims)
         return claims
 
 
 @dataclass
 class _Trial(Task[Placed]):
     request: Request
-    draw: str
+    seed: str
     source: Claim | None
 
     def attempt(
@@ -70,7 +70,7 @@ class _Trial(Task[Placed]):
         search, instances = resolved.search(state, aggregate)
         own = [self.source] if self.source else []
         instances = [leaving(one, own[0]) for one in instances] if own else instances
-        planned = plan(replace(search, draw=self.draw), instances, 0, own)
+        planned = plan(replace(search, seed=self.seed), instances, 0, own)
         if planned.refusal:
             return {"aggregate": aggregate, "refusal": planned.refusal.text, "funnel": []}
         return Proposal((aggregate, planned.placements))

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from scheduler._engine.choosing import funnel
-from scheduler._engine.choosing.near_misses import nearest_miss
-from scheduler._engine.choosing.placing import goes_by_rank, plan
+from scheduler._engine.choosing.placer import goes_by_rank, nearest_miss, plan
 from scheduler._engine.choosing.ranking import Ranking
-from scheduler._engine.judging.hints import worst
-from scheduler._leases.inside import as_booked
+from scheduler._engine.plugins.hints import worst
+from scheduler._leases.instances import as_booked
 from scheduler._model.request import Request
 from scheduler._model.results import Explanation
 from scheduler._planners.router import Refused, ResolvedRequest, Task
-from scheduler._planners.unused_specs import check_gets_its_devices, without_effect
+from scheduler._planners.unused_specs import check_gets_its_devices, unused_spec_warnings
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 
@@ -52,7 +51,7 @@ class Explaining(Task[Explanation]):
             refusal = None
             hints = [search.stack.outcomes(search.table, ranked[0].host, instances[0])]
         else:
-            planned = as_booked(state.book, search, instances) or plan(search, instances, 0)
+            planned = as_booked(state.leases, search, instances) or plan(search, instances, 0)
             refusal, hints = planned.refusal, [one.hints for one in planned.placements]
         if not refusal:
             check_gets_its_devices(search, aggregate, instances)
@@ -65,7 +64,7 @@ class Explaining(Task[Explanation]):
             "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
             "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
             "hints": {} if refusal else worst(hints),
-            "warnings": without_effect(search, aggregate, instances),
+            "warnings": unused_spec_warnings(search, aggregate, instances),
             "fits": (tried[-1]["fits"] if tried else {}) | {aggregate: len(hints)},
             "refusal": refusal.text if refusal else None,
             "nearest_miss": {"aggregate": aggregate, **miss} if miss else None,

@@ -6,24 +6,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from scheduler._engine.choosing.placement import Refusal, awaits_hosts
+from scheduler._engine.choosing.search import Refusal, awaits_hosts
 from scheduler._engine.fitting.budget import Budget
 from scheduler._leases.draft import Draft
 from scheduler._leases.eviction import Eviction
-from scheduler._leases.planner import Planner
-from scheduler._leases.tending import tend
+from scheduler._leases.planner import LeasePlanner
+from scheduler._leases.reconciler import reconcile
 from scheduler._leases.whole_hosts import about_hosts, shares_metal, with_private_aggregates
 from scheduler._model.claim import Origin
 from scheduler._model.context import Context
 from scheduler._model.flavor import Flavor
-from scheduler._model.history import Authorship
 from scheduler._model.input.parsing import Value, suggest
 from scheduler._model.lease import Event, Lease, Private
-from scheduler._model.records import Changes
+from scheduler._model.records import Authorship, Changes
 from scheduler._model.request import Instance, Request, new_id
 from scheduler._planners.placing import as_attempt, check_ids, refusal_of_all
 from scheduler._planners.router import Refused, ResolvedRequest, Task
-from scheduler._planners.unused_specs import check_gets_its_devices, without_effect
+from scheduler._planners.unused_specs import check_gets_its_devices, unused_spec_warnings
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler._state.times import BEST_EFFORT, iso_time
@@ -35,27 +34,27 @@ T = TypeVar("T")
 
 def change_leases(
     state: State,
-    work: Callable[[Planner], T],
+    work: Callable[[LeasePlanner], T],
     author: str | None,
     with_queues: bool = True,
     budget: Budget | None = None,
 ) -> Proposal[T]:
     """`work` changes the planner's draft, after all that was due; or it refuses by raising."""
-    book, steps = state.book, state.steps
-    with Draft(book, int(state.clock()), state.revision) as draft:
-        planner = Planner(draft, state.stack, state.draw, budget)
-        tend(planner, state.serves, book.due(draft.now), book.troubled, with_queues)
+    index, steps = state.leases, state.steps
+    with Draft(index, int(state.clock()), state.revision) as draft:
+        planner = LeasePlanner(draft, state.stack, state.seed, budget)
+        reconcile(planner, state.serves, index.due(draft.now), index.to_recheck, with_queues)
         result = work(planner)
-        if not draft.is_tended:
-            tend(planner, state.serves, set(), (), with_queues)
+        if not draft.is_reconciled:
+            reconcile(planner, state.serves, set(), (), with_queues)
     changes = _changes_in(draft, author)
 
     def settle(now: State) -> None:
         has_seen_all = (
-            now.steps - steps == bool(changes) and now.table.unheard == book.table.unheard
+            now.steps - steps == bool(changes) and now.table.unheard == index.table.unheard
         )
         if now.readings == state.readings:
-            now.book.settle(now.book if has_seen_all else book, draft.now, with_queues)
+            now.leases.settle(now.leases if has_seen_all else index, draft.now, with_queues)
 
     named = (lease.request.get("group", {}).get("members", ()) for lease in changes.leases)
     return Proposal(
@@ -71,9 +70,9 @@ def _changes_in(draft: Draft, author: str | None) -> Changes:
     changes = Changes(leases=list(draft.leases.values()), amended=list(draft.amended.values()))
     changes.events = [
         Event(new_id(), kind, draft.now, why, dict(lease_view(lease, draft.instances(lease.id))))
-        for kind, lease, why in draft.happenings
+        for kind, lease, why in draft.events
     ]
-    before = draft.book.table.policy
+    before = draft.index.table.policy
     if (policy := with_private_aggregates(before, changes.leases)).private != before.private:
         changes.policy = policy.model_copy(update={"version": before.version + 1})
         names = before.private | policy.private
@@ -82,7 +81,7 @@ def _changes_in(draft: Draft, author: str | None) -> Changes:
     return changes
 
 
-class Terms(Value):
+class LeaseSpec(Value):
     """All that is asked of a lease beside its request."""
 
     id: str
@@ -99,8 +98,8 @@ class Terms(Value):
         """Without ids, which a client makes up afresh for each call."""
         asked = request.model_copy(update={"sees": "all"}).to_json()
         asked["instances"] = [member | {"uuid": None} for member in asked["instances"]]
-        terms = self.model_dump(mode="json", exclude={"id", "start_at"})
-        return hashlib.sha256(json.dumps([asked, terms], sort_keys=True).encode()).hexdigest()[:32]
+        spec = self.model_dump(mode="json", exclude={"id", "start_at"})
+        return hashlib.sha256(json.dumps([asked, spec], sort_keys=True).encode()).hexdigest()[:32]
 
 
 class _Refused(Exception):
@@ -116,18 +115,18 @@ class Booking(Task[str]):
     has_two_rounds = True
 
     request: Request
-    terms: Terms
+    spec: LeaseSpec
     caller: Context
     is_tenant: bool
     #: Whether the queues are served with it. One that is to be queued needs that.
     with_queues: bool
 
     def __post_init__(self) -> None:
-        self.purpose = "hosts" if self.terms.private else "lease"
-        self.call = "allocate_hosts" if self.terms.private else "create_lease"
+        self.purpose = "hosts" if self.spec.private else "lease"
+        self.call = "allocate_hosts" if self.spec.private else "create_lease"
 
     def arguments(self) -> dict[str, Any]:
-        return {"terms": self.terms.model_dump(mode="json")}
+        return {"spec": self.spec.model_dump(mode="json")}
 
     def attempt(
         self,
@@ -137,23 +136,23 @@ class Booking(Task[str]):
         tried: list[Refused],
         is_last_round: bool,
     ) -> Proposal[str] | Refused:
-        terms = self.terms
+        spec = self.spec
 
-        def work(planner: Planner) -> str:
-            if known := namesake(state, terms) or planner.draft.get(terms.id):
-                return repeated(known, self.request, terms)
+        def work(planner: LeasePlanner) -> str:
+            if known := namesake(state, spec) or planner.draft.get(spec.id):
+                return repeated(known, self.request, spec)
             check_ids(state.table, resolved.instances)
-            lease = _drawn_up(planner, self.request, resolved.instances[0], terms, aggregate)
+            lease = _drawn_up(planner, self.request, resolved.instances[0], spec, aggregate)
             stack = lease.private.stack if lease.private and self.is_tenant else None
             if cause := shares_metal(state.policy, aggregate, stack):
                 raise _Refused(Refusal(f"the stack {cause}", False), planner.stack_name(lease))
             if lease.state == "queued":
                 _enqueue(planner, lease, state.serves, is_last_round)
             else:
-                _reserve(planner, lease, max(terms.start_at or 0, planner.draft.now), is_last_round)
+                _reserve(planner, lease, max(spec.start_at or 0, planner.draft.now), is_last_round)
             return lease.id
 
-        with_queues = self.with_queues or terms.start == BEST_EFFORT
+        with_queues = self.with_queues or spec.start == BEST_EFFORT
         try:
             return change_leases(state, work, self.caller.author, with_queues, resolved.budget)
         except _Refused as refused:
@@ -172,10 +171,10 @@ class Booking(Task[str]):
 
 
 def _drawn_up(
-    planner: Planner, request: Request, first: Instance, terms: Terms, aggregate: str
+    planner: LeasePlanner, request: Request, first: Instance, spec: LeaseSpec, aggregate: str
 ) -> Lease:
-    draft, private = planner.draft, terms.private
-    table, policy = draft.book.table, draft.book.table.policy
+    draft, private = planner.draft, spec.private
+    table, policy = draft.index.table, draft.index.table.policy
     if private:
         if private.name in policy.aggregate_names:
             raise Conflict(f"aggregate {private.name!r} exists already")
@@ -185,24 +184,24 @@ def _drawn_up(
             raise InvalidRequest(f"stack: no stack is named {stack!r}{slip}")
         private = replace(private, stack=stack)
     lease = Lease(
-        id=terms.id,
-        state="queued" if terms.start == BEST_EFFORT else "reserved",
+        id=spec.id,
+        state="queued" if spec.start == BEST_EFFORT else "reserved",
         request=request.written_out(policy.flavors, policy.pci_aliases).to_json(),
-        fingerprint=terms.fingerprint(request),
+        fingerprint=spec.fingerprint(request),
         aggregate=aggregate,
         project_id=request.project_id,
         created_at=draft.now,
         arrival=draft.revision,
-        duration=terms.duration,
-        priority=terms.priority,
-        preemptible=terms.preemptible,
-        is_best_effort=terms.start == BEST_EFFORT,
+        duration=spec.duration,
+        priority=spec.priority,
+        preemptible=spec.preemptible,
+        is_best_effort=spec.start == BEST_EFFORT,
         private=private,
         origin=_rule_of_group(first) if request.group else "",
     )
     search, instances = planner.search(lease, table)
     check_gets_its_devices(search, aggregate, instances)
-    return replace(lease, warnings=tuple(without_effect(search, aggregate, instances)))
+    return replace(lease, warnings=tuple(unused_spec_warnings(search, aggregate, instances)))
 
 
 def _rule_of_group(instance: Instance) -> str:
@@ -212,24 +211,26 @@ def _rule_of_group(instance: Instance) -> str:
     return Origin(bare, "", (), {}, ()).encode()
 
 
-def _enqueue(planner: Planner, lease: Lease, serves: Callable[[str], bool], may_wait: bool) -> None:
+def _enqueue(
+    planner: LeasePlanner, lease: Lease, serves: Callable[[str], bool], may_wait: bool
+) -> None:
     draft = planner.draft
     draft.put(lease)
-    tend(planner, serves, set(), ())
+    reconcile(planner, serves, set(), ())
     if draft.leases[lease.id].state == "active":
         return
     if not draft.leases[lease.id].holds:
         # The queue only flags what is wrong with a request. Here it is raised, to its caller.
-        at_once = planner.rehoused(lease.booked(draft.now), ())
+        at_once = planner.with_room(lease.booked(draft.now), ())
         if isinstance(at_once, Refusal) and (never := _never(planner, lease)):
             raise never
     if not may_wait:
         raise _Refused(Refusal("it would have to wait", False), planner.stack_name(lease))
 
 
-def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> None:
+def _reserve(planner: LeasePlanner, lease: Lease, start: int, may_evict: bool) -> None:
     draft, asked = planner.draft, lease.booked(start)
-    if isinstance(outcome := planner.rehoused(asked, ()), Lease):
+    if isinstance(outcome := planner.with_room(asked, ()), Lease):
         draft.put(outcome)
         return
     if not may_evict or awaits_hosts(outcome.funnel):
@@ -243,7 +244,7 @@ def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> Non
     if lease.private:
         text = about_hosts(text)
     if eviction.lacks_only_notice():
-        text += f"; a start at least {draft.book.notice} s ahead could evict preemptible leases"
+        text += f"; a start at least {draft.index.notice} s ahead could evict preemptible leases"
     elif not later:
         text += "; no later start would fit while the hosts and their instances stay as they are"
     raise _Refused(
@@ -251,8 +252,8 @@ def _reserve(planner: Planner, lease: Lease, start: int, may_evict: bool) -> Non
     )
 
 
-def _never(planner: Planner, lease: Lease) -> _Refused | None:
-    planned = planner.at_best(lease)
+def _never(planner: LeasePlanner, lease: Lease) -> _Refused | None:
+    planned = planner.on_empty_fleet(lease)
     if refusal := planned.refusal:
         text = f"it could never fit: even if all were empty and in service, {refusal.text}"
         if lease.private:
@@ -263,18 +264,18 @@ def _never(planner: Planner, lease: Lease) -> _Refused | None:
     return None
 
 
-def namesake(state: State, terms: Terms) -> Lease | None:
+def namesake(state: State, spec: LeaseSpec) -> Lease | None:
     """The lease of the private aggregate that has the name asked for."""
-    private = state.policy.private.get(terms.private.name) if terms.private else None
-    return state.book.leases[private.lease_id] if private else None
+    private = state.policy.private.get(spec.private.name) if spec.private else None
+    return state.leases.live[private.lease_id] if private else None
 
 
-def repeated(known: Lease, request: Request, terms: Terms) -> str:
-    if known.fingerprint != terms.fingerprint(request):
-        which = f"aggregate {terms.private.name!r}" if terms.private else f"lease {terms.id!r}"
+def repeated(known: Lease, request: Request, spec: LeaseSpec) -> str:
+    if known.fingerprint != spec.fingerprint(request):
+        which = f"aggregate {spec.private.name!r}" if spec.private else f"lease {spec.id!r}"
         is_ours = known.project_id == request.project_id
         raise Conflict(
-            f"{which} exists already, {'on other terms' if is_ours else 'in another project'}"
+            f"{which} exists already, {'on other spec' if is_ours else 'in another project'}"
         )
     if not known.is_live:
         raise Conflict(f"lease {known.id!r} was made already, and is {known.state}: give a new id")

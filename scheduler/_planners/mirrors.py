@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from scheduler._engine.fleet.accounting import with_mirror
-from scheduler._engine.fleet.stock import Place, stocks_of
+from scheduler._engine.fleet.inventory import InventoryKey, usages_of
 from scheduler._model.amounts import Allocations, thousandths, units
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.flavor import Flavor
@@ -31,11 +31,11 @@ def plan_mirroring(
     held = {one.report.name: state.record(one.report.name).mirror for one in hosts}
     stale = {name for name, mirror in held.items() if mirror and mirror.revision > revision}
     fresh = [one for one in hosts if one.report.name not in stale]
-    Settlement(state, changes := Changes()).settle(fresh)
+    MirrorReconciler(state, changes := Changes()).settle(fresh)
     return Proposal((sorted(stale), changes), changes)
 
 
-class Settlement:
+class MirrorReconciler:
     """Puts into `changes` what some readings come to."""
 
     def __init__(self, state: State, changes: Changes) -> None:
@@ -76,11 +76,11 @@ class Settlement:
         listed = tuple(sorted(consumer.id for consumer in reading.consumers))
         mirror = self._mirror(reading, instances=listed)
         record = replace(self._state.record(mirror.report.name), mirror=mirror)
-        stocks = stocks_of(record, self._state.table.countable)
-        room = Counter({place: stock.capacity for place, stock in stocks.items()})
+        usages = usages_of(record, self._state.table.countable)
+        room = Counter({place: usage.capacity for place, usage in usages.items()})
         for claim in self._claims_on(reading):
             room.subtract(_by_place(claim.allocations))
-        foreign = Counter[Place]()
+        foreign = Counter[InventoryKey]()
         for uuid, allocations in sorted(unclaimed.items()):
             amounts = _by_place(allocations)
             has_room = all(room[place] >= amount for place, amount in amounts.items())
@@ -93,7 +93,7 @@ class Settlement:
 
     def _describe_pool(self, reading: MirroredHost) -> None:
         """It may have every instance as a consumer, so only its sums are read."""
-        foreign = Counter[Place]()
+        foreign = Counter[InventoryKey]()
         for path, provider, _ in reading.report.walk():
             foreign.update({(path, name): thousandths(n) for name, n in provider.used.items()})
         for claim in self._claims_on(reading):
@@ -106,7 +106,7 @@ class Settlement:
         report = reading.report.content().model_copy(update=changes)
         return Mirror(report, reading.down, reading.disabled, held.revision if held else 0)
 
-    def _keep(self, mirror: Mirror, foreign: Counter[Place]) -> None:
+    def _keep(self, mirror: Mirror, foreign: Counter[InventoryKey]) -> None:
         state, revision = self._state, self._state.revision + 1
         held = state.record(mirror.report.name)
         record = with_mirror(held, mirror, foreign, state.table.countable, revision)
@@ -140,7 +140,7 @@ class Settlement:
         self._changes.claimed.append(claim)
 
 
-def _by_place(allocations: Allocations) -> dict[Place, int]:
+def _by_place(allocations: Allocations) -> dict[InventoryKey, int]:
     return {(path, name): n for path, some in allocations.items() for name, n in some.items() if n}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from scheduler._engine.judging.hints import OVERRIDES
+from scheduler._engine.plugins.hints import OVERRIDES
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Properties, Value, parse, without_nulls

@@ -4,16 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from scheduler._engine.choosing.near_misses import nearest_miss
-from scheduler._engine.choosing.offers import offers
-from scheduler._engine.choosing.placement import Placement, Refusal, check_is_final
-from scheduler._engine.choosing.placing import plan
-from scheduler._engine.choosing.routing import Route, route
-from scheduler._engine.choosing.search import CAPACITY, STRICT_HINTS, Search
+from scheduler._engine.choosing.candidates import offers
+from scheduler._engine.choosing.placer import nearest_miss, plan
+from scheduler._engine.choosing.routes import Route, route
+from scheduler._engine.choosing.search import (
+    CAPACITY,
+    STRICT_HINTS,
+    Placement,
+    Refusal,
+    Search,
+    check_is_final,
+)
 from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.hints import worst
-from scheduler._leases.inside import as_booked, enclosed
+from scheduler._engine.plugins.hints import worst
+from scheduler._leases.instances import as_booked, enclosed
 from scheduler._model.amounts import DISK_GB, MEMORY_MB, VCPU, Countable
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.decision import Attempt, Decision
@@ -22,7 +27,7 @@ from scheduler._model.request import Instance, Request, fingerprints, new_id
 from scheduler._model.results import Json, NearestMiss, Selections
 from scheduler._planners.moves import given_up, keeps_its_size, leaving
 from scheduler._planners.router import ResolvedRequest, Task
-from scheduler._planners.unused_specs import check_gets_its_devices, without_effect
+from scheduler._planners.unused_specs import check_gets_its_devices, unused_spec_warnings
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler._state.views import selection
@@ -67,7 +72,7 @@ class Placing(Task[Selections]):
         own = [state.claims[self._source]] if self._source else []
         if own:
             waiting = [leaving(first, own[0])]
-        booked = None if own else as_booked(state.book, search, waiting)
+        booked = None if own else as_booked(state.leases, search, waiting)
         planned = booked or plan(search, waiting, state.settings.max_alternates, own)
         if planned.refusal:
             # Claims reach every worker's mix through the ledger. A refusal reaches only this one's.
@@ -76,7 +81,7 @@ class Placing(Task[Selections]):
         # What was promised, or runs already, may be older than these checks.
         if not (booked or (own and keeps_its_size(first, own[0]))):
             check_gets_its_devices(search, aggregate, instances)
-        warnings = without_effect(search, aggregate, instances)
+        warnings = unused_spec_warnings(search, aggregate, instances)
         warnings += given_up(first, own[0]) if own else ()
         new = self._claims(state, search, aggregate, planned.placements, tuple(warnings))
         decision = new_decision(
@@ -213,7 +218,7 @@ def new_decision(
 ) -> Decision:
     version = state.policy.version
     return Decision(
-        request_id, call, state.clock(), project_id, version, request, draw=state.draw, **outcome
+        request_id, call, state.clock(), project_id, version, request, draw=state.seed, **outcome
     )
 
 
@@ -292,7 +297,7 @@ def _pending_claim(
         shared=shared,
         move="destination" if is_destination else None,
     )
-    return enclosed(state.book, claim, placement.instance)
+    return enclosed(state.leases, claim, placement.instance)
 
 
 def _refused_attempt(

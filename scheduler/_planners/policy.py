@@ -1,20 +1,25 @@
-"""Plans an edit of the policy. An edit is a function of the policy before it, so two operators who
-edit at once each build on the other."""
+"""Plans an edit of the policy.
 
-from collections.abc import Collection, Iterable, Mapping
+An edit is a function of the policy before it, so two operators who edit at once each build on the
+other.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet.accounting import with_declaration
+from scheduler._engine.fleet.membership import EXCEPT, is_pattern
 from scheduler._leases.whole_hosts import with_private_aggregates
-from scheduler._model.history import Authorship, HostEdits
+from scheduler._model.input.parsing import suggest
 from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.policy import SECTIONS, Fleet, Policy
-from scheduler._model.records import Changes, HostRecord
+from scheduler._model.records import Authorship, Changes, HostEdits, HostRecord
 from scheduler._model.stacks import Filters
 from scheduler._planners.policy_advice import some
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
-from scheduler.errors import Conflict
+from scheduler.errors import Conflict, NotFound
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,12 +116,12 @@ def _delete(state: State, changes: Changes, name: str) -> None:
                 kept[other.id] = kept.get(other.id, other).without_its_other_end()
     changes.amended += kept.values()
     for key in {hold.lease_id or "" for hold in state.host(name).holds.values()}:
-        changes.leases.append(state.book.leases[key].without_host(name))
+        changes.leases.append(state.leases.live[key].without_host(name))
 
 
 def _check_leases(state: State, before: Policy, after: Policy) -> None:
     for name in sorted(before.governing - after.governing):
-        if ids := sorted(key for key, one in state.book.leases.items() if one.aggregate == name):
+        if ids := sorted(key for key, one in state.leases.live.items() if one.aggregate == name):
             raise Conflict(
                 f"aggregate {name!r} must go on governing while it has leases: {some(ids)}"
             )
@@ -130,3 +135,53 @@ def _changed(before: Policy, after: Policy, changes: Changes) -> str:
     entries += ["mirrored_filters"] * (before.mirrored_filters != after.mirrored_filters)
     hosts = [*(record.name for record in changes.hosts), *changes.removed]
     return some([*entries, *(f"hosts.{name}" for name in hosts)])
+
+
+def with_hosts(aggregate: str, entries: Sequence[str], added: Sequence[str]) -> list[str]:
+    """What is added lifts the exceptions that it covers."""
+    exceptions = [entry[1:] for entry in entries if entry.startswith(EXCEPT)]
+    lifted = {one for host in added for one in _matching(host, exceptions)}
+    for exception in sorted(set(exceptions) - lifted):
+        if barred := _matching(exception, added):
+            raise Conflict(
+                f"{barred[0]} is kept out of {aggregate!r} by {EXCEPT + exception!r}: remove that"
+            )
+    kept = [entry for entry in entries if not (entry.startswith(EXCEPT) and entry[1:] in lifted)]
+    patterns = _patterns(kept)
+    new = [host for host in added if not (host in lifted and _is_let_in(host, patterns))]
+    return list(dict.fromkeys([*kept, *new]))
+
+
+def without_hosts(
+    aggregate: str, entries: Sequence[str], removed: Sequence[str], members: Collection[str]
+) -> list[str]:
+    """Any of its `members` that a pattern would still let in are kept out by an exception."""
+    before, left = set(entries), dict.fromkeys(entries)
+    admitting = [entry for entry in entries if not entry.startswith(EXCEPT)]
+    patterns = _patterns(entries)
+    for host in dict.fromkeys(removed):
+        listed = _matching(host, admitting) if is_pattern(host) else []
+        listed += [host] if host in left else []
+        for entry in listed:
+            left.pop(entry, None)
+        patterns = [pattern for pattern in patterns if pattern in left]
+        if any(_is_let_in(member, patterns) for member in _matching(host, members)):
+            left[EXCEPT + host] = None
+        elif not listed and host not in before and EXCEPT + host not in left:
+            slip = suggest(host, [*left, *members])
+            raise NotFound(f"aggregate {aggregate!r} does not list {host!r}{slip}")
+    return list(left)
+
+
+def _matching(pattern: str, names: Collection[str]) -> list[str]:
+    if not is_pattern(pattern):
+        return [pattern] if pattern in names else []
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def _patterns(entries: Sequence[str]) -> list[str]:
+    return [entry for entry in entries if is_pattern(entry) and not entry.startswith(EXCEPT)]
+
+
+def _is_let_in(host: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(host, pattern) for pattern in patterns)

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet import metadata
+from scheduler._engine.fleet.attributes import COMPUTED
 from scheduler._engine.fleet.membership import EXCEPT, Membership, is_pattern
-from scheduler._engine.fleet.readings import COMPUTED
 from scheduler._model.amounts import Countable
 from scheduler._model.devices import device_requests
 from scheduler._model.input.parsing import suggest
-from scheduler._model.isolation import FLAVORS_KEY, IMAGES
 from scheduler._model.policy import DEFAULT, Fleet, Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.report import Report
-from scheduler._model.stacks import StackSpec, short_name
+from scheduler._model.stacks import FLAVORS_KEY, IMAGES, StackSpec, short_name
 
 _NAMES_SHOWN = 5
 #: The metadata that does nothing unless a stack lists the plugin that reads it.

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
-from scheduler._engine.choosing.placement import awaits_hosts
-from scheduler._engine.choosing.routing import Purpose, Route, route
-from scheduler._engine.choosing.search import Search
+from scheduler._engine.choosing.routes import Purpose, Route, route
+from scheduler._engine.choosing.search import Search, awaits_hosts
 from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fitting.fitter import Fitter
-from scheduler._leases import inside
+from scheduler._leases.instances import active_lease, room_of
 from scheduler._model.policy import Policy, private_name
 from scheduler._model.request import Instance, Request
 from scheduler._state.proposal import Postponed, Proposal
@@ -41,12 +40,12 @@ class ResolvedRequest:
         hints = stack.read_hints(first.hints) if first.hints else first.hints
         instances = [replace(one, hints=hints, governed_by=aggregate) for one in self.instances]
         if first.lease:
-            table = inside.room_of(state.book, lease := inside.active(state.book, first.lease))
+            table = room_of(state.leases, lease := active_lease(state.leases, first.lease))
             scope = table.named(hold.host for hold in lease.holds)
         else:
             scope = self.route.scope(table, aggregate)
         fitter = Fitter(table, stack.takes_whole_hosts, self.budget)
-        return Search(table, stack, scope, state.draw, fitter), instances
+        return Search(table, stack, scope, state.seed, fitter), instances
 
 
 class Task(abc.ABC, Generic[T]):

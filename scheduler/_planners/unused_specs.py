@@ -7,8 +7,8 @@ from scheduler._engine.choosing.groups import unknown_level
 from scheduler._engine.choosing.search import Search
 from scheduler._model.devices import ALIAS, is_device
 from scheduler._model.input.parsing import suggest
+from scheduler._model.needs_builder import needs_of
 from scheduler._model.request import Instance, one_per_flavor
-from scheduler._model.translation import needs_of
 from scheduler.errors import InvalidRequest
 
 #: Specs for devices that no stack gives, and slips in the scopes that say what an instance needs.
@@ -17,7 +17,9 @@ _WOULD_BIND = re.compile(
 )
 
 
-def without_effect(search: Search, aggregate: str, instances: Sequence[Instance]) -> list[str]:
+def unused_spec_warnings(
+    search: Search, aggregate: str, instances: Sequence[Instance]
+) -> list[str]:
     """A warning for each extra spec, or group level, that has no effect in this aggregate."""
     warnings = set(filter(None, [unknown_level(search.table, instances[0].group)]))
     for instance in one_per_flavor(instances):

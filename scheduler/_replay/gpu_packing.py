@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from scheduler._engine.choosing.routing import check_aggregate
+from scheduler._engine.choosing.routes import check_aggregate
 from scheduler._extras import needed_by
 from scheduler._model.amounts import PGPU, thousandths
 from scheduler._model.input.limits import check_arguments

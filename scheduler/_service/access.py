@@ -9,7 +9,7 @@ from typing import Any
 from oslo_config import cfg
 from oslo_policy import policy
 
-from scheduler._engine.judging.hints import OVERRIDES
+from scheduler._engine.plugins.hints import OVERRIDES
 from scheduler._model.context import Context
 from scheduler._model.input.parsing import suggest
 from scheduler.errors import Forbidden, InvalidConfig

@@ -1,4 +1,4 @@
-"""Lets a request in: what it means, what its caller may say in it, and how much work it may be.
+"""Lets a request in: what it names and means, what its caller may say, and how large it may be.
 
 These checks are not in the models, which must go on reading whatever a ledger holds.
 """
@@ -7,26 +7,29 @@ import contextlib
 from collections.abc import Sized
 from typing import Any
 
-from scheduler._leases.inside import not_active
+from scheduler._engine.choosing.routes import no_aggregate
+from scheduler._engine.fleet.host import Host
+from scheduler._leases.instances import not_active
 from scheduler._model.flavor import Flavor
-from scheduler._model.host_query import HostQuery
 from scheduler._model.input.limits import MAX_COLUMNS, MAX_COPIED_SIZE, MAX_TRAITS
-from scheduler._model.input.parsing import parse
+from scheduler._model.input.parsing import parse, suggest
+from scheduler._model.lease import Lease, written
 from scheduler._model.needs import Needs
+from scheduler._model.needs_builder import needs_of
+from scheduler._model.policy import private_name
 from scheduler._model.request import Request, Sees, is_for_a_whole_lease
-from scheduler._model.translation import needs_of
+from scheduler._model.specs import HostQuery
 from scheduler._service.access import GATEWAY_LEASE
 from scheduler._service.call import Call
-from scheduler._service.naming import named_aggregate, own_lease
 from scheduler._service.redaction import Redaction
-from scheduler.errors import Conflict, Forbidden, InvalidRequest
+from scheduler.errors import Conflict, Forbidden, InvalidRequest, NotFound
 
 _FIELD = "request.aggregate"
 
 
 def admitted(call: Call, request: Request) -> Request:
     """The request as it is meant, which inside a lease may be for many more instances."""
-    request = as_meant(call, request)
+    request = apply_defaults(call, request)
     state = call.state
     flavors, aliases = request.flavors_used(state.policy.flavors), state.policy.pci_aliases
     if len(request.instances or ()) > 1 and request.copied_size(flavors) > MAX_COPIED_SIZE:
@@ -58,7 +61,7 @@ def check_conditions(query: HostQuery, free: Sized = ()) -> None:
         raise InvalidRequest(f"traits: lists more than {MAX_TRAITS}")
 
 
-def as_meant(call: Call, request: Request) -> Request:
+def apply_defaults(call: Call, request: Request) -> Request:
     """The request with ids, and with the project and the aggregate that the call implies."""
     for hint in request.hints:
         call.access.require(call.access.rule_of_hint(hint), f"the hint {hint!r}")
@@ -108,7 +111,7 @@ def _check_names_no_host(call: Call, request: Request) -> None:
 def _check_unlisted(call: Call, request: Request) -> None:
     """A claim under the id of a stranger that a host lists would explain that one's use away."""
     state = call.state
-    lease = state.book.leases.get(request.lease or "")
+    lease = state.leases.live.get(request.lease or "")
     # A lease's own ids were checked when it was made.
     booked = lease.members if lease and call.access.acts_for(lease.project_id) else ()
     for uuid in sorted({member.uuid for member in request.instances or ()}.difference(booked)):
@@ -163,3 +166,33 @@ def _within_lease(call: Call, request: Request, lease_id: str) -> Request:
     whole = parse(Request, meant, lambda problem: InvalidRequest(f"request.{problem}"))
     # A private aggregate is reached like any other.
     return whole if lease.private else whole.model_copy(update={"lease": lease.id})
+
+
+def named_host(call: Call, name: str) -> Host:
+    table = call.state.table
+    if host := table.get(name):
+        return host
+    known = [host.name for host in table] if call.access.allows("list_hosts") else []
+    raise NotFound(f"no host is named {name!r}{suggest(name, known)}")
+
+
+def named_aggregate(call: Call, name: str, project_id: str | None, field: str | None = None) -> str:
+    """The full name of the aggregate that a project means. Another's private one is not found."""
+    policy = call.state.policy
+    if (full := private_name(name, project_id)) in policy.private:
+        name = full
+    if name in policy.private and not call.access.acts_for(policy.private[name].project_id):
+        raise no_aggregate(policy, name, field)
+    return name
+
+
+def own_lease(call: Call, lease_id: str) -> Lease:
+    """Another project's is not found."""
+    state = call.state
+    if not ((lease := state.lease(lease_id)) and call.access.acts_for(lease.project_id)):
+        own = (
+            key for key, one in state.leases.live.items() if call.access.acts_for(one.project_id)
+        )
+        kept = f"; one that has finished is kept for {written(state.settings.lease_retention)}"
+        raise NotFound(f"no lease has the id {lease_id!r}{suggest(lease_id, own) or kept}")
+    return lease

@@ -22,8 +22,8 @@ from scheduler._ledger.tables.claims import SharedText
 from scheduler._ledger.tables.decisions import numbering
 from scheduler._ledger.tables.log import Bookmark, tail_after
 from scheduler._model.context import Context
-from scheduler._model.meter import Meter
 from scheduler._model.records import Changes
+from scheduler._model.workers import Meter
 from scheduler._service.turns import Ticket, TooSlow, Turns
 from scheduler._state.proposal import Postponed, Proposal
 from scheduler._state.state import State
@@ -233,7 +233,7 @@ class Committer:
         state = self._state
         state.storage.admit(changes, session, state.settings)
         for lease in changes.leases:
-            if lease.id not in state.book.leases and session.leases.get(lease.id):
+            if lease.id not in state.leases.live and session.leases.get(lease.id):
                 raise Conflict(f"lease {lease.id!r} has been made and finished meanwhile")
         if changes.leases and (now := int(state.clock())) - self._pruned_at >= _PRUNE_EVERY_S:
             self._pruned_at = now

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 from oslo_log import log
 
-from scheduler._leases.planner import Planner
+from scheduler._leases.planner import LeasePlanner
 from scheduler._ledger.ledger import Ledger
 from scheduler._model.context import Context
-from scheduler._model.meter import Meter
 from scheduler._model.records import Changes
 from scheduler._model.settings import Settings
+from scheduler._model.workers import Meter
 from scheduler._planners.leases import change_leases
 from scheduler._service.committer import SLOW_S, Committer
 from scheduler._service.intake import Intake
-from scheduler._service.liveness import Contacts
+from scheduler._service.liveness import Liveness
 from scheduler._service.turns import TooSlow, Turns
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
@@ -45,8 +45,8 @@ class Core:
         self.turns, self.meter = Turns(), Meter()
         self.state = State(ledger, settings, clock, self.turns, aggregates, seed)
         self.committer = Committer(ledger, self.state, self.turns, self.meter)
-        self.contacts = Contacts(ledger, self.state, self.committer)
-        self.intake = Intake(self.state, self.committer, self.contacts, self.meter)
+        self.liveness = Liveness(ledger, self.state, self.committer)
+        self.intake = Intake(self.state, self.committer, self.liveness, self.meter)
         self._is_worker = is_worker
         #: If not, they take too long for a call, and a worker leaves them to `serve_queues`.
         self.calls_serve_queues = True
@@ -57,7 +57,7 @@ class Core:
         self.committer.catch_up()
         if self.state.next_expiry() <= self.state.clock():
             self._expire_claims()
-        self.contacts.keep_watch()
+        self.liveness.keep_watch()
         if self._are_leases_due(self.state.clock()):
             self._keep_time()
 
@@ -65,21 +65,21 @@ class Core:
         """Whether `refresh` would do more than catch up."""
         now = self.state.clock()
         is_expiring = self.state.next_expiry() <= now
-        return is_expiring or self.contacts.is_due(now) or self._are_leases_due(now)
+        return is_expiring or self.liveness.is_due(now) or self._are_leases_due(now)
 
     def next_due(self) -> float:
         """When `refresh` may next have something to do for a lease."""
         state = self.state
-        if not state.book.leases:
+        if not state.leases.live:
             return math.inf
-        due = state.book.next_due(state.clock())
-        return min(due, state.next_expiry(), self.contacts.next_silence())
+        due = state.leases.next_due(state.clock())
+        return min(due, state.next_expiry(), self.liveness.next_silence())
 
     def change_leases(
-        self, work: Callable[[Planner], T], caller: Context | None = None
+        self, work: Callable[[LeasePlanner], T], caller: Context | None = None
     ) -> Proposal[T]:
         planner = partial(change_leases, work=work, author=caller.author if caller else None)
-        if self._is_worker and self.state.book.queued and self.calls_serve_queues:
+        if self._is_worker and self.state.leases.queued and self.calls_serve_queues:
             with contextlib.suppress(TooSlow):
                 return self.committer.plan_ahead(planner, caller, patience=SLOW_S)
             self.calls_serve_queues = False
@@ -88,15 +88,15 @@ class Core:
 
     def serve_queues(self) -> float:
         """Serve them if calls do not, and return how long that took."""
-        book, began = self.state.book, time.monotonic()
-        if self.calls_serve_queues or (book.queued and not book.capacity_freed):
+        index, began = self.state.leases, time.monotonic()
+        if self.calls_serve_queues or (index.queued and not index.capacity_freed):
             return 0
         log_events(self.committer.plan_ahead(partial(change_leases, work=_nothing, author=None)))
         self.calls_serve_queues = (took := time.monotonic() - began) <= SLOW_S
         return took
 
     def _are_leases_due(self, now: float) -> bool:
-        is_due = self.state.book.next_due(int(now), self.calls_serve_queues) <= now
+        is_due = self.state.leases.next_due(int(now), self.calls_serve_queues) <= now
         return is_due and not self._is_keeping_time and time.monotonic() >= self._broken_until
 
     def _keep_time(self) -> None:
@@ -129,5 +129,5 @@ def log_events(committed: Proposal[Any]) -> None:
         LOG.log(level, "Lease %s: %s%s", event.lease["id"], event.type, reason)
 
 
-def _nothing(_: Planner) -> None:
+def _nothing(_: LeasePlanner) -> None:
     pass

@@ -14,12 +14,12 @@ from scheduler._engine.fleet.host import Host
 from scheduler._model.claim import Claim
 from scheduler._model.contact import Contact, Stamp
 from scheduler._model.input import limits
-from scheduler._model.meter import Meter
 from scheduler._model.records import Changes, HostRecord
 from scheduler._model.report import MAX_SEQ, Report, parse_broadcast
 from scheduler._model.settings import Settings
+from scheduler._model.workers import Meter
 from scheduler._service.committer import Committer
-from scheduler._service.liveness import Contacts
+from scheduler._service.liveness import Liveness
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler.errors import Unavailable
@@ -50,7 +50,7 @@ def _without_seq(raw: dict[str, object]) -> bytes | None:
 
 
 @dataclass(slots=True)
-class _Settled:
+class _LastReport:
     """A host's last broadcast, the record that came of it, and all else that went into that."""
 
     arrival: Arrival
@@ -70,12 +70,12 @@ class _Settled:
 
 class Intake:
     def __init__(
-        self, state: State, committer: Committer, contacts: Contacts, meter: Meter
+        self, state: State, committer: Committer, liveness: Liveness, meter: Meter
     ) -> None:
         self._state, self._committer = state, committer
-        self._contacts, self._meter = contacts, meter
+        self._liveness, self._meter = liveness, meter
         self._warned_of: set[str] = set()
-        self._settled: dict[str, _Settled] = {}
+        self._last_reports: dict[str, _LastReport] = {}
 
     def parse(self, raw: object, is_measured: bool = False) -> Arrival:
         """Needs no turn."""
@@ -93,7 +93,7 @@ class Intake:
         if not isinstance(raw, dict) or not (text := _without_seq(raw)):
             return self.parse(raw)
         digest, name = hashlib.blake2b(text, digest_size=16).digest(), raw.get("name")
-        settled = self._settled.get(name) if isinstance(name, str) else None
+        settled = self._last_reports.get(name) if isinstance(name, str) else None
         last = settled.arrival if settled and settled.settings is self._state.settings else None
         if last and last.digest == digest:
             return Arrival(last.report, Stamp(last.stamp.boot_id, raw.get("seq")), digest)
@@ -108,8 +108,10 @@ class Intake:
         """
         now, table = self._state.clock(), self._state.table
         sent_after = now if sent_after is None else sent_after
-        if len(self._settled) > 2 * len(table.hosts):
-            self._settled = {name: one for name, one in self._settled.items() if table.get(name)}
+        if len(self._last_reports) > 2 * len(table.hosts):
+            self._last_reports = {
+                name: one for name, one in self._last_reports.items() if table.get(name)
+            }
         news: dict[str, list[Arrival]] = {}
         for arrival in arrivals:
             name = arrival.report.name
@@ -140,20 +142,20 @@ class Intake:
     def _pass_as_routine(self, arrival: Arrival, sent_after: float, now: float) -> bool:
         """Note a report that only shows its host to be alive, and say whether it was one."""
         name, table = arrival.report.name, self._state.table
-        host, contact = table.get(name), self._contacts.known.get(name)
+        host, contact = table.get(name), self._liveness.known.get(name)
         # Other processes wait for news of an unheard host, so that is saved at once.
         if not host or not contact or contact.direct or name in table.unheard:
             return False
         # After a gap the ledger must learn the new seq, or another worker would take a late report.
         if not contact.is_followed_by(arrival.stamp):
             return False
-        settled = self._settled.get(name)
+        settled = self._last_reports.get(name)
         if not (settled and settled.stands(arrival, host, self._state.settings)):
             if arrival.report != host.record.report or self._listed_pending(arrival.report):
                 return False
             if self._fold(host.record, contact, arrival, now) is not host.record:
                 return False
-        self._contacts.note(self._contacts.after(contact, arrival.stamp, sent_after, direct=False))
+        self._liveness.note(self._liveness.after(contact, arrival.stamp, sent_after, direct=False))
         return True
 
     def _plan(
@@ -167,10 +169,10 @@ class Intake:
         """Its result is each record that changes, before and after."""
         changes, changed, heard = Changes(), [], dict[str, Contact]()
         with state.history() as session:
-            self._contacts.load(session, news)
+            self._liveness.load(session, news)
         for name, arrivals in news.items():
             held = record = state.record(name)
-            contact = self._contacts.known.get(name) or Contact(name)
+            contact = self._liveness.known.get(name) or Contact(name)
             confirmed: set[str] = set()
             for arrival in arrivals:
                 if self._is_outdated(contact, arrival.stamp, sent_after, now):
@@ -180,7 +182,7 @@ class Intake:
                 if contact.is_skipped_past_by(arrival.stamp):
                     self._meter.count("dropped_broadcasts", "missing")
                 record = self._fold(record, contact, arrival, now)
-                contact = self._contacts.after(contact, arrival.stamp, sent_after, direct)
+                contact = self._liveness.after(contact, arrival.stamp, sent_after, direct)
                 heard[name] = contact
                 confirmed.update(self._listed_pending(arrival.report))
             changes.activated += confirmed
@@ -191,7 +193,7 @@ class Intake:
             changed,
             changes,
             write=lambda session: session.save_contacts(heard.values()),
-            then=lambda _: self._contacts.note_saved(heard),
+            then=lambda _: self._liveness.note_saved(heard),
         )
 
     def _is_outdated(self, contact: Contact, stamp: Stamp, sent_after: float, now: float) -> bool:
@@ -199,7 +201,7 @@ class Intake:
             contact.outdates(stamp, now, self._state.settings.host_timeout)
             or contact.overtook(stamp, sent_after, now)
             # The very report that is in doubt cannot lift the doubt.
-            or (contact.repeats(stamp) and self._contacts.is_unheard(contact.host, now))
+            or (contact.repeats(stamp) and self._liveness.is_unheard(contact.host, now))
         )
 
     def _fold(self, held: HostRecord, contact: Contact, arrival: Arrival, now: float) -> HostRecord:
@@ -225,7 +227,7 @@ class Intake:
             is_open = is_ageing or self._listed_pending(report)
             seen = None if is_repeat or is_open else tuple(host.claims.values() if host else ())
             last = Arrival(record.report, stamp, digest)
-            self._settled[report.name] = _Settled(last, record, state.settings, seen)
+            self._last_reports[report.name] = _LastReport(last, record, state.settings, seen)
         return record
 
     def _listed_pending(self, report: Report) -> list[str]:

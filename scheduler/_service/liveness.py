@@ -36,7 +36,7 @@ _FEW, _POLL_S = 100, 1
 _NO_LOCATION = "undone"
 
 
-class Contacts:
+class Liveness:
     def __init__(self, ledger: Ledger, state: State, committer: Committer) -> None:
         self._ledger, self._state, self._committer = ledger, state, committer
         committer.after_catching_up = self._follow_the_ledger
@@ -244,7 +244,7 @@ class Contacts:
                 state.table.unheard.add(name)
             elif name in state.table.unheard:
                 state.table.unheard.remove(name)
-                state.book.note_freed()
+                state.leases.note_freed()
             if self._is_watched(name):
                 self._put_on_agenda(name, now)
 

@@ -14,15 +14,14 @@ from urllib.parse import unquote
 from typing_extensions import is_typeddict
 
 from scheduler._engine.fleet import topology
-from scheduler._engine.fleet.readings import Reading
+from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.table import HostTable
-from scheduler._leases.steps import UNPLANNABLE
+from scheduler._leases.lifecycle import UNPLANNABLE
 from scheduler._model.amounts import in_units, thousandths
 from scheduler._model.flavor import Flavor
-from scheduler._model.host_query import HostQuery
 from scheduler._model.request import Request
 from scheduler._model.results import Json, Mark, Marks, marks_of
-from scheduler._model.specs import capability_path, metadata_key
+from scheduler._model.specs import HostQuery, capability_path, metadata_key
 from scheduler._service.call import Call
 
 FAULT = "one of its devices has failed or gone"
@@ -119,7 +118,7 @@ class Redaction:
 
     def _is_naming(self, capability: str) -> bool:
         if capability not in self._verdicts:
-            reading = Reading(self._call.state.table, (capability,))
+            reading = HostAttribute(self._call.state.table, (capability,))
             self._verdicts[capability] = reading.names_hosts
         return self._verdicts[capability]
 

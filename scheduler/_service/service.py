@@ -1,4 +1,4 @@
-"""The service as its hosts see it: calls in, reports in, and upkeep between them."""
+"""The service as its hosts see it: calls in, reports in, events out, and upkeep between them."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -8,24 +8,32 @@ from typing import Any
 from oslo_log import log
 
 from scheduler._ledger.ledger import Ledger
+from scheduler._ledger.session import Session
 from scheduler._model.context import Context
 from scheduler._model.request import new_id
+from scheduler._model.results import LeaseEvent
 from scheduler._model.settings import Settings
 from scheduler._model.workers import ANNOUNCE_EVERY_S, WorkerRecord
 from scheduler._service import calls as calls  # declares them
 from scheduler._service.access import Access, Rules
 from scheduler._service.call import Call, Forward
+from scheduler._service.committer import Committer
 from scheduler._service.core import Core
-from scheduler._service.outbox import Outbox
 from scheduler._service.registry import CALLS
 from scheduler._state.proposal import Proposal
+from scheduler._state.state import State
+from scheduler._state.views import event_view
 from scheduler.errors import InvalidRequest, Unavailable
 
 LOG = log.getLogger(__name__)
 
+
 _PAUSE_S = 0.02
 # Batches of contacts in one round of upkeep. On a slow ledger more would fall due without end.
 _MOST_SAVES = 20
+_AT_ONCE = 200
+#: If their sender dies, another worker sends them after this long.
+_TURN_S = 5
 
 
 class Service:
@@ -96,13 +104,13 @@ class Service:
                 core.committer.catch_up()
                 core.intake.receive_each(reports, sent_after)
             if listened_until is not None:
-                core.contacts.listened(listened_until)
+                core.liveness.listened(listened_until)
 
     def roll_call(self) -> int | None:
         """If hosts should be asked to report now, about how many there are."""
         core = self._core
         with core.turns.held():
-            if not core.contacts.needs_roll_call():
+            if not core.liveness.needs_roll_call():
                 return None
             count, unheard = int(core.state.table.present().sum()), len(core.state.table.unheard)
         if unheard:
@@ -112,9 +120,9 @@ class Service:
     def stop_listening(self) -> None:
         """Broadcasts are being missed, so silence means nothing until `hear` says otherwise."""
         with self._core.turns.held():
-            self._core.contacts.listened(None)
+            self._core.liveness.listened(None)
 
-    def tend(self) -> set[str]:
+    def run_periodic_tasks(self) -> set[str]:
         """Do what falls due between calls, and return the aggregates to serve now."""
         core = self._core
         with core.turns.held():
@@ -132,7 +140,7 @@ class Service:
 
     def _save_contacts(self) -> bool:
         with self._core.turns.held():
-            return self._core.contacts.save_some()
+            return self._core.liveness.save_some()
 
     def keep_time(self) -> float:
         """Do what is due, and say when more will be for any lease."""
@@ -179,7 +187,7 @@ class Service:
                 state.policy.version,
                 tuple(sorted(topics)),
                 self._problems(),
-                core.contacts.location,
+                core.liveness.location,
                 last.token if last else None,
             )
             if not last or last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
@@ -212,12 +220,12 @@ class Service:
         with core.turns.held():
             if core.state.reconfigure(settings):
                 core.committer.seen = None
-            core.contacts.check_again()
+            core.liveness.check_again()
 
     def close(self) -> None:
         with self._core.turns.held():
             try:
-                self._core.contacts.save_all()
+                self._core.liveness.save_all()
                 if worker := self._announced:
                     leaving = Proposal(None, write=lambda s: s.workers.remove(worker.name))
                     self._core.committer.commit(lambda _: leaving)
@@ -228,3 +236,42 @@ class Service:
 
 def _rules(replaced: Mapping[str, str]) -> Rules:
     return Rules({name: call.rule for name, call in CALLS.items() if call.rule}, replaced)
+
+
+class Outbox:
+    def __init__(self, state: State, committer: Committer) -> None:
+        self._state, self._committer = state, committer
+        #: The last change to a lease when nothing was left to send.
+        self._empty_at: tuple[int, int] | None = None
+
+    def take(self) -> list[LeaseEvent]:
+        state = self._state
+        last_change = state.readings, state.leases_changed_at
+        if self._empty_at == last_change:
+            return []
+        with state.history() as session:
+            sent, busy_until = session.events.outbox()
+            if session.events.newest() <= sent:
+                self._empty_at = last_change
+        if self._empty_at == last_change or self._is_busy(busy_until):
+            return []
+        return self._committer.commit(self._take_a_turn).result
+
+    def mark_sent(self, cursor: int) -> None:
+        def mark(session: Session) -> None:
+            session.events.set_outbox(max(cursor, session.events.outbox()[0]), 0)
+
+        self._committer.commit(lambda _: Proposal(None, write=mark))
+
+    def _take_a_turn(self, state: State) -> Proposal[list[LeaseEvent]]:
+        with state.history() as session:
+            sent, busy_until = session.events.outbox()
+            unsent = {} if self._is_busy(busy_until) else session.events.after(sent, _AT_ONCE)
+        if not unsent:
+            return Proposal([])
+        views, until = [event_view(*one) for one in unsent.items()], state.clock() + _TURN_S
+        return Proposal(views, write=lambda session: session.events.set_outbox(sent, until))
+
+    def _is_busy(self, until: float) -> bool:
+        """A turn that ends far ahead was taken before the clock was set back."""
+        return 0 < until - self._state.clock() <= 2 * _TURN_S

@@ -5,14 +5,13 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from scheduler._engine.judging.adapters import DriverAdapter, FilterAdapter, WeigherAdapter
-from scheduler._engine.judging.driver import ColumnDriver
-from scheduler._engine.judging.hints import OVERRIDES, Hint
-from scheduler._engine.judging.plugins import ColumnFilter, ColumnWeigher, Plugin
-from scheduler._engine.judging.site_plugins import Driver, HostFilter, HostWeigher, SitePlugin
+from scheduler._engine.plugins.base import ColumnFilter, ColumnWeigher, Plugin
+from scheduler._engine.plugins.hints import OVERRIDES, Hint
+from scheduler._engine.plugins.ordering import ColumnDriver
+from scheduler._engine.plugins.site import Driver, HostFilter, HostWeigher, SitePlugin
+from scheduler._engine.plugins.stack import DriverAdapter, FilterAdapter, WeigherAdapter
 from scheduler._model.input.parsing import parse, schema_of, suggest
-from scheduler._model.isolation import ISOLATING
-from scheduler._model.stacks import short_name
+from scheduler._model.stacks import ISOLATING, short_name
 from scheduler.errors import InvalidPolicy
 
 #: Their work is done in every stack, so listing them adds nothing.

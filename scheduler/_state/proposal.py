@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from scheduler._leases.soundness import without_room
+from scheduler._leases.hold_checks import without_room
 from scheduler._ledger.session import Session
 from scheduler._model.claim import Claim
 from scheduler._model.decision import Choices, Decision
@@ -57,7 +57,10 @@ class Proposal(Generic[T]):
         for lease in changes.leases:
             if _lease(then, lease.id) != _lease(now, lease.id):
                 return True
-            old += [*then.book.leases.get(lease.id, lease).claims(), *then.book.instances(lease.id)]
+            old += [
+                *then.leases.live.get(lease.id, lease).claims(),
+                *then.leases.instances(lease.id),
+            ]
         if self._have_others_changed([*new, *old], then, now):
             return True
         places = {name for claim in (*new, *old) for name in claim.places}
@@ -78,7 +81,7 @@ class Proposal(Generic[T]):
         if any(_instance(then, uuid) != _instance(now, uuid) for uuid in uuids):
             return True
         leases = {claim.lease_id for claim in claims if claim.lease_id}
-        if any(then.book.leases.get(key) is not now.book.leases.get(key) for key in leases):
+        if any(then.leases.live.get(key) is not now.leases.live.get(key) for key in leases):
             return True
         hosts = {name for uuid in self.instances_read for name in then.table.hosts_of(uuid)}
         for group in {(c.project_id, c.group_name) for c in claims if c.group_name is not None}:
@@ -90,7 +93,7 @@ class Proposal(Generic[T]):
 
 def _adds_only(changes: Changes, then: State) -> bool:
     """Whether it changes no instance, and no room that one may be starting in."""
-    leases = filter(None, (then.book.leases.get(lease.id) for lease in changes.leases))
+    leases = filter(None, (then.leases.live.get(lease.id) for lease in changes.leases))
     has_begun = any(one.state == "active" for one in leases)
     is_inside = any(claim.lease_id for claim in changes.claimed)
     return not (changes.amended or changes.ended or has_begun or is_inside)
@@ -107,4 +110,4 @@ def _instance(state: State, uuid: str) -> object:
 
 
 def _lease(state: State, lease_id: str) -> object:
-    return state.book.leases.get(lease_id), state.book.instances(lease_id)
+    return state.leases.live.get(lease_id), state.leases.instances(lease_id)

@@ -4,14 +4,20 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from scheduler._engine.fleet.columns import Recent
-from scheduler._engine.judging.hints import FILTERS, STACK
-from scheduler._engine.judging.plugins import ColumnWeigher
-from scheduler._engine.judging.stack import Part, Stack
+from scheduler._engine.fleet.columns import LruCache
+from scheduler._engine.plugins.base import ColumnWeigher
+from scheduler._engine.plugins.hints import FILTERS, STACK
+from scheduler._engine.plugins.stack import NamedPlugin, Stack
 from scheduler._model.input.parsing import parse, suggest
-from scheduler._model.isolation import ISOLATING, options_of
 from scheduler._model.policy import Policy
-from scheduler._model.stacks import PluginEntry, StackSpec, WeigherEntry, short_name
+from scheduler._model.stacks import (
+    ISOLATING,
+    PluginEntry,
+    StackSpec,
+    WeigherEntry,
+    options_of,
+    short_name,
+)
 from scheduler._state import plugin_loader
 from scheduler.errors import InvalidPolicy, InvalidRequest, Unavailable
 from scheduler.filters._aggregates import AggregateInstanceExtraSpecsFilter, ScopedMetadataFilter
@@ -29,7 +35,7 @@ class Stacks:
     def __init__(self, plugin_modules: Collection[str]) -> None:
         self._plugin_modules = plugin_modules
         self._built: dict[str, tuple[StackSpec, Stack]] = {}
-        self._improvised: Recent[Stack] = Recent(_IMPROVISED_KEPT)
+        self._improvised: LruCache[Stack] = LruCache(_IMPROVISED_KEPT)
         #: A policy, and what was amiss with it. After a restore, its version may be another's.
         self._reviewed: tuple[Policy, dict[str, str]] | None = None
 
@@ -80,9 +86,9 @@ class Stacks:
     def build(self, name: str, spec: StackSpec, field: str | None = None) -> Stack:
         """Raises InvalidPolicy for a plugin that is missing, or that refuses its options."""
         problems = _Problems(field or f"stacks.{name}")
-        drivers: list[Part[Any]] = []
-        filters: list[Part[Any]] = []
-        weighers: list[tuple[Part[Any], float]] = []
+        drivers: list[NamedPlugin[Any]] = []
+        filters: list[NamedPlugin[Any]] = []
+        weighers: list[tuple[NamedPlugin[Any], float]] = []
         with problems.at(f"driver.{spec.driver.name}"):
             drivers += self._parts("driver", spec.driver)
         for entry in spec.filters:
@@ -95,7 +101,7 @@ class Stacks:
             raise InvalidPolicy("; ".join(problems.found))
         for kind, stand_in in _STAND_INS.items():
             if not any(isinstance(part.plugin, kind) for part in filters):
-                filters.append(Part(kind.__name__, stand_in, ()))
+                filters.append(NamedPlugin(kind.__name__, stand_in, ()))
         return Stack(name, drivers[0], tuple(filters), tuple(weighers))
 
     def _with_filters(self, name: str, spec: StackSpec, filters: object) -> Stack:
@@ -109,12 +115,12 @@ class Stacks:
         except InvalidPolicy as problem:
             raise InvalidRequest(str(problem)) from None
 
-    def _parts(self, kind: str, entry: PluginEntry) -> list[Part[Any]]:
+    def _parts(self, kind: str, entry: PluginEntry) -> list[NamedPlugin[Any]]:
         """The entry's plugin, or nothing if its work is always done."""
         found = plugin_loader.find(kind, entry.name, self._plugin_modules)
         return _created(kind, found, entry.name, entry.options)
 
-    def _weighers(self, key: str, entry: WeigherEntry) -> list[tuple[Part[Any], float]]:
+    def _weighers(self, key: str, entry: WeigherEntry) -> list[tuple[NamedPlugin[Any], float]]:
         found = plugin_loader.find("weigher", entry.plugin or key, self._plugin_modules)
         options, multiplier = dict(entry.options), entry.multiplier
         # It may be given as nova.conf names it.
@@ -129,7 +135,9 @@ class Stacks:
         ]
 
 
-def _created(kind: str, found: Any, name: str, options: Mapping[str, Any]) -> list[Part[Any]]:
+def _created(
+    kind: str, found: Any, name: str, options: Mapping[str, Any]
+) -> list[NamedPlugin[Any]]:
     if found is None:
         if short_name(name) in ISOLATING:
             options_of(name, options)
@@ -137,7 +145,7 @@ def _created(kind: str, found: Any, name: str, options: Mapping[str, Any]) -> li
             raise InvalidPolicy("takes no options: its work is done in every stack")
         return []
     plugin = plugin_loader.create(kind, found, options)
-    return [Part(name, plugin, plugin_loader.hints_of(plugin, name))]
+    return [NamedPlugin(name, plugin, plugin_loader.hints_of(plugin, name))]
 
 
 def _in_the_hints(problem: str) -> InvalidRequest:

@@ -10,8 +10,8 @@ from typing import Any, Protocol, Self
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.layer import Layer
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.stack import Stack
-from scheduler._leases.book import Book, ringing
+from scheduler._engine.plugins.stack import Stack
+from scheduler._leases.index import LeaseIndex, due_alarms
 from scheduler._ledger.ledger import Ledger
 from scheduler._ledger.session import Session
 from scheduler._ledger.tables.decisions import Decisions
@@ -61,7 +61,7 @@ class State:
         """A snapshot. It costs only what changes afterwards, here or in it."""
         other = copy.copy(self)
         other.table = self.table.overlay()
-        other.book = self.book.overlay(other.table)
+        other.leases = self.leases.overlay(other.table)
         other.claims, other._claim_ids = self.claims.overlay(), self._claim_ids.overlay()
         return other
 
@@ -75,7 +75,7 @@ class State:
         return self.revision + self._merged
 
     @property
-    def draw(self) -> str:
+    def seed(self) -> str:
         """Settles ties: differently on each worker, and anew after each change."""
         return f"{self._seed} {self.steps}"
 
@@ -115,7 +115,7 @@ class State:
 
     def expired(self) -> list[Claim]:
         """The pending claims whose time is up."""
-        due = ringing(self._expiries, self.clock())
+        due = due_alarms(self._expiries, self.clock())
         return [self.claims[key] for key in due if self._is_pending(key)]
 
     def history(self) -> contextlib.AbstractContextManager[Session]:
@@ -126,8 +126,8 @@ class State:
         return session.decisions(self.settings, self.clock())
 
     def lease(self, lease_id: str) -> Lease | None:
-        if lease_id in self.book.leases:
-            return self.book.leases[lease_id]
+        if lease_id in self.leases.live:
+            return self.leases.live[lease_id]
         with self.history() as session:
             return session.leases.get(lease_id)
 
@@ -138,7 +138,7 @@ class State:
     def reconfigure(self, settings: Settings) -> bool:
         """Return whether the ledger must be read afresh for them."""
         self.settings, self.stacks = settings, Stacks(settings.plugin_modules)
-        shape = self.table.countable, self.table.hierarchy, self.book.notice
+        shape = self.table.countable, self.table.hierarchy, self.leases.notice
         levels = tuple(settings.topology_levels)
         return shape != (settings.countable_capabilities, levels, settings.lease_notice)
 
@@ -150,14 +150,14 @@ class State:
         if changes.policy:
             before = copy.copy(table)
             table.set_policy(changes.policy)
-            self.book.note_policy(before)
+            self.leases.note_policy(before)
         for record in changes.hosts:
             old = table.get(record.name)
             table.describe(record)
-            self.book.note_host(record.name, old)
+            self.leases.note_host(record.name, old)
         for lease in changes.leases:
             self.storage.put_lease(lease)
-            self.book.put(lease)
+            self.leases.put(lease)
         if changes.ended:
             self._end(changes.ended)
         if changes.claimed or changes.amended or changes.activated:
@@ -185,14 +185,14 @@ class State:
     def _forget(self) -> None:
         settings, pause = self.settings, self._pacing.pause
         self.table = HostTable(settings.countable_capabilities, settings.topology_levels, pause)
-        self.book = Book(self.table, settings.lease_notice)
+        self.leases = LeaseIndex(self.table, settings.lease_notice)
         #: The last revision that may have brought events.
         self.leases_changed_at = 0
         #: Those of instances.
         self.claims: Layer[str, Claim] = Layer()
         self._claim_ids: Layer[str, tuple[str, ...]] = Layer()
         self._expiries: list[tuple[float, str]] = []
-        self.storage: Storage = Storage(self.claims, self.book.leases)
+        self.storage: Storage = Storage(self.claims, self.leases.live)
         self.readings += 1
 
     def _hold(self, changes: Changes) -> None:
@@ -208,7 +208,7 @@ class State:
             if claim.expires_at is not None:
                 heapq.heappush(self._expiries, (claim.expires_at, claim.id))
         self.table.change_claims(put=held)
-        self.book.note_claims(put=held)
+        self.leases.note_claims(put=held)
 
     def _end(self, ids: Iterable[str]) -> None:
         ended = list(filter(None, map(self.claims.get, dict.fromkeys(ids))))
@@ -218,4 +218,4 @@ class State:
             others = tuple(key for key in self._claim_ids[claim.instance_uuid] if key != claim.id)
             self._claim_ids.put(claim.instance_uuid, others or None)
         self.table.change_claims(drop=ended)
-        self.book.note_claims(drop=ended)
+        self.leases.note_claims(drop=ended)

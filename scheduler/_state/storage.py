@@ -7,8 +7,8 @@ from dataclasses import replace
 from scheduler._ledger.session import Session
 from scheduler._ledger.tables.claims import SharedText
 from scheduler._ledger.tables.codec import bytes_in
-from scheduler._ledger.tables.history import ROW_BYTES, Limits
 from scheduler._ledger.tables.leases import LEASE
+from scheduler._ledger.tables.retention import ROW_BYTES, Limits
 from scheduler._model.claim import Claim
 from scheduler._model.lease import Lease
 from scheduler._model.records import Changes

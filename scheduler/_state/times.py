@@ -5,8 +5,7 @@ import math
 import re
 from datetime import UTC, datetime
 
-from scheduler._model.durations import NUMBER, seconds_in
-from scheduler._model.lease import HORIZON_S
+from scheduler._model.lease import HORIZON_S, NUMBER, seconds_in
 from scheduler.errors import InvalidRequest
 
 NOW, BEST_EFFORT = "now", "best-effort"

@@ -9,11 +9,11 @@ import numpy as np
 from scheduler._engine.fleet.columns import Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
-from scheduler._leases.book import Book
+from scheduler._leases.index import LeaseIndex
 from scheduler._model.amounts import Allocations, in_units, units
 from scheduler._model.claim import Claim, Origin
-from scheduler._model.history import Difference
 from scheduler._model.lease import Event, Lease
+from scheduler._model.records import Difference
 from scheduler._model.results import (
     ClaimResult,
     DifferenceResult,
@@ -46,7 +46,7 @@ def count_by_state(table: HostTable) -> dict[HostState, int]:
 
 
 def _has_a_fault(host: Host) -> bool:
-    return any(stock.fault for stock in host.stocks.values())
+    return any(usage.fault for usage in host.usages.values())
 
 
 def selection(claim: Claim, origin: Origin) -> Selection:
@@ -100,7 +100,7 @@ def host_summary(
         "state": state,
         "up": not host.record.is_down,
         "disabled": table.why_disabled(host),
-        "faults": {stock.path: stock.fault for stock in host.stocks.values() if stock.fault},
+        "faults": {usage.path: usage.fault for usage in host.usages.values() if usage.fault},
         "report_age": None if report_age is None else int(report_age),
         "aggregates": sorted(table.aggregates_of(host)),
         "topology": dict(host.topology),
@@ -114,13 +114,13 @@ def host_detail(
     table: HostTable, host: Host, state: HostState, report_age: float | None
 ) -> HostDetail:
     providers: dict[str, Json] = {}
-    for stock, now in zip(host.stocks.values(), host.stocks_now(), strict=True):
-        providers.setdefault(stock.path, {})[stock.resource_class] = {
-            "capacity": units(stock.capacity),
+    for usage, now in zip(host.usages.values(), host.usages_now(), strict=True):
+        providers.setdefault(usage.path, {})[usage.resource_class] = {
+            "capacity": units(usage.capacity),
             "claimed": units(now.claimed),
-            "booked": units(max(0, now.free - stock.free)),
-            "foreign": units(stock.foreign),
-            "free": units(stock.free),
+            "booked": units(max(0, now.free - usage.free)),
+            "foreign": units(usage.foreign),
+            "free": units(usage.free),
         }
     return {
         **host_summary(table, host, state, report_age),
@@ -178,15 +178,15 @@ def lease_view(lease: Lease, instances: Collection[Claim]) -> LeaseResult:
     }
 
 
-def lease_views(book: Book, leases: list[Lease]) -> list[LeaseResult]:
+def lease_views(index: LeaseIndex, leases: list[Lease]) -> list[LeaseResult]:
     """With their positions in the queue."""
     positions, lengths = {}, Counter[str]()
     if any(lease.state == "queued" for lease in leases):
-        for queued in sorted(map(book.leases.__getitem__, book.queued), key=lambda one: one.turn):
+        for queued in sorted(map(index.live.__getitem__, index.queued), key=lambda one: one.turn):
             lengths[queued.aggregate] += 1
             positions[queued.id] = lengths[queued.aggregate]
     return [
-        {**lease_view(lease, book.instances(lease.id)), "position": positions.get(lease.id)}
+        {**lease_view(lease, index.instances(lease.id)), "position": positions.get(lease.id)}
         for lease in leases
     ]
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from oslo_log import log
 
 from scheduler import _config
-from scheduler._bus import roll_call
+from scheduler._bus import fanout
 from scheduler._client import Client
 from scheduler._client.backends import OverTheBus
 from scheduler._model.input.parsing import Value, parse
@@ -119,7 +119,7 @@ class Publisher:
         # A compute service may pass a stand-in for a client, which need only send reports.
         backend = getattr(self._client, "_backend", None)
         if isinstance(backend, OverTheBus):
-            with roll_call.listening(backend.broker, self._answer_roll_call):
+            with fanout.listening(backend.broker, self._answer_roll_call):
                 self._keep_publishing()
         else:
             self._keep_publishing()

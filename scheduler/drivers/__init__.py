@@ -1,5 +1,5 @@
 """Drivers decide among the hosts that passed the filters. Subclass `Driver` to write one."""
 
-from scheduler._engine.judging.site_plugins import Driver
+from scheduler._engine.plugins.site import Driver
 
 __all__ = ["Driver"]

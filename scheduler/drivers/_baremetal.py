@@ -7,12 +7,11 @@ import numpy as np
 
 from scheduler._engine.fleet.columns import Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.pools import pooled
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.conditions import enough
-from scheduler._engine.judging.driver import ColumnDriver
-from scheduler._engine.judging.plugins import Check
-from scheduler._engine.judging.ties import Lots
+from scheduler._engine.fleet.topology import pooled
+from scheduler._engine.plugins.base import Check
+from scheduler._engine.plugins.conditions import enough
+from scheduler._engine.plugins.ordering import ColumnDriver, TieBreaker
 from scheduler._model.amounts import SIZE_PARTS, Amounts, size_of
 from scheduler._model.request import Instance
 
@@ -23,7 +22,7 @@ class BareMetalDriver(ColumnDriver):
     tolerated: tuple[str, ...] = ()
 
     def turns(
-        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: TieBreaker, instance: Instance
     ) -> list[int]:
         sizes = [
             table.numbers(("size", part), partial(_size, part)).take(rows)
@@ -43,8 +42,8 @@ class BareMetalDriver(ColumnDriver):
 
 def _physical(host: Host) -> Amounts:
     amounts: Amounts = {}
-    for stock in host.stocks.values():
-        amounts[stock.resource_class] = amounts.get(stock.resource_class, 0) + stock.usable
+    for usage in host.usages.values():
+        amounts[usage.resource_class] = amounts.get(usage.resource_class, 0) + usage.usable
     return amounts
 
 

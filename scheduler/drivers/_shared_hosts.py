@@ -6,8 +6,7 @@ import numpy as np
 
 from scheduler._engine.fleet.columns import Numbers, Rows
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.driver import ColumnDriver
-from scheduler._engine.judging.ties import Lots, best_first
+from scheduler._engine.plugins.ordering import ColumnDriver, TieBreaker, best_first
 from scheduler._model.request import Instance
 
 
@@ -15,7 +14,7 @@ class FilterDriver(ColumnDriver):
     """The best score wins."""
 
     def turns(
-        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: TieBreaker, instance: Instance
     ) -> Iterator[int]:
         return best_first(scores, lots)
 
@@ -24,6 +23,6 @@ class ChanceDriver(ColumnDriver):
     """Every host that passes is as likely as any other."""
 
     def turns(
-        self, table: HostTable, rows: Rows, scores: Numbers, lots: Lots, instance: Instance
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: TieBreaker, instance: Instance
     ) -> Iterator[int]:
         return best_first(np.zeros_like(scores), lots)

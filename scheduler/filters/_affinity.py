@@ -4,10 +4,10 @@ import ipaddress
 from collections.abc import Iterator
 from typing import Any
 
+from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._engine.plugins.base import Check, ColumnFilter
 from scheduler._model.input.parsing import split_at_commas
 from scheduler._model.request import Instance
 from scheduler.errors import InvalidRequest
@@ -88,7 +88,7 @@ class SimpleCIDRAffinityFilter(ColumnFilter):
             except ValueError:
                 return False
 
-        reading = Reading(table, "host_ip")
+        reading = HostAttribute(table, "host_ip")
         yield Check(
             reading.where(subnet, is_inside),
             f"outside {subnet}",

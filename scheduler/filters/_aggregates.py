@@ -5,10 +5,10 @@ from functools import partial
 
 from scheduler._engine.fleet.metadata import described
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, SteadyFilter
-from scheduler._model.isolation import EXTRA_SPECS
+from scheduler._engine.plugins.base import Check, SteadyFilter
 from scheduler._model.request import Instance
 from scheduler._model.specs import metadata_key, parse_requirement
+from scheduler._model.stacks import EXTRA_SPECS
 
 
 class AggregateInstanceExtraSpecsFilter(SteadyFilter):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Literal
 
+from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._engine.plugins.base import Check, ColumnFilter
 from scheduler._model.input.limits import MAX_COLUMNS
 from scheduler._model.input.parsing import Name, Number
 from scheduler._model.request import Instance
@@ -19,11 +19,15 @@ class ComputeCapabilitiesFilter(ColumnFilter):
     """Reads `capabilities:a:b` specs, and an unscoped one once any host reports its key."""
 
     def reads_extra_spec(self, key: str, table: HostTable) -> bool:
-        return key.startswith("capabilities:") or (":" not in key and Reading(table, key).is_known)
+        return key.startswith("capabilities:") or (
+            ":" not in key and HostAttribute(table, key).is_known
+        )
 
     def is_steady(self, table: HostTable, instance: Instance) -> bool:
         keys = instance.flavor.compared_specs(table.countable)
-        return not any(Reading(table, key.removeprefix("capabilities:")).is_live for key in keys)
+        return not any(
+            HostAttribute(table, key.removeprefix("capabilities:")).is_live for key in keys
+        )
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         specs = instance.flavor.compared_specs(table.countable)
@@ -31,7 +35,7 @@ class ComputeCapabilitiesFilter(ColumnFilter):
         if len(keys) > MAX_COLUMNS:
             raise InvalidRequest(f"request.flavor: compares more than {MAX_COLUMNS} capabilities")
         for key in keys:
-            reading, spec = Reading(table, key.removeprefix("capabilities:")), specs[key]
+            reading, spec = HostAttribute(table, key.removeprefix("capabilities:")), specs[key]
             yield Check(
                 reading.matching(spec),
                 partial(_without, reading, spec),
@@ -76,7 +80,7 @@ class NumericCapabilityFilter(ColumnFilter):
             raise ValueError(f"min ({min:g}) exceeds max ({max:g})")
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        reading = Reading(table, self._capability)
+        reading = HostAttribute(table, self._capability)
         passes = reading.matching(self._specs[0]) & reading.matching(self._specs[-1])
         if self._missing_passes:
             passes |= ~reading.where("measurable", lambda value: is_measurable(str(value)))
@@ -84,12 +88,12 @@ class NumericCapabilityFilter(ColumnFilter):
         yield Check(passes, f"without {reading.name} {self._wanted}", why, reading.name)
 
 
-def _without(reading: Reading, spec: str, _: object) -> str:
+def _without(reading: HostAttribute, spec: str, _: object) -> str:
     return f"without {reading.wanted(spec)}"
 
 
 class _Mismatch:
-    def __init__(self, reading: Reading, wanted: str, is_numeric: bool) -> None:
+    def __init__(self, reading: HostAttribute, wanted: str, is_numeric: bool) -> None:
         self._reading, self._wanted, self._is_numeric = reading, wanted, is_numeric
 
     def __call__(self, host: Host) -> str:

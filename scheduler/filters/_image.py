@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, SteadyFilter
+from scheduler._engine.plugins.base import Check, SteadyFilter
 from scheduler._model.input.parsing import Name
 from scheduler._model.request import Instance
 

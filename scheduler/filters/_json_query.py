@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.columns import Mask
-from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._engine.plugins.base import Check, ColumnFilter
 from scheduler._model.input.limits import MAX_COLUMNS
 from scheduler._model.request import Instance
 from scheduler._model.specs import comparable, is_version
@@ -91,7 +91,7 @@ class _Query:
         path = tuple(raw[1:].split("."))
         # Nova keeps what a node adds under `stats`.
         is_scoped = len(path) > 1 and path[0] in ("stats", "capabilities")
-        return Reading(self._table, path[1:] if is_scoped else path).values()
+        return HostAttribute(self._table, path[1:] if is_scoped else path).values()
 
 
 def _compare(holds: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:

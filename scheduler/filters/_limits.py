@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
+from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.metadata import smallest
-from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import Check, ColumnFilter
+from scheduler._engine.plugins.base import Check, ColumnFilter
 from scheduler._model.input.parsing import Limit
 from scheduler._model.request import Instance
 
@@ -21,7 +21,7 @@ class _LimitFilter(ColumnFilter):
     cap: int
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
-        reading = Reading(table, self.counts)
+        reading = HostAttribute(table, self.counts)
         caps = table.setting(self.option, self.cap) if self.by_aggregate else self.cap
 
         def why(host: Host) -> str:

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler._engine.fleet.columns import Numbers, Recent, Rows
+from scheduler._engine.fleet.claim_counts import Size
+from scheduler._engine.fleet.columns import LruCache, Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.mix import Size
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import ColumnWeigher, of_range
+from scheduler._engine.plugins.base import ColumnWeigher, of_range
 from scheduler._model.amounts import MEMORY_MB, ONE, PGPU, VCPU, Amounts, ClassName
 from scheduler._model.request import Instance
 
@@ -43,9 +43,9 @@ class Room(NamedTuple):
 
     @classmethod
     def of(cls, host: Host, device: str) -> "Room":
-        stocks = [stock for stock in host.stocks_in(device) if stock.free]
-        cards = sorted(stock.free for stock in stocks if stock.inventory.step_size < 1)
-        whole = sum(stock.free // ONE * ONE for stock in stocks if stock.inventory.step_size >= 1)
+        usages = [usage for usage in host.usages_in(device) if usage.free]
+        cards = sorted(usage.free for usage in usages if usage.inventory.step_size < 1)
+        whole = sum(usage.free // ONE * ONE for usage in usages if usage.inventory.step_size >= 1)
         return cls(host.free(VCPU), host.free(MEMORY_MB), whole, tuple(cards))
 
     @property
@@ -128,7 +128,7 @@ class _Best(NamedTuple):
 class FragmentationWeigher(ColumnWeigher):
     def __init__(self, resource_class: ClassName = PGPU) -> None:
         self._device = resource_class
-        self._outlooks: Recent[_Outlook] = Recent(_AGGREGATES_KEPT)
+        self._outlooks: LruCache[_Outlook] = LruCache(_AGGREGATES_KEPT)
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
         prints, firsts, of_row = np.unique(self._prints(table).take(rows), True, True)
@@ -142,7 +142,7 @@ class FragmentationWeigher(ColumnWeigher):
     def favours(self, table: HostTable, host: Host, instance: Instance) -> list[str]:
         own = float(self._prints(table)[table.row(host)])
         (best,) = self._outlook(table, instance).best([own], [host], instance.demand)
-        return [stock.path for stock in host.stocks_in(self._device) if stock.free == best.card]
+        return [usage.path for usage in host.usages_in(self._device) if usage.free == best.card]
 
     def _prints(self, table: HostTable) -> Numbers:
         """Equal for hosts with the same room, which are judged once. 52 bits fit a column."""
@@ -165,7 +165,7 @@ class _Outlook:
         self.rooms: dict[float, Room] = {}
         self._device = device
         self._mix = _RequestMix(sizes, device)
-        self._known: Recent[dict[float, _Best]] = Recent(_DEMANDS_KEPT)
+        self._known: LruCache[dict[float, _Best]] = LruCache(_DEMANDS_KEPT)
 
     def best(self, prints: list[float], hosts: Sequence[Host], demand: Amounts) -> list[_Best]:
         known = self._known.fetch(tuple(demand.items()), dict)

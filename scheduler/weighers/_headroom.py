@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from scheduler._engine.fleet.columns import Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.stock import Stock
+from scheduler._engine.fleet.inventory import InventoryUsage
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import ColumnWeigher, of_largest
+from scheduler._engine.plugins.base import ColumnWeigher, of_largest
 from scheduler._model.amounts import DISK_GB, MEMORY_MB, ONE, PGPU, VCPU
 from scheduler._model.request import Instance
 
@@ -18,21 +18,21 @@ class _HeadroomWeigher(ColumnWeigher):
     resource_class: ClassVar[str]
 
     @abc.abstractmethod
-    def headroom(self, stock: Stock) -> float: ...
+    def headroom(self, usage: InventoryUsage) -> float: ...
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
         return of_largest(table.numbers(type(self), self._of_host).take(rows))
 
     def _of_host(self, host: Host) -> float:
-        stocks = host.stocks_in(self.resource_class)
-        return max(0, sum(self.headroom(stock) for stock in stocks if not stock.fault))
+        usages = host.usages_in(self.resource_class)
+        return max(0, sum(self.headroom(usage) for usage in usages if not usage.fault))
 
 
 class _PhysicalWeigher(_HeadroomWeigher):
     """As in Nova, overcommit does not count."""
 
-    def headroom(self, stock: Stock) -> float:
-        return stock.physical - stock.used
+    def headroom(self, usage: InventoryUsage) -> float:
+        return usage.physical - usage.used
 
 
 class RAMWeigher(_PhysicalWeigher):
@@ -51,11 +51,11 @@ class CPUWeigher(_HeadroomWeigher):
     resource_class = VCPU
     multiplier_key = "cpu_weight_multiplier"
 
-    def headroom(self, stock: Stock) -> float:
-        inventory = stock.inventory
+    def headroom(self, usage: InventoryUsage) -> float:
+        inventory = usage.inventory
         return (
             inventory.total * inventory.allocation_ratio - inventory.reserved
-        ) * ONE - stock.used
+        ) * ONE - usage.used
 
 
 class GPUWeigher(_HeadroomWeigher):
@@ -64,5 +64,5 @@ class GPUWeigher(_HeadroomWeigher):
     resource_class = PGPU
     multiplier_key = "gpu_weight_multiplier"
 
-    def headroom(self, stock: Stock) -> float:
-        return stock.free
+    def headroom(self, usage: InventoryUsage) -> float:
+        return usage.free

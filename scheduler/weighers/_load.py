@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.columns import Numbers, Rows
-from scheduler._engine.fleet.readings import Reading
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.plugins import ColumnWeigher, of_largest, of_range
+from scheduler._engine.plugins.base import ColumnWeigher, of_largest, of_range
 from scheduler._model.input.parsing import Name, Number
 from scheduler._model.request import Instance
 
@@ -15,7 +15,7 @@ class IoOpsWeigher(ColumnWeigher):
     default_multiplier = -1.0
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        return of_largest(Reading(table, "num_io_ops").numbers().take(rows).clip(min=0))
+        return of_largest(HostAttribute(table, "num_io_ops").numbers().take(rows).clip(min=0))
 
 
 class NumInstancesWeigher(ColumnWeigher):
@@ -23,7 +23,7 @@ class NumInstancesWeigher(ColumnWeigher):
     default_multiplier = 0.0
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        return of_range(Reading(table, "num_instances").numbers().take(rows))
+        return of_range(HostAttribute(table, "num_instances").numbers().take(rows))
 
 
 class NumericCapabilityWeigher(ColumnWeigher):
@@ -34,7 +34,7 @@ class NumericCapabilityWeigher(ColumnWeigher):
         self._default = np.nan if default is None else default
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
-        values = Reading(table, self._capability).numbers().take(rows)
+        values = HostAttribute(table, self._capability).numbers().take(rows)
         values[np.isnan(values)] = self._default
         known = ~np.isnan(values)
         if known.any():

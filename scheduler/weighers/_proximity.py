@@ -8,9 +8,8 @@ from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.fleet.topology import Domains, levels_of
-from scheduler._engine.judging.plugins import ColumnWeigher
-from scheduler._model.group import HOST
-from scheduler._model.request import Instance
+from scheduler._engine.plugins.base import ColumnWeigher
+from scheduler._model.request import HOST, Instance
 
 NEAR, NEAR_GROUP, NEAR_LEVEL = "near", "near_group", "near_level"
 

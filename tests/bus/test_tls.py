@@ -11,7 +11,7 @@ from oslo_config import cfg
 
 from scheduler import Client, errors
 from scheduler._bus.broker import Broker
-from scheduler._bus.notifier import Notifier
+from scheduler._bus.sender import Notifier
 from tests.support.cloud import write_config
 from tests.support.documents import example
 from tests.support.shapes import ask, host, select

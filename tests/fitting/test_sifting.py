@@ -5,7 +5,7 @@ import random
 import pytest
 
 from scheduler._engine.fitting import fitter, sieve
-from scheduler._engine.fleet.columns import Coded
+from scheduler._engine.fleet.columns import CodedColumn
 from tests.support.shapes import ask, governed, hosts_of, refusal
 from tests.support.trees import fleet_of, node
 
@@ -59,8 +59,8 @@ def random_request(chance):
 
 @pytest.fixture
 def searches(monkeypatch):
-    made, puzzle = [], fitter.Puzzle
-    monkeypatch.setattr(fitter, "Puzzle", lambda *given: made.append(given) or puzzle(*given))
+    made, puzzle = [], fitter.FitProblem
+    monkeypatch.setattr(fitter, "FitProblem", lambda *given: made.append(given) or puzzle(*given))
     return made
 
 
@@ -191,7 +191,7 @@ def test_a_near_miss_is_not_lost_among_hosts_that_miss_in_another_way(alike):
 
 
 def test_a_column_whose_reader_fails_midway_keeps_no_old_answer():
-    column, hosts = Coded(lambda divisor: 6 // divisor), [1, 1]
+    column, hosts = CodedColumn(lambda divisor: 6 // divisor), [1, 1]
     column.refresh(hosts)
     assert column.map("itself", float).tolist() == [6, 6]
     column.stale |= {0, 1}

@@ -227,8 +227,8 @@ def test_only_one_worker_saves_a_contact_and_it_saves_them_all(world):
         first.hear(fleet, world.now)
         second.hear(fleet, world.now)
     world.now += 15
-    first.tend()
+    first.run_periodic_tasks()
     refuse = "SELECT RAISE(ABORT, 'saved twice')"
     execute(world.ledger, f"CREATE TRIGGER once BEFORE INSERT ON contacts BEGIN {refuse}; END")
-    second.tend()
+    second.run_periodic_tasks()
     assert {entry["report_age"] for entry in call(world.start_worker(), "list_hosts")} == {15}

@@ -153,7 +153,7 @@ def test_a_fault_in_keeping_time_stops_no_other_call(
     client = worker(sqlite_ledger)
     client.apply({"hosts": [host("h", gpus=1)]})
     client.create_lease(ask(gpus=1), "+1m", "1h")
-    monkeypatch.setattr("scheduler._leases.steps.start", None)
+    monkeypatch.setattr("scheduler._leases.lifecycle.start", None)
     clock[0] += 60
     refusal(client, ask(gpus=1))
     assert select(client)["host"] == "h" and "Leases cannot be started or ended" in caplog.text
@@ -174,7 +174,7 @@ def test_a_worker_leaves_slow_queues_to_its_own_thread_but_not_a_reservation_at_
     with contextlib.closing(
         Service(sqlite_ledger, settings, {}, clock=lambda: clock[0], bus=Mock())
     ) as busy:
-        busy.tend()
+        busy.run_periodic_tasks()
         for name in "bc":
             busy.call({}, None, "release", {"instance_uuid": f"on-{name}"})
 
@@ -232,12 +232,12 @@ def test_any_worker_starts_and_ends_but_only_its_own_plans(sqlite_ledger, worker
     client.allocate_hosts("mine", "ml", 1, start="+9h")
     for _ in range(2):
         clock[0] += HOUR
-        assert stranger.tend() == {"other"}
+        assert stranger.run_periodic_tasks() == {"other"}
     assert [e["type"] for e in stranger.call({}, None, "list_lease_events", {})] == [
         "lease.start",
         "lease.end",
     ]
-    assert service("gpu").tend() == {"gpu", "mine"}
+    assert service("gpu").run_periodic_tasks() == {"gpu", "mine"}
     assert stranger.call({}, None, "get_lease", {"id": "waiting"})["state"] == "active"
 
 
@@ -252,16 +252,16 @@ def test_events_are_sent_again_if_their_sender_fails(sqlite_ledger, worker, serv
             raise errors.Unavailable("gone")
         sent.append(event)
 
-    first.tend()
+    first.run_periodic_tasks()
     with pytest.raises(errors.Unavailable):
         first.send_events(dies_after_one)
-    second.tend()
+    second.run_periodic_tasks()
     assert not second.send_events(sent.append)
     clock[0] += 5
     assert second.send_events(sent.append)
     assert not first.send_events(sent.append)
     client.end_lease("a")
-    first.tend()
+    first.run_periodic_tasks()
     assert first.send_events(sent.append)
     assert sent == [client.list_lease_events()[at] for at in (0, 0, 1, 2)]
 

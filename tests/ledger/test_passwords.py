@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from scheduler import Client, errors
-from scheduler._ledger.databases import servers
+from scheduler._ledger.databases import database
 from scheduler._ledger.ledger import Ledger
 from tests.support.cloud import SCHEDULER
 from tests.support.ledgers import configure, migrate
@@ -38,7 +38,7 @@ def reveals(text):
 @pytest.fixture
 def port(monkeypatch):
     """One that refuses connections. A misread URL fails the test before it can lead elsewhere."""
-    connect = servers._connect
+    connect = database._connect
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         host, port = held.getsockname()
@@ -47,7 +47,7 @@ def port(monkeypatch):
             assert (options.get("host"), str(options.get("port"))) == (host, str(port))
             return connect(dialect, arguments, options, waits)
 
-        monkeypatch.setattr(servers, "_connect", only_there)
+        monkeypatch.setattr(database, "_connect", only_there)
         yield port
 
 

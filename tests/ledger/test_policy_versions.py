@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scheduler import errors
-from scheduler._ledger.tables.deltas import delta_between, patched
+from scheduler._ledger.tables.policies import delta_between, patched
 from tests.support.kept import Witness, restore
 from tests.support.ledgers import execute, migrate, stored
 from tests.support.shapes import host

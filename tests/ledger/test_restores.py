@@ -100,7 +100,7 @@ def test_an_event_with_a_cursor_that_was_undone_is_sent(ledger, connect, back_up
         for name in ("lost", "kept"):
             go_back()
             client.create_lease(ask(), "now", "1h", id=name)
-            worker.tend()
+            worker.run_periodic_tasks()
             while worker.send_events(sent.append):
                 pass
     assert [(e["cursor"], e["lease"]["id"]) for e in sent] == [(1, "lost"), (1, "kept")]

@@ -10,11 +10,10 @@ from alembic.migration import MigrationContext
 from scheduler import errors
 from scheduler._ledger import schema
 from scheduler._ledger.databases.database import Database
-from scheduler._ledger.formats import stored_format
 from scheduler._ledger.ledger import Ledger
 from scheduler._ledger.tables import log
 from scheduler._ledger.tables.leases import Leases
-from scheduler._ledger.upgrade import upgrade
+from scheduler._ledger.upgrade import stored_format, upgrade
 from tests.support import plugins
 from tests.support.ledgers import execute
 from tests.support.shapes import (

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from scheduler import errors
-from scheduler._engine.choosing import placing
+from scheduler._engine.choosing import placer
 from scheduler._service import service
 from tests.support import plugins
 from tests.support.shapes import ask, host
@@ -39,7 +39,7 @@ def test_only_a_quick_plan_is_made_under_the_ledgers_lock(
 
     def plan(*given):
         locks.append(is_locked(sqlite_ledger))
-        return placing.plan(*given)
+        return placer.plan(*given)
 
     monkeypatch.setattr("scheduler._planners.placing.plan", plan)
     client.select_destinations(request_)
@@ -87,6 +87,6 @@ def test_upkeep_ends_although_contacts_fall_due_faster_than_they_are_saved(world
 
     monkeypatch.setattr(service, "_MOST_SAVES", 5)
     monkeypatch.setattr(service.time, "sleep", hear_them_again)
-    worker.tend()
+    worker.run_periodic_tasks()
     assert len(pauses) == 5
     assert len(call(worker, "list_hosts")) == 300

@@ -14,8 +14,8 @@ from scheduler._api.operations import OPERATIONS
 from scheduler._cli.app import STATUSES, Scheduler
 from scheduler._cli.commands import COMMANDS
 from scheduler._config import options
-from scheduler._engine.judging.views import FlavorView
-from scheduler._model.isolation import ISOLATING
+from scheduler._engine.plugins.site import FlavorView
+from scheduler._model.stacks import ISOLATING
 from scheduler._service.access import Rules
 from scheduler.agent._probe_api import NodeView
 from tests.support.kept import Witness

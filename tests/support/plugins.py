@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from scheduler._engine.judging.plugins import ColumnWeigher
+from scheduler._engine.plugins.base import ColumnWeigher
 from scheduler.drivers import Driver
 from scheduler.filters import HostFilter
 from scheduler.weighers import HostWeigher

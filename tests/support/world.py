@@ -22,7 +22,7 @@ class World:
             self.now += step
             for worker in self.listening:
                 worker.hear([], self.now)
-                worker.tend()
+                worker.run_periodic_tasks()
 
     def broadcast(self, *reports):
         for worker in self.listening:

@@ -269,7 +269,7 @@ def _work(cloud: Witness) -> None:
     with Witness(cloud.ledger, cloud.now, plugin_modules=[plugins.MODULE]) as other:
         other.create_stack("site", {"filters": [f"{plugins.MODULE}.Anything"]})
         other.create_aggregate("site", {"stack": "site"})
-    cloud.service.tend()
+    cloud.service.run_periodic_tasks()
     cloud.service.announce("worker-1", ["default", "gpu"])
     cloud.service.leave_token("worker-1", "token")
     with contextlib.suppress(SystemExit):

@@ -1,1 +1,1 @@
-"""Chooses the hosts for a request, or says why there are none. `placing` is the way in."""
+"""Chooses the hosts for a request, or says why there are none. `placer` is the way in."""

@@ -3,23 +3,16 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from scheduler._engine.choosing.ranking import Ranking, Veto
-from scheduler._engine.choosing.search import CAPACITY, Constraint
+from scheduler._engine.choosing.search import CAPACITY, Constraint, Rejection
 from scheduler._engine.fitting.bounds import ARRANGEMENT, TRAITS
 from scheduler._engine.fitting.fitter import UNDECIDED
 from scheduler._engine.fleet.columns import Mask
-from scheduler._engine.judging.plugins import Check
+from scheduler._engine.plugins.base import Check
 from scheduler._model.results import Stage
-
-
-class Rejection(NamedTuple):
-    host: str
-    constraint: Constraint
-    why: str
 
 
 def stages(ranking: Ranking) -> list[Stage]:

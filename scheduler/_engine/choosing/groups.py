@@ -8,11 +8,10 @@ import numpy as np
 from scheduler._engine.fleet.columns import Numbers
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.fleet.topology import Domains
-from scheduler._engine.judging.plugins import Check
+from scheduler._engine.plugins.base import Check
 from scheduler._model.claim import Origin
-from scheduler._model.group import HOST, Group
 from scheduler._model.input.parsing import suggest
-from scheduler._model.request import Instance
+from scheduler._model.request import HOST, Group, Instance
 from scheduler.errors import Conflict
 
 
@@ -42,7 +41,7 @@ def unknown_level(table: HostTable, group: Group | None) -> str | None:
     return f"no host has the level {group.level!r}{suggest(group.level, [HOST, *table.levels])}"
 
 
-class Standing:
+class GroupConstraint:
     """Valid until the table changes."""
 
     def __init__(self, table: HostTable, instance: Instance, group: Group) -> None:

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler._engine.choosing.groups import Standing
+from scheduler._engine.choosing.groups import GroupConstraint
 from scheduler._engine.choosing.search import CAPACITY, GROUP, STRICT_HINTS, Constraint, Search
 from scheduler._engine.fitting.bounds import TRAITS, Misfit
 from scheduler._engine.fitting.sieve import Sieve
 from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.judging import conditions
-from scheduler._engine.judging.hints import MISSED
-from scheduler._engine.judging.plugins import Check
-from scheduler._engine.judging.ties import Lots
+from scheduler._engine.plugins import conditions
+from scheduler._engine.plugins.base import Check
+from scheduler._engine.plugins.hints import MISSED
+from scheduler._engine.plugins.ordering import TieBreaker
 from scheduler._model.request import Instance
 
 _constraint = functools.lru_cache(maxsize=256)(Constraint)
@@ -56,13 +56,13 @@ class Ranking:
         table, stack = search.table, search.stack
         self.search, self.instance = search, instance
         self.needs = needs = search.needs_of(instance)
-        self.standing = Standing(table, instance, instance.group) if instance.group else None
+        self.group = GroupConstraint(table, instance, instance.group) if instance.group else None
         #: Each with the hosts that are left after it, and their number.
         self.checks: list[tuple[Constraint, Check, Mask, int]] = []
         #: The candidates, once all checks are in.
         self._left, self._count = search.scope, 0
         self._narrow(conditions.eligibility(table, instance, needs))
-        self._narrow(_by(GROUP, self.standing.checks() if self.standing else ()))
+        self._narrow(_by(GROUP, self.group.checks() if self.group else ()))
         self._steady: list[tuple[str, Check]] | None = None
         if before and before.instance.flavor is instance.flavor:
             self._steady = before._steady
@@ -178,10 +178,10 @@ class Ranking:
             self._shares = stack.shares(table, self._rows, instance)
             first, *others = self._shares.values() or [np.zeros(len(self._rows))]
             self._scores = sum(others, first)
-        draw = f"{self.search.draw} {instance.index}"
+        seed = f"{self.search.seed} {instance.index}"
         for tier in self._tiers():
             rows, scores, tried = self._rows[tier], self._scores[tier], []
-            for turn in stack.turns(table, rows, scores, Lots(table, rows, draw), instance):
+            for turn in stack.turns(table, rows, scores, TieBreaker(table, rows, seed), instance):
                 tried.append(turn)
                 yield turn if isinstance(tier, slice) else tier.item(turn)
             driver = Constraint(stack.driver.name)
@@ -190,7 +190,7 @@ class Ranking:
 
     def _tiers(self) -> Iterable[Rows | slice]:
         """Parts of the scored rows. The driver sees one only when those before it are used up."""
-        tiers = self.standing.tiers() if self.standing else None
+        tiers = self.group.tiers() if self.group else None
         if self.search.spares_pools:
             totals, free = self.needs.totals, self.search.table.free
             lacking = np.zeros(len(self._left))

@@ -1,16 +1,22 @@
-"""Where to look for hosts, and by what rules."""
+"""What the engine is asked, and what it answers: placements, or a refusal."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from scheduler._engine.fitting.bounds import ARRANGEMENT, TRAITS
 from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.stack import Stack
+from scheduler._engine.plugins.conditions import UNHEARD
+from scheduler._engine.plugins.stack import Stack
+from scheduler._model.amounts import Allocations
+from scheduler._model.claim import Claim
+from scheduler._model.decision import Choice
 from scheduler._model.needs import Needs
 from scheduler._model.request import Instance
-from scheduler.errors import InvalidRequest
+from scheduler._model.results import Stage
+from scheduler.errors import InvalidRequest, Unavailable
 
 CAPACITY = "capacity"
 GROUP = "group"
@@ -26,13 +32,19 @@ class Constraint(NamedTuple):
         return f"{self.by}: {self.subject}" if self.subject else self.by
 
 
+class Rejection(NamedTuple):
+    host: str
+    constraint: Constraint
+    why: str
+
+
 @dataclass(frozen=True, slots=True)
 class Search:
     table: HostTable
     stack: Stack
     scope: Mask
-    #: Settles ties. The same draw gives the same order.
-    draw: str
+    #: Settles ties. The same seed gives the same order.
+    seed: str
     fitter: Fitter
     #: A constraint to do without, to learn whether it is all that stands in the way.
     waived: Constraint | None = None
@@ -62,3 +74,59 @@ class Search:
         if self.waived == Constraint(CAPACITY, ARRANGEMENT):
             return needs.without_arrangement
         return needs.without_class(self.waived.subject) if self.waived.by == CAPACITY else needs
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    instance: Instance
+    host: str
+    allocations: Allocations
+    whole: bool
+    alternates: tuple[str, ...]
+    hints: dict[str, str]
+    choice: Choice
+
+    def trial(self) -> Claim:
+        """A claim that holds this room in the table, though not in the ledger."""
+        return self.claim(id=f"trial of {self.instance.uuid}", state="trial")
+
+    def claim(self, **terms: Any) -> Claim:
+        instance = self.instance
+        return Claim(
+            instance_uuid=instance.uuid,
+            host=self.host,
+            allocations=self.allocations,
+            project_id=instance.project_id,
+            whole=self.whole,
+            group_name=instance.group.name if instance.group else None,
+            **terms,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Why the next instance found no host."""
+
+    text: str
+    #: It is `strict_hints` that refuses.
+    for_hints: bool
+    funnel: list[Stage] = field(default_factory=list)
+    near_misses: list[Rejection] = field(default_factory=list)
+    #: A search ran out of budget, so there may be a way after all.
+    is_doubtful: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    placements: list[Placement]
+    refusal: Refusal | None = None
+
+
+def awaits_hosts(funnel: Iterable[Stage]) -> bool:
+    return any(stage["stage"] == UNHEARD and stage["dropped"] for stage in funnel)
+
+
+def check_is_final(funnel: Iterable[Stage], refusal: str) -> None:
+    """While hosts that might do are unheard, the caller should only try again."""
+    if awaits_hosts(funnel):
+        raise Unavailable(f"hosts that might take it have not reported yet: {refusal}")

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from scheduler._engine.fitting.forest import Providers, members, union
-from scheduler._engine.fitting.puzzle import Block, Puzzle
+from scheduler._engine.fitting.problem import Block, FitProblem
 from scheduler._engine.fitting.splitting import fewest
 from scheduler._model.amounts import units
 from scheduler._model.needs import Need, Spread
@@ -39,25 +39,25 @@ def _uneven(name: str, wanted: int) -> Misfit:
     return Misfit(name, f"with enough {name} in total, but not in pieces that make {units(wanted)}")
 
 
-def misfits(puzzle: Puzzle) -> Iterator[Misfit]:
+def misfits(problem: FitProblem) -> Iterator[Misfit]:
     """What surely stands in the way. That nothing does is no proof of a fit."""
-    yield from lacks(puzzle)
-    yield from crowding(puzzle)
+    yield from lacks(problem)
+    yield from crowding(problem)
 
 
-def lacks(puzzle: Puzzle) -> Iterator[Misfit]:
+def lacks(problem: FitProblem) -> Iterator[Misfit]:
     """What is not there at all. A search takes it for granted that there are none."""
-    needs, forest = puzzle.needs, puzzle.forest
+    needs, forest = problem.needs, problem.forest
     if not needs.root_required.hold_for(forest.traits[0]):
         yield Misfit(TRAITS, "without the traits that are asked of the host")
-    for need, eligible in zip(needs.each, puzzle.eligible, strict=True):
+    for need, eligible in zip(needs.each, problem.eligible, strict=True):
         if not eligible:
             classes = ", ".join(name for name, _ in need.amounts) or "any kind"
             which = f"group {need.group}" if need.group else "the request"
             subject = TRAITS if need.traits else ARRANGEMENT
             yield Misfit(subject, f"with no provider of {classes} that {_suits(need)} {which}")
     suiting: dict[str, Providers] = defaultdict(int)
-    for need, eligible in zip(needs.each, puzzle.eligible, strict=True):
+    for need, eligible in zip(needs.each, problem.eligible, strict=True):
         for name, _ in need.amounts:
             suiting[name] |= eligible
     for name, amount in needs.totals.items():
@@ -65,16 +65,16 @@ def lacks(puzzle: Puzzle) -> Iterator[Misfit]:
             amounts = f"wanted {units(amount)}, {units(free)} free"
             why = f"short of {name} on the providers that suit ({amounts})"
             yield Misfit(name, why, 1 - free / amount, suiting[name], ((name, amount),))
-    for served, having in puzzle.covers:
-        if not any(puzzle.allowed[need] & having for need in served):
+    for served, having in problem.covers:
+        if not any(problem.allowed[need] & having for need in served):
             yield Misfit(TRAITS, "with no room on a provider that has the required traits")
 
 
-def crowding(puzzle: Puzzle) -> Iterator[Misfit]:
+def crowding(problem: FitProblem) -> Iterator[Misfit]:
     """What is there, but not in the same place or not in enough places."""
-    needs = puzzle.needs
-    if all(puzzle.allowed):
-        yield from _too_few_providers(puzzle)
+    needs = problem.needs
+    if all(problem.allowed):
+        yield from _too_few_providers(problem)
     amounts = Counter(need.amounts for need in needs.each)
     # One that has a provider with room, and no rival for it, is never crowded out.
     doubtful = [
@@ -82,10 +82,10 @@ def crowding(puzzle: Puzzle) -> Iterator[Misfit]:
         for at, need in enumerate(needs.each)
         if amounts[need.amounts] > 1
         or need.spread is not Spread.ONE_PROVIDER
-        or not puzzle.allowed[at]
+        or not problem.allowed[at]
     ]
-    yield from _crowded(puzzle, list(map(puzzle.block_of_need, doubtful)))
-    yield from _crowded(puzzle, [puzzle.block_of_subtree(subtree) for subtree in needs.subtrees])
+    yield from _crowded(problem, list(map(problem.block_of_need, doubtful)))
+    yield from _crowded(problem, [problem.block_of_subtree(subtree) for subtree in needs.subtrees])
 
 
 def _suits(need: Need) -> str:
@@ -94,45 +94,45 @@ def _suits(need: Need) -> str:
     return f"meets the {conditions} of" if conditions else "can serve"
 
 
-def without_a_way(puzzle: Puzzle) -> Misfit:
+def unassignable(problem: FitProblem) -> Misfit:
     """What to say when only a search could refuse."""
-    if puzzle.needs.is_plain:
-        for need, allowed in zip(puzzle.needs.each, puzzle.allowed, strict=True):
+    if problem.needs.is_plain:
+        for need, allowed in zip(problem.needs.each, problem.allowed, strict=True):
             ((name, amount),) = need.amounts
-            offers = {at: puzzle.forest.offers[at][name] for at in members(allowed)}
+            offers = {at: problem.forest.offers[at][name] for at in members(allowed)}
             sizes = {at: offer.whole_pieces(offer.room) for at, offer in offers.items()}
             if need.spread is not Spread.ONE_PROVIDER and not fewest(amount, sizes):
                 return _uneven(name, amount)
     return NO_WAY
 
 
-def _crowded(puzzle: Puzzle, blocks: list[Block]) -> Iterator[Misfit]:
+def _crowded(problem: FitProblem, blocks: list[Block]) -> Iterator[Misfit]:
     alike: dict[Hashable, list[Block]] = defaultdict(list)
     counted: set[int] = set()
     for block in blocks:
         # A need that is in two blocks takes its room only once.
         is_separate = counted.isdisjoint(block.needs)
         counted.update(block.needs)
-        alike[puzzle.likeness(block) if is_separate else block.needs].append(block)
+        alike[problem.likeness(block) if is_separate else block.needs].append(block)
     for block, *others in alike.values():
-        room, covered, most = 0, 0, _most_in_one_place(puzzle, [block, *others])
-        for top, copies in puzzle.copies(block).items():
+        room, covered, most = 0, 0, _most_in_one_place(problem, [block, *others])
+        for top, copies in problem.copies(block).items():
             if block.reaches[top] & ~covered:
                 room, covered = room + min(copies, most), covered | block.reaches[top]
         wanted = len({block.needs, *(other.needs for other in others)})
         if not room:
-            yield _nowhere(puzzle, block)
+            yield _nowhere(problem, block)
         elif room < wanted:
-            parts = ",".join(f"{name}:{units(n)}" for name, n in puzzle.demand(block).items())
+            parts = ",".join(f"{name}:{units(n)}" for name, n in problem.demand(block).items())
             why = f"with enough in total, but room for only {room} of {wanted} parts of {parts}"
             yield Misfit(ARRANGEMENT, why, 1 - room / wanted)
 
 
-def _most_in_one_place(puzzle: Puzzle, blocks: list[Block]) -> int:
+def _most_in_one_place(problem: FitProblem, blocks: list[Block]) -> int:
     """Of the needs that a rule keeps apart, one provider serves only one group's."""
     if len(blocks) == 1:
         return 1
-    needs = [puzzle.needs.each[need] for block in blocks for need in block.needs]
+    needs = [problem.needs.each[need] for block in blocks for need in block.needs]
     is_one_provider = all(reach.bit_count() == 1 for reach in blocks[0].reaches.values())
     if len(needs) > len(blocks) or not is_one_provider:
         return len(blocks)
@@ -142,10 +142,10 @@ def _most_in_one_place(puzzle: Puzzle, blocks: list[Block]) -> int:
     return sum(max(groups.values()) for groups in rules.values())
 
 
-def _nowhere(puzzle: Puzzle, block: Block) -> Misfit:
+def _nowhere(problem: FitProblem, block: Block) -> Misfit:
     """Blames the class that is shortest, in the place that comes closest."""
-    demand, free = puzzle.demand(block), puzzle.forest.free
-    eligible = [puzzle.eligible[need] for need in block.needs]
+    demand, free = problem.demand(block), problem.forest.free
+    eligible = [problem.eligible[need] for need in block.needs]
     places = [r & union(eligible) for r in block.reaches.values() if all(e & r for e in eligible)]
     amounts = [{name: free(name, place) for name in demand} for place in places]
     if not amounts or not demand:
@@ -160,9 +160,9 @@ def _nowhere(puzzle: Puzzle, block: Block) -> Misfit:
     return misfit._replace(place=places[amounts.index(closest)], wanted=tuple(demand.items()))
 
 
-def _too_few_providers(puzzle: Puzzle) -> Iterator[Misfit]:
+def _too_few_providers(problem: FitProblem) -> Iterator[Misfit]:
     rules: dict[Hashable, dict[str, Providers]] = defaultdict(lambda: defaultdict(int))
-    for need, allowed in zip(puzzle.needs.each, puzzle.allowed, strict=True):
+    for need, allowed in zip(problem.needs.each, problem.allowed, strict=True):
         if need.apart:
             rules[need.owner, need.apart][need.group] |= allowed
     for groups in rules.values():

@@ -1,8 +1,10 @@
-"""Fits needs into the table's hosts, for one request and within one budget."""
+"""Fits needs into the table's hosts, on few providers that lie close together."""
 
+import contextlib
 import copy
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +12,15 @@ import numpy as np
 from scheduler._engine.fitting import bounds
 from scheduler._engine.fitting.bounds import Misfit
 from scheduler._engine.fitting.budget import TOO_HARD, Budget, OverBudget
-from scheduler._engine.fitting.choosing import best_way, straight_way
-from scheduler._engine.fitting.forest import Tree, layout_of, set_of
-from scheduler._engine.fitting.puzzle import Puzzle
-from scheduler._engine.fitting.search import TreeSearch, Way
-from scheduler._engine.fleet.columns import Mask, Recent
+from scheduler._engine.fitting.forest import Providers, Tree, layout_of, members, set_of, union
+from scheduler._engine.fitting.problem import FitProblem
+from scheduler._engine.fitting.tree_search import Assignment, Preference, TreeSearch
+from scheduler._engine.fleet.columns import LruCache, Mask
 from scheduler._engine.fleet.host import Host
-from scheduler._engine.fleet.pools import pools_of
 from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.fleet.topology import pools_of
 from scheduler._model.amounts import ONE, Allocations
-from scheduler._model.claim import Offer
+from scheduler._model.claim import AllocationCandidate
 from scheduler._model.needs import Needs, joined
 from scheduler.errors import InvalidRequest
 
@@ -30,12 +31,14 @@ _ANSWERS_KEPT = 256
 
 #: A host's tree, and then its pools'.
 Trees = tuple[Tree, ...]
+# Each place that is tried costs a pass over the forest. A real host has all of its own tried.
+_MOST_VISITS = 10_000
 
 
 class _Fit(NamedTuple):
     needs: Needs
     trees: Trees
-    way: Way
+    way: Assignment
     #: How much that takes from each slot of the host.
     taken: dict[int, int]
 
@@ -62,8 +65,8 @@ class Fitter:
         self._verdicts: dict[tuple[Needs, Trees], _Fit | Misfit] = {}
         self._last_fit: _Fit | None = None
         self._has_refused = False
-        self._searches: Recent[TreeSearch] = Recent(_ANSWERS_KEPT)
-        self._lists: Recent[list[Way]] = Recent(_ANSWERS_KEPT)
+        self._searches: LruCache[TreeSearch] = LruCache(_ANSWERS_KEPT)
+        self._lists: LruCache[list[Assignment]] = LruCache(_ANSWERS_KEPT)
 
     def on(self, table: HostTable) -> "Fitter":
         """It has the same budget and verdicts, which hold in any table."""
@@ -111,7 +114,7 @@ class Fitter:
         fit = self._verdict(needs, trees)
         assert isinstance(fit, _Fit), "the caller has asked for misfits"
         preferred = set_of(at for at, path in enumerate(paths) if path in favoured)
-        return _allocations(best_way(self._search(needs, trees), fit.way, preferred), paths)
+        return _allocations(best_assignment(self._search(needs, trees), fit.way, preferred), paths)
 
     def allocate_jointly(self, host: Host, several: Sequence[Needs]) -> list[Allocations] | Misfit:
         """A way for each of several instances, all at once."""
@@ -120,8 +123,8 @@ class Fitter:
         trees = self._trees(hosts, needs)
         if isinstance(fit := self._verdict(needs, trees), Misfit):
             return fit
-        ways: list[Way] = [()] * len(several)
-        for taking in best_way(self._search(needs, trees), fit.way, 0):
+        ways: list[Assignment] = [()] * len(several)
+        for taking in best_assignment(self._search(needs, trees), fit.way, 0):
             ways[needs.each[taking.need].owner] += (taking,)
         return [_allocations(way, _paths(hosts)) for way in ways]
 
@@ -130,7 +133,7 @@ class Fitter:
         verdict = self._within(self._with_pools(host, needs), needs, allocations)
         return verdict is UNDECIDED or not isinstance(verdict, Misfit)
 
-    def itemize(self, host: Host, needs: Needs, allocations: Allocations) -> Offer:
+    def itemize(self, host: Host, needs: Needs, allocations: Allocations) -> AllocationCandidate:
         """Who serves which group, found by fitting the needs into just these allocations."""
         hosts = self._with_pools(host, needs)
         if isinstance(fit := self._within(hosts, needs, allocations), Misfit):
@@ -139,7 +142,7 @@ class Fitter:
         for taking in fit.way:
             served[needs.each[taking.need].group].add(paths[taking.provider])
         mappings = {group: sorted(some) for group, some in served.items()}
-        return Offer(host.name, _allocations(fit.way, paths), mappings)
+        return AllocationCandidate(host.name, _allocations(fit.way, paths), mappings)
 
     def candidates(self, anchor: Host, needs: Needs) -> Iterator[Allocations]:
         """Every distinct way around a host or a pool. Raises OverBudget."""
@@ -149,9 +152,9 @@ class Fitter:
             yield from (_allocations(way, paths) for way in ways)
             return
         self.budget.begin(len(paths), len(needs.each))
-        puzzle, found = Puzzle(needs, trees), []
-        if not any(bounds.misfits(puzzle)):
-            for way in TreeSearch(puzzle, self.budget, lists_all=True).every():
+        problem, found = FitProblem(needs, trees), []
+        if not any(bounds.misfits(problem)):
+            for way in TreeSearch(problem, self.budget, lists_all=True).every():
                 found.append(way)
                 yield _allocations(way, paths)
         self._lists.keep((needs, trees), found)
@@ -160,25 +163,25 @@ class Fitter:
         """The commonest case needs no search: each class has one provider, and that will do."""
         if not needs.is_plain or self.whole_hosts:
             return None
-        stocks, totals = {}, needs.totals
-        for stock in host.stocks.values():
-            if stock.resource_class in totals:
-                if stock.resource_class in stocks:
+        usages, totals = {}, needs.totals
+        for usage in host.usages.values():
+            if usage.resource_class in totals:
+                if usage.resource_class in usages:
                     return None
-                stocks[stock.resource_class] = stock
-        if len(stocks) < len(totals) or len(self._with_pools(host, needs)) > 1:
+                usages[usage.resource_class] = usage
+        if len(usages) < len(totals) or len(self._with_pools(host, needs)) > 1:
             return None
         allocations: Allocations = {}
         for name, amount in totals.items():
-            offer = stocks[name].offer
+            offer = usages[name].offer
             if amount > offer.room or not offer.cuts(amount):
                 return None
-            allocations.setdefault(stocks[name].path, {})[name] = amount
+            allocations.setdefault(usages[name].path, {})[name] = amount
         return allocations
 
     def _within(self, hosts: list[Host], needs: Needs, allocations: Allocations) -> _Fit | Misfit:
         trees = tuple(
-            tree._replace(free=tuple(allocations.get(p, {}).get(name, 0) for p, name in one.stocks))
+            tree._replace(free=tuple(allocations.get(p, {}).get(name, 0) for p, name in one.usages))
             for one, tree in zip(hosts, self._trees(hosts, needs), strict=True)
         )
         return self._verdict(needs, trees)
@@ -193,19 +196,19 @@ class Fitter:
 
     def _solve(self, needs: Needs, trees: Trees) -> _Fit | Misfit:
         self.table.pause()
-        puzzle = Puzzle(needs, trees)
+        problem = FitProblem(needs, trees)
         # While all have fitted, the next is likely to, and counting would be the longer road.
         first_checks = bounds.misfits if self._has_refused else bounds.lacks
-        if misfit := next(first_checks(puzzle), None):
+        if misfit := next(first_checks(problem), None):
             return misfit
-        search = self._searches.keep((needs, trees), TreeSearch(puzzle, self.budget))
-        if (way := straight_way(search)) is None:
+        search = self._searches.keep((needs, trees), TreeSearch(problem, self.budget))
+        if (way := greedy_assignment(search)) is None:
             try:
-                self.budget.begin(puzzle.forest.size, len(needs.each))
-                if not self._has_refused and (misfit := next(bounds.crowding(puzzle), None)):
+                self.budget.begin(problem.forest.size, len(needs.each))
+                if not self._has_refused and (misfit := next(bounds.crowding(problem), None)):
                     return misfit
                 if (way := search.first()) is None:
-                    return bounds.without_a_way(puzzle)
+                    return bounds.unassignable(problem)
             except OverBudget:
                 return UNDECIDED
         self._last_fit = _Fit(needs, trees, way, _taken(way, trees[0]))
@@ -213,7 +216,7 @@ class Fitter:
 
     def _search(self, needs: Needs, trees: Trees) -> TreeSearch:
         return self._searches.fetch(
-            (needs, trees), lambda: TreeSearch(Puzzle(needs, trees), self.budget)
+            (needs, trees), lambda: TreeSearch(FitProblem(needs, trees), self.budget)
         )
 
     def _with_pools(self, host: Host, needs: Needs) -> list[Host]:
@@ -238,10 +241,10 @@ class Fitter:
 
 def _is_of_use(pool: Host, needs: Needs) -> bool:
     picks_any_provider = not all(need.amounts for need in needs.each)
-    return picks_any_provider or any(name in needs.totals for _, name in pool.stocks)
+    return picks_any_provider or any(name in needs.totals for _, name in pool.usages)
 
 
-def _taken(way: Way, tree: Tree) -> dict[int, int]:
+def _taken(way: Assignment, tree: Tree) -> dict[int, int]:
     taken: dict[int, int] = {}
     for _, at, name, amount in way:
         if (slot := tree.layout.positions.get((at, name))) is not None:
@@ -253,9 +256,82 @@ def _paths(hosts: list[Host]) -> list[str]:
     return [path for host in hosts for path in host.paths]
 
 
-def _allocations(way: Way, paths: list[str]) -> Allocations:
+def _allocations(way: Assignment, paths: list[str]) -> Allocations:
     allocations: Allocations = {}
     for _, at, name, amount in sorted(way, key=lambda taking: (taking.provider, taking.need)):
         amounts = allocations.setdefault(paths[at], {})
         amounts[name] = amounts.get(name, 0) + amount
     return allocations
+
+
+def greedy_assignment(search: TreeSearch) -> Assignment | None:
+    """The way around the first place, if it takes no turning back."""
+    problem = search.problem
+    with contextlib.suppress(OverBudget):
+        search.budget.begin_without_turning_back(problem.forest.size, len(problem.needs.each))
+        return search.first(_around(problem, next(iter(_anchors(problem))), 0))
+    return None
+
+
+def best_assignment(search: TreeSearch, known: Assignment, favoured: Providers) -> Assignment:
+    """The cheapest of the ways that gather around each place. `known` is any way at all."""
+    problem = search.problem
+    ways = []
+    for anchor in itertools.islice(_anchors(problem), 1 + _MOST_VISITS // problem.forest.size):
+        with contextlib.suppress(OverBudget):
+            search.budget.begin(problem.forest.size, len(problem.needs.each), is_optional=True)
+            ways.append(search.first(_around(problem, anchor, favoured)) or known)
+    return (
+        min(ways, key=lambda way: _cost(problem, way, favoured)) if ways[1:] else [*ways, known][0]
+    )
+
+
+def _anchors(problem: FitProblem) -> Iterable[int]:
+    """The providers to gather around. A parent stands for its devices, of one class each."""
+    forest, totals = problem.forest, problem.needs.totals
+    anchors: dict[int, None] = {}
+    for at in members(union(problem.allowed) & forest.under[0]):
+        parent = forest.parents[at]
+        is_device = not forest.children[at] and len(forest.offers[at].keys() & totals) == 1
+        anchors[parent if is_device and parent is not None else at] = None
+    return anchors or [0]
+
+
+def _around(problem: FitProblem, anchor: int, favoured: Providers) -> Preference:
+    """Favoured; then in the host's tree; then with the traits; then near the anchor."""
+    forest, wanted = problem.forest, _with_the_traits(problem)
+    lineage = list(forest.lineage(anchor))
+    distances = [len(lineage) + 1] * forest.size
+    for distance, above in reversed(list(enumerate(lineage, 1))):
+        for at in members(forest.under[above]):
+            distances[at] = distance
+    distances[anchor] = 0
+    ranks = [
+        (not favoured >> at & 1, forest.tree_of[at], not wanted >> at & 1, distance)
+        for at, distance in enumerate(distances)
+    ]
+    return Preference(tuple(ranks), favoured or wanted)
+
+
+def _with_the_traits(problem: FitProblem) -> Providers:
+    """One provider is enough for a required trait, but whoever asks would rather have it on all."""
+    return union(having for _, having in problem.covers)
+
+
+def _cost(
+    problem: FitProblem, way: Assignment, favoured: Providers
+) -> tuple[int, int, int, int, float]:
+    """Favoured providers missed; providers used; the subtree that joins them; the room left."""
+    forest, wanted = problem.forest, _with_the_traits(problem)
+    used = {taking.provider for taking in way}
+    taking_part = set_of(used)
+    # Those above some of them, and not above all.
+    joining = sum(under & taking_part not in (0, taking_part) for under in forest.under)
+    usages = {(taking.provider, taking.resource_class) for taking in way}
+    return (
+        sum(not favoured >> at & 1 for at in used) if favoured else 0,
+        sum(not wanted >> at & 1 for at in used) if wanted else 0,
+        len(used),
+        joining,
+        sum(forest.offers[at][name].free / forest.free(name) for at, name in usages),
+    )

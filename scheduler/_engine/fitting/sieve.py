@@ -1,7 +1,7 @@
 """Judges the trees of many hosts at once.
 
 More room never stops a fit. So of hosts with one layout, a search is put to their *envelope*,
-which has in each stock the most that any of them has. If that does not fit, none of them does.
+which has in each inventory the most that any of them has. If that does not fit, none of them does.
 If it does, so does every host that has what that way takes. The others are sorted by the first
 stock in which they lack it, which gives smaller envelopes that this way no longer fits.
 """
@@ -38,7 +38,7 @@ class _Batch(NamedTuple):
     """Hosts with one layout and the same pools."""
 
     rows: Rows
-    #: A line for each stock, with a column for each host.
+    #: A line for each inventory, with a column for each host.
     free: NDArray[np.int64]
 
     def part(self, which: Mask) -> "_Batch":

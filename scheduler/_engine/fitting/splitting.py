@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
 from scheduler._engine.fitting.budget import OverBudget
-from scheduler._engine.fitting.walking import leaves
+from scheduler._engine.fitting.forest import leaves
 
 # Subset sum takes time in proportion to its table, and about a second at this size.
 _MOST_BITS = 10_000_000

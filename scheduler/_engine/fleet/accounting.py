@@ -7,7 +7,7 @@ later, confirming a claim would explain away use that the node saw before the in
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from scheduler._engine.fleet.stock import Place, charge, counts_of, stocks_of
+from scheduler._engine.fleet.inventory import InventoryKey, charge, counts_of, usages_of
 from scheduler._model.amounts import Allocations, Countable, thousandths
 from scheduler._model.claim import Claim
 from scheduler._model.mirror import Mirror
@@ -80,10 +80,10 @@ def with_new_claims(
     if heard.mirror or heard.listed is not None:
         return heard
     new = _new_claims(before, claims, now, grace)
-    stocks = stocks_of(heard, countable) if new else {}
-    if not any(stock.reported for stock in stocks.values()):
+    usages = usages_of(heard, countable) if new else {}
+    if not any(usage.reported for usage in usages.values()):
         return heard
-    earlier = stocks_of(before, countable)
+    earlier = usages_of(before, countable)
     # What was put down to a pending claim is somebody else's, if that claim is gone.
     pending = {key for key, one in before.new_claims.items() if one.since is None}
     provisional = before.provisional if pending <= {claim.id for claim in claims} else {}
@@ -91,13 +91,13 @@ def with_new_claims(
     left_by_started = _left_by_charging(heard, [_started(c, new) for c in claims], countable)
 
     certain, covered = {}, set()
-    for (path, resource_class), stock in stocks.items():
+    for (path, resource_class), usage in usages.items():
         place = path, resource_class
         old = earlier.get(place)
         known = old.foreign - provisional.get(path, {}).get(resource_class, 0) if old else 0
         certain[place] = max(0, left_by_all[place], min(known, left_by_started[place]))
         # Use that has only stayed level may still be that of an instance just released.
-        has_risen = not (old and known) or stock.reported > old.reported
+        has_risen = not (old and known) or usage.reported > old.reported
         if has_risen and left_by_all[place] >= known:
             covered.add(place)
     for claim in claims:
@@ -106,8 +106,8 @@ def with_new_claims(
             new[claim.id] = replace(new[claim.id], awaited=awaited)
     return replace(
         heard,
-        foreign=_by_path({place: max(stocks[place].foreign, n) for place, n in certain.items()}),
-        provisional=_by_path({place: stocks[place].foreign - n for place, n in certain.items()}),
+        foreign=_by_path({place: max(usages[place].foreign, n) for place, n in certain.items()}),
+        provisional=_by_path({place: usages[place].foreign - n for place, n in certain.items()}),
         new_claims=new,
     )
 
@@ -115,7 +115,7 @@ def with_new_claims(
 def with_mirror(
     record: HostRecord,
     mirror: Mirror,
-    unclaimed: Mapping[Place, int],
+    unclaimed: Mapping[InventoryKey, int],
     countable: Countable,
     revision: int,
 ) -> HostRecord:
@@ -179,7 +179,7 @@ def _started(claim: Claim, new: Mapping[str, NewClaim]) -> Claim:
     return replace(claim, allocations=_by_path(seen), whole=False)
 
 
-def _by_path(amounts: Mapping[Place, int]) -> Allocations:
+def _by_path(amounts: Mapping[InventoryKey, int]) -> Allocations:
     allocations: Allocations = {}
     for (path, resource_class), amount in amounts.items():
         if amount > 0:
@@ -189,13 +189,13 @@ def _by_path(amounts: Mapping[Place, int]) -> Allocations:
 
 def _left_by_charging(
     record: HostRecord, claims: Collection[Claim], countable: Countable
-) -> dict[Place, int]:
-    stocks = stocks_of(record, countable)
-    charge(stocks, claims)
-    return {place: stock.reported - stock.claimed for place, stock in stocks.items()}
+) -> dict[InventoryKey, int]:
+    usages = usages_of(record, countable)
+    charge(usages, claims)
+    return {place: usage.reported - usage.claimed for place, usage in usages.items()}
 
 
-def _left_by_subtracting(report: Report, claims: list[Claim]) -> dict[Place, int]:
+def _left_by_subtracting(report: Report, claims: list[Claim]) -> dict[InventoryKey, int]:
     """The same at a third of the cost, where all use is under `used` and claims simply add up."""
     left = {}
     for path, provider, _ in report.walk():
@@ -221,19 +221,19 @@ def _capacity(listed: list[Claim], wanted: str, free: int) -> int:
     return free + sum(map(min, sizes.values()))
 
 
-def _has_same_stocks(one: Report, other: Report, countable: Countable) -> bool:
+def _has_same_inventories(one: Report, other: Report, countable: Countable) -> bool:
     has_same_counts = counts_of(one, countable).keys() == counts_of(other, countable).keys()
     return has_same_counts and one.has_the_classes_of(other)
 
 
 def _dated(old: HostRecord, new: HostRecord, countable: Countable, revision: int) -> HostRecord:
-    """`new`, noting when each of its stocks appeared."""
+    """`new`, noting when each of its inventories appeared."""
     before, after = old.source, new.source
-    if before is None or after is None or _has_same_stocks(before, after, countable):
+    if before is None or after is None or _has_same_inventories(before, after, countable):
         return new
-    known = stocks_of(old, countable)
+    known = usages_of(old, countable)
     appeared: dict[str, dict[str, int]] = {}
-    for place in stocks_of(new, countable):
+    for place in usages_of(new, countable):
         since = known[place].appeared if place in known else revision
         if since:
             appeared.setdefault(place[0], {})[place[1]] = since

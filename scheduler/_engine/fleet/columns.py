@@ -23,7 +23,7 @@ _COLUMNS_KEPT_FRESH = 16
 _ROWS_AT_ONCE = 500
 
 
-class Recent(dict[Hashable, T]):
+class LruCache(dict[Hashable, T]):
     """A cache that drops what was least recently used, since callers choose its keys."""
 
     def __init__(self, size: int) -> None:
@@ -76,15 +76,15 @@ class Column:
         return values
 
 
-class Coded(Column, Generic[H]):
+class CodedColumn(Column, Generic[H]):
     """A dictionary-coded column: a question is put to each distinct value once, not each host."""
 
     def __init__(self, read: Callable[[Host], H]) -> None:
         dictionary = self._dictionary = dict[H, int]()
         super().__init__(lambda host: dictionary.setdefault(read(host), len(dictionary)), np.intp)
-        self._answers: Recent[NDArray[Any]] = Recent(256)
+        self._answers: LruCache[NDArray[Any]] = LruCache(256)
         #: Answers spread over the hosts. These two hold for the codes `_spread_over`.
-        self._spread: Recent[NDArray[Any]] = Recent(16)
+        self._spread: LruCache[NDArray[Any]] = LruCache(16)
         self._distinct: list[H] | None = None
         self._spread_over = self.values
 
@@ -99,7 +99,7 @@ class Coded(Column, Generic[H]):
 
     def refresh(self, hosts: Layer[int, Host]) -> Rows:
         if (codes := super().refresh(hosts)) is not self._spread_over:
-            self._spread, self._distinct, self._spread_over = Recent(16), None, codes
+            self._spread, self._distinct, self._spread_over = LruCache(16), None, codes
         return codes
 
     def distinct(self, hosts: Mask | None = None) -> list[H]:
@@ -149,15 +149,15 @@ class Grid:
         self._rows: Layer[str, int] = Layer()
         self._vacant: frozenset[int] = frozenset()
         self._by_name: Rows | None = None
-        self._numbers: Recent[Column] = Recent(_COLUMNS_KEPT)
-        self._facts: Recent[Coded[Any]] = Recent(_COLUMNS_KEPT)
+        self._numbers: LruCache[Column] = LruCache(_COLUMNS_KEPT)
+        self._facts: LruCache[CodedColumn[Any]] = LruCache(_COLUMNS_KEPT)
         self._below: Self | None = None
 
     def overlay(self) -> Self:
         """A snapshot, which can be changed without changing this one."""
         other = copy.copy(self)
         other.hosts, other._rows, other._below = self.hosts.overlay(), self._rows.overlay(), self
-        other._numbers, other._facts = Recent(_COLUMNS_KEPT), Recent(_COLUMNS_KEPT)
+        other._numbers, other._facts = LruCache(_COLUMNS_KEPT), LruCache(_COLUMNS_KEPT)
         return other
 
     def __iter__(self) -> Iterator[Host]:
@@ -182,12 +182,12 @@ class Grid:
         """As `numbers`, for any kind of value."""
         return self._column(key, read, np.object_).values
 
-    def facts(self, key: Hashable, read: Callable[[Host], H]) -> Coded[H]:
+    def facts(self, key: Hashable, read: Callable[[Host], H]) -> CodedColumn[H]:
         """A value for each host that no claim can alter, read again when its description does."""
         facts = self._facts.recall(key)
         if facts is None or (facts.stale and facts.is_bloated):
             if self._below is None or facts is not None:
-                facts = Coded(read)
+                facts = CodedColumn(read)
             else:
                 facts = self._below.facts(key, read).overlay(len(self.hosts), self.hosts.own)
             self._facts.keep(key, facts).refresh(self.hosts)
@@ -197,12 +197,12 @@ class Grid:
 
     def refresh(self) -> None:
         """Bring the columns that were last used up to date, so that the next call need not."""
-        caches: tuple[Recent[Any], ...] = self._numbers, self._facts
+        caches: tuple[LruCache[Any], ...] = self._numbers, self._facts
         for cache in caches:
             for key, column in list(cache.items())[-_COLUMNS_KEPT_FRESH:]:
                 try:
                     column.refresh(self.hosts)
-                    if isinstance(column, Coded) and column.is_bloated:
+                    if isinstance(column, CodedColumn) and column.is_bloated:
                         del cache[key]
                 except Exception:
                     del cache[key]  # the next call that reads it will fail, and name the plugin

@@ -7,10 +7,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from scheduler._engine.fleet.larger import Larger
-from scheduler._engine.fleet.layout import Layout, Sketch, Slot
+from scheduler._engine.fleet.inventory import (
+    InventoryKey,
+    InventoryUsage,
+    LeaseUsage,
+    UnitLimits,
+    charge,
+    peak,
+    successors,
+    usages_of,
+)
+from scheduler._engine.fleet.layout import Layout, ProviderShape, Slot
 from scheduler._engine.fleet.metadata import Metadata, ratios
-from scheduler._engine.fleet.stock import Offer, Place, Stock, charge, heirs, peak, stocks_of
 from scheduler._model.amounts import Allocations, Amounts, Countable, units
 from scheduler._model.claim import Claim
 from scheduler._model.records import HostRecord
@@ -40,20 +48,20 @@ class Host:
         self.metadata = metadata
         #: Only its owner can reach it, so holds need not keep anybody out, and count for nothing.
         self.is_private = is_private
-        self.stocks = stocks_of(record, countable)
+        self.usages = usages_of(record, countable)
         # The owner of a mirrored host would refuse what another ratio made room for.
         for resource_class, ratio in (
             ratios(metadata).items() if metadata and not record.mirror else ()
         ):
-            for stock in self.stocks_in(resource_class):
-                stock.inventory = stock.inventory.model_copy(update={"allocation_ratio": ratio})
+            for usage in self.usages_in(resource_class):
+                usage.inventory = usage.inventory.model_copy(update={"allocation_ratio": ratio})
         #: Those that it has on several providers, or gives only in some whole amounts.
         self.intricate_classes: tuple[str, ...]
         self._layout: Layout | None
         if former and self._is_built_like(former):
             self.intricate_classes, self._layout = former.intricate_classes, former._layout
         else:
-            self.intricate_classes, self._layout = _intricate(self.stocks.values()), None
+            self.intricate_classes, self._layout = _intricate(self.usages.values()), None
         self.shares_with = record.shares_with
         self.topology: dict[str, str] = {}
         #: The capabilities that are not counts.
@@ -82,7 +90,7 @@ class Host:
     def __copy__(self) -> "Host":
         other = object.__new__(Host)
         other.__dict__ = self.__dict__ | {
-            "stocks": {place: stock.__copy__() for place, stock in self.stocks.items()},
+            "stocks": {place: usage.__copy__() for place, usage in self.usages.items()},
             "instances": self.instances.copy(),
             "claims": self.claims.copy(),
             "holds": self.holds.copy(),
@@ -152,10 +160,10 @@ class Host:
         """The most that it has at any one moment."""
         if not self.holds:
             return len(self.instances)
-        leased, larger = [claim for claim in self.binding() if claim.within], Larger[object]()
+        leased, usage = [claim for claim in self.binding() if claim.within], LeaseUsage[object]()
         others = self.instances.keys() - {claim.instance_uuid for claim in leased}
         others |= {claim.instance_uuid for claim in self.claims.values() if not claim.within}
-        return len(others) + peak([(c, larger.add(c.within, c, 1)) for c in leased])
+        return len(others) + peak([(c, usage.add(c.within, c, 1)) for c in leased])
 
     def occupant(self, tolerated: Collection[str] = ()) -> str | None:
         """What keeps it from being empty. Use of the classes `tolerated` does not."""
@@ -163,7 +171,7 @@ class Host:
             return f"it has {min(self.instances, default='an instance')}"
         if self.instances:
             return "a lease has reserved it"
-        used = (stock.resource_class for stock in self.stocks.values() if stock.used)
+        used = (usage.resource_class for usage in self.usages.values() if usage.used)
         return next((f"it reports use of {name}" for name in used if name not in tolerated), None)
 
     @property
@@ -179,41 +187,41 @@ class Host:
     def _is_built_like(self, other: "Host") -> bool:
         own, theirs = self.record.source, other.record.source
         has_same_tree = own is not None and theirs is not None and own.is_built_like(theirs)
-        return has_same_tree and list(self.stocks) == list(other.stocks)
+        return has_same_tree and list(self.usages) == list(other.usages)
 
     def _lay_out(self) -> Layout:
-        providers: list[Sketch] = []
+        providers: list[ProviderShape] = []
         positions: dict[str, int] = {}
         for path, provider, fault in self._walk():
             parent, positions[path] = positions.get(path.rpartition("/")[0]), len(providers)
-            providers.append(Sketch(parent, frozenset(provider.traits), bool(fault)))
+            providers.append(ProviderShape(parent, frozenset(provider.traits), bool(fault)))
         slots = (
-            Slot(positions[path], name, Offer(0, *stock.offer[1:]))
-            for (path, name), stock in self.stocks.items()
+            Slot(positions[path], name, UnitLimits(0, *usage.offer[1:]))
+            for (path, name), usage in self.usages.items()
         )
         return Layout.of(providers, slots)
 
     def room(self, whole: bool = False) -> tuple[int, ...]:
         """What each slot of its layout can give: now, or when the host is taken `whole`."""
-        return tuple([stock.usable if whole else stock.free for stock in self.stocks.values()])
+        return tuple([usage.usable if whole else usage.free for usage in self.usages.values()])
 
     def _walk(self) -> Iterator[tuple[str, Provider, str]]:
         return (self.record.source or Report(name=self.name)).walk()
 
     def _charge(self) -> None:
         if not self._confined_to:
-            charge(self.stocks, [claim.portion(self.name) for claim in self.binding()])
+            charge(self.usages, [claim.portion(self.name) for claim in self.binding()])
             return
         lease, holds = self._confined_to
         drawn = [c for c in self.portions() if c.within == lease or c.state == "trial"]
-        left = Counter[Place]()
+        left = Counter[InventoryKey]()
         for sign, claims in ((+1, holds), (-1, drawn)):
-            charge(self.stocks, claims)
-            left.update({place: sign * stock.claimed for place, stock in self.stocks.items()})
+            charge(self.usages, claims)
+            left.update({place: sign * usage.claimed for place, usage in self.usages.items()})
         # A lease that has begun does not give way to one that has not.
-        charge(self.stocks, self._begun())
-        for place, stock in self.stocks.items():
-            stock.claimed = max(stock.claimed, stock.capacity - stock.foreign - left[place])
+        charge(self.usages, self._begun())
+        for place, usage in self.usages.items():
+            usage.claimed = max(usage.claimed, usage.capacity - usage.foreign - left[place])
 
     def _begun(self) -> list[Claim]:
         return [c.portion(self.name) for c in self.binding() if c.state != "reserved"]
@@ -227,48 +235,48 @@ class Host:
         charges = []
         for path, amounts in claim.allocations.items():
             for resource_class, amount in amounts.items():
-                if stock := self.stocks.get((path, resource_class)):
-                    charges.append((stock, amount))
+                if usage := self.usages.get((path, resource_class)):
+                    charges.append((usage, amount))
                 elif path.partition("/")[0] == self.name:
                     is_irregular = True  # it has vanished
         if is_irregular:
             self._irregular += sign
         else:
-            for stock, amount in charges:
-                stock.claimed += sign * amount
+            for usage, amount in charges:
+                usage.claimed += sign * amount
 
-    def stocks_in(self, resource_class: str) -> list[Stock]:
-        return [stock for stock in self.stocks.values() if stock.resource_class == resource_class]
+    def usages_in(self, resource_class: str) -> list[InventoryUsage]:
+        return [usage for usage in self.usages.values() if usage.resource_class == resource_class]
 
     def free(self, resource_class: str) -> int:
         free = 0
-        for stock in self.stocks.values():
-            if stock.resource_class == resource_class:
-                free += stock.free
+        for usage in self.usages.values():
+            if usage.resource_class == resource_class:
+                free += usage.free
         return free
 
     def free_amounts(self) -> Amounts:
-        return _free_amounts(self.stocks.values())
+        return _free_amounts(self.usages.values())
 
     def free_now(self) -> Amounts:
-        return _free_amounts(self.stocks_now())
+        return _free_amounts(self.usages_now())
 
-    def stocks_now(self) -> Iterable[Stock]:
+    def usages_now(self) -> Iterable[InventoryUsage]:
         """Without the reservations that have not begun."""
-        return self.stocks_under(self._begun()) if self.holds else self.stocks.values()
+        return self.usages_under(self._begun()) if self.holds else self.usages.values()
 
-    def stocks_under(self, claims: Collection[Claim]) -> Iterable[Stock]:
-        """Its stocks as they would be with only these claims."""
-        stocks = {place: copy.copy(stock) for place, stock in self.stocks.items()}
-        charge(stocks, claims)
-        return stocks.values()
+    def usages_under(self, claims: Collection[Claim]) -> Iterable[InventoryUsage]:
+        """Its inventories as they would be with only these claims."""
+        usages = {place: copy.copy(usage) for place, usage in self.usages.items()}
+        charge(usages, claims)
+        return usages.values()
 
     def everything(self) -> Allocations:
         """What a claim on the whole host holds."""
         allocations: Allocations = {}
-        for (path, resource_class), stock in self.stocks.items():
-            if stock.usable:
-                allocations.setdefault(path, {})[resource_class] = stock.usable
+        for (path, resource_class), usage in self.usages.items():
+            if usage.usable:
+                allocations.setdefault(path, {})[resource_class] = usage.usable
         return allocations
 
     def traits(self) -> frozenset[str]:
@@ -292,30 +300,30 @@ class Host:
     def vanished(self, claim: Claim) -> list[str]:
         """The paths of a claim here that the host no longer reports."""
         parts = claim.portion(self.name).parts()
-        return sorted({path for path, name, _ in parts if (path, name) not in self.stocks})
+        return sorted({path for path, name, _ in parts if (path, name) not in self.usages})
 
     def failure(self, claim: Claim) -> str | None:
         """Why a claim's instance could not start on the devices that it was given here."""
         for path, resource_class, _ in claim.portion(self.name).parts():
-            own = self.stocks.get((path, resource_class))
-            stocks = [own] if own else heirs(self.stocks, claim, (path, resource_class))
-            if not stocks:
+            own = self.usages.get((path, resource_class))
+            usages = [own] if own else successors(self.usages, claim, (path, resource_class))
+            if not usages:
                 return f"{path} no longer reports {resource_class}"
-            if all(stock.fault for stock in stocks):
-                return f"{stocks[0].path} has failed: {stocks[0].fault}"
+            if all(usage.fault for usage in usages):
+                return f"{usages[0].path} has failed: {usages[0].fault}"
         return None
 
 
-def _intricate(stocks: Iterable[Stock]) -> tuple[str, ...]:
+def _intricate(usages: Iterable[InventoryUsage]) -> tuple[str, ...]:
     is_intricate: dict[str, bool] = {}
-    for stock in stocks:
-        name = stock.resource_class
-        is_intricate[name] = name in is_intricate or stock.offer.has_rules
+    for usage in usages:
+        name = usage.resource_class
+        is_intricate[name] = name in is_intricate or usage.offer.has_rules
     return tuple(itertools.compress(is_intricate, is_intricate.values()))
 
 
-def _free_amounts(stocks: Iterable[Stock]) -> Amounts:
+def _free_amounts(usages: Iterable[InventoryUsage]) -> Amounts:
     free: Amounts = {}
-    for stock in stocks:
-        free[stock.resource_class] = free.get(stock.resource_class, 0) + stock.free
+    for usage in usages:
+        free[usage.resource_class] = free.get(usage.resource_class, 0) + usage.free
     return free

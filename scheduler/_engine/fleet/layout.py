@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from scheduler._engine.fleet.stock import Offer
+from scheduler._engine.fleet.inventory import UnitLimits
 from scheduler._model.amounts import Amounts
 
 
-class Sketch(NamedTuple):
+class ProviderShape(NamedTuple):
     """A provider."""
 
     #: Its parent's position, which comes before its own.
@@ -20,23 +20,23 @@ class Sketch(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """A stock."""
+    """An inventory."""
 
     provider: int
     resource_class: str
     #: Its offer, were nothing free.
-    rules: Offer
+    rules: UnitLimits
 
 
 class Layout:
     """Hosts that are built alike share one, so it is compared by identity."""
 
-    def __init__(self, providers: tuple[Sketch, ...], slots: tuple[Slot, ...]) -> None:
+    def __init__(self, providers: tuple[ProviderShape, ...], slots: tuple[Slot, ...]) -> None:
         self.providers = providers
         self.slots = slots
 
     @classmethod
-    def of(cls, providers: Iterable[Sketch], slots: Iterable[Slot]) -> "Layout":
+    def of(cls, providers: Iterable[ProviderShape], slots: Iterable[Slot]) -> "Layout":
         key = tuple(providers), tuple(slots)
         return _IN_USE.setdefault(key, cls(*key))
 
@@ -53,7 +53,7 @@ class Layout:
     @cached_property
     def uncut(self) -> "Layout":
         """As it is when the host is taken whole, which no unit rule stands in the way of."""
-        rules = Offer(0).uncut()
+        rules = UnitLimits(0).uncut()
         return Layout.of(self.providers, (slot._replace(rules=rules) for slot in self.slots))
 
     @cached_property
@@ -78,12 +78,12 @@ class Layout:
 
     @cached_property
     def _twins(self) -> list[list[int]]:
-        """The slots of siblings that have one stock, no children and no difference."""
+        """The slots of siblings that have one inventory, no children and no difference."""
         parents = {provider.parent for provider in self.providers}
-        stocks = Counter(slot.provider for slot in self.slots)
+        usages = Counter(slot.provider for slot in self.slots)
         alike: dict[object, list[int]] = defaultdict(list)
         for at, (provider, *kind) in enumerate(self.slots):
-            if stocks[provider] == 1 and provider not in parents:
+            if usages[provider] == 1 and provider not in parents:
                 alike[self.providers[provider], *kind].append(at)
         return [slots for slots in alike.values() if len(slots) > 1]
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from scheduler._model.amounts import DISK_GB, MAX_AMOUNT, MEMORY_MB, VCPU
-from scheduler._model.isolation import TENANTS_KEY
 from scheduler._model.policy import Policy
 from scheduler._model.report import MAX_RATIO
 from scheduler._model.specs import to_number
+from scheduler._model.stacks import TENANTS_KEY
 
 #: Every value that any of a host's aggregates gives for each key.
 Metadata = Mapping[str, frozenset[str]]

@@ -8,13 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from scheduler._engine.fleet.columns import Coded, Grid, Mask, Numbers
+from scheduler._engine.fleet.claim_counts import RequestMix, Roster
+from scheduler._engine.fleet.columns import CodedColumn, Grid, Mask, Numbers
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.layer import Layer
 from scheduler._engine.fleet.membership import Membership
 from scheduler._engine.fleet.metadata import Metadata, ratios, smallest
-from scheduler._engine.fleet.mix import Mix
-from scheduler._engine.fleet.roster import Roster
 from scheduler._model.amounts import Countable
 from scheduler._model.claim import Claim
 from scheduler._model.devices import is_accelerator, is_device
@@ -37,7 +36,7 @@ class HostTable(Grid):
         #: Long work calls this between its steps, so that other calls can have a turn.
         self.pause = pause
         #: Overlays share these, and add nothing to them.
-        self.mixes: dict[str, Mix] = defaultdict(Mix)
+        self.mixes: dict[str, RequestMix] = defaultdict(RequestMix)
         #: The hosts and pools whose last reports may be out of date. They give nothing until heard.
         self.unheard: set[str] = set()
         self.policy = Policy()
@@ -162,7 +161,7 @@ class HostTable(Grid):
     def why_disabled(self, host: Host) -> str | None:
         return _why_disabled(self.policy.disabled, host)
 
-    def aggregates(self) -> Coded[frozenset[str]]:
+    def aggregates(self) -> CodedColumn[frozenset[str]]:
         return self.facts(self.membership, self.membership.of_host)
 
     def aggregates_of(self, host: Host) -> frozenset[str]:
@@ -219,7 +218,7 @@ class HostTable(Grid):
         """
         asked = frozenset(filter(is_device, demand))
         is_welcome = any(map(is_accelerator, asked))
-        kinds = self.facts("devices", lambda h: frozenset(c for _, c in h.stocks if is_device(c)))
+        kinds = self.facts("devices", lambda h: frozenset(c for _, c in h.usages if is_device(c)))
         return kinds.map(asked, lambda own: 0 if is_welcome else len(own - asked))
 
     def with_trait(self, trait: str) -> Mask:

@@ -13,7 +13,7 @@ from scheduler._integrations.nova.rpc_objects import RequestSpec
 from scheduler._integrations.nova.settings import ANY_UNREAD_HINT, WAIVERS, NovaStack, Prefilter
 from scheduler._integrations.nova.translation import check_honoured, request_of
 from scheduler._model.input.parsing import without_nulls
-from scheduler._model.isolation import FLAVORS, FLAVORS_KEY, PROJECTS, TENANTS_KEY
+from scheduler._model.stacks import FLAVORS, FLAVORS_KEY, PROJECTS, TENANTS_KEY
 from scheduler._simulation import Simulation
 from scheduler.errors import InvalidPolicy, SchedulerError
 

@@ -14,8 +14,8 @@ from scheduler._integrations.nova.settings import Prefilter, Settings
 from scheduler._model.amounts import ONE, Amounts
 from scheduler._model.flavor import Flavor, counted_class
 from scheduler._model.input.parsing import parse
-from scheduler._model.isolation import TENANTS_KEY
-from scheduler._model.query_syntax import SUFFIX
+from scheduler._model.query import SUFFIX
+from scheduler._model.stacks import TENANTS_KEY
 from scheduler.errors import InvalidRequest, NoValidHost
 
 _Parameters = Iterator[tuple[str, str]]

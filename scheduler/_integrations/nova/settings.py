@@ -11,7 +11,7 @@ from scheduler import _config
 from scheduler._client import Json
 from scheduler._model.amounts import Countable
 from scheduler._model.input.parsing import without_nulls
-from scheduler._model.isolation import EXTRA_SPECS, ISOLATING
+from scheduler._model.stacks import EXTRA_SPECS, ISOLATING
 from scheduler.errors import InvalidConfig
 
 

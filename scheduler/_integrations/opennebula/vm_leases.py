@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, Self
 
 from scheduler._client import Json
 from scheduler._integrations.opennebula.objects import Unplaceable, Vm, XmlObject
-from scheduler._model.durations import seconds_in
 from scheduler._model.input.parsing import suggest
+from scheduler._model.lease import seconds_in
 
 #: An owner raises it to ask for another lease.
 LEASE_NUMBER = "LEASE_NUMBER"

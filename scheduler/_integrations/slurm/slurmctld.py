@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from scheduler._integrations.slurm.subprocesses import output_of
-from scheduler._model.durations import seconds_in
+from scheduler._model.lease import seconds_in
 from scheduler.errors import Conflict, Forbidden, InvalidRequest, Unavailable
 
 _TIMEOUT_S = 60

@@ -1,24 +1,113 @@
-"""Connects to SQLite, PostgreSQL or MariaDB so that all three lock and fail alike."""
+"""Connects to SQLite, PostgreSQL or MariaDB so that all three lock, wait and fail alike."""
 
 import contextlib
 import sqlite3
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
-from scheduler._ledger.databases import servers, sqlite
-from scheduler._ledger.databases.connection import Connection
+from scheduler._ledger.databases import sqlite
+from scheduler._ledger.databases.connection import Connection, Unusable
 from scheduler._ledger.databases.url import bad_url, parse_url, refused, shown
-from scheduler._ledger.faults import Unusable
 from scheduler.errors import Unavailable
 
+_CONNECT_WAIT_S = 5
 _LOCK_WAIT_S = 10
 # The server ends the transaction of a worker that freezes while it holds the lock.
 _IDLE_IN_TRANSACTION_S = 15
 _ANSWER_WAIT_S = 20
-
 _LOCK_NOT_AVAILABLE = "55P03"
+
+
+@dataclass(frozen=True, slots=True)
+class Waits:
+    """In seconds."""
+
+    lock: int
+    #: The server's, for a worker that holds the lock.
+    worker: int
+    #: A worker's, for the server. None is without end.
+    answer: int | None
+
+
+def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
+    defaults: dict[str, int | None] = {"connect_timeout": _CONNECT_WAIT_S}
+    if url.get_backend_name() == "postgresql":
+        defaults["tcp_user_timeout"] = (waits.answer or 0) * 1000
+        settings = [
+            f"SET lock_timeout = '{waits.lock}s'",
+            f"SET idle_in_transaction_session_timeout = '{waits.worker}s'",
+        ]
+    else:
+        defaults["read_timeout"] = defaults["write_timeout"] = waits.answer
+        settings = [
+            f"SET lock_wait_timeout = {waits.lock}, innodb_lock_wait_timeout = {waits.lock}",
+            # The last two are for a worker that freezes halfway through a statement or its result.
+            f"SET idle_transaction_timeout = {waits.worker}, "
+            f"net_read_timeout = {waits.worker}, net_write_timeout = {waits.worker}",
+        ]
+    engine = sa.create_engine(
+        url,
+        connect_args={name: value for name, value in defaults.items() if name not in url.query},
+        # After waiting for the lock, a writer must see what its last holder wrote.
+        isolation_level="READ COMMITTED",
+        poolclass=sa.NullPool,
+    )
+
+    has_worked = False
+
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, _: object, arguments: Any, options: dict[str, Any]) -> Any:
+        try:
+            return _connect(dialect, arguments, options, waits)
+        except (TypeError, ValueError, OSError, dialect.loaded_dbapi.ProgrammingError) as problem:
+            refusal = refused(url, problem)
+            # The URL is right, then, and a file that it names may only be away for a moment.
+            raise (Unusable(str(refusal)) if has_worked else refusal) from None
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _: object) -> None:
+        nonlocal has_worked
+        has_worked = True
+        with connection.cursor() as cursor:
+            for statement in settings:
+                cursor.execute(statement)
+        connection.commit()
+
+    return engine
+
+
+def take_over(backend: str, driver: Any) -> Connection:
+    """Each driver is an extra, so it is imported only when needed."""
+    if backend == "postgresql":
+        from scheduler._ledger.databases.postgresql import Pipeline
+
+        return Pipeline(driver)
+    from scheduler._ledger.databases.mariadb import MariaDBConnection
+
+    return MariaDBConnection(driver)
+
+
+def _connect(dialect: Any, arguments: Any, options: dict[str, Any], waits: Waits) -> Any:
+    if dialect.driver == "psycopg":
+        from scheduler._ledger.databases.postgresql import ImpatientConnection
+
+        connection = ImpatientConnection.connect(*arguments, **options)
+        connection.patience_s = waits.answer
+        # In another, a name that is not ASCII could fail to be stored, or count as too long.
+        if (encoding := connection.pgconn.parameter_status(b"server_encoding")) != b"UTF8":
+            connection.close()
+            raise Unusable(
+                f"its encoding is {(encoding or b'').decode()}; "
+                "create it with createdb --encoding=UTF8 --template=template0"
+            )
+        return connection
+    if dialect.driver == "pymysql" and "password" in options:
+        # It would encode this as Latin-1, and quote any character that is not.
+        options = options | {"password": options["password"].encode()}
+    return dialect.connect(*arguments, **options)
 
 
 class Database:
@@ -30,10 +119,10 @@ class Database:
         self.backend = parsed.get_backend_name()
         self.is_sqlite = self.backend == "sqlite"
         answer_wait = None if patient else _ANSWER_WAIT_S
-        waits = servers.Waits(_LOCK_WAIT_S, _IDLE_IN_TRANSACTION_S, answer_wait)
+        waits = Waits(_LOCK_WAIT_S, _IDLE_IN_TRANSACTION_S, answer_wait)
         try:
             self._file = sqlite.SQLite(parsed, waits.lock) if self.is_sqlite else None
-            self._engine = self._file.engine if self._file else servers.create_engine(parsed, waits)
+            self._engine = self._file.engine if self._file else create_engine(parsed, waits)
         except ImportError as problem:
             extra = "postgresql" if self.backend == "postgresql" else "mariadb"
             raise bad_url(f"{problem}; install this package with its [{extra}] extra") from None
@@ -66,7 +155,7 @@ class Database:
             if self._file:
                 self._kept = handle, sqlite.SQLiteConnection(driver)
             else:
-                self._kept = handle, servers.take_over(self.backend, driver)
+                self._kept = handle, take_over(self.backend, driver)
         if self._file:
             self._file.check_files()
         return self._kept[1]

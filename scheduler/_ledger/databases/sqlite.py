@@ -7,8 +7,7 @@ import sqlite3
 import sqlalchemy as sa
 import tenacity
 
-from scheduler._ledger.databases.connection import Connection, Row
-from scheduler._ledger.faults import Unusable, damaged
+from scheduler._ledger.databases.connection import Connection, Row, Unusable, damaged
 
 _IS_OURS_OR_EMPTY = """
     SELECT count(*) = 0 OR max(name = 'head' AND sql LIKE '%ledger_id%') FROM sqlite_master

@@ -9,8 +9,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from scheduler._ledger.databases.connection import Connection, Row
-from scheduler._ledger.databases.statements import Values, among, batches
+from scheduler._ledger.databases.connection import Connection, Row, Values, among, batches
 from scheduler._ledger.schema import claims, shared_texts
 from scheduler._ledger.tables.codec import Codec
 from scheduler._model.amounts import Allocations, Amounts

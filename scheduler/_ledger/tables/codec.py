@@ -4,7 +4,7 @@ from typing import Generic, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from scheduler._ledger.faults import Unusable, damaged
+from scheduler._ledger.databases.connection import Unusable, damaged
 
 T = TypeVar("T")
 

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from scheduler._ledger.databases.connection import Connection, Query
-from scheduler._ledger.databases.statements import Values, among, batches
+from scheduler._ledger.databases.connection import Connection, Query, Values, among, batches
 from scheduler._ledger.schema import choices, decisions
 from scheduler._ledger.tables.codec import Codec, bytes_in
-from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limits, Row
+from scheduler._ledger.tables.retention import ROW_BYTES, History, HistoryTable, Limits, Row
 from scheduler._model.context import new_request_id
 from scheduler._model.decision import WHOLE_BYTES, Choice, Choices, Decision, Replay
 from scheduler._model.settings import Settings

@@ -7,12 +7,11 @@ from dataclasses import replace
 import sqlalchemy as sa
 from pydantic_core import to_json
 
-from scheduler._ledger.databases.connection import Connection
-from scheduler._ledger.faults import damaged
+from scheduler._ledger.databases.connection import Connection, damaged
 from scheduler._ledger.schema import events, outbox
 from scheduler._ledger.tables.codec import Codec, bytes_in
-from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limit
 from scheduler._ledger.tables.leases import SENT, Leases
+from scheduler._ledger.tables.retention import ROW_BYTES, History, HistoryTable, Limit
 from scheduler._model.lease import Event, Lease
 
 #: A request and its warnings that are larger than this are stored only with their lease.

@@ -5,11 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from scheduler._ledger.databases.connection import Connection
-from scheduler._ledger.databases.statements import among
+from scheduler._ledger.databases.connection import Connection, among
 from scheduler._ledger.schema import claims, events, history_sizes, leases, outbox, workers
 from scheduler._ledger.tables.codec import Codec, bytes_in
-from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limit
+from scheduler._ledger.tables.retention import ROW_BYTES, History, HistoryTable, Limit
 from scheduler._model.lease import Lease
 
 LEASE = Codec(Lease)

@@ -2,6 +2,14 @@
 
 Each project's private aggregates have deltas of their own, apart from the rest of the policy. So a
 project's oldest deltas can be deleted, and all else in every version stays as it was.
+
+A delta is one of:
+
+    {"value": VALUE}                          replaces the value
+    {"keys": {KEY: DELTA}, "dropped": [KEY]}  changes a mapping
+    {"items": [[START, STOP] or [VALUE]]}     makes a list of slices of the old one, and new items
+
+The order of a mapping's keys is not kept.
 """
 
 from collections import defaultdict
@@ -9,18 +17,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from scheduler._ledger.databases.connection import Connection
-from scheduler._ledger.faults import damaged
+from scheduler._ledger.databases.connection import Connection, damaged
 from scheduler._ledger.schema import policies, policy_deltas
 from scheduler._ledger.tables.codec import Codec, bytes_in
-from scheduler._ledger.tables.deltas import Delta, delta_between, is_same, patched
-from scheduler._ledger.tables.history import ROW_BYTES, History, HistoryTable, Limit, Row
-from scheduler._model.history import Authorship, HostEdits, combined
+from scheduler._ledger.tables.retention import ROW_BYTES, History, HistoryTable, Limit, Row
 from scheduler._model.policy import Policy
-from scheduler._model.records import Changes
+from scheduler._model.records import Authorship, Changes, HostEdits, combined
 
 #: Each project's private aggregates, and under None the rest of a policy.
 _Parts = dict[str | None, dict[str, Any]]
+Delta = dict[str, Any]
 
 _POLICY = Codec(Policy)
 _JSON = Codec(dict[str, Any], "Policy")
@@ -142,3 +148,53 @@ def _parts_of(body: str) -> _Parts:
     for name, one in rest.pop("private", {}).items():
         parts[one["project_id"]][name] = one
     return parts
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Python's equality alone would take 1, 1.0 and true for one value."""
+    return bool(old == new) and repr(old) == repr(new)
+
+
+def delta_between(old: Any, new: Any) -> Delta:
+    if isinstance(old, dict) and isinstance(new, dict):
+        changed = {
+            key: delta_between(old.get(key), value)
+            for key, value in new.items()
+            if key not in old or not is_same(old[key], value)
+        }
+        return {"keys": changed, "dropped": [key for key in old if key not in new]}
+    if isinstance(old, list) and isinstance(new, list):
+        return {"items": _pieces(old, new)}
+    return {"value": new}
+
+
+def patched(old: Any, delta: Delta) -> Any:
+    """The mappings of `old` are changed in place."""
+    if "keys" in delta:
+        for key in delta["dropped"]:
+            del old[key]
+        for key, inner in delta["keys"].items():
+            old[key] = patched(old.get(key), inner)
+        return old
+    if "items" in delta:
+        new = []
+        for piece in delta["items"]:
+            new += old[slice(*piece)] if piece[1:] else piece
+        return new
+    return delta["value"]
+
+
+def _pieces(old: list[Any], new: list[Any]) -> list[list[Any]]:
+    """In one pass. difflib's time is quadratic when many items come or go."""
+    texts = list(map(repr, old))
+    places = {text: place for place, text in reversed(list(enumerate(texts)))}
+    pieces: list[list[Any]] = []
+    for item in new:
+        text, last = repr(item), pieces[-1] if pieces else []
+        if last[1:] and texts[last[1] : last[1] + 1] == [text]:
+            last[1] += 1
+        elif text in places:
+            pieces.append([places[text], places[text] + 1])
+        else:
+            pieces.append([item])
+    return pieces

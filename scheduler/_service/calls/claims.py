@@ -9,8 +9,8 @@ from scheduler._model.input.parsing import Limit, Name, Text
 from scheduler._model.records import Changes
 from scheduler._model.results import ClaimResult, Release
 from scheduler._service.access import ANYONE
+from scheduler._service.admission import named_host
 from scheduler._service.call import Call
-from scheduler._service.naming import named_host
 from scheduler._service.redaction import FAULT
 from scheduler._service.registry import declare
 from scheduler._state.proposal import Proposal

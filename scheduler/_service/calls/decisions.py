@@ -1,9 +1,9 @@
 """Shows decisions that were made."""
 
-from scheduler._ledger.tables.history import Limits
+from scheduler._ledger.tables.retention import Limits
 from scheduler._model.decision import Attempt, Choices, Decision
-from scheduler._model.durations import written
 from scheduler._model.input.parsing import Cursor, Limit, Name
+from scheduler._model.lease import written
 from scheduler._model.results import AttemptResult, DecisionResult, DecisionSummary, Headline
 from scheduler._service.access import ANYONE
 from scheduler._service.call import Call

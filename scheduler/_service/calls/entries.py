@@ -10,7 +10,7 @@ from scheduler._model.input.parsing import Name, suggest, without_nulls
 from scheduler._model.policy import Patterns, Policy, not_for_an_edit
 from scheduler._model.results import AggregateResult, EditResult, FlavorResult, Json, StackResult
 from scheduler._model.stacks import BUILT_IN
-from scheduler._planners import host_lists
+from scheduler._planners import policy
 from scheduler._planners.policy import Edit
 from scheduler._service.access import ANYONE, OPERATOR
 from scheduler._service.call import Call
@@ -58,7 +58,7 @@ def update_aggregate(call: Call, name: Name, changes: dict[str, Any]) -> EditRes
 @declare(OPERATOR)
 def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> EditResult:
     def change(entry: Json) -> Json:
-        return entry | {"hosts": host_lists.with_hosts(name, entry["hosts"], hosts)}
+        return entry | {"hosts": policy.with_hosts(name, entry["hosts"], hosts)}
 
     return _update(call, "add_aggregate_hosts", name, change)
 
@@ -67,7 +67,7 @@ def add_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> EditResult:
 def remove_aggregate_hosts(call: Call, name: Name, hosts: Hosts) -> EditResult:
     def change(entry: Json) -> Json:
         members = set(_members(call, name))
-        return entry | {"hosts": host_lists.without_hosts(name, entry["hosts"], hosts, members)}
+        return entry | {"hosts": policy.without_hosts(name, entry["hosts"], hosts, members)}
 
     return _update(call, "remove_aggregate_hosts", name, change)
 

@@ -4,29 +4,30 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from scheduler._engine.choosing.routing import check_aggregate
+from scheduler._engine.choosing.routes import check_aggregate
 from scheduler._engine.fitting.budget import TOO_HARD, OverBudget
 from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
-from scheduler._engine.judging.conditions import within_reach
-from scheduler._engine.judging.hints import OVERRIDES
+from scheduler._engine.plugins.conditions import within_reach
+from scheduler._engine.plugins.hints import OVERRIDES
 from scheduler._model.amounts import Allocations
 from scheduler._model.input.parsing import Limit, Name, Properties, Text
 from scheduler._model.needs import Needs
+from scheduler._model.needs_builder import needs_of_query
 from scheduler._model.policy import DEFAULT
-from scheduler._model.query_syntax import parse_query
+from scheduler._model.query import parse_query
 from scheduler._model.request import Request
 from scheduler._model.results import Explanation, HintResult, Json
-from scheduler._model.translation import needs_of_query
 from scheduler._planners.explaining import Explaining
 from scheduler._planners.router import Router, resolve
 from scheduler._service.access import ANYONE, OPERATOR
-from scheduler._service.admission import admitted, as_meant, check_needs
+from scheduler._service.admission import admitted, apply_defaults, check_needs, named_aggregate
 from scheduler._service.call import Call
-from scheduler._service.naming import named_aggregate
 from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.views import allocations_view
 from scheduler.errors import InvalidRequest
+
+MAX_CANDIDATES = 100_000
 
 
 # It names hosts and says what they hold, which is not for tenants.
@@ -38,9 +39,6 @@ def explain(call: Call, request: Request, limit: Limit | None = None) -> Explana
 @declare(BETWEEN_WORKERS)
 def explain_here(call: Call, request: Request, step: Json, limit: Limit | None = None) -> Any:
     return call.take_step(Explaining(request, limit), step)
-
-
-MAX_CANDIDATES = 100_000
 
 
 @declare(OPERATOR, reads=True)
@@ -107,7 +105,7 @@ def hints_here(call: Call, name: Name, overrides: Properties) -> list[Json]:
 def _aggregates(call: Call, named: str | None, request: Request | None) -> list[str]:
     """The governing aggregates that could be asked."""
     if request:
-        request = as_meant(call, request)
+        request = apply_defaults(call, request)
     if named:
         named = named_aggregate(call, named, call.context.project_id)
     table, policy = call.state.table, call.state.policy

@@ -5,13 +5,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from scheduler._engine.choosing.routing import check_aggregate
+from scheduler._engine.choosing.routes import check_aggregate
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.topology import levels_of, names_hosts
-from scheduler._engine.judging.finding import checks_of
+from scheduler._engine.plugins.conditions import checks_of
 from scheduler._model.amounts import ClassName, Quantity, size_of, thousandths
 from scheduler._model.claim import Claim, Origin
-from scheduler._model.host_query import Capabilities, HostQuery
 from scheduler._model.input.parsing import CommaList, Limit, Name, Text
 from scheduler._model.policy import Fleet, Policy
 from scheduler._model.results import (
@@ -23,25 +22,27 @@ from scheduler._model.results import (
     HostSummary,
     NextHome,
 )
+from scheduler._model.specs import Capabilities, HostQuery
 from scheduler._planners.dry_run import DryRun, supposing
 from scheduler._planners.moves import move_request
 from scheduler._planners.policy import Edit
 from scheduler._planners.policy_advice import some
 from scheduler._service.access import ANYONE, OPERATOR
-from scheduler._service.admission import check_conditions
+from scheduler._service.admission import check_conditions, named_host
 from scheduler._service.call import Call
 from scheduler._service.editing import edit, handed_over, read_fleet
-from scheduler._service.naming import named_host
 from scheduler._service.registry import declare
 from scheduler._state.state import State
 from scheduler._state.views import STATES, host_detail, host_summary, states_of
 from scheduler.errors import Conflict, SchedulerError
 
+_DRAINING = "draining"
+
 
 @declare(OPERATOR, reads=True)
 def get_host(call: Call, name: Name) -> HostDetail:
     host, table = named_host(call, name), call.state.table
-    age = call.core.contacts.ages([host]).get(name)
+    age = call.core.liveness.ages([host]).get(name)
     return host_detail(table, host, STATES[states_of(table)[table.row(host)]], age)
 
 
@@ -71,7 +72,7 @@ def list_hosts(
         found &= table.free(resource_class) >= thousandths(amount)
     hosts = [table.hosts[row] for row in table.rows(found)]
     hosts = [host for host in hosts if host.name > (after or "")][:limit]
-    ages = call.core.contacts.ages(hosts)
+    ages = call.core.liveness.ages(hosts)
     return [
         host_summary(table, host, STATES[states[table.row(host)]], ages.get(host.name))
         for host in hosts
@@ -109,9 +110,6 @@ def _domains(paths: list[list[tuple[str, str]]], levels: list[str]) -> list[Doma
             below.items(), key=lambda d: (levels.index(d[0][0]), d[0])
         )
     ]
-
-
-_DRAINING = "draining"
 
 
 @declare(OPERATOR)
@@ -177,7 +175,7 @@ def _drained(state: State, host: Host) -> list[NextHome]:
             why = f"is moving to {moves[0].host}: confirm or revert that"
             rows.append(_row(uuid, claim, why=why))
         else:
-            rows.append(_next_home(dry_run, claim, state.draw))
+            rows.append(_next_home(dry_run, claim, state.seed))
     for uuid in host.unclaimed():
         if theirs := state.claims_of(uuid):
             why = f"has its claim on {theirs[0].host}, but is still listed here"
@@ -192,10 +190,10 @@ def _turn(claim: Claim) -> tuple[list[int], str]:
     return [-part for part in size_of(Origin.of(claim).instance.demand)], claim.instance_uuid
 
 
-def _next_home(dry_run: DryRun, claim: Claim, draw: str) -> NextHome:
+def _next_home(dry_run: DryRun, claim: Claim, seed: str) -> NextHome:
     try:
         aggregate, placements = dry_run.place(
-            move_request(dry_run.state.policy, claim, {}), draw, claim
+            move_request(dry_run.state.policy, claim, {}), seed, claim
         )
     except SchedulerError as problem:
         return _row(claim.instance_uuid, claim, why=str(problem))

@@ -6,29 +6,29 @@ from typing import Annotated, Any, cast
 
 from pydantic import AfterValidator, Field
 
-from scheduler._engine.choosing.routing import check_aggregate
-from scheduler._leases import steps
-from scheduler._leases.extending import extend
-from scheduler._leases.planner import Planner
+from scheduler._engine.choosing.routes import check_aggregate
+from scheduler._leases import lifecycle
+from scheduler._leases.planner import LeasePlanner
+from scheduler._leases.resizing import extend
 from scheduler._model.amounts import MAX_AMOUNT
-from scheduler._model.durations import Duration
 from scheduler._model.input.parsing import Cursor, Limit, Name, NotBoolean
-from scheduler._model.lease import HORIZON_S, LIVE, Lease, LeaseState
+from scheduler._model.lease import HORIZON_S, LIVE, Duration, Lease, LeaseState
 from scheduler._model.request import Request, new_id
 from scheduler._model.results import Json, LeaseEvent, LeaseResult
-from scheduler._planners.leases import Booking, Terms, namesake, repeated
+from scheduler._planners.leases import Booking, LeaseSpec, namesake, repeated
 from scheduler._planners.placing import new_decision
 from scheduler._planners.router import Router
 from scheduler._service.access import ANYONE, GATEWAY_LEASE, LEASE_PRIORITY
-from scheduler._service.admission import admitted
+from scheduler._service.admission import admitted, named_aggregate, own_lease
 from scheduler._service.call import Call
-from scheduler._service.naming import named_aggregate, own_lease
 from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler._state.times import BEST_EFFORT, NOW, iso_time, moment
 from scheduler._state.views import event_view, lease_views
 from scheduler.errors import Conflict, InvalidRequest, NoValidHost
+
+Priority = Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean]
 
 
 def _is_plain(name: str) -> str:
@@ -39,7 +39,6 @@ def _is_plain(name: str) -> str:
 
 
 LeaseId = Annotated[Name, AfterValidator(_is_plain)]
-Priority = Annotated[int, Field(ge=-MAX_AMOUNT, le=MAX_AMOUNT), NotBoolean]
 
 
 @declare(ANYONE)
@@ -61,19 +60,19 @@ def create_lease(
     if id and id.startswith("@"):
         # A gateway ends VMs on the word of such a lease.
         call.access.require(GATEWAY_LEASE, "an id that starts with @")
-    terms = Terms(
+    spec = LeaseSpec(
         id=id or new_id(),
         start=start.strip(),
         duration=duration,
         preemptible=preemptible,
         priority=priority,
     )
-    return view_after_change(call, make_lease(call, admitted(call, request), terms))
+    return view_after_change(call, make_lease(call, admitted(call, request), spec))
 
 
 @declare(ANYONE, reads=True)
 def get_lease(call: Call, id: Name) -> LeaseResult:
-    return lease_views(call.state.book, [own_lease(call, id)])[0]
+    return lease_views(call.state.leases, [own_lease(call, id)])[0]
 
 
 @declare(ANYONE, reads=True, paged_by="id")
@@ -91,13 +90,13 @@ def list_leases(
     aggregate = aggregate and named_aggregate(call, aggregate, project_id)
     if finished is None:
         finished = 0 if state in (None, *LIVE) else 1000
-    past = list(filter(None, map(call.state.lease, call.state.book.overstayed())))
+    past = list(filter(None, map(call.state.lease, call.state.leases.overstayed())))
     if finished:
         with call.state.history() as session:
             past += session.leases.finished(project_id, finished)
     wanted = [
         lease
-        for lease in ({lease.id: lease for lease in past} | dict(call.state.book.leases)).values()
+        for lease in ({lease.id: lease for lease in past} | dict(call.state.leases.live)).values()
         if state in (None, lease.state) and aggregate in (None, lease.aggregate)
         if project_id in (None, lease.project_id)
     ]
@@ -106,7 +105,7 @@ def list_leases(
     if after:
         last = _by_arrival(own_lease(call, after))
         wanted = [lease for lease in wanted if _by_arrival(lease) > last]
-    return lease_views(call.state.book, sorted(wanted, key=_by_arrival)[:limit])
+    return lease_views(call.state.leases, sorted(wanted, key=_by_arrival)[:limit])
 
 
 @declare(ANYONE)
@@ -115,7 +114,7 @@ def extend_lease(
 ) -> LeaseResult:
     """A call with the `token` of the last extension is a repeat of it."""
 
-    def lengthen(planner: Planner, lease: Lease) -> None:
+    def lengthen(planner: LeasePlanner, lease: Lease) -> None:
         if token and token == lease.extended_by:
             return
         if lease.duration is None:
@@ -139,7 +138,7 @@ def extend_lease(
 @declare(ANYONE)
 def end_lease(call: Call, id: Name) -> LeaseResult:
     """One that has not started is cancelled."""
-    change_if_live(call, id, lambda planner, lease: steps.finish(planner.draft, lease))
+    change_if_live(call, id, lambda planner, lease: lifecycle.finish(planner.draft, lease))
     return view_after_change(call, id)
 
 
@@ -147,10 +146,10 @@ def end_lease(call: Call, id: Name) -> LeaseResult:
 def cancel_lease(call: Call, id: Name) -> LeaseResult:
     """Whoever withdraws a lease does not mean to cut off one that has started meanwhile."""
 
-    def cancel(planner: Planner, lease: Lease) -> None:
+    def cancel(planner: LeasePlanner, lease: Lease) -> None:
         if lease.state == "active":
             raise Conflict(f"lease {id!r} has started: to give up its room, end it")
-        steps.finish(planner.draft, lease)
+        lifecycle.finish(planner.draft, lease)
 
     change_if_live(call, id, cancel)
     return view_after_change(call, id)
@@ -169,18 +168,18 @@ def list_lease_events(
 
 
 @declare(BETWEEN_WORKERS)
-def book_here(call: Call, request: Request, step: Json, terms: Terms) -> Any:
-    return call.take_step(_booking(call, request, terms), step)
+def book_here(call: Call, request: Request, step: Json, spec: LeaseSpec) -> Any:
+    return call.take_step(_booking(call, request, spec), step)
 
 
-def make_lease(call: Call, request: Request, terms: Terms) -> str:
+def make_lease(call: Call, request: Request, spec: LeaseSpec) -> str:
     """Return the id of the lease, which exists already if the call is a repeat."""
     state = call.state
-    if known := namesake(state, terms) or state.lease(terms.id):
-        return repeated(known, request, terms)
-    if terms.start not in (NOW, BEST_EFFORT):
-        terms = terms.model_copy(update={"start_at": moment(terms.start, int(state.clock()))})
-    booking = _booking(call, request, terms)
+    if known := namesake(state, spec) or state.lease(spec.id):
+        return repeated(known, request, spec)
+    if spec.start not in (NOW, BEST_EFFORT):
+        spec = spec.model_copy(update={"start_at": moment(spec.start, int(state.clock()))})
+    booking = _booking(call, request, spec)
     booked = call.route(Router(lambda: booking, call.topic))
     call.core.meter.count("decisions", booking.call, "placed", "")
     return booked
@@ -189,11 +188,13 @@ def make_lease(call: Call, request: Request, terms: Terms) -> str:
 def view_after_change(call: Call, lease_id: str) -> LeaseResult:
     if call.state.aggregates:
         call.core.committer.catch_up()  # another worker may have made the change
-    return lease_views(call.state.book, [own_lease(call, lease_id)])[0]
+    return lease_views(call.state.leases, [own_lease(call, lease_id)])[0]
 
 
-def change_if_live(call: Call, lease_id: str, change: Callable[[Planner, Lease], object]) -> bool:
-    def work(planner: Planner) -> bool:
+def change_if_live(
+    call: Call, lease_id: str, change: Callable[[LeasePlanner, Lease], object]
+) -> bool:
+    def work(planner: LeasePlanner) -> bool:
         if not ((lease := planner.draft.get(lease_id)) and lease.is_live):
             return False
         change(planner, lease)
@@ -207,7 +208,7 @@ def change_or_refuse(
     call: Call,
     name: str,
     lease_id: str,
-    change: Callable[[Planner, Lease], object],
+    change: Callable[[LeasePlanner, Lease], object],
     key: str,
     **asked: int,
 ) -> bool:
@@ -235,10 +236,8 @@ def forward_if_unserved(call: Call, lease_id: str, method: str, /, **arguments: 
     return call.forward(lease.aggregate, method, **arguments)
 
 
-def _booking(call: Call, request: Request, terms: Terms) -> Booking:
-    return Booking(
-        request, terms, call.context, call.access.is_tenant, call.core.calls_serve_queues
-    )
+def _booking(call: Call, request: Request, spec: LeaseSpec) -> Booking:
+    return Booking(request, spec, call.context, call.access.is_tenant, call.core.calls_serve_queues)
 
 
 def _by_arrival(lease: Lease) -> tuple[int, str]:

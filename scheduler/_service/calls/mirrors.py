@@ -7,21 +7,20 @@ from typing import Annotated
 
 from oslo_log import log
 
-from scheduler._engine.judging import isolation
+from scheduler._engine.plugins import isolation
 from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import Name, Names, NotBoolean, suggest
-from scheduler._model.isolation import EXTRA_SPECS, ISOLATING, options_of
 from scheduler._model.mirror import MirroredAggregate, MirroredHost
 from scheduler._model.policy import AggregateName, Policy
 from scheduler._model.request import Image, Request
 from scheduler._model.results import EditResult, ImageCheck, Mirrored, MirrorState
-from scheduler._model.stacks import Filters
+from scheduler._model.stacks import EXTRA_SPECS, ISOLATING, Filters, options_of
 from scheduler._planners.mirrors import plan_mirroring
 from scheduler._planners.policy import Edit
 from scheduler._service.access import OPERATOR
+from scheduler._service.admission import named_host
 from scheduler._service.call import Call
 from scheduler._service.editing import edit
-from scheduler._service.naming import named_host
 from scheduler._service.registry import declare
 from scheduler.errors import InvalidRequest
 
@@ -75,7 +74,7 @@ def mirror_aggregates(
     def propose(policy: Policy) -> Edit:
         wanted, warnings = dict(aggregates), list(_without_effect(policy, aggregates))
         # Its owner cannot be refused, and all its other changes would wait behind this one.
-        for name in {lease.aggregate for lease in call.state.book.leases.values()}:
+        for name in {lease.aggregate for lease in call.state.leases.live.values()}:
             entry = wanted.get(name) or MirroredAggregate()
             if policy.mirrored.get(name) and not entry.stack:
                 wanted[name] = entry.model_copy(update={"stack": policy.aggregate(name).stack})

@@ -45,8 +45,8 @@ def summarize_fleet(call: Call) -> FleetSummary:
     state = call.state
     table, policy, now = state.table, state.policy, state.clock()
     rows = [(table.aggregates_of(host), health, glance) for host, health, glance in _look(table)]
-    queued = Counter(state.book.leases[key].aggregate for key in state.book.queued)
-    at_risk = sum(bool(lease.at_risk) for lease in state.book.leases.values())
+    queued = Counter(state.leases.live[key].aggregate for key in state.leases.queued)
+    at_risk = sum(bool(lease.at_risk) for lease in state.leases.live.values())
     fleet = Counter[tuple[HostState, _Glance]]()
     members: dict[str, Counter[tuple[HostState, _Glance]]] = defaultdict(Counter)
     for (aggregates, health, glance), count in Counter(rows).items():
@@ -111,10 +111,10 @@ def _look(table: HostTable) -> list[tuple[Host, HostState, _Glance]]:
 
 def _glance(host: Host) -> _Glance:
     totals: dict[str, _Amounts] = {}
-    for stock in host.stocks_now():
-        capacity, used, free = totals.get(stock.resource_class, (0, 0, 0))
-        totals[stock.resource_class] = _Amounts(
-            capacity + stock.capacity, used + stock.used, free + stock.free
+    for usage in host.usages_now():
+        capacity, used, free = totals.get(usage.resource_class, (0, 0, 0))
+        totals[usage.resource_class] = _Amounts(
+            capacity + usage.capacity, used + usage.used, free + usage.free
         )
     shares = {name: one.used / one.capacity for name, one in totals.items() if one.capacity}
     use = shares.get(PGPU, max(shares.values(), default=0))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, NoReturn, cast
 from oslo_log import log
 from pydantic import Field
 
-from scheduler._engine.judging.hints import OVERRIDES
+from scheduler._engine.plugins.hints import OVERRIDES
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Name
 from scheduler._model.records import Changes
@@ -26,11 +26,10 @@ from scheduler._planners.moves import move_request
 from scheduler._planners.placing import Placing, swap_for_alternate
 from scheduler._planners.router import HandOver, Router
 from scheduler._service.access import ANYONE, LEAVE_LEASE
-from scheduler._service.admission import admitted
+from scheduler._service.admission import admitted, named_host
 from scheduler._service.call import Call
 from scheduler._service.calls.claims import check_devices, no_claim, required_claims
 from scheduler._service.committer import Outcome
-from scheduler._service.naming import named_host
 from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from scheduler._model.history import HostEdits, differences
 from scheduler._model.input.parsing import Limit
 from scheduler._model.policy import SECTIONS, Fleet, Policy
+from scheduler._model.records import HostEdits, differences
 from scheduler._model.results import DifferenceResult, EditResult, FleetFile, PolicyVersion
 from scheduler._planners.policy import Edit
 from scheduler._planners.policy_advice import some

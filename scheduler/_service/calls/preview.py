@@ -14,9 +14,9 @@ from typing import Any, cast
 
 from scheduler._model.claim import Claim
 from scheduler._model.decision import Replay
-from scheduler._model.history import differences
 from scheduler._model.input.parsing import Limit
 from scheduler._model.policy import Fleet, Policy
+from scheduler._model.records import differences
 from scheduler._model.request import Request
 from scheduler._model.results import Home, Preview, PreviewChange
 from scheduler._planners.dry_run import DryRun, supposing

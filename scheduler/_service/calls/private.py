@@ -3,15 +3,13 @@
 import re
 from typing import cast
 
-from scheduler._engine.choosing.placement import check_is_final
-from scheduler._leases import resizing, steps
-from scheduler._leases.planner import Planner
+from scheduler._engine.choosing.search import check_is_final
+from scheduler._leases import lifecycle, resizing
+from scheduler._leases.planner import LeasePlanner
 from scheduler._leases.whole_hosts import about_hosts, shares_metal
-from scheduler._model.durations import Duration
 from scheduler._model.flavor import Flavor
-from scheduler._model.host_query import Capabilities, HostQuery
 from scheduler._model.input.parsing import CommaList, Name, suggest
-from scheduler._model.lease import Lease, Private
+from scheduler._model.lease import Duration, Lease, Private
 from scheduler._model.policy import (
     Aggregate,
     AggregateName,
@@ -23,11 +21,12 @@ from scheduler._model.policy import (
 )
 from scheduler._model.request import Count, Request, new_id
 from scheduler._model.results import LeaseResult, PrivateAggregateResult
-from scheduler._planners.leases import Terms
+from scheduler._model.specs import Capabilities, HostQuery
+from scheduler._planners.leases import LeaseSpec
 from scheduler._planners.policy import Edit
 from scheduler._planners.policy_advice import some
 from scheduler._service.access import ANYONE
-from scheduler._service.admission import as_meant, check_conditions
+from scheduler._service.admission import apply_defaults, check_conditions
 from scheduler._service.call import Call
 from scheduler._service.calls.entries import Hosts
 from scheduler._service.calls.leases import (
@@ -66,16 +65,16 @@ def allocate_hosts(
     private = Private(_name_for(call, name, project_id), wanted, stack)
     # A name can be used again, and an id cannot.
     lease_id = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:40]}.{new_id()[-12:]}"
-    terms = Terms(id=lease_id, start=start.strip(), duration=duration, private=private)
+    spec = LeaseSpec(id=lease_id, start=start.strip(), duration=duration, private=private)
     request = Request(flavor=Flavor(), count=count, project_id=project_id, aggregate=aggregate)
-    return _after(call, make_lease(call, as_meant(call, request), terms))
+    return _after(call, make_lease(call, apply_defaults(call, request), spec))
 
 
 @declare(ANYONE, reads=True)
 def list_private_aggregates(call: Call) -> list[PrivateAggregateResult]:
-    policy, book = call.state.policy, call.state.book
+    policy, index = call.state.policy, call.state.leases
     return [
-        _view(policy, lease_view(book.leases[one.lease_id], book.instances(one.lease_id)))
+        _view(policy, lease_view(index.live[one.lease_id], index.instances(one.lease_id)))
         for _, one in sorted(policy.private.items())
         if call.access.acts_for(one.project_id)
     ]
@@ -90,7 +89,7 @@ def get_private_aggregate(call: Call, name: Name) -> PrivateAggregateResult:
 def resize_private_aggregate(call: Call, name: Name, count: Count) -> PrivateAggregateResult:
     """It grows by hosts like those that were first asked for, and shrinks by empty ones."""
 
-    def resize(planner: Planner, lease: Lease) -> None:
+    def resize(planner: LeasePlanner, lease: Lease) -> None:
         busy = sorted({claim.host for claim in planner.draft.inside(lease)})
         if count < len(busy):
             which = f": {some(busy)}" if call.access.sees_hosts else ""
@@ -117,7 +116,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Private
     if hosts:
         call.access.let_name_hosts()
 
-    def release(planner: Planner, lease: Lease) -> None:
+    def release(planner: LeasePlanner, lease: Lease) -> None:
         housed = {hold.host: hold.uuid for hold in lease.holds}
         if strangers := [host for host in hosts or () if host not in housed]:
             slip = suggest(strangers[0], housed)
@@ -128,7 +127,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Private
         if hosts and (left := set(lease.members) - {housed[host] for host in hosts}):
             resizing.keep(planner.draft, lease, left)
         else:
-            steps.finish(planner.draft, lease)
+            lifecycle.finish(planner.draft, lease)
 
     lease_id = _own(call, name).lease_id
     change_if_live(call, lease_id, release)

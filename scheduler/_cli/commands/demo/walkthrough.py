@@ -19,7 +19,7 @@ from scheduler import _config
 from scheduler._bus import topics
 from scheduler._bus.broker import Broker
 from scheduler._bus.connection import FAILURES
-from scheduler._bus.presence import Presence
+from scheduler._bus.sender import Presence
 from scheduler._client import Client
 from scheduler.agent import Publisher
 from scheduler.errors import InvalidConfig, NoValidHost, Unavailable

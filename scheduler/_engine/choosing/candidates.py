@@ -1,0 +1,59 @@
+"""Spells out placements, for a caller that books them elsewhere and takes alternates unasked."""
+
+from collections.abc import Sequence
+
+from scheduler._engine.choosing.search import Placement, Search
+from scheduler._engine.fitting.fitter import Fitter
+from scheduler._engine.fleet.host import Host
+from scheduler._model.claim import AllocationCandidate, Origin
+from scheduler._model.request import Instance
+
+
+def offers(
+    search: Search, placements: Sequence[Placement]
+) -> list[tuple[AllocationCandidate, ...]]:
+    """For each placement its own, and then those of its alternates that are safe."""
+    search = search.on(search.table.overlay())
+    search.table.change_claims(put=[placement.trial() for placement in placements])
+    return [(_own(search, one), *_alternates(search, one)) for one in placements]
+
+
+def _own(search: Search, placement: Placement) -> AllocationCandidate:
+    host = search.table.hosts[search.table.row_named(placement.host)]
+    return _fitter(search).itemize(host, search.needs_of(placement.instance), placement.allocations)
+
+
+def _alternates(search: Search, placement: Placement) -> list[AllocationCandidate]:
+    """One may be taken minutes later, with no check but that the other system has room."""
+    table, instance, fitter = search.table, placement.instance, _fitter(search)
+    if _depends_on_claims(search, instance):
+        return []
+    needs, found = search.needs_of(instance), []
+    for host in filter(None, map(table.get, placement.alternates)):
+        places = host, *table.pools_in(table.aggregates_of(host))
+        is_booked = any(place.holds for place in places) or _has_claims_of_others(host)
+        if not is_booked and not fitter.misfit(host, needs):
+            favoured = search.stack.favoured(table, host, instance)
+            found.append(fitter.itemize(host, needs, fitter.allocate(host, needs, favoured)))
+    return found
+
+
+def _depends_on_claims(search: Search, instance: Instance) -> bool:
+    stack, group = search.stack, instance.group
+    return bool(
+        (group and not group.is_soft)
+        or stack.takes_whole_hosts
+        or stack.may_veto
+        or not stack.is_steady(search.table, instance)
+    )
+
+
+def _has_claims_of_others(host: Host) -> bool:
+    """Whether room is taken there that the other system believes to be free."""
+    stored = (claim for claim in host.claims.values() if claim.state != "trial")
+    return any(claim.whole or not Origin.of(claim).instance.mirrored for claim in stored)
+
+
+def _fitter(search: Search) -> Fitter:
+    """The request's own may have spent its budget."""
+    return Fitter(search.table, search.fitter.whole_hosts)
