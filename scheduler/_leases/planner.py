@@ -12,7 +12,6 @@ from scheduler._engine.choosing.ranking import Ranking
 from scheduler._engine.choosing.routes import Route
 from scheduler._engine.choosing.search import Plan, Refusal, Search
 from scheduler._engine.fitting.budget import Budget
-from scheduler._engine.fitting.fitter import Fitter
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.stack import Stack
 from scheduler._leases.calendar import PRESENCE
@@ -52,8 +51,7 @@ class LeasePlanner:
         job = self._job(lease)
         scope = job.route.scope(table, lease.aggregate)
         budget = None if lease.id in self.draft.index.live else self._budget
-        fitter = Fitter(table, job.stack.takes_whole_hosts, budget)
-        return Search(table, job.stack, scope, self._tie_seed, fitter), job.instances
+        return Search.of(table, job.stack, scope, self._tie_seed, budget), job.instances
 
     @property
     def reads_only_room(self) -> bool:

@@ -19,6 +19,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
+from scheduler._model import immutable
 from scheduler._model.amounts import Allocations
 from scheduler._model.request import Instance
 from scheduler.errors import Unavailable
@@ -27,7 +28,7 @@ from scheduler.errors import Unavailable
 _LARGE_ORIGIN, _LARGE_PART = 1500, 200
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Claim:
     id: str
     instance_uuid: str
@@ -139,7 +140,7 @@ class AllocationCandidate:
     mappings: dict[str, list[str]]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Origin:
     """How a claim came about: enough to repeat its answer, or to recheck it on another host."""
 

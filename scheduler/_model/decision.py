@@ -1,7 +1,7 @@
 """The record of a decision, which `why` shows and a preview replays."""
 
 import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, NamedTuple, NotRequired
 
 from pydantic_core import to_json
@@ -9,6 +9,7 @@ from pydantic_core import to_json
 # pydantic needs this one before Python 3.12.
 from typing_extensions import TypedDict
 
+from scheduler._model import immutable
 from scheduler._model.results import AttemptResult, Leader, Stage
 
 #: A request of this size is recorded whole. Each instance may add a little.
@@ -36,7 +37,7 @@ class Attempt(AttemptResult):
     is_doubtful: NotRequired[bool]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Decision:
     request_id: str
     call: str

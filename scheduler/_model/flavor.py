@@ -89,6 +89,10 @@ class Flavor(Value):
         with at_field("extra_specs"):
             return query_of(pairs, resources)
 
+    def sizes(self) -> Amounts:
+        disk_gb = self.root_gb + self.ephemeral_gb + math.ceil(self.swap / 1024)
+        return {VCPU: self.vcpus * ONE, MEMORY_MB: self.memory_mb * ONE, DISK_GB: disk_gb * ONE}
+
     def traits(self) -> TraitExpression:
         if not self._query_specs:
             return ANY
@@ -121,8 +125,7 @@ class Flavor(Value):
                     if (counted | named).get(resource_class, amount) != amount:
                         raise ValueError("another key asks for a different amount")
                 counted[resource_class] = amount
-        disk_gb = self.root_gb + self.ephemeral_gb + math.ceil(self.swap / 1024)
-        sizes = {VCPU: self.vcpus * ONE, MEMORY_MB: self.memory_mb * ONE, DISK_GB: disk_gb * ONE}
+        sizes = self.sizes()
         # Devices lead: they are the scarce ones, so a refusal should blame them first.
         own = {name: counted.get(name, 0) + sizes.get(name, 0) for name in (*counted, *sizes)}
         for name, amount in own.items():

@@ -6,9 +6,18 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from scheduler._model.amounts import CPU_UNITS, MEMORY_MB, ONE, VCPU, Amounts, Countable, units
+from scheduler._model.amounts import (
+    CPU_UNITS,
+    MAX_AMOUNT,
+    MEMORY_MB,
+    ONE,
+    VCPU,
+    Amounts,
+    Countable,
+    units,
+)
 from scheduler._model.devices import ALIAS, NO_ALIASES, DeviceRequest, PciAliases, device_requests
-from scheduler._model.flavor import NUMA_NODES, Flavor
+from scheduler._model.flavor import NUMA_NODES, Flavor, counted_class
 from scheduler._model.needs import Cover, Need, Needs, Spread, Subtree
 from scheduler._model.query import Query, RequestGroup, TraitExpression, parse_query
 
@@ -49,6 +58,35 @@ def _needs_of_text(query: str, flavor_traits: TraitExpression) -> Needs:
 @functools.lru_cache(maxsize=256)
 def _needs_of_flavor(asked: _Asked, devices: tuple[DeviceRequest, ...]) -> Needs:
     flavor, countable = asked.flavor, asked.countable
+    if not devices and (needs := _resized(flavor, countable)):
+        return needs
+    return _translated(flavor, countable, devices)
+
+
+def _resized(flavor: Flavor, countable: Countable) -> Needs | None:
+    """Its extra specs are read once for all sizes, unless they have a say in those."""
+    sizes = flavor.sizes()
+    shape = *flavor.extra_specs.items(), None, *countable.items()
+    template = _template(_Asked(shape, flavor, countable))
+    if template is None or max(sizes.values()) > MAX_AMOUNT * ONE:
+        return None
+    own = _each_class(RequestGroup({}), {c: n for c, n in sizes.items() if n}, Spread.ONE_TREE)
+    return Needs((*template.each, *own))
+
+
+@functools.lru_cache(maxsize=256)
+def _template(asked: _Asked) -> Needs | None:
+    """What the extra specs alone ask for, if that is only plain amounts of other classes."""
+    specs, sized = asked.flavor.extra_specs, asked.flavor.sizes().keys()
+    claiming = [key for key in specs if asked.flavor.claims_by(key, asked.countable)]
+    classes = [counted_class(k, asked.countable) or k.partition("resources:")[2] for k in claiming]
+    if not all(classes) or not sized.isdisjoint(map(str.upper, classes)):
+        return None
+    needs = _translated(Flavor(extra_specs=specs), asked.countable, ())
+    return needs if needs.is_plain else None
+
+
+def _translated(flavor: Flavor, countable: Countable, devices: tuple[DeviceRequest, ...]) -> Needs:
     translation = _Translation(flavor.query(countable), Spread.ONE_TREE, devices)
     if nodes := flavor.numa_nodes():
         translation.add_cells(nodes, followers={CPU_UNITS, *countable.values()})

@@ -4,8 +4,8 @@ import hashlib
 import json
 import secrets
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import field
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,6 +18,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from scheduler._model import immutable
 from scheduler._model.amounts import Amounts, Countable
 from scheduler._model.devices import (
     ALIAS,
@@ -101,7 +102,7 @@ class Group(Value):
         return f"{self.policy} at {self.level}{limit}"
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Instance:
     """One instance of a request, as filters and weighers see it."""
 
@@ -137,6 +138,20 @@ class Instance:
     def needs(self, countable: Countable) -> Needs:
         """Raises ValueError."""
         return needs_of(self.flavor, self.query, countable, self.pci_aliases)
+
+    def shape(self) -> Hashable:
+        """Equal for instances that differ only in their ids, properties, groups and sizes."""
+        rest = (
+            self.hints,
+            self.image_properties,
+            self.pci_aliases,
+            self.force_hosts,
+            self.ignore_hosts,
+        )
+        digest = any(rest) and hashlib.blake2b(ascii(rest).encode()).digest()
+        what = self.flavor.name, *self.flavor.extra_specs.items(), self.query, self.image_id
+        where = self.governed_by, self.availability_zone, self.leaves, self.mirrored
+        return self.project_id, what, where, digest
 
 
 class Member(Value):

@@ -13,7 +13,7 @@ from scheduler._model.policy import Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.request import Request, new_id
 from scheduler._planners.moves import leaving
-from scheduler._planners.router import Refused, ResolvedRequest, Router, Task
+from scheduler._planners.router import Refused, ResolvedRequest, Router, Step, Task
 from scheduler._state.proposal import Proposal
 from scheduler._state.stacks import Stacks
 from scheduler._state.state import State
@@ -59,21 +59,14 @@ class _Trial(Task[Placed]):
     seed: str
     source: Claim | None
 
-    def attempt(
-        self,
-        state: State,
-        resolved: ResolvedRequest,
-        aggregate: str,
-        tried: list[Refused],
-        is_last_round: bool,
-    ) -> Proposal[Placed] | Refused:
-        search, instances = resolved.search(state, aggregate)
+    def attempt(self, state: State, step: Step) -> Proposal[Placed] | Refused:
+        search, instances = step.search(state)
         own = [self.source] if self.source else []
         instances = [leaving(one, own[0]) for one in instances] if own else instances
         planned = plan(replace(search, seed=self.seed), instances, 0, own)
         if planned.refusal:
-            return {"aggregate": aggregate, "refusal": planned.refusal.text, "funnel": []}
-        return Proposal((aggregate, planned.placements))
+            return {"aggregate": step.aggregate, "refusal": planned.refusal.text, "funnel": []}
+        return Proposal((step.aggregate, planned.placements))
 
     def refuse(self, state: State, resolved: ResolvedRequest, tried: list[Refused]) -> NoReturn:
         raise NoValidHost(resolved.route.refusal(tried))

@@ -11,8 +11,8 @@ from scheduler._engine.plugins.hints import worst
 from scheduler._leases.instances import as_booked
 from scheduler._model.request import Request
 from scheduler._model.results import Explanation
-from scheduler._planners.router import Refused, ResolvedRequest, Task
-from scheduler._planners.unused_specs import check_gets_its_devices, unused_spec_warnings
+from scheduler._planners.router import Refused, ResolvedRequest, Step, Task
+from scheduler._planners.unused_specs import unused_spec_warnings
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 
@@ -32,20 +32,13 @@ class Explaining(Task[Explanation]):
     def abridged(self, tried: list[Refused]) -> list[Refused]:
         return [{"fits": one["fits"]} for one in tried[-1:]]
 
-    def attempt(
-        self,
-        state: State,
-        resolved: ResolvedRequest,
-        aggregate: str,
-        tried: list[Refused],
-        is_last_round: bool,
-    ) -> Proposal[Explanation] | Refused:
-        (search, instances), limit = resolved.search(state, aggregate), self.limit
+    def attempt(self, state: State, step: Step) -> Proposal[Explanation] | Refused:
+        (search, instances), limit = step.search(state), self.limit
         ranking = Ranking(search, instances[0])
         ranked = ranking.survey(limit if limit is None else max(limit, 1))
         # Only the first aggregate that refuses shows its hosts.
         rejections = itertools.islice(
-            funnel.rejections(ranking), limit if ranked or not tried else 0
+            funnel.rejections(ranking), limit if ranked or not step.tried else 0
         )
         if ranked and goes_by_rank(instances):
             refusal = None
@@ -53,21 +46,19 @@ class Explaining(Task[Explanation]):
         else:
             planned = as_booked(state.leases, search, instances) or plan(search, instances, 0)
             refusal, hints = planned.refusal, [one.hints for one in planned.placements]
-        if not refusal:
-            check_gets_its_devices(search, aggregate, instances)
         miss = nearest_miss(search, instances, refusal) if refusal else None
         answer: Explanation = {
-            "aggregate": aggregate,
+            "aggregate": step.aggregate,
             "stack": search.stack.name,
             "funnel": funnel.stages(ranking),
             "ranked": [{"host": one.host.name, "score": one.score} for one in ranked[:limit]],
             "shares": {one.host.name: ranking.shares(one) for one in ranked[:limit][:_LEADERS]},
             "rejected": {host: {"by": by, "why": why} for host, (by, _), why in rejections},
             "hints": {} if refusal else worst(hints),
-            "warnings": unused_spec_warnings(search, aggregate, instances),
-            "fits": (tried[-1]["fits"] if tried else {}) | {aggregate: len(hints)},
+            "warnings": unused_spec_warnings(search, instances, must_get_devices=not refusal),
+            "fits": (step.tried[-1]["fits"] if step.tried else {}) | {step.aggregate: len(hints)},
             "refusal": refusal.text if refusal else None,
-            "nearest_miss": {"aggregate": aggregate, **miss} if miss else None,
+            "nearest_miss": {"aggregate": step.aggregate, **miss} if miss else None,
         }
         return answer if refusal else Proposal(answer)
 

@@ -21,8 +21,8 @@ from scheduler._model.lease import Event, Lease, Private
 from scheduler._model.records import Authorship, Changes
 from scheduler._model.request import Instance, Request, new_id
 from scheduler._planners.placing import as_attempt, check_ids, refusal_of_all
-from scheduler._planners.router import Refused, ResolvedRequest, Task
-from scheduler._planners.unused_specs import check_gets_its_devices, unused_spec_warnings
+from scheduler._planners.router import Refused, ResolvedRequest, Step, Task
+from scheduler._planners.unused_specs import unused_spec_warnings
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler._state.times import BEST_EFFORT, iso_time
@@ -128,35 +128,32 @@ class Booking(Task[str]):
     def arguments(self) -> dict[str, Any]:
         return {"spec": self.spec.model_dump(mode="json")}
 
-    def attempt(
-        self,
-        state: State,
-        resolved: ResolvedRequest,
-        aggregate: str,
-        tried: list[Refused],
-        is_last_round: bool,
-    ) -> Proposal[str] | Refused:
+    def attempt(self, state: State, step: Step) -> Proposal[str] | Refused:
         spec = self.spec
 
         def work(planner: LeasePlanner) -> str:
             if known := namesake(state, spec) or planner.draft.get(spec.id):
                 return repeated(known, self.request, spec)
-            check_ids(state.table, resolved.instances)
-            lease = _drawn_up(planner, self.request, resolved.instances[0], spec, aggregate)
+            check_ids(state.table, step.resolved.instances)
+            lease = _drawn_up(
+                planner, self.request, step.resolved.instances[0], spec, step.aggregate
+            )
             stack = lease.private.stack if lease.private and self.is_tenant else None
-            if cause := shares_metal(state.policy, aggregate, stack):
+            if cause := shares_metal(state.policy, step.aggregate, stack):
                 raise _Refused(Refusal(f"the stack {cause}", False), planner.stack_name(lease))
             if lease.state == "queued":
-                _enqueue(planner, lease, state.serves, is_last_round)
+                _enqueue(planner, lease, state.serves, step.is_last_round)
             else:
-                _reserve(planner, lease, max(spec.start_at or 0, planner.draft.now), is_last_round)
+                _reserve(
+                    planner, lease, max(spec.start_at or 0, planner.draft.now), step.is_last_round
+                )
             return lease.id
 
         with_queues = self.with_queues or spec.start == BEST_EFFORT
         try:
-            return change_leases(state, work, self.caller.author, with_queues, resolved.budget)
+            return change_leases(state, work, self.caller.author, with_queues, step.resolved.budget)
         except _Refused as refused:
-            attempt = as_attempt(aggregate, refused.stack, refused.refusal)
+            attempt = as_attempt(step.aggregate, refused.stack, refused.refusal)
             return {**attempt, "earliest": refused.earliest}
 
     def refuse(
@@ -200,8 +197,7 @@ def _drawn_up(
         origin=_rule_of_group(first) if request.group else "",
     )
     search, instances = planner.search(lease, table)
-    check_gets_its_devices(search, aggregate, instances)
-    return replace(lease, warnings=tuple(unused_spec_warnings(search, aggregate, instances)))
+    return replace(lease, warnings=tuple(unused_spec_warnings(search, instances)))
 
 
 def _rule_of_group(instance: Instance) -> str:

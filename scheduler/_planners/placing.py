@@ -26,8 +26,8 @@ from scheduler._model.records import Changes
 from scheduler._model.request import Instance, Request, fingerprints, new_id
 from scheduler._model.results import Json, NearestMiss, Selections
 from scheduler._planners.moves import given_up, keeps_its_size, leaving
-from scheduler._planners.router import ResolvedRequest, Task
-from scheduler._planners.unused_specs import check_gets_its_devices, unused_spec_warnings
+from scheduler._planners.router import ResolvedRequest, Step, Task
+from scheduler._planners.unused_specs import unused_spec_warnings
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler._state.views import selection
@@ -56,15 +56,8 @@ class Placing(Task[Selections]):
         held = self._held(state)
         return Proposal(self._answer(held)) if len(held) == len(self._fingerprints) else None
 
-    def attempt(
-        self,
-        state: State,
-        resolved: ResolvedRequest,
-        aggregate: str,
-        tried: list[Attempt],
-        is_last_round: bool,
-    ) -> Proposal[Selections] | Attempt:
-        search, instances = resolved.search(state, aggregate)
+    def attempt(self, state: State, step: Step) -> Proposal[Selections] | Attempt:
+        search, instances = step.search(state)
         held, first = self._held(state), instances[0]
         if not (waiting := [instance for instance in instances if instance.uuid not in held]):
             return Proposal(self._answer(held))
@@ -76,22 +69,21 @@ class Placing(Task[Selections]):
         planned = booked or plan(search, waiting, state.settings.max_alternates, own)
         if planned.refusal:
             # Claims reach every worker's mix through the ledger. A refusal reaches only this one's.
-            state.table.mixes[aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
-            return _refused_attempt(search, aggregate, waiting, planned.refusal, own)
+            state.table.mixes[step.aggregate].note(waiting[0].uuid, {"": waiting[0].demand})
+            return _refused_attempt(search, step.aggregate, waiting, planned.refusal, own)
         # What was promised, or runs already, may be older than these checks.
-        if not (booked or (own and keeps_its_size(first, own[0]))):
-            check_gets_its_devices(search, aggregate, instances)
-        warnings = unused_spec_warnings(search, aggregate, instances)
+        is_new = not (booked or (own and keeps_its_size(first, own[0])))
+        warnings = unused_spec_warnings(search, instances, must_get_devices=is_new)
         warnings += given_up(first, own[0]) if own else ()
-        new = self._claims(state, search, aggregate, planned.placements, tuple(warnings))
+        new = self._claims(state, search, step.aggregate, planned.placements, tuple(warnings))
         decision = new_decision(
             state,
             self._request_id,
             self._call,
             first.project_id,
             self._written,
-            tried=list(tried),
-            aggregate=aggregate,
+            tried=list(step.tried),
+            aggregate=step.aggregate,
             stack=search.stack.name,
             hints=worst([origin.hints for _, origin in new.values()]),
             warnings=tuple(warnings),
@@ -182,7 +174,7 @@ def swap_for_alternate(
     if (way := _way_to(state.table, instance, old.aggregate)).dead_end:
         return refuse(way.dead_end)
     resolved = ResolvedRequest(state.policy, [instance], way, Budget(state.table.pause))
-    search, instances = resolved.search(state, old.aggregate)
+    search, instances = Step(resolved, old.aggregate, [], True).search(state)
     if not (search := search.only(host)).scope.any():
         place = "its lease" if instance.lease else f"aggregate {way.label or old.aggregate!r}"
         return refuse(f"that host is not in {place}")

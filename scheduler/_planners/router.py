@@ -3,12 +3,11 @@
 import abc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 from scheduler._engine.choosing.routes import Purpose, Route, route
 from scheduler._engine.choosing.search import Search, awaits_hosts
 from scheduler._engine.fitting.budget import Budget
-from scheduler._engine.fitting.fitter import Fitter
 from scheduler._leases.instances import active_lease, room_of
 from scheduler._model.policy import Policy, private_name
 from scheduler._model.request import Instance, Request
@@ -33,19 +32,30 @@ class ResolvedRequest:
     #: One for its whole route.
     budget: Budget
 
-    def search(self, state: State, aggregate: str) -> tuple[Search, list[Instance]]:
-        """The search in one aggregate, and the instances with their hints as it reads them."""
-        table, first = state.table, self.instances[0]
+
+class Step(NamedTuple):
+    """A request's visit to one aggregate."""
+
+    resolved: ResolvedRequest
+    aggregate: str
+    #: The refusals so far, in this round.
+    tried: list[Refused]
+    is_last_round: bool
+
+    def search(self, state: State) -> tuple[Search, list[Instance]]:
+        """The search there, and the instances with their hints as it reads them."""
+        aggregate, table, first = self.aggregate, state.table, self.resolved.instances[0]
         stack = state.stack(aggregate, first.hints)
         hints = stack.read_hints(first.hints) if first.hints else first.hints
-        instances = [replace(one, hints=hints, governed_by=aggregate) for one in self.instances]
+        instances = [
+            replace(one, hints=hints, governed_by=aggregate) for one in self.resolved.instances
+        ]
         if first.lease:
             table = room_of(state.leases, lease := active_lease(state.leases, first.lease))
             scope = table.named(hold.host for hold in lease.holds)
         else:
-            scope = self.route.scope(table, aggregate)
-        fitter = Fitter(table, stack.takes_whole_hosts, self.budget)
-        return Search(table, stack, scope, state.seed, fitter), instances
+            scope = self.resolved.route.scope(table, aggregate)
+        return Search.of(table, stack, scope, state.seed, self.resolved.budget), instances
 
 
 class Task(abc.ABC, Generic[T]):
@@ -71,14 +81,7 @@ class Task(abc.ABC, Generic[T]):
         return None
 
     @abc.abstractmethod
-    def attempt(
-        self,
-        state: State,
-        resolved: ResolvedRequest,
-        aggregate: str,
-        tried: list[Refused],
-        is_last_round: bool,
-    ) -> Proposal[T] | Refused: ...
+    def attempt(self, state: State, step: Step) -> Proposal[T] | Refused: ...
 
     @abc.abstractmethod
     def refuse(self, state: State, resolved: ResolvedRequest, tried: list[Refused]) -> Proposal[T]:
@@ -116,7 +119,7 @@ class Router(Generic[T]):
                     if not state.serves(aggregate):
                         raise self._hand_over(state, task, aggregate, tried, is_last)
                     state.table.pause()
-                    outcome = task.attempt(state, resolved, aggregate, tried, is_last)
+                    outcome = task.attempt(state, Step(resolved, aggregate, tried, is_last))
                     if isinstance(outcome, Proposal):
                         return outcome
                     self._refusals[is_last, aggregate] = outcome
@@ -137,7 +140,7 @@ class Router(Generic[T]):
             raise Conflict("the policy has changed")
         task = self._start()
         resolved = resolve(state, task.request, self._topic, task.purpose, tried)
-        outcome = task.attempt(state, resolved, self._topic, tried, is_last_round)
+        outcome = task.attempt(state, Step(resolved, self._topic, tried, is_last_round))
         if isinstance(outcome, Proposal):
             return replace(cast("Proposal[Any]", outcome), result={"answer": outcome.result})
         return Proposal({"refused": outcome})

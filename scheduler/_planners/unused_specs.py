@@ -1,10 +1,12 @@
 """The parts of a request that nothing acts on: most draw a warning, and a device an error."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from scheduler._engine.choosing.groups import unknown_level
 from scheduler._engine.choosing.search import Search
+from scheduler._model.amounts import Countable
 from scheduler._model.devices import ALIAS, is_device
 from scheduler._model.input.parsing import suggest
 from scheduler._model.needs_builder import needs_of
@@ -18,54 +20,54 @@ _WOULD_BIND = re.compile(
 
 
 def unused_spec_warnings(
-    search: Search, aggregate: str, instances: Sequence[Instance]
+    search: Search, instances: Sequence[Instance], must_get_devices: bool = True
 ) -> list[str]:
     """A warning for each extra spec, or group level, that has no effect in this aggregate."""
     warnings = set(filter(None, [unknown_level(search.table, instances[0].group)]))
     for instance in one_per_flavor(instances):
-        warnings.update(
-            f"nothing in aggregate {aggregate!r} reads the extra spec {key!r}"
-            for key in _unread(search, aggregate, instance)
-        )
-        warnings.update(
-            f"the query replaces the extra spec {key!r}"
-            for key in (instance.flavor.extra_specs if instance.query is not None else ())
-            if _claims(search, instance, key) and not key.startswith("trait:")
-        )
+        shape = "unread", search.stack, instance.shape()
+        unread = search.compiled.fetch(shape, partial(_unread, search, instance))
+        # A gateway answers for its own requests, whose query has all that they need.
+        if must_get_devices and not instance.mirrored:
+            _check_gets_its_devices(search.table.countable, instance, unread)
+        for key in unread:
+            warnings.add(
+                f"nothing in aggregate {instance.governed_by!r} reads the extra spec {key!r}"
+            )
+        for key in instance.flavor.extra_specs if instance.query is not None else ():
+            if _claims(search, instance, key) and not key.startswith("trait:"):
+                warnings.add(f"the query replaces the extra spec {key!r}")
     return sorted(warnings)
 
 
-def check_gets_its_devices(search: Search, aggregate: str, instances: Sequence[Instance]) -> None:
-    """A gateway answers for its own requests, whose query has all that they need."""
-    countable = search.table.countable
-    for instance in (one for one in one_per_flavor(instances) if not one.mirrored):
-        for key in _unread(search, aggregate, instance):
-            slip = suggest(key, countable, cutoff=0.8)
-            if slip or _WOULD_BIND.fullmatch(key):
-                remedy = slip or f"; the scopes are resources, trait, capabilities and {ALIAS}"
-                raise InvalidRequest(f"request.flavor: nothing gives what {key!r} asks for{remedy}")
-        if instance.query is None:
-            continue
-        if ALIAS in instance.flavor.extra_specs:
-            raise InvalidRequest(f"request.flavor: a query would replace its {ALIAS}")
-        try:
-            asked = needs_of(instance.flavor, None, countable).totals
-        except ValueError as problem:
-            raise InvalidRequest(f"request.flavor: {problem}") from None
-        if lost := sorted(filter(is_device, asked.keys() - instance.demand.keys())):
-            raise InvalidRequest(
-                f"request.flavor: asks for {lost[0]}, but the query replaces its amounts "
-                "and has none"
-            )
+def _check_gets_its_devices(countable: Countable, instance: Instance, unread: list[str]) -> None:
+    for key in unread:
+        slip = suggest(key, countable, cutoff=0.8)
+        if slip or _WOULD_BIND.fullmatch(key):
+            remedy = slip or f"; the scopes are resources, trait, capabilities and {ALIAS}"
+            raise InvalidRequest(f"request.flavor: nothing gives what {key!r} asks for{remedy}")
+    if instance.query is None:
+        return
+    if ALIAS in instance.flavor.extra_specs:
+        raise InvalidRequest(f"request.flavor: a query would replace its {ALIAS}")
+    try:
+        asked = needs_of(instance.flavor, None, countable).totals
+    except ValueError as problem:
+        raise InvalidRequest(f"request.flavor: {problem}") from None
+    if lost := sorted(filter(is_device, asked.keys() - instance.demand.keys())):
+        cause = "but the query replaces its amounts and has none"
+        raise InvalidRequest(f"request.flavor: asks for {lost[0]}, {cause}")
 
 
 def _claims(search: Search, instance: Instance, key: str) -> bool:
     return key == ALIAS or instance.flavor.claims_by(key, search.table.countable)
 
 
-def _unread(search: Search, aggregate: str, instance: Instance) -> Iterator[str]:
-    accepts = search.table.policy.aggregate(aggregate).accepts
-    for key in instance.flavor.extra_specs:
-        is_used = _claims(search, instance, key) or (accepts and key in accepts.extra_specs)
-        if not (is_used or search.stack.reads_extra_spec(key, search.table)):
-            yield key
+def _unread(search: Search, instance: Instance) -> list[str]:
+    accepts = search.table.policy.aggregate(instance.governed_by).accepts
+    return [
+        key
+        for key in instance.flavor.extra_specs
+        if not (_claims(search, instance, key) or (accepts and key in accepts.extra_specs))
+        if not search.stack.reads_extra_spec(key, search.table)
+    ]

@@ -146,7 +146,6 @@ class _Placer:
         self._held = held
         #: How many of the placements hold their room in the table. The last need not.
         self._entered = 0
-        self._last: Ranking | None = None
 
     def place_all(self, instances: Sequence[Instance]) -> Plan:
         if instances[1:]:
@@ -191,7 +190,7 @@ class _Placer:
             self.placements[at] = replace(placement, alternates=tuple(others))
 
     def _rank(self, instance: Instance) -> tuple[Ranking, list[Candidate]]:
-        ranking = self._last = Ranking(self.search, instance, self._last)
+        ranking = Ranking(self.search, instance)
         return ranking, list(itertools.islice(ranking.best(), 1 + self._alternates))
 
     def _crowded_hosts(self, ranking: Ranking) -> list[Host]:

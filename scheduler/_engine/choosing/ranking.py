@@ -23,6 +23,7 @@ from scheduler._engine.plugins.hints import MISSED
 from scheduler._engine.plugins.ordering import TieBreaker
 from scheduler._model.request import Instance
 
+_Checks = list[tuple[str, Check]]
 _constraint = functools.lru_cache(maxsize=256)(Constraint)
 
 
@@ -51,8 +52,7 @@ class Veto(NamedTuple):
 class Ranking:
     """Valid until the table changes."""
 
-    def __init__(self, search: Search, instance: Instance, before: "Ranking | None" = None) -> None:
-        """That of the instance `before` it in the request lends what claims cannot have changed."""
+    def __init__(self, search: Search, instance: Instance) -> None:
         table, stack = search.table, search.stack
         self.search, self.instance = search, instance
         self.needs = needs = search.needs_of(instance)
@@ -61,15 +61,13 @@ class Ranking:
         self.checks: list[tuple[Constraint, Check, Mask, int]] = []
         #: The candidates, once all checks are in.
         self._left, self._count = search.scope, 0
-        self._narrow(conditions.eligibility(table, instance, needs))
-        self._narrow(_by(GROUP, self.group.checks() if self.group else ()))
-        self._steady: list[tuple[str, Check]] | None = None
-        if before and before.instance.flavor is instance.flavor:
-            self._steady = before._steady
-            if self._steady is None and stack.is_steady(table, instance):
-                self._steady = stack.checks(table, instance)
-        self._narrow(stack.checks(table, instance) if self._steady is None else self._steady)
-        self._narrow(_by(TRAITS, conditions.traits(table, needs)))
+        eligibility, filters = self._compile()
+        self._narrow(eligibility)
+        if self.group:
+            self._narrow(_by(GROUP, self.group.checks()))
+        self._narrow(stack.checks(table, instance) if filters is None else filters)
+        if not needs.is_plain:
+            self._narrow(_by(TRAITS, conditions.traits(table, needs)))
         self._narrow(_by(CAPACITY, stack.room(table, needs.totals)))
         self._narrow(conditions.heard(table))
         #: The hosts that pass the column filters and have the totals.
@@ -137,12 +135,27 @@ class Ranking:
                 if outcome == MISSED and Constraint(STRICT_HINTS, hint) != search.waived:
                     yield Veto(host, Constraint(STRICT_HINTS, hint), f"missing the hint {hint!r}")
 
+    def _compile(self) -> tuple[_Checks, _Checks | None]:
+        """Who is eligible, and the stack's checks unless they read claims. Both are kept."""
+        search, instance = self.search, self.instance
+        table, stack = search.table, search.stack
+
+        def work_out() -> tuple[_Checks, _Checks | None]:
+            eligibility = list(conditions.eligibility(table, instance, self.needs))
+            is_steady = stack.is_steady(table, instance)
+            return eligibility, stack.checks(table, instance) if is_steady else None
+
+        if table.unheard or search.waived:
+            return work_out()
+        eligibility, filters = search.compiled.fetch((stack, instance.shape()), work_out)
+        return eligibility, filters
+
     def _narrow(self, checks: Iterable[tuple[str, Check]]) -> None:
         for by, check in checks:
             if (constraint := _constraint(by, check.subject)) != self.search.waived:
-                self._left = self._left & check.passes
-                self._count = int(np.count_nonzero(self._left))
-                self.checks.append((constraint, check, self._left, self._count))
+                left = self._left = self._left & check.passes
+                self._count = int(np.count_nonzero(left))
+                self.checks.append((constraint, check, left, self._count))
 
     def _note(self, veto: Veto, row: int) -> None:
         if not self._is_vetoed[row]:

@@ -1,7 +1,6 @@
 """Which aggregates a request tries, and in what order."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ import numpy as np
 from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.conditions import eligibility, within_reach
+from scheduler._model import immutable
 from scheduler._model.amounts import Countable, units
 from scheduler._model.flavor import counted_class
 from scheduler._model.input.parsing import suggest
@@ -23,7 +23,7 @@ _AGGREGATES_SHOWN = 5
 Purpose = Literal["instances", "lease", "hosts"]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Route:
     #: The governing aggregates to try.
     aggregates: list[str]

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from scheduler._engine.fitting.bounds import ARRANGEMENT, TRAITS
+from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fitting.fitter import Fitter
-from scheduler._engine.fleet.columns import Mask
+from scheduler._engine.fleet.columns import LruCache, Mask
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.conditions import UNHEARD
 from scheduler._engine.plugins.stack import Stack
+from scheduler._model import immutable
 from scheduler._model.amounts import Allocations
 from scheduler._model.claim import Claim
 from scheduler._model.decision import Choice
@@ -38,7 +40,7 @@ class Rejection(NamedTuple):
     why: str
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Search:
     table: HostTable
     stack: Stack
@@ -46,14 +48,23 @@ class Search:
     #: Settles ties. The same seed gives the same order.
     seed: str
     fitter: Fitter
+    #: The table's checks that read no claims, by stack and by an instance's shape.
+    compiled: LruCache[Any]
     #: A constraint to do without, to learn whether it is all that stands in the way.
     waived: Constraint | None = None
     #: Hosts that need fewer classes from pools come first, whatever their scores.
     spares_pools: bool = False
 
+    @classmethod
+    def of(
+        cls, table: HostTable, stack: Stack, scope: Mask, seed: str, budget: Budget | None
+    ) -> "Search":
+        fitter = Fitter(table, stack.takes_whole_hosts, budget)
+        return cls(table, stack, scope, seed, fitter, table.compiled())
+
     def on(self, table: HostTable) -> "Search":
         """The same search of another table with the same rows, such as an overlay."""
-        return replace(self, table=table, fitter=self.fitter.on(table))
+        return replace(self, table=table, fitter=self.fitter.on(table), compiled=table.compiled())
 
     def within(self, hosts: Mask) -> "Search":
         return replace(self, scope=self.scope & hosts)
@@ -76,7 +87,7 @@ class Search:
         return needs.without_class(self.waived.subject) if self.waived.by == CAPACITY else needs
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Placement:
     instance: Instance
     host: str
@@ -116,7 +127,7 @@ class Refusal:
     is_doubtful: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Plan:
     placements: list[Placement]
     refusal: Refusal | None = None

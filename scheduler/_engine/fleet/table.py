@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from scheduler._engine.fleet.claim_counts import RequestMix, Roster
-from scheduler._engine.fleet.columns import CodedColumn, Grid, Mask, Numbers
+from scheduler._engine.fleet.columns import CodedColumn, Grid, LruCache, Mask, Numbers
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.layer import Layer
 from scheduler._engine.fleet.membership import Membership
@@ -22,6 +22,7 @@ from scheduler._model.records import HostRecord
 from scheduler._model.request import Instance
 
 _NEW_HOST = "new, and not enabled yet"
+_SHAPES_KEPT = 64
 _NO_MEMBERS = Roster()
 
 
@@ -50,6 +51,12 @@ class HostTable(Grid):
         #: By project and name.
         self._groups: Layer[tuple[str | None, str], Roster] = Layer()
         self._tallies = _Tallies()
+        #: What requests of each shape have worked out from the policy and the descriptions.
+        self._compiled: LruCache[Any] = LruCache(_SHAPES_KEPT)
+
+    def compiled(self) -> LruCache[Any]:
+        """An overlay gives a copy, since what is added to it would keep the overlay alive."""
+        return self._compiled if self._below is None else copy.copy(self._compiled)
 
     def overlay(self, to_keep: bool = False) -> Self:
         other, layer = super().overlay(), Layer.detached if to_keep else Layer.overlay
@@ -59,7 +66,7 @@ class HostTable(Grid):
         return other
 
     def set_policy(self, policy: Policy) -> None:
-        before, self.policy = self.policy, policy
+        before, self.policy, self._compiled = self.policy, policy, LruCache(_SHAPES_KEPT)
         if policy.disabled != before.disabled:
             self._facts.pop(self._is_enabled, None)
             self._is_enabled = partial(_is_enabled, policy.disabled)
@@ -292,6 +299,7 @@ class HostTable(Grid):
     def _replace(self, row: int, host: Host) -> None:
         old = self.hosts.get(row)
         self._put_row(row, host)
+        self._compiled = LruCache(_SHAPES_KEPT)
         self._tallies = self._tallies.after(old, host)
         self._locate(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
 

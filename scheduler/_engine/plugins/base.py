@@ -61,12 +61,12 @@ class ColumnFilter(Plugin, abc.ABC):
     def checks(self, table: HostTable, instance: Instance) -> Iterable[Check]: ...
 
     def is_steady(self, table: HostTable, instance: Instance) -> bool:
-        """Whether its checks hold for the request's others of that flavor, whatever is claimed."""
+        """Whether its checks hold for any instance of the same `shape`, whatever is claimed."""
         return False
 
 
 class SteadyFilter(ColumnFilter):
-    """Reads no claims, and of an instance only its flavor and what the whole request shares."""
+    """Reads no claims, and of an instance only its `shape`."""
 
     def is_steady(self, table: HostTable, instance: Instance) -> bool:
         return True

@@ -60,8 +60,6 @@ def suitability(table: HostTable, instance: Instance, needs: Needs) -> Iterator[
 
 def traits(table: HostTable, needs: Needs) -> Iterator[Check]:
     """Whether each host has the traits at all. Whether they are where needed is asked later."""
-    if needs.is_plain:
-        return
     if needs.root_required:
         own = table.facts("own traits", lambda host: host.layout.providers[0].traits)
         for terms, words in _one_by_one(needs.root_required):

@@ -110,7 +110,7 @@ class NamedPlugin(Generic[P]):
 _OWN = NamedPlugin("scheduler", Plugin(), tuple(OVERRIDES.values()))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stack:
     name: str
     driver: NamedPlugin[ColumnDriver]
