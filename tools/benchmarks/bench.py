@@ -5,7 +5,7 @@ import cProfile
 import pstats
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -71,8 +71,8 @@ class Bench(ExitStack):
     def new_ledger(self) -> str:
         return f"sqlite:///{self.new_folder() / 'ledger.db'}"
 
-    def helper(self, factory: str, *arguments: Any) -> Remote:
-        return self.enter_context(Remote(factory, *arguments))
+    def helper(self, factory: str, *arguments: Any, prefix: Sequence[str] = ()) -> Remote:
+        return self.enter_context(Remote(factory, *arguments, prefix=prefix))
 
     def peer(self, factory: str, *arguments: Any) -> Remote:
         python = self.options.peers / "bin" / "python"

@@ -7,7 +7,7 @@ import os
 import pkgutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,11 +15,20 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 class Remote:
-    def __init__(self, factory: str, *arguments: Any, python: str | Path = sys.executable) -> None:
-        """Returns before the object is built, so that several start at once."""
+    def __init__(
+        self,
+        factory: str,
+        *arguments: Any,
+        python: str | Path = sys.executable,
+        prefix: Sequence[str] = (),
+    ) -> None:
+        """Returns before the object is built, so that several start at once.
+
+        `prefix` is a command that becomes the one after it, as `unshare` does.
+        """
         self._factory = factory
         self._process = subprocess.Popen(
-            [python, "-m", __name__, f"{__package__}.{factory}"],
+            [*prefix, python, "-m", __name__, f"{__package__}.{factory}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

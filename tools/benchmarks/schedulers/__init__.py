@@ -1,0 +1,1 @@
+"""kube-scheduler, Nomad and one of our workers, each given the same fleet and the same requests."""
