@@ -1,13 +1,16 @@
-"""Placing on hosts of eight GPUs, with and without a calendar of future leases."""
+"""Leases on hosts of eight GPUs: what they cost other calls, and what they cost to make."""
 
+import functools
 from random import Random
 
 from scheduler import Client, errors
-from tools.benchmarks.bench import Bench, CheckFailed, check
+from tools.benchmarks.bench import Bench, CheckFailed, Stopwatch, check
+from tools.benchmarks.local import PATIENT
 from tools.benchmarks.results import median
 from tools.benchmarks.shapes import Json
 
 _DAY = 86_400
+_HOSTS_AT_ONCE = 2000
 _INVENTORY = {"VCPU": 64, "MEMORY_MB": 524_288, "PGPU": 8}
 
 
@@ -51,3 +54,41 @@ def leases(bench: Bench) -> None:
     )
     bench.row(f"`create_lease`, the last of those {count:,}", median(creating.seconds[-runs:]))
     bench.row("A lease of the whole fleet, refused with its earliest start", refusing.median)
+
+
+def deletions(bench: Bench) -> None:
+    """The first lease after a host is deleted, among 10,000 hosts that have claims"""
+    names, chance = [f"h{n}" for n in range(bench.scaled(10_000, least=20))], Random(1)
+    client = bench.enter_context(Client(connection=bench.new_ledger(), **PATIENT))
+    for start in range(0, len(names), _HOSTS_AT_ONCE):
+        some = names[start : start + _HOSTS_AT_ONCE]
+        client.apply({"hosts": [{"name": name, "inventory": _INVENTORY} for name in some]})
+        # No host has room for two of these.
+        client.select_destinations({"flavor": {"vcpus": 40}, "count": len(some)})
+    check({c["host"] for c in client.list_claims()} == set(names), "some hosts have no claim")
+    unleased, deleted = set(names), set()
+
+    def lease(watch: Stopwatch) -> None:
+        flavor = {"vcpus": 4, "memory_mb": chance.randint(512, 8192), "extra_specs": {"gpus": 1}}
+        start = f"+{chance.randrange(_DAY, 31 * _DAY)}"
+        (one,) = watch(client.create_lease, {"flavor": flavor}, start, "1h")["selections"]
+        check(one["host"] not in deleted, f"a lease has room on {one['host']}, which is deleted")
+        unleased.discard(one["host"])
+
+    first, warm = bench.stopwatch("the first lease"), bench.stopwatch("a warm lease")
+    deleting, after = bench.stopwatch("delete_host"), bench.stopwatch("a lease after a deletion")
+    lease(first)
+    for _ in range(bench.scaled(7, least=2)):
+        for _ in range(3):
+            lease(warm)
+        deleted.add(name := chance.choice(sorted(unleased - deleted)))
+        deleting(functools.partial(client.delete_host, name, release_claims=True))
+        lease(after)
+    check({h["name"] for h in client.list_hosts()} == set(names) - deleted, "other hosts are left")
+    made = sum(len(watch.seconds) for watch in (first, warm, after))
+    check(len(client.list_leases(state="reserved")) == made, "the ledger lacks some leases")
+
+    what = f"The first `create_lease` after `delete_host`, {len(names):,} hosts with claims"
+    bench.row(what, after.median, ("A warm one", warm.median), at_most=10)
+    bench.row("That `delete_host`", deleting.median)
+    bench.row("The very first `create_lease` there", first.median, ("A warm one", warm.median))
