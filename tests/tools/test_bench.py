@@ -27,7 +27,20 @@ def bench(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "section", ["sockets", "refusals", "broadcasts", "growth", "ageing", "disk", "leases"]
+    "section",
+    [
+        "sockets",
+        "refusals",
+        "broadcasts",
+        "batching",
+        "hogs",
+        "growth",
+        "ageing",
+        "aggregates",
+        "disk",
+        "leases",
+        "deletions",
+    ],
 )
 def test_a_section_runs_on_a_small_fleet(bench, section):
     status, output = bench(section, "--scale=0.001")

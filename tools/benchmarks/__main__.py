@@ -1,4 +1,4 @@
-"""Times this scheduler beside Nova, Placement and the floors, and holds it to its targets."""
+"""Times this scheduler beside its peers and the floors, and holds it to its targets."""
 
 import argparse
 import gc
@@ -17,15 +17,19 @@ from tools.benchmarks.bench import Bench, CheckFailed, Skipped
 from tools.benchmarks.remote import ROOT, log_only_errors
 from tools.benchmarks.sections import (
     ageing,
+    aggregates,
+    batching,
     calls,
     costs,
     flat,
     gateway,
     growth,
+    hogs,
     idle,
     leases,
     refusals,
     reports,
+    schedulers,
     traces,
     trees,
 )
@@ -44,12 +48,17 @@ SECTIONS = {
         reports.broadcasts,
         reports.storm,
         calls.workers,
+        batching.batching,
+        schedulers.schedulers,
+        hogs.hogs,
         growth.growth,
         ageing.ageing,
         idle.idle,
+        aggregates.aggregates,
         costs.costs,
         costs.disk,
         leases.leases,
+        leases.deletions,
         gateway.gateway,
         traces.backfilling,
         traces.packing,
@@ -101,6 +110,9 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--profile", action="store_true", help="show cProfile's view of our in-process calls")
     add("--folder", type=Path, default=ROOT / "build", help="for SQLite's files; not a tmpfs")
     add("--peers", type=Path, default=ROOT / ".peers", help=argparse.SUPPRESS)
+    add = parser.add_argument_group("for `schedulers`").add_argument
+    add("--programs", type=Path, metavar="DIR", help="the peers' folder; default: those on PATH")
+    add("--ours-only", action="store_true", help="run no peer, and so judge nothing: for tuning")
     add = parser.add_argument_group("traces, without which their sections are skipped").add_argument
     add("--jobs", type=Path, metavar="SWF", help="Haizea's blue-1000requests.swf")
     add("--nodes", type=Path, metavar="CSV", help="Alibaba's openb_node_list_gpu_node.csv")
