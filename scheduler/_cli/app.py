@@ -132,9 +132,9 @@ def _overview() -> str:
     cliff would give one ragged column of nearly seventy.
     """
     lines = []
-    for topic, commands in TOPICS.items():
+    for topic, first_words in TOPICS.items():
         lines.append(f"\n{topic}:")
-        for first in dict.fromkeys(name.split()[0] for name in commands):
+        for first in first_words:
             verbs = ", ".join(name.partition(" ")[2] for name in _family(first))
             lines.append(f"  {first:12}{verbs or _summary(first)}")
     return "\n".join([*lines, "\nCOMMAND --help has more."])

@@ -2,25 +2,13 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
-from scheduler._cli.base import Json
+from scheduler._cli.base import Argument, Flag, Group, Json
 from scheduler._cli.input_file import InputFile
 from scheduler.errors import InvalidRequest
 
 _SIZES = ("vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap")
-_GROUP_OPTIONS = ("group_name", "group_policy", "group_level", "group_max_per_domain")
-_FIELDS = (
-    "query",
-    "count",
-    "aggregate",
-    "project_id",
-    "availability_zone",
-    "strict_hints",
-    "ignore_hosts",
-    "force_hosts",
-    "lease",
-)
 
 
 def _pair(text: str) -> tuple[str, str]:
@@ -49,7 +37,7 @@ def grouped(pairs: Iterable[tuple[str, str]] | None) -> dict[str, list[str]]:
 
 
 def given(args: argparse.Namespace, options: Iterable[str]) -> Json:
-    return {name: getattr(args, name) for name in options if getattr(args, name) is not None}
+    return {name: getattr(args, name) for name in options if getattr(args, name, None) is not None}
 
 
 def once_each(pairs: Iterable[tuple[str, str]] | None, option: str) -> Json:
@@ -67,69 +55,59 @@ def _names(text: str) -> list[str]:
     return split_at_commas(text) or [text]
 
 
-#: What `add_argument` needs for a repeatable option of each kind.
+#: What an `Argument` needs for a repeatable option of each kind.
 PAIRS: Json = {"type": _pair, "action": "append"}
 NAMES: Json = {"type": _names, "action": "extend"}
 
 
-def add_flavor_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the flavor's amounts and specs").add_argument
-    add("--vcpus", metavar="N")
-    add("--memory-mb", metavar="N")
-    add("--root-gb", metavar="N")
-    add("--ephemeral-gb", metavar="N")
-    add("--swap-mb", dest="swap", metavar="N")
-    add("--extra-spec", metavar="KEY=VALUE", help="as in gpus=1", **PAIRS)
-
-
-def add_request_arguments(
-    parser: argparse.ArgumentParser, for_a_move: bool = False, for_a_lease: bool = False
-) -> None:
-    add = parser.add_argument_group("the request", "Options override the file.").add_argument
-    add("file", nargs="?", metavar="FILE", help="a request in YAML or JSON; - for standard input")
-    add("--flavor", metavar="NAME", help="a flavor of the fleet file, in place of amounts")
-    add("--query", metavar="QUERY", help="the amounts, as in 'resources=VCPU:2,PGPU:1'")
-    if for_a_move:
-        parser.set_defaults(count=None, instances=None, project_id=None)
-    else:
-        add("--count", metavar="N", help="how many instances")
-        add("--instance", dest="instances", action="append", metavar="ID", help="repeatable")
-        add("--project", dest="project_id", metavar="ID", help="the project that it is for")
-    if for_a_move or for_a_lease:
-        parser.set_defaults(lease=None)
-    else:
-        add("--lease", metavar="ID", help="start inside this lease; alone, all of its instances")
-    add("--aggregate", metavar="NAME", help="go only there; the default is the usual route")
-    add("--availability-zone", metavar="NAME", help="only hosts with this topology zone")
-    add("--image", metavar="ID", help="the image that it is to run")
-    add("--image-property", metavar="KEY=VALUE", help="repeatable", **PAIRS)
-    add("--hint", metavar="KEY=VALUE", help="repeat a key for a list", **PAIRS)
-    add(
-        "--strict-hints",
-        action="store_true",
-        default=None,
-        help="fail rather than ignore or miss a hint",
-    )
-    add(
-        "--ignore-host",
-        dest="ignore_hosts",
-        metavar="HOST",
-        help="not this one; repeatable",
-        **NAMES,
-    )
-    add("--force-host", dest="force_hosts", metavar="HOST", help="only these; repeatable", **NAMES)
-    add = parser.add_argument_group("its server group").add_argument
-    add("--group", dest="group_name", metavar="NAME")
-    add(
+FLAVOR = Group(
+    "the flavor's amounts and specs",
+    Argument("--vcpus", "N"),
+    Argument("--memory-mb", "N"),
+    Argument("--root-gb", "N"),
+    Argument("--ephemeral-gb", "N"),
+    Argument("--swap-mb", "N", dest="swap"),
+    Argument("--extra-spec", "KEY=VALUE", "as in gpus=1", **PAIRS),
+)
+_REQUEST = (
+    Argument("file", "FILE", "a request in YAML or JSON; - for standard input", nargs="?"),
+    Argument("--flavor", "NAME", "a flavor of the fleet file, in place of amounts"),
+    Argument("--query", "QUERY", "the amounts, as in 'resources=VCPU:2,PGPU:1'"),
+    Argument("--count", "N", "how many instances"),
+    Argument("--instance", "ID", "repeatable", dest="instances", action="append"),
+    Argument("--project", "ID", "the project that it is for", dest="project_id"),
+    Argument("--lease", "ID", "start inside this lease; alone, all of its instances"),
+    Argument("--aggregate", "NAME", "go only there; the default is the usual route"),
+    Argument("--availability-zone", "NAME", "only hosts with this topology zone"),
+    Argument("--image", "ID", "the image that it is to run"),
+    Argument("--image-property", "KEY=VALUE", "repeatable", **PAIRS),
+    Argument("--hint", "KEY=VALUE", "repeat a key for a list", **PAIRS),
+    Flag("--strict-hints", "fail rather than ignore or miss a hint", default=None),
+    Argument("--ignore-host", "HOST", "not this one; repeatable", dest="ignore_hosts", **NAMES),
+    Argument("--force-host", "HOST", "only these; repeatable", dest="force_hosts", **NAMES),
+)
+#: The options that are not simply a field of the request, named by their `dest`.
+_NO_FIELDS = ("file", "flavor", "instances", "image", "image_property", "hint")
+_FIELDS = [argument.dest for argument in _REQUEST if argument.dest not in _NO_FIELDS]
+_SERVER_GROUP = Group(
+    "its server group",
+    Argument("--group", "NAME", dest="group_name"),
+    Argument(
         "--group-policy",
-        metavar="POLICY",
-        help="affinity, anti-affinity, soft-affinity, soft-anti-affinity or same-rack",
-    )
-    add("--group-level", metavar="LEVEL", help="a topology level, such as rack; host by default")
-    add(
-        "--group-max-per-domain", dest="group_max_per_domain", metavar="N", help="for anti-affinity"
-    )
-    add_flavor_arguments(parser)
+        "POLICY",
+        "affinity, anti-affinity, soft-affinity, soft-anti-affinity or same-rack",
+    ),
+    Argument("--group-level", "LEVEL", "a topology level, such as rack; host by default"),
+    Argument("--group-max-per-domain", "N", "for anti-affinity"),
+)
+#: For a list.
+OF_PROJECT = Argument("--project", "ID", "only this project's", dest="project_id")
+
+
+def request_arguments(without: Collection[str] = ()) -> tuple[Group, ...]:
+    """What `request_of` reads."""
+    own = [argument for argument in _REQUEST if argument.names[0] not in without]
+    return Group("the request", *own, about="Options override the file."), _SERVER_GROUP, FLAVOR
 
 
 def flavor_of(args: argparse.Namespace, from_file: Json) -> Json:
@@ -156,9 +134,9 @@ def _with_options(from_file: Json, args: argparse.Namespace, for_a_move: bool) -
             raise InvalidRequest("a flavor is given by name, or by --vcpus and the like, not both")
         # For a move, these options say only what changes.
         request["resize" if for_a_move and not flavor else "flavor"] = flavor_of(args, flavor)
-    if args.instances:
-        request["instances"] = [{"uuid": uuid} for uuid in args.instances]
-    if group := given(args, _GROUP_OPTIONS):
+    if uuids := getattr(args, "instances", None):
+        request["instances"] = [{"uuid": uuid} for uuid in uuids]
+    if group := given(args, _SERVER_GROUP.dests):
         keys = {name.removeprefix("group_"): value for name, value in group.items()}
         request["group"] = _merged(request.get("group"), keys)
     if args.image or args.image_property:

@@ -1,7 +1,7 @@
-"""What all commands have: `--config-file`, a client, warnings, and one-line usage errors."""
+"""What all commands have: declared arguments, a client, warnings, and one-line usage errors."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from cliff import command
@@ -13,8 +13,66 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+#: The commands of the modules that have been imported, by name.
+DECLARED: dict[str, type["Command"]] = {}
+
+
+class Argument:
+    """An option or a positional argument. `more` is for argparse's `add_argument`."""
+
+    def __init__(
+        self, names: str, metavar: str | None = None, help: str | None = None, **more: Any
+    ) -> None:
+        self.names = names.split()
+        self.dest: str = more.get("dest") or self.names[-1].lstrip("-").replace("-", "_")
+        self._keywords: Json = {"help": help, **more} | ({"metavar": metavar} if metavar else {})
+
+    def add_to(self, parser: argparse._ActionsContainer) -> None:
+        parser.add_argument(*self.names, **self._keywords)
+
+
+class Flag(Argument):
+    """An option that takes no value."""
+
+    def __init__(self, name: str, help: str | None = None, **more: Any) -> None:
+        super().__init__(name, help=help, action="store_true", **more)
+
+
+class Group:
+    """Arguments under a title in the help."""
+
+    def __init__(self, title: str, *arguments: Argument, about: str | None = None) -> None:
+        self._title, self._arguments, self._about = title, arguments, about
+        self.dests = [argument.dest for argument in arguments]
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group(self._title, self._about)
+        for argument in self._arguments:
+            argument.add_to(group)
+
+
+class OneOf:
+    """Options that exclude one another."""
+
+    def __init__(self, *options: Argument) -> None:
+        self._options = options
+
+    def add_to(self, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_mutually_exclusive_group()
+        for option in self._options:
+            option.add_to(group)
+
 
 class Command(command.Command):
+    """A subclass with a `name` is a command, and its docstring is its help."""
+
+    arguments: Sequence[Argument | Group | OneOf] = ()
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        super().__init_subclass__()
+        if name:
+            DECLARED[name] = cls
+
     def get_parser(self, prog_name: str) -> argparse.ArgumentParser:
         parser = super().get_parser(prog_name)
         parser.add_argument(
@@ -23,7 +81,8 @@ class Command(command.Command):
             metavar="PATH",
             help="repeatable; by default scheduler.conf in ~/.scheduler, ~, /etc/scheduler or /etc",
         )
-        self.add_arguments(parser)
+        for argument in self.arguments:
+            argument.add_to(parser)
         parser.set_defaults(fit_width=True)
         # A script that relied on an abbreviation would break when an option is added.
         parser.allow_abbrev = False
@@ -33,9 +92,6 @@ class Command(command.Command):
 
         parser.error = self.usage_error = one_line  # type: ignore[method-assign]
         return parser
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        pass
 
     def client(self, args: argparse.Namespace) -> "Client":
         from scheduler._client import Client

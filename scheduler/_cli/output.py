@@ -1,10 +1,18 @@
 """The bases of commands that make a call and show its answer, and how they write each cell.
 
+Most commands only declare a call, its arguments and, for a list, the columns:
+
+    class History(Lister, name="policy history"):
+        "List the versions of the policy."
+
+        call = "list_policy_versions"
+        arguments = (Argument("--limit", "N", "only the last N"),)
+        keys = ("version", "applied_at", "author", "summary")
+
 JSON and YAML are the answer as it is. CSV and the like have its rows. Only a table is for people,
 and leaves out what would be in their way.
 """
 
-import abc
 import argparse
 import json
 from collections import Counter
@@ -14,7 +22,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from cliff import columns, lister, show
 
 from scheduler._cli.arguments import positive
-from scheduler._cli.base import Command, Json
+from scheduler._cli.base import Argument, Command, Json
 from scheduler._cli.escapes import for_format, printable
 
 if TYPE_CHECKING:
@@ -29,6 +37,8 @@ ValueFormatter = Callable[[Any], object]
 
 
 class _CallCommand(Command):
+    #: The client's method. It gets each of `arguments` under that argument's `dest`.
+    call: str
     #: How a table writes the value of a key, where the plain way reads badly.
     formatters: ClassVar[Mapping[str, ValueFormatter]] = {}
     #: The same, for each entry of a list.
@@ -36,8 +46,12 @@ class _CallCommand(Command):
     #: Whether the answer's `warnings` are about this call, and so for standard error.
     warns = True
 
-    @abc.abstractmethod
-    def answer(self, client: "Client", args: argparse.Namespace) -> Any: ...
+    def answer(self, client: "Client", args: argparse.Namespace) -> Any:
+        """A command that does more than pass its arguments on has its own, and no `call`."""
+        return getattr(client, self.call)(**{name: getattr(args, name) for name in self.passed()})
+
+    def passed(self) -> list[str]:
+        return [one.dest for one in self.arguments if isinstance(one, Argument)]
 
     def extra_warnings(self, answer: Any, args: argparse.Namespace) -> Iterable[str]:
         return ()
@@ -97,6 +111,9 @@ class Lister(lister.Lister, _CallCommand):
             add("--limit", type=positive, metavar="N", help=f"the default is {self.page or 'all'}")
             add("--after", metavar=self.paged_by.upper(), help="go on from this row")
         return parser
+
+    def passed(self) -> list[str]:
+        return super().passed() + (["after", "limit"] if self.paged_by else [])
 
     @property
     def need_sort_by_cliff(self) -> bool:

@@ -1,6 +1,7 @@
 """One way to show an answer, whichever command gives it."""
 
 import csv
+import inspect
 import re
 import subprocess
 
@@ -8,7 +9,8 @@ import pytest
 import yaml
 
 from scheduler import Client
-from scheduler._cli.commands import COMMANDS
+from scheduler._cli.base import Argument
+from scheduler._cli.commands import COMMANDS, TOPICS
 from scheduler._cli.output import Lister
 from tests.support.cloud import SCHEDULER
 from tests.support.shapes import ROOT, ask, host, start
@@ -100,3 +102,16 @@ def test_an_image_is_given_by_options(client, as_json):
     options = "--vcpus=1", "--image=img-7", "--image-property=os=linux", "--instance=u3"
     as_json("select", *options)
     assert client.why("u3")["request"]["image"] == {"id": "img-7", "properties": {"os": "linux"}}
+
+
+@pytest.mark.parametrize("name", [name for name, one in COMMANDS.items() if hasattr(one, "call")])
+def test_a_declared_command_passes_just_what_its_call_takes(name):
+    """mypy cannot see this. Arguments in a group would be accepted, and never passed."""
+    command = COMMANDS[name](None, None)
+    assert all(isinstance(one, Argument) for one in command.arguments)
+    inspect.signature(getattr(Client, command.call)).bind(None, **dict.fromkeys(command.passed()))
+
+
+def test_the_help_has_every_command():
+    listed = [word for words in TOPICS.values() for word in words]
+    assert sorted(listed) == sorted({name.split()[0] for name in COMMANDS})

@@ -1,95 +1,20 @@
-"""Every command by its name."""
+"""Every command by its name. `_cli/output.py` shows how to declare one."""
 
-from scheduler._cli.base import Command
-from scheduler._cli.commands import (
-    claims,
-    demo,
-    diagnostics,
-    hosts,
-    integrations,
-    leases,
-    policy,
-    policy_entries,
-    private_aggregates,
-    replay,
-    services,
-)
+import importlib
+import pkgutil
 
-TOPICS: dict[str, dict[str, type[Command]]] = {
-    "Placing": {
-        "select": claims.Select,
-        "confirm": claims.Confirm,
-        "release": claims.Release,
-        "move begin": claims.BeginMove,
-        "move confirm": claims.ConfirmMove,
-        "move revert": claims.RevertMove,
-        "claim list": claims.ListClaims,
-        "lease cancel": leases.CancelLease,
-        "lease create": leases.CreateLease,
-        "lease end": leases.EndLease,
-        "lease events": leases.ListEvents,
-        "lease extend": leases.ExtendLease,
-        "lease list": leases.ListLeases,
-        "lease show": leases.ShowLease,
-        "private allocate": private_aggregates.Allocate,
-        "private list": private_aggregates.ListPrivate,
-        "private release": private_aggregates.Release,
-        "private resize": private_aggregates.Resize,
-        "private set": private_aggregates.SetStack,
-        "private show": private_aggregates.ShowPrivate,
-    },
-    "Asking": {
-        "explain": diagnostics.Explain,
-        "why": diagnostics.Why,
-        "decision list": diagnostics.ListDecisions,
-        "candidates": diagnostics.Candidates,
-        "hints": diagnostics.Hints,
-        "topology": diagnostics.Topology,
-        "status": diagnostics.Status,
-    },
-    "Hosts and policy": {
-        "host delete": hosts.DeleteHost,
-        "host disable": hosts.DisableHost,
-        "host drain": hosts.DrainHost,
-        "host enable": hosts.EnableHost,
-        "host list": hosts.ListHosts,
-        "host show": hosts.ShowHost,
-        "apply": policy.Apply,
-        "export": policy.Export,
-        "aggregate add host": policy_entries.AddHosts,
-        "aggregate create": policy_entries.CreateAggregate,
-        "aggregate delete": policy_entries.DeleteAggregate,
-        "aggregate list": policy_entries.ListAggregates,
-        "aggregate remove host": policy_entries.RemoveHosts,
-        "aggregate set": policy_entries.SetAggregate,
-        "aggregate show": policy_entries.ShowAggregate,
-        "aggregate unset": policy_entries.UnsetAggregate,
-        "stack create": policy_entries.CreateStack,
-        "stack delete": policy_entries.DeleteStack,
-        "stack list": policy_entries.ListStacks,
-        "stack show": policy_entries.ShowStack,
-        "flavor create": policy_entries.CreateFlavor,
-        "flavor delete": policy_entries.DeleteFlavor,
-        "flavor list": policy_entries.ListFlavors,
-        "flavor show": policy_entries.ShowFlavor,
-        "policy diff": policy.Diff,
-        "policy history": policy.History,
-        "policy rollback": policy.Rollback,
-    },
-    "Running": {
-        "worker": services.Worker,
-        "agent": services.Agent,
-        "db upgrade": services.UpgradeLedger,
-        "api": services.Api,
-        "nova": integrations.Nova,
-        "opennebula": integrations.OpenNebula,
-        "slurm epilog": integrations.SlurmEpilog,
-        "slurm prolog": integrations.SlurmProlog,
-        "slurm sweep": integrations.SlurmSweep,
-    },
-    "Trying": {
-        "demo": demo.Demo,
-        "replay": replay.Replay,
-    },
+from scheduler._cli.base import DECLARED
+
+#: The first word of every command, in the order of `scheduler --help`.
+TOPICS = {
+    "Placing": ("select", "confirm", "release", "move", "claim", "lease", "private"),
+    "Asking": ("explain", "why", "decision", "candidates", "hints", "topology", "status"),
+    "Hosts and policy": ("host", "apply", "export", "aggregate", "stack", "flavor", "policy"),
+    "Running": ("worker", "agent", "db", "api", "nova", "opennebula", "slurm"),
+    "Trying": ("demo", "replay"),
 }
-COMMANDS = {name: command for topic in TOPICS.values() for name, command in topic.items()}
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
+
+COMMANDS = dict(sorted(DECLARED.items()))

@@ -4,42 +4,47 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from scheduler._cli.arguments import add_request_arguments, request_of
-from scheduler._cli.base import Json
+from scheduler._cli.arguments import OF_PROJECT, request_arguments, request_of
+from scheduler._cli.base import Argument, Flag, Json
 from scheduler._cli.output import Lister, ShowOne, totals
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 
-class _ClaimCommand(ShowOne):
-    claim_id_help = "act on this claim, and no later one"
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
-        parser.add_argument("--claim-id", metavar="ID", help=self.claim_id_help)
+_INSTANCE = Argument("instance_uuid", "INSTANCE", "the instance's id")
+_CLAIM_ID = Argument("--claim-id", "ID", "act on this claim, and no later one")
+_DESTINATION_ID = Argument("--claim-id", "ID", "only the move to this destination")
 
 
-class Confirm(_ClaimCommand):
+class Confirm(ShowOne, name="confirm"):
     """Make an instance's claim permanent."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.confirm(args.instance, args.claim_id)
+    call = "confirm"
+    arguments = (_INSTANCE, _CLAIM_ID)
 
 
-class Release(_ClaimCommand):
+class Release(ShowOne, name="release"):
     """End an instance's claim."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.release(args.instance, args.claim_id)
+    call = "release"
+    arguments = (_INSTANCE, _CLAIM_ID)
 
     def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
-        return [] if answer["released"] else [f"instance {args.instance!r} had no such claim"]
+        return [] if answer["released"] else [f"instance {args.instance_uuid!r} had no such claim"]
 
 
-class ListClaims(Lister):
+class ListClaims(Lister, name="claim list"):
     """List the claims that hold capacity."""
 
+    call = "list_claims"
+    arguments = (
+        Argument("--host", "HOST", "only those on this host"),
+        Argument("--instance", "ID", "only this instance's", dest="instance_uuid"),
+        OF_PROJECT,
+        Flag("--orphans", "only those that their node keeps leaving out"),
+        Flag("--faulty", "only those on a failed device"),
+    )
     keys = (
         "instance_uuid",
         "claim_id",
@@ -65,37 +70,15 @@ class ListClaims(Lister):
     )
     paged_by = "claim_id"
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--host", metavar="HOST", help="only those on this host")
-        parser.add_argument("--instance", metavar="ID", help="only this instance's")
-        parser.add_argument("--project", metavar="ID", help="only this project's")
-        parser.add_argument(
-            "--orphans", action="store_true", help="only those that their node keeps leaving out"
-        )
-        parser.add_argument("--faulty", action="store_true", help="only those on a failed device")
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.list_claims(
-            args.host,
-            instance_uuid=args.instance,
-            project_id=args.project,
-            orphans=args.orphans,
-            faulty=args.faulty,
-            after=args.after,
-            limit=args.limit,
-        )
-
     def rows(self, answer: list[Json]) -> Iterable[Json]:
         return [claim | {"amounts": totals(claim["allocations"])} for claim in answer]
 
 
-class Select(Lister):
+class Select(Lister, name="select"):
     """Choose hosts for a request, and claim them."""
 
+    arguments = request_arguments()
     keys = ("instance_uuid", "claim_id", "host", "aggregate", "allocations", "alternates")
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add_request_arguments(parser)
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         with request_of(args) as request:
@@ -108,37 +91,34 @@ class Select(Lister):
         return _missed_hints(answer)
 
 
-class BeginMove(ShowOne):
+class BeginMove(ShowOne, name="move begin"):
     """Claim a destination to resize or migrate an instance to. Options say what changes."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("instance", metavar="INSTANCE", help="the instance's id")
-        add_request_arguments(parser, for_a_move=True)
+    arguments = (
+        _INSTANCE,
+        *request_arguments(without=("--count", "--instance", "--project", "--lease")),
+    )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         with request_of(args, for_a_move=True) as request:
-            return client.begin_move(args.instance, request)
+            return client.begin_move(args.instance_uuid, request)
 
     def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
         return _missed_hints(answer)
 
 
-class _MoveCommand(_ClaimCommand):
-    claim_id_help = "only the move to this destination"
-
-
-class ConfirmMove(_MoveCommand):
+class ConfirmMove(ShowOne, name="move confirm"):
     """Finish a move, and free its source."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.confirm_move(args.instance, args.claim_id)
+    call = "confirm_move"
+    arguments = (_INSTANCE, _DESTINATION_ID)
 
 
-class RevertMove(_MoveCommand):
+class RevertMove(ShowOne, name="move revert"):
     """Call off a move, and free its destination."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.revert_move(args.instance, args.claim_id)
+    call = "revert_move"
+    arguments = (_INSTANCE, _DESTINATION_ID)
 
 
 def _missed_hints(answer: Json) -> list[str]:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.arguments import add_request_arguments, given, positive, request_of
-from scheduler._cli.base import Json
+from scheduler._cli.arguments import OF_PROJECT, positive, request_arguments, request_of
+from scheduler._cli.base import Argument, Flag, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, ShowOne, duration, inline
 from scheduler.errors import InvalidRequest
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from scheduler._client import Client
 
 _HOSTS_SHOWN = 10
+_TIME_HELP = "how long ago, like 1d; or ISO 8601"
 
 
 def _funnel(stages: list[Json]) -> list[str]:
@@ -49,20 +50,20 @@ def _with_instance_count(request: Json) -> Json:
     return {"count": len(request["instances"])} | rest
 
 
-class Explain(ShowOne):
+class Explain(ShowOne, name="explain"):
     """Show where a request would go and why not elsewhere, claiming nothing."""
 
+    arguments = (
+        *request_arguments(),
+        Argument(
+            "--limit",
+            "N",
+            f"at most N ranked and N rejected hosts; in a table, {_HOSTS_SHOWN} by default",
+            type=int,
+        ),
+    )
     entry_formatters: ClassVar = {"ranked": _ranked_host}
     formatters: ClassVar = {"funnel": _funnel}
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add_request_arguments(parser)
-        parser.add_argument(
-            "--limit",
-            type=int,
-            metavar="N",
-            help=f"at most N ranked and N rejected hosts; in a table, {_HOSTS_SHOWN} by default",
-        )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         with request_of(args) as request:
@@ -70,9 +71,11 @@ class Explain(ShowOne):
             return client.explain(request, _HOSTS_SHOWN if is_cut else args.limit)
 
 
-class Why(ShowOne):
+class Why(ShowOne, name="why"):
     """Show the decision that was made for an instance, or for a request that was refused."""
 
+    call = "why"
+    arguments = (Argument("id", "ID", "an instance's id, or a refusal's req-..."),)
     entry_formatters: ClassVar = {
         "ranked": _ranked_host,
         "tried": _attempt,
@@ -81,16 +84,17 @@ class Why(ShowOne):
     formatters: ClassVar = {"request": _with_instance_count, "funnel": _funnel}
     warns = False
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("id", metavar="ID", help="an instance's id, or a refusal's req-...")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.why(args.id)
-
-
-class ListDecisions(Lister):
+class ListDecisions(Lister, name="decision list"):
     """List the last decisions, newest first."""
 
+    call = "list_decisions"
+    arguments = (
+        OF_PROJECT,
+        Flag("--refused", "only refusals"),
+        Argument("--since", "TIME", _TIME_HELP),
+        Argument("--until", "TIME", _TIME_HELP),
+    )
     keys = (
         "decided_at",
         "request_id",
@@ -107,43 +111,29 @@ class ListDecisions(Lister):
     brief = ("decided_at", "request_id", "project_id", "count", "flavor", "aggregate", "refusal")
     paged_by, page = "cursor", 50
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--project", metavar="ID", help="only this project's")
-        parser.add_argument("--refused", action="store_true", help="only refusals")
-        for edge in ("--since", "--until"):
-            parser.add_argument(edge, metavar="TIME", help="how long ago, like 1d; or ISO 8601")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        which = given(args, ("refused", "since", "until", "after", "limit"))
-        return client.list_decisions(project_id=args.project, **which)
-
-
-class Candidates(Lister):
+class Candidates(Lister, name="candidates"):
     """List the ways to serve a query, over the whole fleet. It claims nothing."""
 
+    call = "candidates"
+    arguments = (
+        Argument("query", "QUERY", "as in 'resources=VCPU:2,PGPU:1'"),
+        Argument("--limit", "N", "list no more than this many", type=positive),
+    )
     keys = ("number", "allocations")
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("query", metavar="QUERY", help="as in 'resources=VCPU:2,PGPU:1'")
-        parser.add_argument(
-            "--limit", type=positive, metavar="N", help="list no more than this many"
-        )
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.candidates(args.query, args.limit)
 
     def rows(self, answer: list[Json]) -> Iterable[Json]:
         return [{"number": number, "allocations": one} for number, one in enumerate(answer, 1)]
 
 
-class Hints(Lister):
+class Hints(Lister, name="hints"):
     """List the hints that you can use, with the values that each takes."""
 
+    arguments = (
+        Argument("aggregate", "AGGREGATE", "the default is all", nargs="?"),
+        Argument("--request", "FILE", "only where this would be routed"),
+    )
     keys = ("name", "kind", "description", "schema", "plugin", "aggregates")
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("aggregate", nargs="?", metavar="AGGREGATE", help="the default is all")
-        parser.add_argument("--request", metavar="FILE", help="only where this would be routed")
 
     def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
         file = InputFile(args.request, InvalidRequest)
@@ -151,13 +141,11 @@ class Hints(Lister):
             return client.describe_hints(args.aggregate, file.value if args.request else None)
 
 
-class Topology(Lister):
+class Topology(Lister, name="topology"):
     """List the zones, rooms and racks, and how many hosts each has."""
 
+    call = "list_topology"
     keys = ("level", "name", "within", "host_count")
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.list_topology()
 
     def rows(self, answer: list[Json]) -> Iterable[Json]:
         return _flat(answer, ())
@@ -185,14 +173,12 @@ def _aggregate(aggregate: Json) -> str:
     )
 
 
-class Status(ShowOne):
+class Status(ShowOne, name="status"):
     """Show how the hosts stand, and which workers serve which aggregates."""
 
+    call = "status"
     entry_formatters: ClassVar = {"workers": _worker, "aggregates": _aggregate}
     formatters: ClassVar = {"hosts": inline}
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.status()
 
     def is_empty(self, answer: Json) -> bool:
         return not any(answer["hosts"].values())

@@ -2,17 +2,18 @@
 
 import argparse
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
 from scheduler._cli.arguments import NAMES, PAIRS, given, grouped, once_each
-from scheduler._cli.base import Command, Json
+from scheduler._cli.base import Argument, Command, Flag, Group, Json
 from scheduler._cli.output import Lister, PolicyEdit, ShowOne, duration, inline
 
 if TYPE_CHECKING:
     from scheduler._client import Client
 
 _EXPRESSION = re.compile(r"([^\s<>=!]+)\s*(.*)", re.DOTALL)
+_HOST = Argument("name", "HOST")
 
 
 def _expression(text: str) -> tuple[str, str]:
@@ -35,38 +36,48 @@ def _at_least(text: str) -> tuple[str, str]:
     return found[1], found[2]
 
 
-class HostConditions(Command):
-    """Has options that pick hosts by what they are."""
-
-    def add_conditions(self, parser: argparse.ArgumentParser) -> Callable[..., object]:
-        add = parser.add_argument_group("conditions", "Most can be repeated.").add_argument
-        add(
+def condition_arguments(*more: Argument) -> Group:
+    """The options that pick hosts by what they are."""
+    return Group(
+        "conditions",
+        Argument(
             "--capability",
+            "EXPRESSION",
+            "as in 'load<2', 'gpu_arch=fermi' or 'cpu_info:features <in> avx'",
             type=_expression,
             action="append",
-            metavar="EXPRESSION",
-            help="as in 'load<2', 'gpu_arch=fermi' or 'cpu_info:features <in> avx'",
-        )
-        add("--trait", default=[], metavar="[!]TRAIT", help="on any provider", **NAMES)
-        add("--aggregate", metavar="NAME", help="in this one")
-        add("--topology", metavar="LEVEL=NAME", help="as in rack=r7", **PAIRS)
-        return add
-
-    def conditions(self, args: argparse.Namespace) -> Json:
-        topology = grouped(args.topology)
-        if twice := [level for level, some in topology.items() if len(set(some)) > 1]:
-            self.usage_error(f"--topology: no host is in more than one {twice[0]}")
-        return {
-            "capabilities": grouped(args.capability),
-            "traits": args.trait,
-            "aggregate": args.aggregate,
-            "topology": dict(args.topology or ()),
-        }
+        ),
+        Argument("--trait", "[!]TRAIT", "on any provider", default=[], **NAMES),
+        Argument("--aggregate", "NAME", "in this one"),
+        Argument("--topology", "LEVEL=NAME", "as in rack=r7", **PAIRS),
+        *more,
+        about="Most can be repeated.",
+    )
 
 
-class ListHosts(HostConditions, Lister):
+def conditions_of(command: Command, args: argparse.Namespace) -> Json:
+    topology = grouped(args.topology)
+    if twice := [level for level, some in topology.items() if len(set(some)) > 1]:
+        command.usage_error(f"--topology: no host is in more than one {twice[0]}")
+    return {
+        "capabilities": grouped(args.capability),
+        "traits": args.trait,
+        "aggregate": args.aggregate,
+        "topology": dict(args.topology or ()),
+    }
+
+
+class ListHosts(Lister, name="host list"):
     """List the hosts that meet all of the conditions given, and what is free on each."""
 
+    arguments = (
+        condition_arguments(
+            Argument("--state", "STATE", "up, faulty, disabled or down"),
+            Argument(
+                "--free", "CLASS=N", "at least; as in PGPU=2", type=_at_least, action="append"
+            ),
+        ),
+    )
     keys = (
         *("name", "state", "up", "report_age", "aggregates", "topology", "free", "free_now"),
         *("disabled", "faults", "unclaimed"),
@@ -75,25 +86,9 @@ class ListHosts(HostConditions, Lister):
     formatters: ClassVar = {"report_age": duration}
     paged_by = "name"
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add = self.add_conditions(parser)
-        add("--state", metavar="STATE", help="up, faulty, disabled or down")
-        add(
-            "--free",
-            type=_at_least,
-            action="append",
-            metavar="CLASS=N",
-            help="at least; as in PGPU=2",
-        )
-
     def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        which = self.conditions(args) | given(args, ("state", "after", "limit"))
+        which = conditions_of(self, args) | given(args, ("state", "after", "limit"))
         return client.list_hosts(**which, free=once_each(args.free, "--free"))
-
-
-class _HostCommand(Command):
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("name", metavar="HOST")
 
 
 def _inventories(providers: Json) -> list[str]:
@@ -104,57 +99,41 @@ def _inventories(providers: Json) -> list[str]:
     ]
 
 
-class ShowHost(_HostCommand, ShowOne):
+class ShowHost(ShowOne, name="host show"):
     """Show a host's capabilities and providers."""
 
+    call = "get_host"
+    arguments = (_HOST,)
     formatters: ClassVar = {"report_age": duration, "providers": _inventories}
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.get_host(args.name)
 
-
-class DisableHost(_HostCommand, PolicyEdit):
+class DisableHost(PolicyEdit, name="host disable"):
     """Place nothing new on a host. It keeps its claims."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument("--reason", required=True, metavar="TEXT", help="for others to read")
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.disable_host(args.name, args.reason)
+    call = "disable_host"
+    arguments = (_HOST, Argument("--reason", "TEXT", "for others to read", required=True))
 
 
-class EnableHost(_HostCommand, PolicyEdit):
+class EnableHost(PolicyEdit, name="host enable"):
     """Let a disabled host, or a new one, take instances."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.enable_host(args.name)
+    call = "enable_host"
+    arguments = (_HOST,)
 
 
-class DrainHost(_HostCommand, Lister):
+class DrainHost(Lister, name="host drain"):
     """Disable a host, and list its instances with where each would fit. None is moved."""
 
+    call = "drain_host"
+    arguments = (_HOST, Argument("--reason", "TEXT", "by default it keeps any that it has"))
     keys = ("instance_uuid", "project_id", "fits_on", "aggregate", "refusal")
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument("--reason", metavar="TEXT", help="by default it keeps any that it has")
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.drain_host(args.name, args.reason)
 
     def rows(self, answer: Json) -> Iterable[Json]:
         return list(answer["instances"])
 
 
-class DeleteHost(_HostCommand, PolicyEdit):
+class DeleteHost(PolicyEdit, name="host delete"):
     """Forget a host. Stop its agent first, or it comes back."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument(
-            "--release-claims", action="store_true", help="end its claims, rather than refuse"
-        )
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.delete_host(args.name, args.release_claims)
+    call = "delete_host"
+    arguments = (_HOST, Flag("--release-claims", "end its claims, rather than refuse"))

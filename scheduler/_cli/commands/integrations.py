@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import yaml
 
+from scheduler._cli.base import Flag
 from scheduler._cli.daemon import Daemon, Signals
 from scheduler._cli.escapes import printable
 from scheduler._extras import needed_by
@@ -22,16 +23,16 @@ if TYPE_CHECKING:
 LOG = logging.getLogger(__name__)
 
 
-class Nova(Daemon):
+class Nova(Daemon, name="nova"):
     """Answer nova-conductor, in place of nova-scheduler."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
+    arguments = (
+        Flag(
             "--check",
-            action="store_true",
-            help="only read the cloud: say what would be refused, and print the fleet file that "
+            "only read the cloud: say what would be refused, and print the fleet file that "
             "matches nova.conf",
-        )
+        ),
+    )
 
     def take_action(self, parsed_args: argparse.Namespace) -> int:
         if parsed_args.check:
@@ -56,7 +57,7 @@ class Nova(Daemon):
         return int(bool(found.obstacles))
 
 
-class OpenNebula(Daemon):
+class OpenNebula(Daemon, name="opennebula"):
     """Place OpenNebula's VMs, and hold them to their leases."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
@@ -96,7 +97,7 @@ class _SlurmHook(Daemon):
                 raise
 
 
-class SlurmProlog(_SlurmHook):
+class SlurmProlog(_SlurmHook, name="slurm prolog"):
     """Lease a job's resources and create its VMs, as PrologSlurmctld."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
@@ -104,7 +105,7 @@ class SlurmProlog(_SlurmHook):
             hooks.prolog(self.job())
 
 
-class SlurmEpilog(_SlurmHook):
+class SlurmEpilog(_SlurmHook, name="slurm epilog"):
     """Destroy a job's VMs and end its lease, as EpilogSlurmctld."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
@@ -112,7 +113,7 @@ class SlurmEpilog(_SlurmHook):
             hooks.epilog(self.job())
 
 
-class SlurmSweep(_SlurmHook):
+class SlurmSweep(_SlurmHook, name="slurm sweep"):
     """Undo what lost epilogs have left, and extend the leases of jobs that were given longer."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:

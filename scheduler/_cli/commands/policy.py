@@ -6,7 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, ClassVar
 
 from scheduler._cli.arguments import positive
-from scheduler._cli.base import Command, Json
+from scheduler._cli.base import Argument, Command, Flag, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, PolicyEdit, inline
 from scheduler.errors import InvalidPolicy
@@ -15,10 +15,7 @@ if TYPE_CHECKING:
     from scheduler._client import Client
 
 
-def _add_if_version(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--if-version", type=int, metavar="N", help="refuse if the policy has changed since N"
-    )
+_IF_VERSION = Argument("--if-version", "N", "refuse if the policy has changed since N", type=int)
 
 
 def _difference(difference: Json) -> str:
@@ -41,20 +38,17 @@ def _host_or_refusal(placed: Json | None) -> str:
     return f"{'all of ' * placed['whole']}{placed['host']}" if placed else "refused"
 
 
-class Apply(PolicyEdit):
+class Apply(PolicyEdit, name="apply"):
     """Create or replace the stacks, aggregates, flavors and hosts of a fleet file."""
 
+    arguments = (
+        Argument("file", "FILE", "YAML or JSON; - for standard input"),
+        Flag("--prune", "remove all other stacks, aggregates and flavors"),
+        Flag("--preview", "change nothing; replay recent requests under it"),
+        Argument("--limit", "N", "with --preview, the last N requests, not 500", type=int),
+        _IF_VERSION,
+    )
     entry_formatters: ClassVar = {"diff": _difference, "changes": _change}
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add = parser.add_argument
-        add("file", metavar="FILE", help="YAML or JSON; - for standard input")
-        add("--prune", action="store_true", help="remove all other stacks, aggregates and flavors")
-        add(
-            "--preview", action="store_true", help="change nothing; replay recent requests under it"
-        )
-        add("--limit", type=int, metavar="N", help="with --preview, the last N requests, not 500")
-        _add_if_version(parser)
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         if args.limit is not None and not args.preview:
@@ -74,11 +68,10 @@ class Apply(PolicyEdit):
         return answer | {"diff": answer["diff"] or "nothing", "in all": dict(outcomes)}
 
 
-class Export(Command):
+class Export(Command, name="export"):
     """Print the policy and the declared hosts, as a file that apply reads."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("-f", "--format", choices=["yaml", "json"], default="yaml")
+    arguments = (Argument("-f --format", choices=["yaml", "json"], default="yaml"),)
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         from scheduler._model.input.documents import dump_document
@@ -97,37 +90,27 @@ class Export(Command):
             self.app.stdout.write(f"# Version {version} of the policy\n{dump_document(fleet)}")
 
 
-class History(Lister):
+class History(Lister, name="policy history"):
     """List the policy's versions, newest first, with who made each and when."""
 
+    call = "list_policy_versions"
+    arguments = (Argument("--limit", "N", "only the last N", type=positive),)
     keys = ("version", "applied_at", "author", "summary")
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--limit", type=positive, metavar="N", help="only the last N")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.list_policy_versions(limit=args.limit)
-
-
-class Diff(Lister):
+class Diff(Lister, name="policy diff"):
     """Show how two versions of the policy differ. With none given, show the last change."""
 
+    call = "diff_policy"
+    arguments = (
+        Argument("old", "OLD", nargs="?", type=int),
+        Argument("new", "NEW", "by default the newest", nargs="?", type=int),
+    )
     keys = ("path", "before", "after")
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("old", nargs="?", type=int, metavar="OLD")
-        parser.add_argument("new", nargs="?", type=int, metavar="NEW", help="by default the newest")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.diff_policy(args.old, args.new)
-
-
-class Rollback(PolicyEdit):
+class Rollback(PolicyEdit, name="policy rollback"):
     """Make a new version with an old one's stacks, aggregates and flavors."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("to", type=int, metavar="VERSION")
-        _add_if_version(parser)
-
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.rollback_policy(args.to, if_version=args.if_version)
+    call = "rollback_policy"
+    arguments = (Argument("version", "VERSION", type=int), _IF_VERSION)

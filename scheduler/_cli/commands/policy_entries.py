@@ -4,16 +4,8 @@ import abc
 import argparse
 from typing import TYPE_CHECKING, ClassVar
 
-from scheduler._cli.arguments import (
-    NAMES,
-    PAIRS,
-    add_flavor_arguments,
-    flavor_of,
-    given,
-    grouped,
-    once_each,
-)
-from scheduler._cli.base import Command, Json
+from scheduler._cli.arguments import FLAVOR, NAMES, PAIRS, flavor_of, given, grouped, once_each
+from scheduler._cli.base import Argument, Flag, Group, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, PolicyEdit, ShowOne
 from scheduler.errors import InvalidPolicy
@@ -22,22 +14,34 @@ if TYPE_CHECKING:
     from scheduler._client import Client
 
 _CAN_BE_UNSET = ("stack", "accepts", "priority", "backfill")
+_NAME = Argument("name", "NAME")
+_REPLACE = Flag("--replace", "replace it whole if it exists")
+_HOSTS = Argument("hosts", "HOST", "a name or a glob pattern", nargs="+")
+_AGGREGATE = (
+    Argument("--stack", "NAME", "govern its hosts with this stack"),
+    Argument("--metadata", "KEY=VALUE", "repeatable", **PAIRS),
+    Argument("--priority", "N", "among equals, the highest is tried first"),
+    Argument("--backfill", "MODE", "for its queue: off, aggressive or conservative"),
+    Argument(
+        "--preemption",
+        help="whether a reservation may evict preemptible leases",
+        action=argparse.BooleanOptionalAction,
+    ),
+    Group(
+        "the requests that it accepts",
+        Argument("--accept-project", "PATTERN", dest="projects", **NAMES),
+        Argument("--accept-flavor", "PATTERN", dest="flavors", **NAMES),
+        Argument("--accept-extra-spec", "KEY=PATTERN", **PAIRS),
+        about="Each takes a glob pattern, and can be repeated. Together they are the whole rule.",
+    ),
+)
 
 
-class _EntryCommand(Command):
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("name", metavar="NAME")
-
-
-class _CreateEntry(_EntryCommand, PolicyEdit):
+class _CreateEntry(PolicyEdit):
     kind: ClassVar[str]
 
     @abc.abstractmethod
     def entry(self, args: argparse.Namespace) -> Json: ...
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument("--replace", action="store_true", help="replace it whole if it exists")
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         section = f"{self.kind}s"
@@ -49,24 +53,6 @@ class _CreateEntry(_EntryCommand, PolicyEdit):
             return dict(getattr(client, f"create_{self.kind}")(args.name, entry))
 
 
-def _add_aggregate_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--stack", metavar="NAME", help="govern its hosts with this stack")
-    add("--metadata", metavar="KEY=VALUE", help="repeatable", **PAIRS)
-    add("--priority", metavar="N", help="among equals, the highest is tried first")
-    add("--backfill", metavar="MODE", help="for its queue: off, aggressive or conservative")
-    add(
-        "--preemption",
-        action=argparse.BooleanOptionalAction,
-        help="whether a reservation may evict preemptible leases",
-    )
-    about = "Each takes a glob pattern, and can be repeated. Together they are the whole rule."
-    add = parser.add_argument_group("the requests that it accepts", about).add_argument
-    add("--accept-project", dest="projects", metavar="PATTERN", **NAMES)
-    add("--accept-flavor", dest="flavors", metavar="PATTERN", **NAMES)
-    add("--accept-extra-spec", metavar="KEY=PATTERN", **PAIRS)
-
-
 def _aggregate_of(args: argparse.Namespace) -> Json:
     accepts = given(args, ("projects", "flavors"))
     if args.accept_extra_spec:
@@ -76,44 +62,39 @@ def _aggregate_of(args: argparse.Namespace) -> Json:
     return plain | {key: of for key, of in mappings.items() if of}
 
 
-class CreateAggregate(_CreateEntry):
+class CreateAggregate(_CreateEntry, name="aggregate create"):
     """Create an aggregate. With neither a stack nor --accept options, it is a label."""
 
+    arguments = (
+        _NAME,
+        _REPLACE,
+        Argument("--host", "HOST", "or a glob; repeatable", dest="hosts", **NAMES),
+        *_AGGREGATE,
+    )
     kind = "aggregate"
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        parser.add_argument(
-            "--host", dest="hosts", metavar="HOST", help="or a glob; repeatable", **NAMES
-        )
-        _add_aggregate_arguments(parser)
 
     def entry(self, args: argparse.Namespace) -> Json:
         return _aggregate_of(args) | given(args, ["hosts"])
 
 
-class ListAggregates(Lister):
+class ListAggregates(Lister, name="aggregate list"):
     """List the aggregates."""
 
+    call = "list_aggregates"
     keys = ("name", "stack", "host_count", "accepts", "priority", "metadata")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.list_aggregates()
 
-
-class ShowAggregate(_EntryCommand, ShowOne):
+class ShowAggregate(ShowOne, name="aggregate show"):
     """Show an aggregate, and the hosts that are in it."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.get_aggregate(args.name)
+    call = "get_aggregate"
+    arguments = (_NAME,)
 
 
-class SetAggregate(_EntryCommand, PolicyEdit):
+class SetAggregate(PolicyEdit, name="aggregate set"):
     """Set an aggregate's stack, metadata, queue or what it accepts."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        _add_aggregate_arguments(parser)
+    arguments = (_NAME, *_AGGREGATE)
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         if not (changes := _aggregate_of(args)):
@@ -121,15 +102,14 @@ class SetAggregate(_EntryCommand, PolicyEdit):
         return client.update_aggregate(args.name, changes)
 
 
-class UnsetAggregate(_EntryCommand, PolicyEdit):
+class UnsetAggregate(PolicyEdit, name="aggregate unset"):
     """Take away what was set on an aggregate."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        add = parser.add_argument
-        for key in _CAN_BE_UNSET:
-            add(f"--{key}", action="store_true")
-        add("--metadata", action="append", metavar="KEY", help="repeatable")
+    arguments = (
+        _NAME,
+        *(Flag(f"--{key}") for key in _CAN_BE_UNSET),
+        Argument("--metadata", "KEY", "repeatable", action="append"),
+    )
 
     def answer(self, client: "Client", args: argparse.Namespace) -> Json:
         changes: Json = {key: None for key in _CAN_BE_UNSET if getattr(args, key)}
@@ -140,50 +120,39 @@ class UnsetAggregate(_EntryCommand, PolicyEdit):
         return client.update_aggregate(args.name, changes)
 
 
-class _MembershipCommand(PolicyEdit):
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("name", metavar="NAME")
-        parser.add_argument("hosts", nargs="+", metavar="HOST", help="a name or a glob pattern")
-
-
-class AddHosts(_MembershipCommand):
+class AddHosts(PolicyEdit, name="aggregate add host"):
     """Add hosts to an aggregate."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.add_aggregate_hosts(args.name, args.hosts)
+    call = "add_aggregate_hosts"
+    arguments = (_NAME, _HOSTS)
 
 
-class RemoveHosts(_MembershipCommand):
+class RemoveHosts(PolicyEdit, name="aggregate remove host"):
     """Take hosts out of an aggregate. They keep their claims."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.remove_aggregate_hosts(args.name, args.hosts)
+    call = "remove_aggregate_hosts"
+    arguments = (_NAME, _HOSTS)
 
 
-class DeleteAggregate(_EntryCommand, PolicyEdit):
+class DeleteAggregate(PolicyEdit, name="aggregate delete"):
     """Delete an aggregate. Its hosts stay, with their claims."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.delete_aggregate(args.name)
+    call = "delete_aggregate"
+    arguments = (_NAME,)
 
 
-class CreateStack(_CreateEntry):
+class CreateStack(_CreateEntry, name="stack create"):
     """Create a stack. For a plugin with options, use a file."""
 
+    arguments = (
+        _NAME,
+        _REPLACE,
+        Argument("file", "FILE", "the stack as in a fleet file; options override it", nargs="?"),
+        Argument("--driver", "NAME", "filter (the default), chance, baremetal or a plugin"),
+        Argument("--filter", "NAME[,NAME...]", "repeatable", action="append"),
+        Argument("--weigher", "NAME[=MULTIPLIER][,...]", "repeatable", action="append"),
+    )
     kind = "stack"
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        add = parser.add_argument
-        add(
-            "file",
-            nargs="?",
-            metavar="FILE",
-            help="the stack as in a fleet file; options override it",
-        )
-        add("--driver", metavar="NAME", help="filter (the default), chance, baremetal or a plugin")
-        add("--filter", action="append", metavar="NAME[,NAME...]", help="repeatable")
-        add("--weigher", action="append", metavar="NAME[=MULTIPLIER][,...]", help="repeatable")
 
     def entry(self, args: argparse.Namespace) -> Json:
         stack: Json = {}
@@ -204,60 +173,53 @@ class CreateStack(_CreateEntry):
         return weighers
 
 
-class ListStacks(Lister):
+class ListStacks(Lister, name="stack list"):
     """List the stacks, and the aggregates that use each."""
 
+    call = "list_stacks"
     keys = ("name", "driver", "filters", "weighers", "aggregates")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.list_stacks()
 
-
-class ShowStack(_EntryCommand, ShowOne):
+class ShowStack(ShowOne, name="stack show"):
     """Show a stack."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.get_stack(args.name)
+    call = "get_stack"
+    arguments = (_NAME,)
 
 
-class DeleteStack(_EntryCommand, PolicyEdit):
+class DeleteStack(PolicyEdit, name="stack delete"):
     """Delete a stack that no aggregate uses."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.delete_stack(args.name)
+    call = "delete_stack"
+    arguments = (_NAME,)
 
 
-class CreateFlavor(_CreateEntry):
+class CreateFlavor(_CreateEntry, name="flavor create"):
     """Create a flavor."""
 
+    arguments = (_NAME, _REPLACE, FLAVOR)
     kind = "flavor"
-
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        super().add_arguments(parser)
-        add_flavor_arguments(parser)
 
     def entry(self, args: argparse.Namespace) -> Json:
         return flavor_of(args, {})
 
 
-class ListFlavors(Lister):
+class ListFlavors(Lister, name="flavor list"):
     """List the flavors."""
 
+    call = "list_flavors"
     keys = ("name", "vcpus", "memory_mb", "root_gb", "ephemeral_gb", "swap", "extra_specs")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
-        return client.list_flavors()
 
-
-class ShowFlavor(_EntryCommand, ShowOne):
+class ShowFlavor(ShowOne, name="flavor show"):
     """Show a flavor."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.get_flavor(args.name)
+    call = "get_flavor"
+    arguments = (_NAME,)
 
 
-class DeleteFlavor(_EntryCommand, PolicyEdit):
+class DeleteFlavor(PolicyEdit, name="flavor delete"):
     """Delete a flavor. Instances of it keep their claims."""
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.delete_flavor(args.name)
+    call = "delete_flavor"
+    arguments = (_NAME,)

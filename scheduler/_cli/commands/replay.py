@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from cliff import lister
 
 from scheduler._cli.arguments import given
-from scheduler._cli.base import Command, Json
+from scheduler._cli.base import Argument, Command, Flag, Group, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import cell, duration
 from scheduler.errors import InvalidPolicy
@@ -23,41 +23,44 @@ if TYPE_CHECKING:
     from scheduler._replay.lease_workload import Workload
 
 _BACKFILL_MODES = ("off", "aggressive", "conservative")
-_FOR_REQUESTS = ("nodes", "fleet", "stack", "seeds", "demand", "plot")
-_FOR_LEASES = ("hosts", "limit", "backfill", "timeline")
+_FOR_REQUESTS = Group(
+    "requests or pods: the GPUs that stacks give out",
+    Argument("--nodes", "CSV", "the nodes that go with a CSV of pods"),
+    Argument("--fleet", "FILE", "hosts, stacks, flavors; repeatable", action="append"),
+    Argument("--stack", "NAME", "repeatable; gpu-packing by default", action="append"),
+    Argument("--seeds", "N", "run with seeds 0 to N - 1", type=int),
+    Argument("--demand", "PERCENT", "of capacity; 130", type=float),
+    Argument("--plot", "FILE", "draw the runs in a .png, .svg or .pdf"),
+)
+_FOR_LEASES = Group(
+    "leases: utilisation, waits and slowdown",
+    Argument("--hosts", "N", "identical hosts, in place of the trace's own", type=int),
+    Argument("--limit", "N", "only the first N jobs that can be replayed", type=int),
+    Argument(
+        "--backfill",
+        "MODE",
+        "off, aggressive or conservative; repeatable. The default is all three",
+        action="append",
+        choices=_BACKFILL_MODES,
+    ),
+    Flag("--timeline", "show when each lease ran", default=None),
+)
 _TIMES = ("mean_wait", "p95_wait", "longest_wait", "makespan", "arrival", "promised")
 _LISTS_OF_TIMES = ("starts", "ends")
 
 
-class Replay(lister.Lister, Command):
+class Replay(lister.Lister, Command, name="replay"):
     """Run a trace on a simulated fleet, to compare stacks or backfilling modes."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
+    arguments = (
+        Argument(
             "trace",
-            metavar="TRACE",
-            help="a request on each line, as JSON; a CSV of pods; or leases, as .swf or .lwf",
-        )
-        add = parser.add_argument_group(
-            "requests or pods: the GPUs that stacks give out"
-        ).add_argument
-        add("--nodes", metavar="CSV", help="the nodes that go with a CSV of pods")
-        add("--fleet", action="append", metavar="FILE", help="hosts, stacks, flavors; repeatable")
-        add("--stack", action="append", metavar="NAME", help="repeatable; gpu-packing by default")
-        add("--seeds", type=int, metavar="N", help="run with seeds 0 to N - 1")
-        add("--demand", type=float, metavar="PERCENT", help="of capacity; 130")
-        add("--plot", metavar="FILE", help="draw the runs in a .png, .svg or .pdf")
-        add = parser.add_argument_group("leases: utilisation, waits and slowdown").add_argument
-        add("--hosts", type=int, metavar="N", help="identical hosts, in place of the trace's own")
-        add("--limit", type=int, metavar="N", help="only the first N jobs that can be replayed")
-        add(
-            "--backfill",
-            action="append",
-            choices=_BACKFILL_MODES,
-            metavar="MODE",
-            help="off, aggressive or conservative; repeatable. The default is all three",
-        )
-        add("--timeline", action="store_true", default=None, help="show when each lease ran")
+            "TRACE",
+            "a request on each line, as JSON; a CSV of pods; or leases, as .swf or .lwf",
+        ),
+        _FOR_REQUESTS,
+        _FOR_LEASES,
+    )
 
     def take_action(self, parsed_args: argparse.Namespace) -> tuple[Sequence[str], list[list[Any]]]:
         from scheduler._replay.lwf import read_lwf
@@ -65,11 +68,11 @@ class Replay(lister.Lister, Command):
 
         args, readers = parsed_args, {".swf": read_swf, ".lwf": read_lwf}
         if read := readers.get(Path(args.trace.lower().removesuffix(".gz")).suffix):
-            for name in given(args, _FOR_REQUESTS):
+            for name in given(args, _FOR_REQUESTS.dests):
                 self.usage_error(f"--{name} does not apply to a trace of leases")
             rows = self._compare_backfill(args, read(args.trace), _options(args))
         else:
-            for name in given(args, _FOR_LEASES):
+            for name in given(args, _FOR_LEASES.dests):
                 self.usage_error(f"--{name} applies only to a trace named *.swf or *.lwf")
             rows = self._compare_stacks(args, _options(args))
         return list(rows[0]), [[cell(one, args.formatter) for one in row.values()] for row in rows]

@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import Iterator
 
-from scheduler._cli.base import Command
+from scheduler._cli.base import Argument, Command, Flag
 from scheduler._cli.daemon import Daemon, Signals
 from scheduler._cli.escapes import escape_logs
 from scheduler._extras import needed_by
@@ -17,20 +17,19 @@ from scheduler._extras import needed_by
 _YOUNG_COLLECTIONS_PER_FULL = 200
 
 
-class Worker(Daemon):
+class Worker(Daemon, name="worker"):
     """Answer calls and read broadcasts, on the bus."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
+    arguments = (
+        Argument(
             "--aggregate",
+            "NAME",
+            "serve this one; repeatable. The default is all of them, as they come and go",
             action="append",
             default=[],
-            metavar="NAME",
-            help="serve this one; repeatable. The default is all of them, as they come and go",
-        )
-        parser.add_argument(
-            "--metrics-bind", metavar="ADDRESS:PORT", help="the default is [scheduler] metrics_bind"
-        )
+        ),
+        Argument("--metrics-bind", "ADDRESS:PORT", "the default is [scheduler] metrics_bind"),
+    )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         signals = Signals()
@@ -53,11 +52,10 @@ def _collect_garbage_seldom() -> None:
     gc.set_threshold(youngest, middle, _YOUNG_COLLECTIONS_PER_FULL)
 
 
-class Api(Daemon):
+class Api(Daemon, name="api"):
     """Offer the calls, the dashboard and the metrics over HTTP."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--bind", metavar="ADDRESS:PORT", help="the default is [api] bind")
+    arguments = (Argument("--bind", "ADDRESS:PORT", "the default is [api] bind"),)
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         signals = Signals()
@@ -70,17 +68,18 @@ class Api(Daemon):
             signals.supervise(server.run, lambda: server.reconfigure(self.configure(parsed_args)))
 
 
-class Agent(Daemon):
+class Agent(Daemon, name="agent"):
     """Report this machine's resources and capabilities."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--once", action="store_true", help="send one report and exit")
-        parser.add_argument("--print", action="store_true", help="show the report; send nothing")
-        parser.add_argument(
+    arguments = (
+        Flag("--once", "send one report and exit"),
+        Flag("--print", "show the report; send nothing"),
+        Argument(
             "--clear-fault",
-            metavar="NAME",
-            help="clear the fault of this GPU, or forget one that is gone, and exit",
-        )
+            "NAME",
+            "clear the fault of this GPU, or forget one that is gone, and exit",
+        ),
+    )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         if parsed_args.clear_fault is not None:
@@ -152,7 +151,7 @@ class Agent(Daemon):
             logger.removeHandler(handler)
 
 
-class UpgradeLedger(Command):
+class UpgradeLedger(Command, name="db upgrade"):
     """Create the ledger's tables, or bring them to this release's format."""
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:

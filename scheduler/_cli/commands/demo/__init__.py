@@ -9,28 +9,32 @@ import webbrowser
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scheduler._cli.base import Command
+from scheduler._cli.base import Argument, Command, Flag, Group, OneOf
 from scheduler._cli.daemon import Signals
 from scheduler._extras import needed_by
 
 _HOSTS, _MOST_HOSTS = 360, 100_000
 
 
-class Demo(Command):
+class Demo(Command, name="demo"):
     """Watch GPUs be placed, run out, and come back with a broadcast."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        add = parser.add_mutually_exclusive_group().add_argument
-        add(
-            "--transport-url",
-            metavar="URL",
-            help="run workers and agents as processes, over this broker. The default is "
-            "[DEFAULT] transport_url; with none, everything runs in this process",
-        )
-        add("--serve", action="store_true", help="open the dashboard, on a fleet that keeps moving")
-        add = parser.add_argument_group("with --serve").add_argument
-        add("--bind", metavar="ADDRESS:PORT", help="the default is a free port on loopback")
-        add("--hosts", type=int, metavar="N", help=f"the default is {_HOSTS}")
+    arguments = (
+        OneOf(
+            Argument(
+                "--transport-url",
+                "URL",
+                "run workers and agents as processes, over this broker. The default is "
+                "[DEFAULT] transport_url; with none, everything runs in this process",
+            ),
+            Flag("--serve", "open the dashboard, on a fleet that keeps moving"),
+        ),
+        Group(
+            "with --serve",
+            Argument("--bind", "ADDRESS:PORT", "the default is a free port on loopback"),
+            Argument("--hosts", "N", f"the default is {_HOSTS}", type=int),
+        ),
+    )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         if not parsed_args.serve and (parsed_args.bind, parsed_args.hosts) != (None, None):
