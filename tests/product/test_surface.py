@@ -38,6 +38,7 @@ OTHER_CALLS = [
     *((call, {}) for call in ("summarize_fleet", "map_fleet")),
     ("describe_hints", {"aggregate": "gpu"}),
     ("explain", {"request": {"flavor": {"vcpus": 1}}}),
+    ("select_many", {"requests": [{"flavor": {"vcpus": 1}}, {"flavor": "unheard-of"}]}),
     ("candidates", {"query": "resources=VCPU:1"}),
     ("check_image", {"host": "cmp-1", "image": {}}),
     ("preview", {"fleet": {}}),

@@ -7,7 +7,7 @@ from scheduler._cli.base import DECLARED
 
 #: The first word of every command, in the order of `scheduler --help`.
 TOPICS = {
-    "Placing": ("select", "confirm", "release", "move", "claim", "lease", "private"),
+    "Placing": ("select", "select-many", "confirm", "release", "move", "claim", "lease", "private"),
     "Asking": ("explain", "why", "decision", "candidates", "hints", "topology", "status"),
     "Hosts and policy": ("host", "apply", "export", "aggregate", "stack", "flavor", "policy"),
     "Running": ("worker", "agent", "db", "api", "nova", "opennebula", "slurm"),

@@ -1,11 +1,13 @@
-"""`select`, `confirm`, `release`, `claim list` and the `move` commands."""
+"""`select`, `select-many`, `confirm`, `release`, `claim list` and the `move` commands."""
 
 import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from scheduler import errors
 from scheduler._cli.arguments import OF_PROJECT, request_arguments, request_of
 from scheduler._cli.base import Argument, Flag, Json
+from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, ShowOne, totals
 
 if TYPE_CHECKING:
@@ -89,6 +91,62 @@ class Select(Lister, name="select"):
 
     def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
         return _missed_hints(answer)
+
+
+class SelectMany(Lister, name="select-many"):
+    """Choose hosts for each request of a list. A failure stops no other."""
+
+    arguments = (
+        Argument("file", "FILE", "a list of requests in YAML or JSON; - for standard input"),
+    )
+    keys = (
+        "number",
+        "instance_uuid",
+        "claim_id",
+        "host",
+        "aggregate",
+        "error",
+        "message",
+        "request_id",
+    )
+
+    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+        file = InputFile(args.file, errors.InvalidRequest, is_list=True)
+        with file.locating_errors("requests"):
+            answer = client.select_many(file.value)
+        failed = {at: one["error"] for at, one in enumerate(answer) if "error" in one}
+        invalid = {at: e["message"] for at, e in failed.items() if e["code"] == "InvalidRequest"}
+        located = file.locate_in_entries("request", invalid)
+        #: The columns of each request that failed, by its number.
+        self._failures = {
+            at + 1: {
+                "error": error["code"],
+                "message": located.get(at, error["message"]),
+                "request_id": error["request_id"],
+            }
+            for at, error in failed.items()
+        }
+        return answer
+
+    def rows(self, answer: list[Json]) -> Iterable[Json]:
+        for number, one in enumerate(answer, 1):
+            for row in [self._failures[number]] if "error" in one else one["selections"]:
+                yield dict.fromkeys(self.keys) | row | {"number": number}
+
+    def extra_warnings(self, answer: list[Json], args: argparse.Namespace) -> Iterable[str]:
+        for number, one in enumerate(answer, 1):
+            if "error" not in one:
+                yield from (f"request {number}: {w}" for w in one["warnings"] + _missed_hints(one))
+
+    def run(self, parsed_args: argparse.Namespace) -> int:
+        """Having shown every answer, it fails as the first request that failed would have alone."""
+        super().run(parsed_args)
+        if not self._failures:
+            return 0
+        number, first = min(self._failures.items())
+        counts = f"{len(self._failures)} of {len(self._answer)} requests failed"
+        kind = getattr(errors, first["error"], errors.SchedulerError)
+        raise kind(f"{counts}; the first is number {number}: {first['message']}")
 
 
 class BeginMove(ShowOne, name="move begin"):
