@@ -89,6 +89,7 @@ class Worker:
         notifying = threading.Thread(target=self._notify, args=[drained], daemon=True)
         notifying.start()
         threading.Thread(target=self._serve_queues, args=[stop], name="queues", daemon=True).start()
+        threading.Thread(target=self._watch, args=[drained], name="watch", daemon=True).start()
         try:
             while not stop.is_set():
                 self._run_periodic_tasks()
@@ -169,6 +170,7 @@ class Worker:
         except Unavailable as problem:
             self._outage = str(problem)
             complaints = {self._outage: log.ERROR}
+        self._servers.stand_back(bool(self._outage))
         complaints = {**complaints, **self._servers.complaints()}
         for complaint in complaints.keys() - self._complaints:
             LOG.log(complaints[complaint], "%s", complaint)
@@ -184,6 +186,10 @@ class Worker:
                 if str(problem) != last_problem:
                     LOG.warning("Events wait to be sent: %s", problem)
                 last_problem = str(problem)
+
+    def _watch(self, stop: threading.Event) -> None:
+        while not stop.wait(_PERIOD_S):
+            self._service.watch_ledger()
 
     def _serve_queues(self, stop: threading.Event) -> None:
         rest = 0.0

@@ -1,16 +1,20 @@
 import contextlib
+import functools
+import itertools
 import json
 import os
 from pathlib import Path
 
 import amqp
 import pytest
+from pydantic import TypeAdapter
 
 from scheduler import Client
 from scheduler._bus.guard import QUEUE
 from scheduler._cli.app import main
 from scheduler._ledger.databases.database import Database
 from scheduler._ledger.upgrade import upgrade
+from scheduler._service.registry import Declaration
 from tests.support import plugins, servers
 from tests.support.cloud import Cloud
 from tests.support.furnished import FurnishedRabbitMQ
@@ -62,10 +66,28 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process runs all the tests that need a broker, so that only one is started."""
-    for item in items:
-        if "rabbitmq" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("bus"))
+    """The tests that need a broker go to two processes, since each has to start its own."""
+    on_the_bus = [item for item in items if "rabbitmq" in item.fixturenames]
+    for item, group in zip(on_the_bus, itertools.cycle("ab")):
+        item.add_marker(pytest.mark.xdist_group(f"bus-{group}"))
+
+
+@pytest.fixture(autouse=True)
+def typed_answers():
+    """Every answer in this process must be just what its call declares. Undo it to allow more."""
+    answer = Declaration._answer
+
+    def checked(declaration, *given):
+        result = answer(declaration, *given)
+        _adapter_of(declaration.result).validate_python(result, strict=True, extra="forbid")
+        return result
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(Declaration, "_answer", checked)
+        yield patches
+
+
+_adapter_of = functools.cache(TypeAdapter)
 
 
 @pytest.fixture(autouse=True)

@@ -1,10 +1,13 @@
 """The routes."""
 
 import asyncio
-import functools
+import contextlib
 import json
+import math
+import threading
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -40,7 +43,7 @@ HEADERS = {
 }
 _STATIC = Path(__file__).with_name("static")
 _JSON = "application/json"
-
+_HEALTH_PATIENCE_S = 1.5
 _Handler = Callable[[Request, Client], Awaitable[Response]]
 
 
@@ -59,20 +62,10 @@ def make_app(client: Client, tokens: Tokens | None) -> Starlette:
 
         return endpoint
 
-    @functools.lru_cache(1)
-    def health(_second: int) -> bool:
-        try:
-            return bool(client.status())
-        except SchedulerError:
-            return False
-
-    # Anybody may ask, so it takes one thread at most, and asks the workers once a second.
-    one_at_a_time = asyncio.Lock()
+    health = _Health(client)
 
     async def healthz(_: Request) -> Response:
-        second = int(time.monotonic())
-        async with one_at_a_time:
-            is_up = await run_in_threadpool(health, second)
+        is_up = await health.is_up()
         return JSONResponse({"status": "ok" if is_up else "unavailable"}, 200 if is_up else 503)
 
     described = operations.document(needs_token=bool(tokens))
@@ -88,6 +81,31 @@ def make_app(client: Client, tokens: Tokens | None) -> Starlette:
         middleware=[Middleware(GZipMiddleware, compresslevel=1)],
         exception_handlers={HTTPException: _no_route},
     )
+
+
+class _Health:
+    """Anybody may ask, so it asks the workers once a second at most, on one thread of its own."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._asked_at = client, -math.inf
+        self._answer: Future[bool] = Future()
+        self._answer.set_result(False)
+
+    async def is_up(self) -> bool:
+        if self._answer.done() and time.monotonic() - self._asked_at >= 1:
+            self._answer, self._asked_at = Future(), time.monotonic()
+            threading.Thread(target=self._ask, args=[self._answer], daemon=True).start()
+        answer = asyncio.wrap_future(self._answer)
+        await asyncio.wait([answer], timeout=_HEALTH_PATIENCE_S)
+        return answer.done() and answer.result()
+
+    def _ask(self, answer: Future[bool]) -> None:
+        is_up = False
+        try:
+            with contextlib.suppress(SchedulerError):
+                is_up = bool(self._client.status())
+        finally:
+            answer.set_result(is_up)
 
 
 async def _call(request: Request, caller: Client) -> Response:

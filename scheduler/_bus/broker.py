@@ -6,9 +6,8 @@ from typing import Any
 import oslo_messaging
 from oslo_config import cfg
 
-from scheduler._bus import options
 from scheduler._bus.connection import Connections
-from scheduler._bus.options import address, parse_url
+from scheduler._bus.options import address, check_allowed, check_tls, parse_url
 from scheduler.errors import InvalidConfig, Unavailable
 
 _PATIENCE_S = 2
@@ -34,7 +33,7 @@ class Broker:
         except (cfg.Error, ValueError, RuntimeError, oslo_messaging.DriverLoadFailure) as problem:
             cause = getattr(problem, "ex", problem)
             raise InvalidConfig(f"transport_url or [oslo_messaging_rabbit]: {cause}") from None
-        options.check(conf, parsed, self._connections.options)
+        check_tls(conf, parsed, self._connections.options)
 
     def connect(self, heartbeat: int = 0, patience: float = _PATIENCE_S) -> Any:
         """An open kombu connection to any of the broker's hosts that answers."""
@@ -46,7 +45,7 @@ class Broker:
         connection.transport_options |= {"read_timeout": patience, "write_timeout": patience}
         try:
             connection.ensure_connection(max_retries=0)
-            options.check_allowed(connection, options)
+            check_allowed(connection, options)
         except BaseException:
             connection.collect()
             raise

@@ -52,6 +52,10 @@ class RefusableConsumer:
     def consume(self, connection: Any, tag: int) -> None:
         if self not in self._refusals:
             with self._noting_refusal():
+                if connection.channel != self._declared_on:
+                    self._consumer.declare(connection)
+                if self.type == "topic":
+                    self.queue.consumer_arguments = {"x-priority": connection.priority}
                 self._consumer.consume(connection, tag)
 
     def retry(self, connection: Any) -> None:
@@ -134,6 +138,11 @@ class Inbox:
         """Returns when the broker has done it, however long the broker is away."""
         self._do(partial(self._change, added, removed))
 
+    def set_priority(self, priority: int) -> None:
+        """The broker gives a call to the consumer with the highest, among those that have room."""
+        if connection := self._connection:
+            self._do(partial(connection.set_priority, priority))
+
     def close(self) -> None:
         """Once it returns, no more calls come."""
         self._do(self._close)
@@ -201,7 +210,7 @@ class _SharedConnection(DriverConnection):
 
     def __init__(self, conf: Any, url: Any, purpose: str) -> None:
         self.refusals: dict[RefusableConsumer, Exception] = {}
-        self._retry_at = 0.0
+        self._retry_at, self.priority = 0.0, 0
         super().__init__(conf, url, purpose)
 
     def declare_consumer(self, consumer: Any) -> None:
@@ -230,6 +239,18 @@ class _SharedConnection(DriverConnection):
             # A failure closes the channel, which ends this consumer and restarts the others.
             with contextlib.suppress(oslo_messaging.MessageDeliveryFailure):
                 self.ensure(partial(self._cancel, consumer, tag))
+
+    def set_priority(self, priority: int) -> None:
+        def cancel() -> None:
+            for consumer, tag in self._consumers.items():
+                if consumer.type == "topic" and consumer not in self.refusals:
+                    self._new_tags.add(tag)
+                    self.channel.basic_cancel(str(tag))
+
+        self.priority = priority
+        with contextlib.suppress(oslo_messaging.MessageDeliveryFailure):
+            self.ensure(cancel)
+        self.start_consumers()
 
     def leave(self) -> None:
         """`close` alone deletes queues under their consumers, whose cancellation then fails it."""

@@ -84,7 +84,7 @@ def _slip_in_options(url: str) -> str | None:
     return None
 
 
-def check(conf: cfg.ConfigOpts, url: Any, options: Any) -> None:
+def check_tls(conf: cfg.ConfigOpts, url: Any, options: Any) -> None:
     """`options` are those of `conf`, as the query of `url` overrides them."""
 
     def bad(name: str, cause: object) -> InvalidConfig:

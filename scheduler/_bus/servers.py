@@ -106,7 +106,7 @@ class Servers:
         #: Of topics that are no longer served, but whose calls may still be in flight.
         self._closing: list[Lane] = []
         self._is_starting = True
-        self._is_changing = False
+        self._is_changing = self._is_failing = False
 
     @property
     def served(self) -> list[str]:
@@ -133,6 +133,12 @@ class Servers:
             return False
         self._is_starting = self._is_changing = False
         return True
+
+    def stand_back(self, is_failing: bool) -> None:
+        """A failing worker gets only the calls that no other takes, to tell their callers why."""
+        if is_failing != self._is_failing and self._lanes:
+            self._inbox.set_priority(-1 if is_failing else 0)
+            self._is_failing = is_failing
 
     def drain(self) -> None:
         """Take no more calls, and answer those in flight."""

@@ -5,6 +5,7 @@ A worker that ran ahead would expire claims and end leases that others still cou
 
 import contextlib
 import hashlib
+import math
 import time
 from collections.abc import Iterator, Sequence
 
@@ -31,6 +32,7 @@ _PRECISION_S = 0.002
 _RETRY_WITHIN_S = 5
 # Upkeep of a database, such as OPTIMIZE TABLE, can change its location under an open connection.
 _LOCATION_KEPT_S = 10
+_STALLED_AFTER_S = 0.75
 
 
 def database_time(backend: str) -> sa.Label[float]:
@@ -63,6 +65,7 @@ class Ledger:
         self.failures = self._database.failures
         self._connection: Connection | None = None
         self._locked: Session | None = None
+        self._busy_since = math.inf
         self._location, self._located_until = "", 0.0
         try:
             self.id = self._open()
@@ -80,7 +83,7 @@ class Ledger:
         if self._locked:
             yield self._locked
             return
-        database = self._database
+        database, self._busy_since = self._database, time.monotonic()
         try:
             session = self._begin(locked, expected)
             self._locked = session if locked else None
@@ -94,6 +97,11 @@ class Ledger:
             if locked:
                 self._locked = None
                 database.roll_back()
+            self._busy_since = math.inf
+
+    def watch(self) -> None:
+        """Called often by another thread, it ends the wait for a server that is out of reach."""
+        self._database.watch(is_stalled=time.monotonic() - self._busy_since > _STALLED_AFTER_S)
 
     @property
     def is_located(self) -> bool:

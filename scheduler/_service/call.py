@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from oslo_log import log
@@ -47,18 +48,18 @@ class Call:
 
     @property
     def state(self) -> State:
-        """The first use takes the turn for the rest of the call, and brings the state up to date.
+        """Inside a planner, it is the state that the planner was given."""
+        if not self._planning_on:
+            self.refresh()
+        return self._planning_on or self.core.state
 
-        Inside a planner, it is the state that the planner was given.
-        """
-        if self._planning_on:
-            return self._planning_on
+    def refresh(self) -> None:
+        """Take the turn for the rest of the call. The first time, bring the state up to date."""
         if not self.core.turns.is_mine:
             self.core.turns.take()
         if not self._is_fresh:
             self.core.refresh()
             self._is_fresh = True
-        return self.core.state
 
     def for_item(self, number: int) -> "Call":
         """For one of several requests that came together."""
@@ -69,22 +70,26 @@ class Call:
         self.core.turns.give_up()
 
     def aside(self) -> contextlib.AbstractContextManager[None]:
-        """For long work that needs no state. Other calls go on meanwhile."""
-        return self.core.turns.released()
+        """For long work that needs no state. Other calls go on meanwhile, if it is no planner's."""
+        # A planner may be inside the transaction, which no other thread must enter.
+        return contextlib.nullcontext() if self._planning_on else self.core.turns.released()
 
     def read(self, work: Callable[[State], T]) -> T:
         """For long work on a snapshot, between whose steps other calls go on."""
-        return self.commit(lambda state: Proposal(work(state)), is_quick=False)
+        return self.plan_ahead(lambda state: Proposal(work(state)))
 
-    def commit(self, planner: Planner[T], is_quick: bool = True) -> T:
+    def commit(self, planner: Planner[T], is_large: bool = False) -> T:
         """Commit what the planner proposes. It may run more than once, and on another thread."""
-        committer, bound = self.core.committer, self._bound(planner)
-        if is_quick:
-            with contextlib.suppress(_UpkeepDue):
-                return self.concluded(committer.commit(bound, self.context))
-        assert self.state
-        commit = committer.commit if is_quick else committer.plan_ahead
-        return self.concluded(commit(bound, self.context))
+        commit = partial(self.core.committer.commit, self._bound(planner), self.context, is_large)
+        with contextlib.suppress(_UpkeepDue):
+            return self.concluded(commit())
+        self.refresh()
+        return self.concluded(commit())
+
+    def plan_ahead(self, planner: Planner[T]) -> T:
+        """As `commit`, for a plan that may well be slow."""
+        self.refresh()
+        return self.concluded(self.core.committer.plan_ahead(self._bound(planner), self.context))
 
     def commit_some(self, planners: Sequence[tuple["Call", Planner[Any]]]) -> list[Outcome]:
         """Commit quick plans in one batch. It may stop short, also before the first."""
@@ -96,7 +101,7 @@ class Call:
         """Take a request along its route, through other workers where it leads there."""
         while True:
             try:
-                return self.commit(router.plan, is_quick)
+                return self.commit(router.plan) if is_quick else self.plan_ahead(router.plan)
             except HandOver as reason:
                 step = reason
             try:
@@ -114,8 +119,8 @@ class Call:
 
     def take_step(self, task: Task[Any], step: Mapping[str, Any], is_quick: bool = False) -> Any:
         """One step of another worker's route, in the aggregate on whose topic it came."""
-        router = Router(lambda: task, self.topic)
-        return self.commit(lambda state: router.plan_step(state, **step), is_quick)
+        planner = partial(Router(lambda: task, self.topic).plan_step, **step)
+        return self.commit(planner) if is_quick else self.plan_ahead(planner)
 
     def forward(self, aggregate: str, method: str, **arguments: Any) -> Any:
         assert self.bus, "a process that is not on a bus serves every aggregate"

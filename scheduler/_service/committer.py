@@ -39,6 +39,8 @@ SLOW_S = 0.05
 #: A plan that has gone stale this often is made inside the transaction, so that it finishes. A
 #: new policy is given longer, since by then a request will have given up.
 _TRIES, _TRIES_AMONG_EDITS = 3, 25
+#: So many records take long to write.
+_MANY = 1000
 _PRUNE_EVERY_S = 3600
 _OBJECTS_WORTH_A_COLLECTION = 200_000
 
@@ -52,6 +54,8 @@ class Job(Generic[T]):
     planner: Planner[T]
     #: It is refused if this caller has given up on the call and moved on.
     caller: Context | None = None
+    #: It may keep the transaction open for seconds, as a large fleet file does.
+    is_large: bool = False
     #: What it came to ahead of the transaction, and on which snapshot.
     ahead: tuple[Proposal[T], State] | None = None
     was_slow: bool = False
@@ -83,10 +87,9 @@ class Committer:
         self._pruned_at = -math.inf
 
     def catch_up(self) -> None:
-        seen = self.seen
-        with self._turns.held(), contextlib.nullcontext() if seen else _collector_paused():
+        with self._turns.held(), contextlib.nullcontext() if self.seen else _collector_paused():
             with self._ledger.session(expected=self._tail()) as session:
-                missed = session.since(seen)
+                missed = session.since(seen := self.seen)
                 if seen and missed and missed[0].is_snapshot:
                     self.gaps += not session.has_left_behind(seen)
                     cause = "it was restored, or its log is far past revision"
@@ -94,10 +97,12 @@ class Committer:
             self._apply(missed, session.head)
             self.after_catching_up()
 
-    def commit(self, planner: Planner[T], caller: Context | None = None) -> Proposal[T]:
-        """For a plan that is likely to be quick."""
+    def commit(
+        self, planner: Planner[T], caller: Context | None = None, is_large: bool = False
+    ) -> Proposal[T]:
+        """For a plan that is likely to be quick, or that must be made inside the transaction."""
         with contextlib.suppress(TooSlow):
-            return self._settle(Job(planner, caller))
+            return self._settle(Job(planner, caller, is_large))
         return self.plan_ahead(planner, caller)
 
     def plan_ahead(
@@ -113,7 +118,7 @@ class Committer:
                     return _concluded(proposal, self._state)
                 ahead, was_slow = (proposal, snapshot), time.monotonic() - began > SLOW_S
                 with contextlib.suppress(TooSlow):
-                    return self._settle(Job(planner, caller, ahead, was_slow, tries))
+                    return self._settle(Job(planner, caller, False, ahead, was_slow, tries))
 
     def commit_some(self, jobs: Sequence[Job[Any]]) -> list[Outcome]:
         """The outcomes of the first few, at least one. Only the last can be `Postponed`."""
@@ -194,6 +199,8 @@ class Committer:
                 try:
                     if abandoned and job.caller and not abandoned.isdisjoint(job.caller.tries):
                         raise Unavailable("the caller has abandoned this call")
+                    if job.is_large or job.was_slow or job.tries >= _TRIES:
+                        batch.session.take_long()
                     proposal = self._proposal_of(job)
                     self._check(proposal.changes, batch.session)
                 except self._ledger.failures:
@@ -290,6 +297,8 @@ class _Batch:
     def add(self, proposal: Proposal[Any]) -> None:
         state, changes, self._last = self._state, proposal.changes, proposal
         self._has_writes |= proposal.writes
+        if len(changes.hosts) + len(changes.claimed) + len(changes.ended) > _MANY:
+            self.session.take_long()
         if not (changes.only_adds_claims and self._revision.only_adds_claims):
             self._write()
         changes.revision = self._revision.revision = self.session.revision + 1

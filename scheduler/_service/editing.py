@@ -17,11 +17,13 @@ from scheduler._model.policy import Fleet, Policy
 from scheduler._model.report import Report
 from scheduler._model.results import EditResult
 from scheduler._model.stacks import FLAVORS_KEY, TENANTS_KEY, StackSpec
-from scheduler._planners.policy import Edit, edited, plan_edit
+from scheduler._planners.policy import Edit, Edited, edited, plan_edit
 from scheduler._planners.policy_advice import advise
 from scheduler._service.call import Call
 from scheduler._service.registry import BETWEEN_WORKERS, declare
+from scheduler._state.proposal import Proposal
 from scheduler._state.stacks import Stacks
+from scheduler._state.state import State
 from scheduler.errors import InvalidPolicy, Unavailable
 
 LOG = log.getLogger(__name__)
@@ -50,7 +52,11 @@ def edit(
     """`propose` refuses by raising. It is tried first, and then run again by the committer."""
     check(call, propose)
     author, countable = call.context.author, call.state.table.countable
-    done = call.commit(lambda s: plan_edit(s, propose(s.policy), action, author, if_version))
+
+    def planner(state: State) -> Proposal[Edited]:
+        return plan_edit(state, propose(state.policy), action, author, if_version)
+
+    done = call.commit(planner, is_large=True)
     if done.changed is not None:
         LOG.info(
             "Policy version %d, by %s: %s: %s", done.after.version, author, action, done.changed

@@ -61,7 +61,7 @@ class Service:
         self._bus = bus
         self._outbox = Outbox(self._core.state, self._core.committer)
         self._announced: WorkerRecord | None = None
-        self.meter = self._core.meter
+        self.meter, self.watch_ledger = self._core.meter, self._ledger.watch
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
 
     def call(

@@ -1,14 +1,17 @@
 import json
+import threading
 
 import jsonschema
 import openapi_spec_validator
 import pytest
 
 from scheduler import Client, errors
+from scheduler._state import views
 from tests.support.console import follow
-from tests.support.http import OPERATOR, failure
+from tests.support.http import ML, OPERATOR, failure
 from tests.support.servers import find_program
 from tests.support.shapes import ROOT, ask, start
+from tests.support.waiting import wait_until
 
 JSON = {"Content-Type": "application/json"}
 
@@ -123,6 +126,24 @@ def test_an_outage_shows_in_health_and_names_no_server(cloud, serve, tokens_file
     response = api.call("status", OPERATOR)
     assert failure(response) == (503, "Unavailable")
     assert "db.internal" not in response.text
+
+
+def test_health_is_answered_while_the_workers_are_not(cloud, serve, monkeypatch):
+    thaw, call = threading.Event(), cloud._backend.call
+    monkeypatch.setattr(cloud._backend, "call", lambda *sent: thaw.wait(60) and call(*sent))
+    api = serve(cloud)
+    assert [api.get("/healthz").status_code for _ in range(2)] == [503, 503]
+    thaw.set()
+    wait_until(lambda: api.get("/healthz").status_code == 200)
+
+
+def test_a_field_that_is_not_marked_is_hidden_from_an_end_user(guarded, monkeypatch, typed_answers):
+    typed_answers.undo()
+    room = views._room
+    monkeypatch.setattr(views, "_room", lambda claim: room(claim) | {"rack": "r7"})
+    for token, is_shown in ((OPERATOR, True), (ML, False)):
+        answer = guarded.call("select_destinations", token, request=ask()).json()
+        assert ("rack" in answer["selections"][0]) is is_shown
 
 
 def test_the_commands_of_the_docs(run, serve, connect, sqlite_ledger, tmp_path, monkeypatch):

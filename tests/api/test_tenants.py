@@ -65,6 +65,7 @@ class Caller:
         assert response.status_code == status, response.text
         self.said.append(response.text + str(response.headers))
         (self.succeeded if response.is_success else self.failed).add(name)
+        self._api.check_by_the_document(name, response)
         return response.json()
 
     def reads_everything(self):
@@ -81,6 +82,7 @@ def test_no_answer_or_error_of_any_call_has_a_mark(guarded, cloud):
     ml = Caller(guarded)
     (mine,) = ml("select_destinations", request=ask("mine", gpus=1))["selections"]
     assert mine["amounts"]["PGPU"] == 1
+    assert ml("select_many", requests=[ask(), ask(vcpus=999)])["items"][0]["selections"]
     for finish in ("revert_move", "confirm_move"):
         ml("begin_move", instance_uuid="mine")
         ml("begin_move", 409, instance_uuid="mine", request={"resize": {"vcpus": 2}})
@@ -151,6 +153,8 @@ def test_no_answer_or_error_of_any_call_has_a_mark(guarded, cloud):
     assert "secret" in cloud.get_lease("later")["at_risk"]
     ml("select_destinations", 409, request={"lease": "later"})
     ml("select_destinations", 500, request=ask(aggregate="default"))
+    (failed,) = ml("select_many", requests=[ask(aggregate="default")])["items"]
+    assert failed["error"]["code"] == "SchedulerError"
     ml.reads_everything()
 
     ml("end_lease", id="own"), ml("cancel_lease", id="later")

@@ -153,3 +153,17 @@ def test_many_slices_fit_or_are_refused_without_a_search(monkeypatch):
 
     assert "room for only 332 of 333 parts" in str(refusal(simulation, slices(333)))
     assert all(a["MEMORY_MB"] == 1024 * a["VCPU"] for a in taken(simulation, slices(332)).values())
+
+
+def test_a_request_has_one_budget_for_its_whole_route(small_budget, monkeypatch):
+    host, query = hard_to_pack()
+    draws, draw = [], budget.Budget._draw
+    monkeypatch.setattr(budget.Budget, "_draw", lambda *given: draws.append(1) or draw(*given))
+
+    def steps_in(count):
+        aggregates = {f"a{n}": {"hosts": [host["name"]], "stack": "default"} for n in range(count)}
+        draws.clear()
+        refusal(fleet_of(host, aggregates=aggregates), {"query": query}, errors.InvalidRequest)
+        return len(draws)
+
+    assert steps_in(10) < 2 * steps_in(1)

@@ -9,9 +9,10 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
@@ -20,6 +21,7 @@ from scheduler._ledger.databases.database import Database
 from scheduler._ledger.ledger import Ledger
 from scheduler._ledger.session import Session
 from scheduler._ledger.upgrade import upgrade
+from tests.support.batches import in_background, queue_up
 from tests.support.leases import Clocked
 from tests.support.shapes import ask, governed, host
 
@@ -55,9 +57,20 @@ class Claim:
     expires: float | None
 
 
+def asking(uuid, gpus, aggregate, group):
+    rule = group and {"name": group, **GROUPS[group]}
+    return ask(uuid, gpus=gpus, aggregate=aggregate, group=rule)
+
+
+def conflicts_of(worker):
+    (counted,) = worker.get_counters().values()
+    return sum(value for name, _, value in counted if name == "conflicts")
+
+
 class Cluster(RuleBasedStateMachine):
-    def __init__(self, ledger):
+    def __init__(self, ledger, met):
         super().__init__()
+        self.met = met
         self.ledger, self.clock = ledger, [1_900_000_000.0]
         self.claims, self.foreign, self.disabled = {}, Counter(), set()
         self.numbers = itertools.count(1)
@@ -68,6 +81,7 @@ class Cluster(RuleBasedStateMachine):
         for name in RACKS:
             self.report(self.workers[0], name, 0, is_late=False)
         self.patches = pytest.MonkeyPatch()
+        self.patches.setattr("scheduler._service.committer.SLOW_S", 60)
         self.rig(Ledger.session, Session.commit)
 
     def start_worker(self):
@@ -114,6 +128,51 @@ class Cluster(RuleBasedStateMachine):
     def race(self, worker, ours, theirs):
         self.act(worker, ours, [theirs], None)
 
+    @rule(worker=workers, wishes=st.lists(selects, min_size=2, max_size=4), mishap=mishaps)
+    def many(self, worker, wishes, mishap):
+        self.mishap, self.is_raced = mishap, bool(mishap)
+        wishes = [wish[1:] for wish in {wish[1]: wish for wish in wishes}.values()]
+        answers = self.call(self.workers[worker].select_many, [asking(*one) for one in wishes])
+        self.mishap = None
+        for wish, answer in zip(wishes, answers, strict=True):
+            error = getattr(errors, answer["error"]["code"])() if "error" in answer else None
+            self.judge(self.workers[worker], error or answer, *wish)
+
+    @rule(worker=workers, name=hosts, wishes=st.lists(selects, max_size=2), mishap=mishaps)
+    def batch(self, worker, name, wishes, mishap):
+        """A pair is planned ahead and goes stale. It leads a batch, of which one is refused."""
+        ours, rival, number = self.workers[worker], self.workers[worker - 1], next(self.numbers)
+        pair = [f"pair-{number}-{n}" for n in range(2)]
+        wishes = [wish[1:] for wish in {wish[1]: wish for wish in wishes}.values()]
+        wishes.insert(1, ("too-large", GPUS + 1, None, None))
+        requests = [ask(*pair, force_hosts=[name]), *(asking(*one) for one in wishes)]
+        first, *others = [partial(ours.select_destinations, request) for request in requests]
+        followers, conflicts = [], conflicts_of(ours)
+
+        def gather(_):
+            self.report(rival, name, self.foreign[name], is_late=False)
+            self.select(rival, f"rival-{number}", 1, None, None, force_hosts=[name])
+            followers.extend(queue_up(ours, others))
+
+        self.gather, self.meanwhile = gather, [(rival, ("gather",))]
+        self.mishap, self.is_raced = mishap, True
+        outcomes = [in_background(first)]
+        outcomes[0].exception()
+        answers = [one.exception() or one.result() for one in outcomes + followers]
+        self.mishap, self.is_raced = None, bool(mishap)
+        self.met["lost"] += all(isinstance(one, errors.Unavailable) for one in answers)
+        self.met["refused"] += any(isinstance(one, errors.NoValidHost) for one in answers[1:])
+        self.met["stale"] += conflicts_of(ours) > conflicts
+        for at, call in enumerate([first, *others]):
+            if isinstance(answers[at], errors.Unavailable):
+                answers[at] = (again := in_background(call)).exception() or again.result()
+        assert isinstance(answers[0], errors.NoValidHost) == (name in self.disabled)
+        for uuid in pair:
+            ours.release(uuid)
+        for wish, answer in zip(wishes, answers[1:], strict=True):
+            self.judge(ours, answer, *wish)
+        self.release(rival, f"rival-{number}")
+
     @rule(seconds=st.sampled_from([1, 30, TIMEOUT]))
     def wait(self, seconds):
         self.clock[0] += seconds
@@ -136,22 +195,25 @@ class Cluster(RuleBasedStateMachine):
             assert str(problem).endswith("is lost")
             return method(*arguments, **options)
 
-    def select(self, worker, uuid, gpus, aggregate, group):
-        wish = gpus, aggregate, group
-        rule = group and {"name": group, **GROUPS[group]}
-        request = ask(uuid, gpus=gpus, aggregate=aggregate, group=rule)
+    def select(self, worker, uuid, *wish, **more):
         try:
-            (chosen,) = self.call(worker.select_destinations, request)["selections"]
-        except errors.Conflict:
+            answer = self.call(worker.select_destinations, asking(uuid, *wish) | more)
+        except (errors.Conflict, errors.NoValidHost) as problem:
+            answer = problem
+        self.judge(worker, answer, uuid, *wish)
+
+    def judge(self, worker, answer, uuid, *wish):
+        if isinstance(answer, errors.Conflict):
             held = self.claims[uuid]
             assert (held.gpus, held.aggregate, held.group) != wish
-        except errors.NoValidHost:
-            # A refusal is decided before the lock, so it may not know of what came meanwhile.
+        elif isinstance(answer, errors.NoValidHost):
+            # A refusal may be decided before the lock, and not know of what came meanwhile.
             if not self.is_raced:
                 assert uuid not in self.claims
                 booked = {name: self.peak(self.holds(worker), name) for name in RACKS}
                 assert not [name for name in RACKS if self.fits(name, *wish, booked[name])]
         else:
+            (chosen,) = answer["selections"]
             new = Claim(chosen["claim_id"], chosen["host"], *wish, self.clock[0] + TIMEOUT)
             if uuid not in self.claims:
                 assert self.fits(new.host, *wish, booked=0)
@@ -233,10 +295,12 @@ class Cluster(RuleBasedStateMachine):
 
 
 def test_workers_on_one_ledger_behave_as_one(new_ledger):
+    met = Counter()
     run_state_machine_as_test(
-        lambda: Cluster(new_ledger()),
+        lambda: Cluster(new_ledger(), met),
         settings=settings(
             max_examples=10,
+            phases=[Phase.generate],
             stateful_step_count=50,
             derandomize=True,
             database=None,
@@ -244,6 +308,7 @@ def test_workers_on_one_ledger_behave_as_one(new_ledger):
             suppress_health_check=list(HealthCheck),
         ),
     )
+    assert met["stale"] and met["refused"] and met["lost"]
 
 
 @pytest.fixture(params=["sqlite", "postgresql", "mariadb"])

@@ -1,6 +1,7 @@
 """A client of the HTTP API, and the tokens that its tests hold."""
 
 import httpx
+import jsonschema
 
 from tests.support.shapes import host
 
@@ -26,6 +27,15 @@ class Api(httpx.Client):
         response = self.call(name, token, **arguments)
         assert response.status_code == 200, response.text
         return response.json()
+
+    def check_by_the_document(self, name, response):
+        if not hasattr(self, "_document"):
+            self._document = self.get("/openapi.json").json()
+        answers = self._document["paths"][f"/v1/{name}"]["post"]["responses"]
+        answer = answers.get(str(response.status_code), answers["default"])
+        schema = answer["content"]["application/json"]["schema"]
+        whole = schema | {"components": self._document["components"]}
+        jsonschema.Draft202012Validator(whole).validate(response.json())
 
 
 def failure(response):

@@ -11,6 +11,9 @@ class Relay:
         self._door = socket.socket()
         self._door.bind(("127.0.0.1", 0))
         self._sockets, self._accepting = [], None
+        #: While it is clear, nothing gets through, not even the end of a connection.
+        self.is_passing = threading.Event()
+        self.is_passing.set()
         self.port = self._door.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
 
@@ -19,6 +22,7 @@ class Relay:
         self._accepting = _in_background(self._accept)
 
     def close(self):
+        self.is_passing.set()
         _cut(self._door)
         if self._accepting:
             self._accepting.join()
@@ -30,15 +34,17 @@ class Relay:
             while True:
                 near, far = self._door.accept()[0], socket.create_connection(self._target)
                 self._sockets += [near, far]
-                _in_background(_copy, near, far)
-                _in_background(_copy, far, near)
+                _in_background(_copy, near, far, self.is_passing)
+                _in_background(_copy, far, near, self.is_passing)
 
 
-def _copy(source, sink):
+def _copy(source, sink, is_passing):
     with contextlib.suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(65536):
+            is_passing.wait()
             sink.sendall(data)
+    is_passing.wait()
     _cut(sink)
 
 

@@ -6,7 +6,6 @@ import socket
 import psutil
 import pytest
 
-from scheduler import Client
 from tests.support.waiting import wait_until
 from tools.benchmarks import __main__ as command
 from tools.benchmarks.bench import CheckFailed, Skipped
@@ -32,7 +31,6 @@ def bench(tmp_path, capsys):
     return run
 
 
-@pytest.mark.skipif(not hasattr(Client, "select_many"), reason="it needs select_many")
 def test_our_side_runs_alone(bench, tmp_path):
     status, output = bench("--ours-only", f"--programs={tmp_path}")
     if "schedulers is skipped" in output:

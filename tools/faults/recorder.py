@@ -38,3 +38,28 @@ class Recorder:
             else:
                 self.note("ended", key=key, result=result)
                 return result
+
+    def select_many(self, requests: list[Any]) -> list[Any]:
+        """As `call`. Each request is written down as the call that it stands for."""
+        waiting = {uuid.uuid4().hex: request for request in requests}
+        results = dict.fromkeys(waiting)
+        while waiting:
+            for key, request in waiting.items():
+                arguments = {"request": request}
+                self.note("sent", key=key, method="select_destinations", arguments=arguments)
+            try:
+                answers = self._client.select_many(list(waiting.values()))
+            except Exception as problem:
+                error = {"code": type(problem).__name__, "message": str(problem)}
+                answers = [{"error": error}] * len(waiting)
+            for key, answer in zip(list(waiting), answers, strict=True):
+                if error := answer.get("error"):
+                    self.note("ended", key=key, error=error["code"], message=error["message"])
+                else:
+                    self.note("ended", key=key, result=answer)
+                    results[key] = answer
+                if not (error and error["code"] == "Unavailable"):
+                    del waiting[key]
+            if waiting:
+                time.sleep(_PAUSE_S)
+        return list(results.values())

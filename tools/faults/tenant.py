@@ -52,20 +52,27 @@ class Tenant:
         self._draw.choices(list(weights), list(weights.values()))[0]()
 
     def _launch(self) -> None:
+        requests = [self._request() for _ in range(self._draw.choice([1, 1, 1, 3]))]
+        if requests[1:]:
+            answers = self._recorder.select_many(requests)
+        else:
+            answers = [self._call("select_destinations", request=requests[0])]
+        for request, answer in zip(requests, answers, strict=True):
+            for selection in answer["selections"] if answer else ():
+                self._build(selection)
+            if not answer:
+                self._free_ids += [member["uuid"] for member in request["instances"]]
+
+    def _request(self) -> dict[str, Any]:
         draw = self._draw
         ids = [self._take_id() for _ in range(draw.choice([1, 1, 1, 2]))]
         flavor = {"vcpus": draw.choice([1, 2, 4]), "memory_mb": 1024}
-        request = {
+        return {
             "flavor": flavor | {"extra_specs": draw.choice(_SPECS)},
             "instances": [{"uuid": uuid} for uuid in ids],
             "aggregate": draw.choice(["a", "b", None]),
             "group": draw.choice([None, None, *_GROUPS]),
         }
-        if answer := self._call("select_destinations", request=request):
-            for selection in answer["selections"]:
-                self._build(selection)
-        else:
-            self._free_ids += ids
 
     def _build(self, selection: Selection) -> None:
         """Now and then it drops an instance half way, as a conductor that dies does."""

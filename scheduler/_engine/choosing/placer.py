@@ -1,4 +1,4 @@
-"""Chooses hosts for all the instances of a request, each seeing those before it, ."""
+"""Chooses hosts for all the instances of a request, each seeing those before it."""
 
 import contextlib
 import itertools

@@ -89,12 +89,10 @@ class Host:
 
     def __copy__(self) -> "Host":
         other = object.__new__(Host)
-        other.__dict__ = self.__dict__ | {
-            "stocks": {place: usage.__copy__() for place, usage in self.usages.items()},
-            "instances": self.instances.copy(),
-            "claims": self.claims.copy(),
-            "holds": self.holds.copy(),
-        }
+        other.__dict__ = self.__dict__.copy()
+        other.usages = {key: usage.__copy__() for key, usage in self.usages.items()}
+        other.instances = self.instances.copy()
+        other.claims, other.holds = self.claims.copy(), self.holds.copy()
         return other
 
     def deleted(self) -> "Host":

@@ -8,6 +8,8 @@ import functools
 import itertools
 import json
 import operator
+import os
+import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -140,6 +142,12 @@ class Connection:
         self._is_in_transaction = True
         self.write(self._BEGIN)
 
+    def take_long(self) -> None:
+        """This transaction may keep the server waiting for longer than most."""
+
+    def cut(self) -> None:
+        """From any thread: whatever waits for the server fails at once."""
+
     def commit(self) -> None:
         self.write(_COMMIT)
         self._flush()
@@ -157,3 +165,29 @@ class Connection:
 
     def _unbuffered_cursor(self) -> Any:
         return self._driver.cursor()
+
+
+class ServerConnection(Connection):
+    #: Sets how many seconds the server bears with a transaction that sends nothing.
+    _SET_IDLE_LIMIT: str
+
+    def __init__(self, driver: Any, descriptor: int, idle_s: int, long_idle_s: int) -> None:
+        super().__init__(driver)
+        # A copy, since the driver may close its own and the number be used again.
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+        self._usual, self._long = (self._SET_IDLE_LIMIT.format(s) for s in (idle_s, long_idle_s))
+        self._is_usual = False
+
+    def begin(self) -> None:
+        if not self._is_usual:
+            self._cursor.execute(self._usual)
+            self._is_usual = True
+        super().begin()
+
+    def take_long(self) -> None:
+        self._is_usual = False
+        self._cursor.execute(self._long)
+
+    def cut(self) -> None:
+        with contextlib.suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)

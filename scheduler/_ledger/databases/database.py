@@ -2,6 +2,8 @@
 
 import contextlib
 import sqlite3
+import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +11,17 @@ from typing import Any
 import sqlalchemy as sa
 
 from scheduler._ledger.databases import sqlite
-from scheduler._ledger.databases.connection import Connection, Unusable
+from scheduler._ledger.databases.connection import Connection, ServerConnection, Unusable
 from scheduler._ledger.databases.url import bad_url, parse_url, refused, shown
 from scheduler.errors import Unavailable
 
 _CONNECT_WAIT_S = 5
 _LOCK_WAIT_S = 10
-# The server ends the transaction of a worker that freezes while it holds the lock.
-_IDLE_IN_TRANSACTION_S = 15
+# The server ends the transaction of a worker that falls silent while it holds the lock: soon, or
+# later if the worker has said that it will take long.
+_IDLE_IN_TRANSACTION_S, _IDLE_IN_LONG_WORK_S = 3, 15
 _ANSWER_WAIT_S = 20
+_PROBE_WAIT_S = 1.5
 _LOCK_NOT_AVAILABLE = "55P03"
 
 
@@ -79,15 +83,15 @@ def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
     return engine
 
 
-def take_over(backend: str, driver: Any) -> Connection:
+def _take_over(backend: str, driver: Any) -> ServerConnection:
     """Each driver is an extra, so it is imported only when needed."""
     if backend == "postgresql":
         from scheduler._ledger.databases.postgresql import Pipeline
 
-        return Pipeline(driver)
+        return Pipeline(driver, _IDLE_IN_TRANSACTION_S, _IDLE_IN_LONG_WORK_S)
     from scheduler._ledger.databases.mariadb import MariaDBConnection
 
-    return MariaDBConnection(driver)
+    return MariaDBConnection(driver, _IDLE_IN_TRANSACTION_S, _IDLE_IN_LONG_WORK_S)
 
 
 def _connect(dialect: Any, arguments: Any, options: dict[str, Any], waits: Waits) -> Any:
@@ -119,7 +123,7 @@ class Database:
         self.backend = parsed.get_backend_name()
         self.is_sqlite = self.backend == "sqlite"
         answer_wait = None if patient else _ANSWER_WAIT_S
-        waits = Waits(_LOCK_WAIT_S, _IDLE_IN_TRANSACTION_S, answer_wait)
+        waits = Waits(_LOCK_WAIT_S, _IDLE_IN_LONG_WORK_S, answer_wait)
         try:
             self._file = sqlite.SQLite(parsed, waits.lock) if self.is_sqlite else None
             self._engine = self._file.engine if self._file else create_engine(parsed, waits)
@@ -131,6 +135,8 @@ class Database:
         #: What `kept` and its connection raise, for `unavailable`.
         self.failures = (self._engine.dialect.loaded_dbapi.Error, Unusable)
         self._kept: tuple[sa.PoolProxiedConnection, Connection] | None = None
+        #: Why nothing is even tried, until a probe gets an answer.
+        self._lost: str | None = None
 
     @contextlib.contextmanager
     def connect(self, writing: bool = False) -> Iterator[sa.Connection]:
@@ -148,17 +154,32 @@ class Database:
             raise self.unavailable(problem) from problem
 
     def kept(self) -> Connection:
-        """The one connection that stays open. The service's lock guards it."""
+        """The one connection that stays open. It is for the thread that has the turn."""
+        if cause := self._lost:
+            raise Unusable(cause)
         if not self._kept:
             handle = self._engine.raw_connection()
             driver = handle.dbapi_connection
             if self._file:
                 self._kept = handle, sqlite.SQLiteConnection(driver)
             else:
-                self._kept = handle, take_over(self.backend, driver)
+                self._kept = handle, _take_over(self.backend, driver)
         if self._file:
             self._file.check_files()
         return self._kept[1]
+
+    def watch(self, is_stalled: bool) -> None:
+        """From another thread. If the server is silent to a new connection too, all waits end."""
+        if self._file or not (is_stalled or self._lost):
+            return
+        probe, began = threading.Thread(target=self._try_to_connect, daemon=True), time.monotonic()
+        probe.start()
+        probe.join(_PROBE_WAIT_S)
+        # If this process was frozen meanwhile, the server is not to blame.
+        is_silent = probe.is_alive() and time.monotonic() - began < 2 * _PROBE_WAIT_S
+        self._lost = f"no answer in {_PROBE_WAIT_S} s" if is_silent else None
+        if self._lost and (kept := self._kept):
+            kept[1].cut()
 
     def has_lost_its_connection(self, problem: Any) -> bool:
         if self._file or not self._kept or isinstance(problem, Unusable):
@@ -175,14 +196,15 @@ class Database:
     def hang_up(self) -> None:
         """On a server. A SQLite connection stays, for the ledger may be in its memory."""
         if self._kept and not self._file:
-            (handle, _), self._kept = self._kept, None
+            (handle, connection), self._kept = self._kept, None
             handle.invalidate()
+            connection.cut()
 
     def unavailable(self, problem: BaseException) -> Unavailable:
         # After a failover, for one, the same address may lead to a server that can write.
         self.hang_up()
         is_ours = isinstance(problem, Unusable)
-        cause = str(problem) if is_ours else str(problem).strip().partition("\n")[0]
+        cause = self._lost or (str(problem) if is_ours else str(problem).strip().partition("\n")[0])
         if getattr(problem, "sqlstate", None) == _LOCK_NOT_AVAILABLE:
             self._free_the_lock()
         if isinstance(problem, sqlite3.Error):
@@ -195,6 +217,11 @@ class Database:
             self._kept[0].close()
             self._kept = None
         self._engine.dispose()
+
+    def _try_to_connect(self) -> None:
+        """A refusal is an answer too, and calls will get the same."""
+        with contextlib.suppress(Exception):
+            self._engine.raw_connection().close()
 
     def _free_the_lock(self) -> None:
         from scheduler._ledger.databases.postgresql import end_stalled_writers

@@ -16,9 +16,9 @@ from psycopg.pq.abc import PGresult
 
 from scheduler._ledger.databases.connection import (
     NO_VALUES,
-    Connection,
     Query,
     Row,
+    ServerConnection,
     Statement,
     T,
     Values,
@@ -53,10 +53,11 @@ def end_stalled_writers(connection: sa.Connection, seconds: float) -> None:
     connection.execute(_END_STALLED_WRITERS, {"seconds": seconds})
 
 
-class Pipeline(Connection):
+class Pipeline(ServerConnection):
     backend = "postgresql"
     # After waiting for the lock, a writer must see what its last holder wrote.
     _BEGIN = sa.text("BEGIN ISOLATION LEVEL READ COMMITTED")
+    _SET_IDLE_LIMIT = "SET idle_in_transaction_session_timeout = '{}s'"
     # A promotion or a recovery to a point in time begins a timeline, which names the WAL's files.
     _LOCATION = sa.text("""
         SELECT system_identifier, current_database(), CAST(to_regclass('head') AS oid),
@@ -65,9 +66,9 @@ class Pipeline(Connection):
         FROM pg_control_system()
     """)
 
-    def __init__(self, driver: ImpatientConnection) -> None:
+    def __init__(self, driver: ImpatientConnection, *idle_limits: int) -> None:
         driver.autocommit = True
-        super().__init__(driver)
+        super().__init__(driver, driver.pgconn.socket, *idle_limits)
         self._libpq = driver.pgconn
         self._adapter = Transformer(driver)
         self._encoding = driver.info.encoding

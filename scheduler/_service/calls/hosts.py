@@ -82,7 +82,7 @@ def list_hosts(
 @declare(OPERATOR)
 def update_capabilities(call: Call, report: Any) -> None:
     parsed = call.core.intake.parse(report)
-    assert call.state
+    call.refresh()
     call.core.intake.receive([parsed], direct=call.bus is None)
 
 

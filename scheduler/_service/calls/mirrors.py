@@ -54,7 +54,7 @@ def mirror_hosts(
     stale, changes = planner(call.state).result
     # Most readings are no news, and should not keep other workers from the ledger.
     if changes:
-        stale, changes = call.commit(planner)
+        stale, changes = call.commit(planner, is_large=True)
     if changes.claimed or changes.ended:
         counts = len(changes.claimed), len(changes.ended)
         LOG.info("Mirrored hosts: %d claims are adopted, and %d have ended", *counts)
