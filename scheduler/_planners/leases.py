@@ -271,7 +271,7 @@ def repeated(known: Lease, request: Request, spec: LeaseSpec) -> str:
         which = f"aggregate {spec.private.name!r}" if spec.private else f"lease {spec.id!r}"
         is_ours = known.project_id == request.project_id
         raise Conflict(
-            f"{which} exists already, {'on other spec' if is_ours else 'in another project'}"
+            f"{which} exists already, {'on other terms' if is_ours else 'in another project'}"
         )
     if not known.is_live:
         raise Conflict(f"lease {known.id!r} was made already, and is {known.state}: give a new id")

@@ -36,6 +36,7 @@ def test_a_worker_that_saw_every_change_agrees_with_a_new_one(sqlite_ledger, see
             name, specs = draw.choice(NAMES), draw.choice([{}, {"resources:IPV4_ADDRESS": 1}])
             group = draw.choice([None, {"name": "g", "policy": "anti-affinity"}])
             request, rack = ask(gpus=1, specs=specs, group=group), {"rack": draw.choice("xy")}
+            booked = [lease["id"] for lease in old.list_leases() if not lease["private"]]
             actions = [
                 (old.apply, {"hosts": [host(name, gpus=2, topology=rack)]}),
                 (old.apply, {"hosts": [host(draw.choice(NAMES), gpus=1)]}),
@@ -43,7 +44,7 @@ def test_a_worker_that_saw_every_change_agrees_with_a_new_one(sqlite_ledger, see
                 (old.delete_host, draw.choice([name, "net"]), True),
                 (old.select_destinations, request),
                 (old.create_lease, request, draw.choice(["now", "+100"]), 200),
-                (old.select_destinations, {"lease": (old.list_leases() or [{"id": "x"}])[0]["id"]}),
+                (old.select_destinations, {"lease": [*booked, "x"][0]}),
                 (old.allocate_hosts, f"own{step}", "ml", 1),
             ]
             for action, *arguments in draw.choices(actions, k=2):

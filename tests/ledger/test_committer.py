@@ -96,7 +96,7 @@ def test_no_call_enters_the_transaction_of_an_edit(batch):
     client, together = batch
     disabling = partial(client.disable_host, "h", "repairs")
     _, shown = together(disabling, partial(client.get_host, "h"))
-    assert not shown["enabled"]
+    assert shown["disabled"] == "repairs"
 
 
 def test_claims_that_are_committed_together_share_a_revision(batch, ledger):

@@ -132,7 +132,9 @@ class Cluster(RuleBasedStateMachine):
     def many(self, worker, wishes, mishap):
         self.mishap, self.is_raced = mishap, bool(mishap)
         wishes = [wish[1:] for wish in {wish[1]: wish for wish in wishes}.values()]
-        answers = self.call(self.workers[worker].select_many, [asking(*one) for one in wishes])
+        send = partial(self.workers[worker].select_many, [asking(*one) for one in wishes])
+        if "Unavailable" in str(answers := self.call(send)):
+            answers = send()
         self.mishap = None
         for wish, answer in zip(wishes, answers, strict=True):
             error = getattr(errors, answer["error"]["code"])() if "error" in answer else None

@@ -93,4 +93,5 @@ class Layer(Mapping[K, V]):
         return self[key]
 
     def _overlays(self) -> list["Layer[K, V]"]:
-        return [overlay for ref in tuple(self._above) if (overlay := ref()) is not None]
+        # The collector may take one out at any moment, even while a tuple is made of them.
+        return [overlay for ref in self._above.copy() if (overlay := ref()) is not None]
