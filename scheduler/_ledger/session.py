@@ -126,6 +126,9 @@ class Session:
         if heard:
             self._replace(contacts, [(c.host, _CONTACT.encode(c)) for c in heard])
 
+    def expect(self, queries: Iterable[Query]) -> None:
+        self._connection.expect(queries)
+
     def take_long(self) -> None:
         self._connection.take_long()
 

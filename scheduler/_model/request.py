@@ -140,7 +140,7 @@ class Instance:
         return needs_of(self.flavor, self.query, countable, self.pci_aliases)
 
     def shape(self) -> Hashable:
-        """Equal for instances that differ only in their ids, properties, groups and sizes."""
+        """Equal for instances that differ only in ids, projects, properties, groups and sizes."""
         rest = (
             self.hints,
             self.image_properties,
@@ -151,7 +151,7 @@ class Instance:
         digest = any(rest) and hashlib.blake2b(ascii(rest).encode()).digest()
         what = self.flavor.name, *self.flavor.extra_specs.items(), self.query, self.image_id
         where = self.governed_by, self.availability_zone, self.leaves, self.mirrored
-        return self.project_id, what, where, digest
+        return what, where, digest
 
 
 class Member(Value):

@@ -6,6 +6,7 @@ from functools import partial
 
 from scheduler._engine.choosing.groups import unknown_level
 from scheduler._engine.choosing.search import Search
+from scheduler._engine.fleet.table import HostTable
 from scheduler._model.amounts import Countable
 from scheduler._model.devices import ALIAS, is_device
 from scheduler._model.input.parsing import suggest
@@ -26,7 +27,7 @@ def unused_spec_warnings(
     warnings = set(filter(None, [unknown_level(search.table, instances[0].group)]))
     for instance in one_per_flavor(instances):
         shape = "unread", search.stack, instance.shape()
-        unread = search.compiled.fetch(shape, partial(_unread, search, instance))
+        unread = search.table.compiled(shape, partial(_unread, search, instance))
         # A gateway answers for its own requests, whose query has all that they need.
         if must_get_devices and not instance.mirrored:
             _check_gets_its_devices(search.table.countable, instance, unread)
@@ -63,11 +64,11 @@ def _claims(search: Search, instance: Instance, key: str) -> bool:
     return key == ALIAS or instance.flavor.claims_by(key, search.table.countable)
 
 
-def _unread(search: Search, instance: Instance) -> list[str]:
-    accepts = search.table.policy.aggregate(instance.governed_by).accepts
+def _unread(search: Search, instance: Instance, table: HostTable) -> list[str]:
+    accepts = table.policy.aggregate(instance.governed_by).accepts
     return [
         key
         for key in instance.flavor.extra_specs
         if not (_claims(search, instance, key) or (accepts and key in accepts.extra_specs))
-        if not search.stack.reads_extra_spec(key, search.table)
+        if not search.stack.reads_extra_spec(key, table)
     ]

@@ -172,16 +172,18 @@ class Committer:
     ) -> None:
         if not self.seen:
             raise _Behind
-        ids = (job.caller.request_id for one in waiting for job in one.jobs if job.caller)
-        expected = [*self._tail(), *abandonment(_tries_of(waiting)), *numbering(ids)]
+        expected = [*self._tail(), *abandonment(_tries_of(waiting)), *numbering(_ids_of(waiting))]
         with self._ledger.session(locked=True, expected=expected) as session:
             if (missed := session.tail(self.seen)) is None:
                 raise _Behind
             self._apply(missed, session.head)
             batch = _Batch(self._state, session, lambda changes: self._apply([changes], self.seen))
             try:
-                while waiting and self._plan_all(waiting, batch):
-                    waiting = arrivals()
+                planned = 0
+                while self._plan_all(waiting[planned:], batch) and (late := arrivals()):
+                    planned = len(waiting)
+                    waiting += late
+                    session.expect(numbering(_ids_of(waiting)))
                 batch.commit()
             except BaseException:
                 batch.undo()
@@ -347,6 +349,10 @@ def _concluded(proposal: Proposal[T], state: State) -> Proposal[T]:
     if proposal.then:
         proposal.then(state)
     return proposal
+
+
+def _ids_of(waiting: list[_Submission]) -> list[str]:
+    return [job.caller.request_id for one in waiting for job in one.jobs if job.caller]
 
 
 def _tries_of(waiting: list[_Submission]) -> list[str]:

@@ -17,6 +17,7 @@ from scheduler._engine.fitting.bounds import TRAITS, Misfit
 from scheduler._engine.fitting.sieve import Sieve
 from scheduler._engine.fleet.columns import Mask, Numbers, Rows
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins import conditions
 from scheduler._engine.plugins.base import Check
 from scheduler._engine.plugins.hints import MISSED
@@ -63,13 +64,16 @@ class Ranking:
         self._left, self._count = search.scope, 0
         eligibility, filters = self._compile()
         self._narrow(eligibility)
+        if table.unheard:
+            self._narrow([conditions.pools_heard(table, needs)])
         if self.group:
             self._narrow(_by(GROUP, self.group.checks()))
         self._narrow(stack.checks(table, instance) if filters is None else filters)
         if not needs.is_plain:
             self._narrow(_by(TRAITS, conditions.traits(table, needs)))
         self._narrow(_by(CAPACITY, stack.room(table, needs.totals)))
-        self._narrow(conditions.heard(table))
+        if table.unheard:
+            self._narrow([conditions.heard(table)])
         #: The hosts that pass the column filters and have the totals.
         self.passing = self._left
         # These are a part of fitting, so like it they change no score.
@@ -137,18 +141,16 @@ class Ranking:
 
     def _compile(self) -> tuple[_Checks, _Checks | None]:
         """Who is eligible, and the stack's checks unless they read claims. Both are kept."""
-        search, instance = self.search, self.instance
-        table, stack = search.table, search.stack
+        search, instance, needs = self.search, self.instance, self.needs
 
-        def work_out() -> tuple[_Checks, _Checks | None]:
-            eligibility = list(conditions.eligibility(table, instance, self.needs))
-            is_steady = stack.is_steady(table, instance)
-            return eligibility, stack.checks(table, instance) if is_steady else None
+        def work_out(table: HostTable) -> tuple[_Checks, _Checks | None]:
+            eligibility = list(conditions.eligibility(table, instance, needs))
+            is_steady = search.stack.is_steady(table, instance)
+            return eligibility, search.stack.checks(table, instance) if is_steady else None
 
-        if table.unheard or search.waived:
-            return work_out()
-        eligibility, filters = search.compiled.fetch((stack, instance.shape()), work_out)
-        return eligibility, filters
+        if search.waived:
+            return work_out(search.table)
+        return search.table.compiled(search.shape_of(instance), work_out)
 
     def _narrow(self, checks: Iterable[tuple[str, Check]]) -> None:
         for by, check in checks:

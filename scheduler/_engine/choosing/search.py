@@ -1,13 +1,13 @@
 """What the engine is asked, and what it answers: placements, or a refusal."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from scheduler._engine.fitting.bounds import ARRANGEMENT, TRAITS
 from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fitting.fitter import Fitter
-from scheduler._engine.fleet.columns import LruCache, Mask
+from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.conditions import UNHEARD
 from scheduler._engine.plugins.stack import Stack
@@ -18,6 +18,7 @@ from scheduler._model.decision import Choice
 from scheduler._model.needs import Needs
 from scheduler._model.request import Instance
 from scheduler._model.results import Stage
+from scheduler._model.stacks import TENANTS_KEY
 from scheduler.errors import InvalidRequest, Unavailable
 
 CAPACITY = "capacity"
@@ -48,8 +49,6 @@ class Search:
     #: Settles ties. The same seed gives the same order.
     seed: str
     fitter: Fitter
-    #: The table's checks that read no claims, by stack and by an instance's shape.
-    compiled: LruCache[Any]
     #: A constraint to do without, to learn whether it is all that stands in the way.
     waived: Constraint | None = None
     #: Hosts that need fewer classes from pools come first, whatever their scores.
@@ -59,18 +58,23 @@ class Search:
     def of(
         cls, table: HostTable, stack: Stack, scope: Mask, seed: str, budget: Budget | None
     ) -> "Search":
-        fitter = Fitter(table, stack.takes_whole_hosts, budget)
-        return cls(table, stack, scope, seed, fitter, table.compiled())
+        return cls(table, stack, scope, seed, Fitter(table, stack.takes_whole_hosts, budget))
 
     def on(self, table: HostTable) -> "Search":
         """The same search of another table with the same rows, such as an overlay."""
-        return replace(self, table=table, fitter=self.fitter.on(table), compiled=table.compiled())
+        return replace(self, table=table, fitter=self.fitter.on(table))
 
     def within(self, hosts: Mask) -> "Search":
         return replace(self, scope=self.scope & hosts)
 
     def only(self, host: str) -> "Search":
         return self.within(self.table.named([host]))
+
+    def shape_of(self, instance: Instance) -> Hashable:
+        """Equal for instances that the checks which read no claims cannot tell apart."""
+        membership = self.table.membership
+        is_by_project = membership.names_projects or membership.sets(TENANTS_KEY)
+        return self.stack, instance.shape(), is_by_project and instance.project_id
 
     def needs_of(self, instance: Instance) -> Needs:
         try:

@@ -141,7 +141,8 @@ class CodedColumn(Column, Generic[H]):
 class Grid:
     """A row keeps its number for good. A deleted host stays in it until a new host takes it.
 
-    A column's reader must go by the host and the column's key alone, since overlays share it.
+    A column's reader must go by the host and the column's key alone, since overlays share it. Take
+    what you need from a column before the next pause.
     """
 
     def __init__(self) -> None:
@@ -183,8 +184,10 @@ class Grid:
         return self._column(key, read, np.object_).values
 
     def facts(self, key: Hashable, read: Callable[[Host], H]) -> CodedColumn[H]:
-        """A value for each host that no claim can alter, read again when its description does."""
+        """A value of each host. It may read only what `Host.is_described_like` compares."""
         facts = self._facts.recall(key)
+        if facts is None and self._below is not None and not self.hosts.own:
+            return self._below.facts(key, read)
         if facts is None or (facts.stale and facts.is_bloated):
             if self._below is None or facts is not None:
                 facts = CodedColumn(read)
@@ -231,8 +234,10 @@ class Grid:
             if self._below is None:
                 column = Column(read, dtype)
             else:
-                theirs = self._below._column(key, read, dtype)
-                column = theirs.overlay(len(self.hosts), self.hosts.own)
+                column = self._below._column(key, read, dtype)
+                if not self.hosts.own:
+                    return column
+                column = column.overlay(len(self.hosts), self.hosts.own)
             self._numbers.keep(key, column).refresh(self.hosts)
         elif column.stale or not len(column.values):
             column.refresh(self.hosts)
@@ -249,7 +254,7 @@ class Grid:
         row: int | None = self._rows.get(name)
         return next(iter(self._vacant), len(self.hosts)) if row is None else row
 
-    def _put_row(self, row: int, host: Host) -> None:
+    def _put_row(self, row: int, host: Host, is_described_alike: bool) -> None:
         old = self.hosts.get(row)
         if not old or (old.name, old.is_deleted) != (host.name, host.is_deleted):
             if old and self._rows.get(old.name) == row:
@@ -260,5 +265,6 @@ class Grid:
                 self._vacant = self._vacant | {row} if host.is_deleted else self._vacant - {row}
             self._by_name = None
         self.hosts.put(row, host)
-        for column in (*self._facts.values(), *self._numbers.values()):
+        facts = () if is_described_alike else self._facts.values()
+        for column in (*facts, *self._numbers.values()):
             column.stale.add(row)

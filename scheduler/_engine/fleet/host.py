@@ -182,6 +182,17 @@ class Host:
         self._layout = self._layout or self._lay_out()
         return self._layout
 
+    def is_described_like(self, other: "Host") -> bool:
+        """Whether the two differ at most in what is used and what runs, as most reports do."""
+        return self._is_built_like(other) and self._description() == other._description()
+
+    def _description(self) -> object:
+        record = self.record
+        service = record.is_down, record.awaits_enabling, record.mirror and [record.mirror.disabled]
+        place = self.topology, self.metadata, self.is_private, self.shares_with
+        # As text, since 1 and true must stay apart.
+        return self.is_deleted, service, place, self.intricate_classes, repr(self.facts)
+
     def _is_built_like(self, other: "Host") -> bool:
         own, theirs = self.record.source, other.record.source
         has_same_tree = own is not None and theirs is not None and own.is_built_like(theirs)

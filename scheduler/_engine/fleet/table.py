@@ -4,7 +4,7 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from scheduler._model.devices import is_accelerator, is_device
 from scheduler._model.policy import Policy
 from scheduler._model.records import HostRecord
 from scheduler._model.request import Instance
+
+T = TypeVar("T")
 
 _NEW_HOST = "new, and not enabled yet"
 _SHAPES_KEPT = 64
@@ -51,18 +53,26 @@ class HostTable(Grid):
         #: By project and name.
         self._groups: Layer[tuple[str | None, str], Roster] = Layer()
         self._tallies = _Tallies()
-        #: What requests of each shape have worked out from the policy and the descriptions.
+        #: It is replaced when the policy or a host's description changes.
         self._compiled: LruCache[Any] = LruCache(_SHAPES_KEPT)
+        self._is_kept = True
 
-    def compiled(self) -> LruCache[Any]:
-        """An overlay gives a copy, since what is added to it would keep the overlay alive."""
-        return self._compiled if self._below is None else copy.copy(self._compiled)
+    def compiled(self, key: Hashable, work_out: Callable[[Self], T]) -> T:
+        """What follows from the policy and the hosts' descriptions alone, whatever is claimed."""
+        if self._is_kept:
+            return cast("T", self._compiled.fetch(key, partial(work_out, self)))
+        if self._below is not None and self._below._compiled is self._compiled:
+            return self._below.compiled(key, work_out)
+        # An entry would refer to this overlay, and so keep it from being freed.
+        return self._compiled.get(key) or work_out(self)
 
     def overlay(self, to_keep: bool = False) -> Self:
         other, layer = super().overlay(), Layer.detached if to_keep else Layer.overlay
         other._hosts_of_instance = layer(self._hosts_of_instance)
         other._groups, other.unheard = layer(self._groups), self.unheard.copy()
-        self._tallies.is_shared = True
+        other._is_kept, self._tallies.is_shared = to_keep, True
+        if to_keep:
+            other._compiled = LruCache(_SHAPES_KEPT)
         return other
 
     def set_policy(self, policy: Policy) -> None:
@@ -298,9 +308,10 @@ class HostTable(Grid):
 
     def _replace(self, row: int, host: Host) -> None:
         old = self.hosts.get(row)
-        self._put_row(row, host)
-        self._compiled = LruCache(_SHAPES_KEPT)
-        self._tallies = self._tallies.after(old, host)
+        is_alike = old is not None and host.is_described_like(old)
+        self._put_row(row, host, is_alike)
+        if not is_alike:
+            self._compiled, self._tallies = LruCache(_SHAPES_KEPT), self._tallies.after(old, host)
         self._locate(host, host.instances.keys() ^ (old.instances.keys() if old else set()))
 
     def _editable(self, row: int) -> Host:

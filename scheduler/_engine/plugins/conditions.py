@@ -7,7 +7,7 @@ import numpy as np
 
 from scheduler._engine.fitting.bounds import scattered
 from scheduler._engine.fleet.attributes import HostAttribute
-from scheduler._engine.fleet.columns import Mask, Numbers, Rows
+from scheduler._engine.fleet.columns import Numbers, Rows
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.fleet.topology import names_hosts, outage, pooled, served_by
@@ -30,14 +30,20 @@ def eligibility(table: HostTable, instance: Instance, needs: Needs) -> Iterator[
         Check(table.enabled(), "disabled", lambda host: f"disabled: {table.why_disabled(host)}"),
     )
     yield "down", Check(table.up(), "down (silent)")
-    if table.unheard:
-        yield UNHEARD, Check(~_awaiting_pools(table, needs), "waiting for a pool to report")
 
 
-def heard(table: HostTable) -> Iterator[tuple[str, Check]]:
+def heard(table: HostTable) -> tuple[str, Check]:
     """It comes last, so that it drops only the hosts that would do, by their last reports."""
-    if table.unheard:
-        yield UNHEARD, Check(~table.named(table.unheard), "yet to report since an outage")
+    return UNHEARD, Check(~table.named(table.unheard), "yet to report since an outage")
+
+
+def pools_heard(table: HostTable, needs: Needs) -> tuple[str, Check]:
+    """Drops the hosts that are short of something which an unheard pool of theirs has."""
+    waiting = table.named(())
+    for pool in (pool for pool in table.pools_in(None) if pool.name in table.unheard):
+        for name in (name for name in needs.totals if pool.usages_in(name)):
+            waiting |= served_by(table, pool) & (within_reach(table, name) < needs.totals[name])
+    return UNHEARD, Check(~waiting, "waiting for a pool to report")
 
 
 def suitability(table: HostTable, instance: Instance, needs: Needs) -> Iterator[tuple[str, Check]]:
@@ -129,15 +135,6 @@ def pieces(table: HostTable, needs: Needs) -> Iterator[Check]:
         if np.count_nonzero(passes) < len(passes):
             cause = partial(_scattered, name, piece, free, largest)
             yield Check(passes, cause, None, name, partial(_shortfall, largest, piece))
-
-
-def _awaiting_pools(table: HostTable, needs: Needs) -> Mask:
-    """The hosts that are short of something which an unheard pool of theirs has."""
-    waiting = table.named(())
-    for pool in (pool for pool in table.pools_in(None) if pool.name in table.unheard):
-        for name in (name for name in needs.totals if pool.usages_in(name)):
-            waiting |= served_by(table, pool) & (within_reach(table, name) < needs.totals[name])
-    return waiting
 
 
 def _is_booked(host: Host) -> bool:

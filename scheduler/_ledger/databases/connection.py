@@ -74,7 +74,7 @@ def among(column: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     return _Among(column, sa.bindparam("keys"))
 
 
-def batches(keys: Iterable[str]) -> Iterator[Values]:
+def batches(keys: Iterable[object]) -> Iterator[Values]:
     remaining = iter(keys)
     while batch := list(itertools.islice(remaining, _KEYS_IN_A_STATEMENT)):
         yield {"keys": batch}

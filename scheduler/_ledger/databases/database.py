@@ -43,6 +43,10 @@ def create_engine(url: sa.URL, waits: Waits) -> sa.Engine:
         settings = [
             f"SET lock_timeout = '{waits.lock}s'",
             f"SET idle_in_transaction_session_timeout = '{waits.worker}s'",
+            # A plan that was prepared while its table was small would scan it as it grows. JIT
+            # would then take the scans that remain for costly, and compile them each time.
+            "SET enable_seqscan = off",
+            "SET jit = off",
         ]
     else:
         defaults["read_timeout"] = defaults["write_timeout"] = waits.answer

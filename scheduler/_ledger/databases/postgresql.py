@@ -4,6 +4,7 @@ psycopg's own pipeline sends each statement as it comes, and so wakes the server
 """
 
 import contextlib
+import functools
 import select
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import sqlalchemy as sa
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
+from pydantic_core import to_json
 
 from scheduler._ledger.databases.connection import (
     NO_VALUES,
@@ -22,6 +24,7 @@ from scheduler._ledger.databases.connection import (
     Statement,
     T,
     Values,
+    batches,
     compiled,
 )
 
@@ -106,8 +109,12 @@ class Pipeline(ServerConnection):
         self._put_off(statement, values)
 
     def write_each(self, statement: Statement, rows: Iterable[Values]) -> None:
-        for values in rows:
-            self.write(statement, values)
+        if isinstance(statement, sa.Insert):
+            for some in batches(rows):
+                self.write(_from_json(statement.table), {"rows": to_json(some["keys"]).decode()})
+        else:
+            for values in rows:
+                self.write(statement, values)
 
     def _flush(self) -> None:
         if self._unsent:
@@ -171,6 +178,14 @@ class Pipeline(ServerConnection):
         if not poll.poll(patience_s and patience_s * 1000):
             raise psycopg.OperationalError(f"no answer in {patience_s} s")
         self._libpq.consume_input()
+
+
+@functools.cache
+def _from_json(table: sa.TableClause) -> Statement:
+    """One statement for many rows costs both sides a fraction of one for each."""
+    columns = ", ".join(f'"{name}"' for name in table.columns.keys())  # noqa: SIM118
+    rows = f"json_populate_recordset(CAST(NULL AS {table.name}), :rows)"
+    return sa.text(f"INSERT INTO {table.name} ({columns}) SELECT {columns} FROM {rows}")
 
 
 def _check(results: list[PGresult], encoding: str) -> None:
