@@ -1,6 +1,7 @@
 """What operators decide: stacks, aggregates, flavors, and which hosts are disabled."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -231,10 +232,12 @@ class Policy(Value):
         listed = (entry for stack in self.stacks.values() for entry in stack.filters)
         return Isolation.of([*listed, *self.mirrored_filters])
 
-    def users_of(self, stack: str) -> list[str]:
-        return sorted(
-            name for name in self.governing if (self.aggregate(name).stack or DEFAULT) == stack
-        )
+    def stack_users(self) -> dict[str, list[str]]:
+        """The aggregates that each stack decides for."""
+        users = defaultdict(list)
+        for name in sorted(self.governing):
+            users[self.aggregate(name).stack or DEFAULT].append(name)
+        return users
 
     def entries(self) -> set[tuple[str, str]]:
         """Those that a prune or a rollback may remove."""
@@ -277,12 +280,13 @@ class Policy(Value):
             for name, one in self.private.items()
         }
         aggregates = kept["aggregates"] | public
+        stack_names = {*self.stack_names, *fleet.stacks}
         for name, stack in self.mirrored.items():
             entry, owned = aggregates.get(name, _BLANK), self.aggregates[name]
             changes = {"hosts": owned.hosts, "metadata": owned.metadata}
             # Were an edit to empty it, its hosts would for a while be open to everyone.
             aggregates[name] = entry.model_copy(update=changes)
-            if stack in (*self.stack_names, *fleet.stacks):
+            if stack in stack_names:
                 aggregates[name] = aggregates[name].model_copy(update={"stack": stack})
         policy = Policy(
             version=self.version,
@@ -295,18 +299,19 @@ class Policy(Value):
             mirrored=self.mirrored,
             mirrored_filters=self.mirrored_filters,
         )
-        for name in (*policy.aggregates, *private):
-            aggregate = policy.aggregate(name)
-            if not aggregate.stack or aggregate.stack in policy.stack_names:
-                continue
-            if aggregate.stack in self.stacks:
-                users = ", ".join(policy.users_of(aggregate.stack))
-                raise InvalidPolicy(f"stack {aggregate.stack!r} is still in use, by {users}")
-            raise InvalidPolicy(
-                f"aggregates.{name}.stack: no stack is named {aggregate.stack!r}"
-                + suggest(aggregate.stack, policy.stack_names)
-            )
+        policy._check_stacks_exist(before=self)
         return policy
+
+    def _check_stacks_exist(self, before: "Policy") -> None:
+        known = self.stack_names
+        for name in (*self.aggregates, *self.private):
+            if not (stack := self.aggregate(name).stack) or stack in known:
+                continue
+            if stack in before.stacks:
+                users = ", ".join(self.stack_users()[stack])
+                raise InvalidPolicy(f"stack {stack!r} is still in use, by {users}")
+            slip = suggest(stack, known)
+            raise InvalidPolicy(f"aggregates.{name}.stack: no stack is named {stack!r}{slip}")
 
     def written(self) -> dict[str, Any]:
         """As a fleet file."""

@@ -2,18 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet import metadata
 from scheduler._engine.fleet.attributes import COMPUTED
-from scheduler._engine.fleet.membership import EXCEPT, Membership, is_pattern
+from scheduler._engine.fleet.membership import EXCEPT, Membership, PatternIndex, is_pattern
 from scheduler._model.amounts import Countable
 from scheduler._model.devices import device_requests
 from scheduler._model.input.parsing import suggest
 from scheduler._model.policy import DEFAULT, Fleet, Policy
 from scheduler._model.records import HostRecord
-from scheduler._model.report import Report
 from scheduler._model.stacks import FLAVORS_KEY, IMAGES, StackSpec, short_name
 
 _NAMES_SHOWN = 5
@@ -34,12 +34,7 @@ def advise(
     fleet: Fleet, before: Policy, after: Policy, known: Sequence[HostRecord], countable: Countable
 ) -> list[str]:
     """`known` are the hosts that there were before the file."""
-    names = {record.name for record in known}
-    hosts = names | {entry.name for entry in fleet.hosts}
-    reports = [
-        *fleet.hosts,
-        *(one for r in known for one in (r.declared, r.report, r.source) if one),
-    ]
+    hosts = {one.name for one in known} | {entry.name for entry in fleet.hosts}
     return [
         *_unknown_hosts(fleet, before, hosts),
         *_unknown_aggregates(fleet, after),
@@ -47,9 +42,8 @@ def advise(
         *_overruled(fleet, after),
         *_odd_metadata(fleet, after),
         *_labels_with_queues(fleet, after),
-        *_odd_stacks(fleet, reports, countable),
-        *_cut_off_from_pools(before, after, known),
-        *_consequences(before, after, names, hosts),
+        *_odd_stacks(fleet, known, countable),
+        *_consequences(before, after, known, hosts),
     ]
 
 
@@ -66,26 +60,23 @@ def _overruled(fleet: Fleet, after: Policy) -> Iterator[str]:
 
 
 def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[str]:
-    folded = {name.lower() for name in known}
     lists = {
-        f"aggregates.{name}.hosts": tuple(entry.removeprefix(EXCEPT) for entry in aggregate.hosts)
-        for name, aggregate in fleet.aggregates.items()
+        name: [e.removeprefix(EXCEPT) for e in a.hosts] for name, a in fleet.aggregates.items()
+    }
+    entries = {entry for listed in lists.values() for entry in listed}
+    patterns = PatternIndex((entry, entry) for entry in filter(is_pattern, entries))
+    found = known.union(*map(patterns.matching, known))
+    unknown = {
+        f"aggregates.{name}.hosts": [entry for entry in listed if entry not in found]
+        for name, listed in lists.items()
     }
     lifted = {name for name in before.disabled if fleet.disabled.get(name, "") is None}
-    disabled = tuple(name for name in fleet.disabled if name not in lifted)
-    for field, entries in (lists | {"disabled": disabled}).items():
-        unknown = [
-            entry
-            for entry in entries
-            if entry not in known
-            and not (
-                field in lists and is_pattern(entry) and any(fnmatchcase(h, entry) for h in known)
-            )
-        ]
-        if unknown:
-            slips = [entry for entry in unknown if entry.lower() in folded]
-            first = slips + [entry for entry in unknown if entry.lower() not in folded]
-            yield f"{field}: not known yet: {some(first)}{suggest(first[0], known)}"
+    unknown["disabled"] = [h for h in fleet.disabled if h not in lifted and h not in known]
+    folded = {name.lower() for name in known}
+    for field, names in unknown.items():
+        # Those that are wrong only in their case come first.
+        if names := sorted(names, key=lambda name: name.lower() not in folded):
+            yield f"{field}: not known yet: {some(names)}{suggest(names[0], known)}"
 
 
 def _unknown_aggregates(fleet: Fleet, policy: Policy) -> Iterator[str]:
@@ -133,54 +124,57 @@ def _labels_with_queues(fleet: Fleet, policy: Policy) -> Iterator[str]:
             yield f"aggregates.{name}.{key}: has no effect on a label; give it a stack"
 
 
-def _odd_stacks(fleet: Fleet, reports: Sequence[Report], countable: Countable) -> Iterator[str]:
+def _odd_stacks(fleet: Fleet, hosts: Sequence[HostRecord], countable: Countable) -> Iterator[str]:
+    if not fleet.stacks:
+        return
+    reports = [*fleet.hosts, *(r for h in hosts for r in (h.declared, h.report, h.source) if r)]
+    known = {*COMPUTED, *countable, *(key for one in reports for key in one.capabilities)}
     for name, stack in fleet.stacks.items():
         if stack.driver.name == "chance" and stack.weighers:
             yield f"stacks.{name}.weighers: the driver chance pays no heed to them"
         for plugin, options in _plugins(stack):
             if plugin.startswith("NumericCapability") and reports:
-                known = {*COMPUTED, *countable, *(k for one in reports for k in one.capabilities)}
                 key = str(options.get("capability")).partition(":")[0]
                 if key not in known:
                     yield f"stacks.{name}: no host reports {key!r} yet{suggest(key, known)}"
 
 
-def _cut_off_from_pools(
-    before: Policy, after: Policy, known: Sequence[HostRecord]
+def _consequences(
+    before: Policy, after: Policy, known: Sequence[HostRecord], hosts: set[str]
 ) -> Iterator[str]:
-    pools = {record.name: record.shares_with for record in known if record.shares_with is not None}
-    if not pools or before.aggregates == after.aggregates:
-        return
-    was, now = Membership(before), Membership(after)
-    hosts = sorted(record.name for record in known if record.name not in pools)
-    moved = [host for host in hosts if was.of(host) != now.of(host)]
-    for pool, served in sorted(pools.items()):
-        if lost := [host for host in moved if served & was.of(host) and not served & now.of(host)]:
-            yield f"the pool {pool} no longer serves {some(lost)}"
-
-
-def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str]) -> Iterator[str]:
     if (before.aggregates, before.stacks) == (after.aggregates, after.stacks):
         return
-    was, now = _Effects(before), _Effects(after)
-    opened = [host for host in sorted(known) if not _covers(was.reach(host), now.reach(host))]
-    if opened:
+    was = _Effects(before, Membership(before))
+    for host in hosts:
+        was.membership.of(host)  # so that the next can tell which hosts the edit leaves alone
+    now = _Effects(after, Membership(after, was.membership))
+    is_for_all = (before.stacks, before.isolation()) != (after.stacks, after.isolation())
+    affected = sorted(hosts if is_for_all else now.membership.affected(hosts))
+    shares_with = {record.name: record.shares_with for record in known}
+    old = [host for host in affected if host in shares_with]
+
+    pools = {name: served for name, served in shares_with.items() if served is not None}
+    was_in, is_in = was.membership.of, now.membership.of
+    moved = [host for host in old if host not in pools and was_in(host) != is_in(host)]
+    for pool, served in sorted(pools.items()):
+        if lost := [host for host in moved if served & was_in(host) and not served & is_in(host)]:
+            yield f"the pool {pool} no longer serves {some(lost)}"
+    if opened := [host for host in old if not _covers(was.reach(host), now.reach(host))]:
         yield f"more projects can now reach {some(opened)}"
-    if freed := [host for host in sorted(known) if was.kept_for(host) - now.kept_for(host)]:
+    if freed := [host for host in old if was.kept_for(host) - now.kept_for(host)]:
         yield f"no longer kept for some flavors or images: {some(freed)}"
-    shared: dict[tuple[str, str], list[str]] = {}
-    for host in sorted(hosts):
+
+    shared, unread = defaultdict(list), defaultdict(list)
+    for host in affected:
         for pair in now.leaks(host) - was.leaks(host):
-            shared.setdefault(pair, []).append(host)
+            shared[pair].append(host)
+        for key in now.unread(host) - was.unread(host):
+            unread[key].append(host)
     for (narrow, wide), names in sorted(shared.items()):
         yield (
             f"aggregate {narrow!r} is not for its projects alone: others reach {some(names)} "
             f"through {wide!r}, unless you remove them from that"
         )
-    unread: dict[str, list[str]] = {}
-    for host in sorted(hosts):
-        for key in now.unread(host) - was.unread(host):
-            unread.setdefault(key, []).append(host)
     for key, names in sorted(unread.items()):
         yield f"{key} needs {_READ_BY[key]} in the stack of {some(names)}"
 
@@ -188,14 +182,13 @@ def _consequences(before: Policy, after: Policy, known: Set[str], hosts: Set[str
 class _Effects:
     """What one policy comes to for a host."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._membership = Membership(policy)
+    def __init__(self, policy: Policy, membership: Membership) -> None:
+        self._policy, self.membership = policy, membership
         lists = policy.isolation().isolated_hosts
         self._isolated = {entry for one in lists for entry in one.isolated_hosts}
         self._listed = {
-            name: {plugin for plugin, _ in _plugins(policy.stack_of(name)[1])}
-            for name in policy.governing
+            name: {plugin for plugin, _ in _plugins(policy.stack(name))}
+            for name in policy.stack_names
         }
 
     def reach(self, host: str) -> set[str]:
@@ -212,7 +205,7 @@ class _Effects:
         """Each of its aggregates that names projects, with each that names more of them."""
         rules = {name: self._policy.aggregate(name).accepts for name in self._governing(host)}
         governing = [name for name, one in rules.items() if one and one.projects is not None]
-        if len(governing) < 2 or host in self._membership.private:
+        if len(governing) < 2 or host in self.membership.private:
             return set()
         reach = {name: self._reach_through(name, host) for name in governing}
         pairs = itertools.permutations(governing, 2)
@@ -221,12 +214,12 @@ class _Effects:
     def unread(self, host: str) -> set[str]:
         """The keys of its metadata that one of its stacks lacks the plugin for."""
         keys = _READ_BY.keys() & self._metadata(host)
-        stacks = [self._listed[name] for name in self._governing(host)]
+        stacks = [self._listed[self._policy.stack_of(name)[0]] for name in self._governing(host)]
         return {key for key in keys if any(_READ_BY[key] not in listed for listed in stacks)}
 
     def _reach_through(self, aggregate: str, host: str) -> set[str]:
         accepts = self._policy.aggregate(aggregate).accepts
-        patterns = self._membership.projects(self._membership.of(host))
+        patterns = self.membership.projects(self.membership.of(host))
         if accepts and accepts.projects is not None:
             patterns = set(accepts.projects)
         patterns = {"*"} if patterns is None else patterns
@@ -234,10 +227,10 @@ class _Effects:
         return {one for one in tenants if _covers(patterns, {one})} if tenants else patterns
 
     def _governing(self, host: str) -> frozenset[str]:
-        return self._membership.of(host).intersection(self._listed)
+        return self.membership.of(host) & self.membership.governing
 
     def _metadata(self, host: str) -> metadata.Metadata:
-        return self._membership.metadata(self._membership.of(host))
+        return self.membership.metadata(self.membership.of(host))
 
 
 def _plugins(stack: StackSpec) -> list[tuple[str, Mapping[str, object]]]:

@@ -1,10 +1,10 @@
 """Which aggregates a host is in, under one version of the policy."""
 
-import fnmatch
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Set
+from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.metadata import Metadata, family, pooled, required_traits
@@ -16,6 +16,26 @@ EXCEPT = "!"
 
 def is_pattern(entry: str) -> bool:
     return any(character in entry for character in "*?[")
+
+
+class PatternIndex:
+    """A host is tried only on the patterns that begin and end as its name does."""
+
+    def __init__(self, patterns: Iterable[tuple[str, str]]) -> None:
+        """Each pattern comes with the label that `matching` gives for it."""
+        self._by_ends: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+        for pattern, label in patterns:
+            pieces = re.split(r"[][*?]", pattern)
+            self._by_ends[pieces[0], pieces[-1]].append((pattern, label))
+        self._lengths = {(len(head), len(tail)) for head, tail in self._by_ends}
+
+    def matching(self, host: str) -> set[str]:
+        return {
+            label
+            for head, tail in self._lengths
+            for pattern, label in self._by_ends.get((host[:head], host[len(host) - tail :]), ())
+            if fnmatchcase(host, pattern)
+        }
 
 
 def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
@@ -32,8 +52,6 @@ class Membership:
         #: The governing aggregates, in the order in which a request tries them.
         self.turns = sorted(self.governing, key=lambda name: _turn(policy, name))
         self._named: dict[str, set[str]] = defaultdict(set)
-        self._patterns: dict[str, re.Pattern[str]] = {}
-        self._exceptions: dict[str, re.Pattern[str]] = {}
         self._known: dict[str, frozenset[str]] = {}
         everywhere = pooled(policy, policy.aggregates)
         self._keys = set(map(family, everywhere))
@@ -47,18 +65,16 @@ class Membership:
         self._pools: dict[frozenset[str], Metadata] = {}
         #: The private aggregate of each host that is in one.
         self.private = {host: name for name, one in policy.private.items() for host in one.hosts}
+        patterns, exceptions = [], []
         for name, aggregate in policy.aggregates.items():
-            globs, exceptions = [], []
             for entry in aggregate.hosts:
                 if entry.startswith(EXCEPT) and name not in policy.mirrored:
-                    exceptions.append(fnmatch.translate(entry[1:]))
+                    exceptions.append((entry[1:], name))
                     continue
                 self._named[entry].add(name)
                 if is_pattern(entry):
-                    globs.append(fnmatch.translate(entry))
-            for kept, found in ((self._patterns, globs), (self._exceptions, exceptions)):
-                if found:
-                    kept[name] = re.compile("|".join(found))
+                    patterns.append((entry, name))
+        self._patterns, self._exceptions = PatternIndex(patterns), PatternIndex(exceptions)
         #: The hosts that are in the same aggregates as `before`, none of which has changed.
         self._unaffected: Set[str] = frozenset()
         if before:
@@ -74,9 +90,8 @@ class Membership:
 
     def of(self, host: str) -> frozenset[str]:
         if host not in self._known:
-            names = {name for name, pattern in self._patterns.items() if pattern.match(host)}
-            names.update(self._named.get(host, ()))
-            names -= {name for name, barred in self._exceptions.items() if barred.match(host)}
+            names = self._patterns.matching(host).union(self._named.get(host, ()))
+            names -= self._exceptions.matching(host)
             if names.isdisjoint(self.governing):
                 names.add(DEFAULT)
             # It stays in the others for their metadata and pools, though they cannot reach it.
@@ -114,8 +129,7 @@ class Membership:
             or old.private.get(name) != new.private.get(name)
         }
         listed = {entry for name in changed for entry in new.aggregate(name).hosts}
-        patterns = [self._patterns[name].pattern for name in changed & self._patterns.keys()]
-        may_join = re.compile("|".join(patterns) or "(?!)").match
+        may_join = PatternIndex((entry, entry) for entry in filter(is_pattern, listed)).matching
         return {
             host: names
             for host, names in before._known.items()

@@ -85,14 +85,15 @@ def create_stack(call: Call, name: Name, stack: Any = None) -> EditResult:
 @declare(OPERATOR, reads=True)
 def list_stacks(call: Call) -> list[StackResult]:
     policy = call.state.policy
-    return [_stack_view(policy, name) for name in sorted(policy.stack_names)]
+    users = policy.stack_users()
+    return [_stack_view(policy, name, users[name]) for name in sorted(policy.stack_names)]
 
 
 @declare(OPERATOR, reads=True)
 def get_stack(call: Call, name: Name) -> StackResult:
     policy = call.state.policy
     _check_exists(policy, "stacks", name)
-    return _stack_view(policy, name)
+    return _stack_view(policy, name, policy.stack_users()[name])
 
 
 @declare(OPERATOR)
@@ -144,9 +145,8 @@ def _aggregate_view(policy: Policy, name: str) -> AggregateResult:
     }
 
 
-def _stack_view(policy: Policy, name: str) -> StackResult:
-    view = {"name": name, **policy.stack(name).written(), "aggregates": policy.users_of(name)}
-    return cast("StackResult", view)
+def _stack_view(policy: Policy, name: str, users: list[str]) -> StackResult:
+    return cast("StackResult", {"name": name, **policy.stack(name).written(), "aggregates": users})
 
 
 def _flavor_view(flavor: Flavor) -> FlavorResult:
@@ -192,7 +192,7 @@ def _delete(call: Call, section: str, name: str) -> EditResult:
             raise InvalidPolicy(f"aggregate {name!r} is mirrored: delete it where it is owned")
         if name not in getattr(policy, section):
             raise InvalidPolicy(f"the {kind} {name!r} is built in, and cannot be deleted")
-        if section == "stacks" and name not in BUILT_IN and (users := policy.users_of(name)):
+        if section == "stacks" and name not in BUILT_IN and (users := policy.stack_users()[name]):
             raise Conflict(f"stack {name!r} is still in use, by {', '.join(users)}")
         return Edit(dropped={(section, name)})
 

@@ -115,9 +115,8 @@ def _aggregates(call: Call, named: str | None, request: Request | None) -> list[
         return resolve(call.state, request, named).route.aggregates
     if named and policy.governs(named):
         return [named]
-    wanted = table.members(named) if named else True
     others = {n for n, one in policy.private.items() if not call.access.acts_for(one.project_id)}
     known = policy.governing - others
-    stocked = [name for name in known if (table.destinations(name) & wanted).any()]
+    stocked = list(known & table.aggregates_with(table.members(named) if named else None))
     # Before there are any hosts, what can be said without waiting for another worker.
     return stocked or list(filter(call.state.serves, [DEFAULT] if named else known))
