@@ -1,13 +1,19 @@
-"""Changes to leases that are not committed yet. Each step sees those before it."""
+"""Changes to leases that are not committed yet, and the steps of a lease's life that make them.
+
+Each step sees those before it. What needs a search is left to the planner.
+"""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, Self
 
 from scheduler._leases.index import LeaseIndex
 from scheduler._model.claim import Claim
 from scheduler._model.lease import EventType, Lease
+from scheduler.errors import SchedulerError
+
+UNPLANNABLE = "it cannot be planned"
 
 
 class DraftEvent(NamedTuple):
@@ -100,6 +106,70 @@ class Draft:
         """For a while, as if they held nothing. Nothing may be put meanwhile."""
         claims = [claim for lease in leases for claim in self.room_of(lease)]
         return self.calendar.supposing(drop=claims)
+
+    def time_has_come(self, lease: Lease) -> bool:
+        return lease.state == "reserved" and (lease.start or 0) <= self.now
+
+    def start(self, lease: Lease) -> Lease:
+        started = replace(lease, state="active", start=self.now, at_risk=None, is_noticed=False)
+        return self.put(started, "start")
+
+    def give_notice(self, lease: Lease) -> None:
+        is_near = lease.until - self.index.notice <= self.now
+        if lease.state == "active" and is_near and not lease.is_noticed:
+            self.put(
+                replace(lease, is_noticed=True), "notice", "preemption" if lease.owed else "end"
+            )
+
+    def run_out(self, lease: Lease) -> None:
+        """Its window is over."""
+        if lease.state == "queued":
+            self.put(lease.unbooked())
+        elif lease.owed:
+            self.requeue(lease)
+        else:
+            reason = (
+                "its time is up" if lease.state == "active" else "it could not start in its time"
+            )
+            self.put(replace(lease, state="ended", at_risk=None), "end", reason)
+
+    def requeue(self, lease: Lease) -> None:
+        """It is preempted, and waits to run for the time that it has left."""
+        assert lease.start is not None and lease.end is not None
+        is_active = lease.state == "active"
+        queued = replace(
+            lease.unbooked(),
+            state="queued",
+            is_best_effort=True,
+            duration=lease.owed + (0 if is_active else lease.end - lease.start),
+            owed=0,
+            not_before=0 if is_active else lease.start,
+            preemptions=lease.preemptions + 1,
+        )
+        self.put(queued, "preempt", "a reservation needs its room")
+
+    def finish(self, lease: Lease) -> Lease:
+        """Its owner is done with it."""
+        done = replace(lease, owed=0, at_risk=None)
+        if lease.state == "active":
+            end = max(self.now, lease.start or 0)
+            return self.put(replace(done, state="ended", end=end), "end", "it was ended early")
+        if lease.preemptions and not lease.not_before:
+            return self.put(replace(done.unbooked(), state="ended"), "end", "it was ended early")
+        gone = done.unbooked() if lease.state == "queued" else done
+        return self.put(replace(gone, state="cancelled"), "cancel")
+
+    def flag(self, lease: Lease, risk: str | None) -> Lease:
+        is_news = risk and not lease.at_risk
+        return self.put(replace(lease, at_risk=risk), "at_risk" if is_news else None, risk)
+
+    @contextlib.contextmanager
+    def on_its_own(self, lease: Lease) -> Iterator[None]:
+        """One lease's broken plugin or outdated request must not hold up the others."""
+        try:
+            yield
+        except SchedulerError as problem:
+            self.flag(self.get(lease.id) or lease, f"{UNPLANNABLE}: {problem}")
 
 
 def _footprint(claims: list[Claim]) -> set[object]:

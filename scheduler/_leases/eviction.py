@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from scheduler._leases import lifecycle
 from scheduler._leases.calendar import PRESENCE
 from scheduler._leases.planner import LeasePlanner
 from scheduler._model.lease import Lease
@@ -143,7 +142,7 @@ class Eviction:
             owed = victim.owed + int(victim.until) - self._start
             self._draft.put(replace(victim, end=self._start, owed=owed, is_noticed=False))
         else:
-            lifecycle.requeue(self._draft, victim)
+            self._draft.requeue(victim)
 
 
 def _largest_that_cover(held: dict[str, Counter[str]], lacking: Counter[str]) -> list[str]:

@@ -14,6 +14,7 @@ from scheduler._engine.plugins import isolation
 from scheduler._engine.plugins.base import Check
 from scheduler._engine.plugins.conditions import suitability
 from scheduler._model.claim import Claim, Origin
+from scheduler._model.lease import Lease
 from scheduler._model.needs import Needs
 from scheduler._model.request import Instance
 
@@ -36,6 +37,18 @@ def hold_problem(table: HostTable, hold: Claim) -> str | None:
         if host.failure(hold) or host.vanished(hold):
             return "a device has failed or gone"
     return None
+
+
+def hold_problems(table: HostTable, lease: Lease) -> dict[str, str]:
+    """What has gone wrong with the room of each of its instances, whenever it is to start."""
+    problems = {c.instance_uuid: why for c in lease.claims() if (why := hold_problem(table, c))}
+    return without_a_host(lease) | problems
+
+
+def without_a_host(lease: Lease) -> dict[str, str]:
+    housed = {hold.uuid for hold in lease.holds}
+    booked = () if lease.start is None else lease.members
+    return {uuid: "a host has been deleted" for uuid in booked if uuid not in housed}
 
 
 def unsuitable(

@@ -16,9 +16,15 @@ from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.stack import Stack
 from scheduler._leases.calendar import PRESENCE
 from scheduler._leases.draft import Draft
-from scheduler._leases.hold_checks import kept_for_others, unsuitable
+from scheduler._leases.hold_checks import (
+    against_groups,
+    kept_for_others,
+    unsuitable,
+    without_a_host,
+    without_room,
+)
 from scheduler._leases.openings import LeastDemand, openings
-from scheduler._leases.whole_hosts import choosing_hosts
+from scheduler._leases.whole_hosts import USED_BY_THE_SYSTEM, choosing_hosts
 from scheduler._model.claim import Claim
 from scheduler._model.lease import HORIZON_S, Hold, Lease
 from scheduler._model.request import HOST, Instance, Request, one_per_flavor
@@ -103,6 +109,13 @@ class LeasePlanner:
     def on_empty_fleet(self, lease: Lease) -> Plan:
         """Its plan for a fleet that is empty, sound and in service."""
         return plan(*self._search_empty_fleet(lease), 0)
+
+    def obstacles(self, lease: Lease) -> dict[str, str]:
+        """What keeps each of its instances from starting now."""
+        table, holds = self.draft.calendar.running(), lease.claims()
+        crowded = without_room(table, holds, USED_BY_THE_SYSTEM if lease.private else ())
+        unsuited = self.unsuitable_now(lease)
+        return unsuited | against_groups(table, holds) | crowded | without_a_host(lease)
 
     def unsuitable_now(self, lease: Lease) -> dict[str, str]:
         """Why each hold of a lease that is about to start no longer meets its request, if so."""

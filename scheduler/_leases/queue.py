@@ -8,7 +8,6 @@ import json
 import math
 from collections.abc import Sequence
 
-from scheduler._leases import lifecycle
 from scheduler._leases.hold_checks import awaits_reports
 from scheduler._leases.planner import LeasePlanner
 from scheduler._model.lease import Lease
@@ -34,7 +33,7 @@ class Queue:
             draft.index.table.pause()
             lease = draft.get(listed.id) or listed
             may_gain = everyone or lease.id in draft.leases
-            with lifecycle.on_its_own(draft, lease):
+            with draft.on_its_own(lease):
                 if len(holders) < depth:
                     lease = self._advance(lease, at) if may_gain else lease
                     holders += [lease] if self._bars_the_way(lease) else []
@@ -58,13 +57,13 @@ class Queue:
             return self._take(sooner) if sooner else lease
         if lease.holds and awaits_reports(draft.index.table, lease.claims()):
             return lease
-        obstacles = lifecycle.obstacles(planner, lease) if lease.holds else {}
+        obstacles = planner.obstacles(lease) if lease.holds else {}
         if obstacles and planner.unsuitable_now(lease):
             lease, obstacles = draft.put(lease.unbooked()), {}
         grace = max(GRACE_S, GRACE_SHARE * (lease.duration or 0))
         if lease.start is not None and not obstacles and draft.now - lease.start <= grace:
             in_full = planner.at(lease, draft.now) if lease.start < draft.now else None
-            return lifecycle.start(draft, in_full or lease)
+            return draft.start(in_full or lease)
 
         if not lease.holds and self._not_booked.covers(lease):
             return lease
@@ -75,7 +74,7 @@ class Queue:
             booked = planner.earliest(lease, draft.now, draft.now + 1 if obstacles else math.inf)
         if not booked:
             if obstacles:
-                return lifecycle.flag(draft, lease, min(obstacles.values()))
+                return draft.flag(lease, min(obstacles.values()))
             self._not_booked.add(lease)
             return draft.put(lease.unbooked())
         for other in behind:
@@ -104,7 +103,7 @@ class Queue:
 
     def _take(self, booked: Lease) -> Lease:
         if booked.start == self._draft.now:
-            return lifecycle.start(self._draft, booked)
+            return self._draft.start(booked)
         return self._draft.put(booked)
 
 

@@ -8,9 +8,8 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from scheduler._leases import lifecycle
 from scheduler._leases.draft import Draft
-from scheduler._leases.hold_checks import HANDOVER_S, awaits_reports, without_room
+from scheduler._leases.hold_checks import HANDOVER_S, awaits_reports, hold_problems, without_room
 from scheduler._leases.planner import LeasePlanner
 from scheduler._leases.queue import Queue
 from scheduler._leases.resizing import cancel_preemption
@@ -35,13 +34,13 @@ def reconcile(
     # Ends come first: until then the calendar takes an overstaying instance to be gone.
     for lease in draft.live(due):
         if lease.until <= draft.now:
-            lifecycle.run_out(draft, lease)
+            draft.run_out(lease)
         draft.capacity_freed |= lease.state == "queued" and lease.id in due
 
     for lease in draft.live(to_recheck):
         if lease.state == "queued" and serves(lease.aggregate):
-            with lifecycle.on_its_own(draft, lease):
-                if lifecycle.hold_problems(draft, lease) or planner.unsuitable_when_empty(lease):
+            with draft.on_its_own(lease):
+                if hold_problems(draft.index.table, lease) or planner.unsuitable_when_empty(lease):
                     draft.put(lease.unbooked())
     for _ in range(_ROUNDS):
         capacity_freed, draft.capacity_freed = draft.capacity_freed, False
@@ -58,7 +57,7 @@ def reconcile(
         if not draft.capacity_freed:
             break
     for lease in draft.live(due):
-        lifecycle.give_notice(draft, lease)
+        draft.give_notice(lease)
     draft.is_reconciled = True
 
 
@@ -69,14 +68,14 @@ def _keep_promises(planner: LeasePlanner, serves: Callable[[str], bool], ids: se
         if lease.state == "queued":
             continue
         if serves(lease.aggregate):
-            with lifecycle.on_its_own(draft, lease):
+            with draft.on_its_own(lease):
                 replan(planner, lease)
-        elif lifecycle.time_has_come(draft, lease):
+        elif draft.time_has_come(lease):
             # If this process lacks the stack's plugins, the aggregate's own workers see to it.
             with contextlib.suppress(SchedulerError):
                 is_known = not awaits_reports(draft.index.table, lease.claims())
-                if is_known and not lifecycle.obstacles(planner, lease):
-                    lifecycle.start(draft, lease)
+                if is_known and not planner.obstacles(lease):
+                    draft.start(lease)
 
 
 def _serve_queues(planner: LeasePlanner, serves: Callable[[str], bool], everyone: bool) -> None:
@@ -92,12 +91,12 @@ def _serve_queues(planner: LeasePlanner, serves: Callable[[str], bool], everyone
 def replan(planner: LeasePlanner, lease: Lease) -> None:
     """For a lease that is reserved or active. One whose time has come is started if it can be."""
     draft = planner.draft
-    is_to_start = lifecycle.time_has_come(draft, lease)
+    is_to_start = draft.time_has_come(lease)
     if is_to_start and awaits_reports(draft.index.table, lease.claims()):
-        lifecycle.flag(draft, lease, "a host has yet to report since an outage")
+        draft.flag(lease, "a host has yet to report since an outage")
         return
     if is_to_start:
-        causes = lifecycle.obstacles(planner, lease)
+        causes = planner.obstacles(lease)
     else:
         causes = planner.unsuitable_when_empty(lease) | _foreseen(draft, lease)
     # Room that an instance is in can move only once that instance has been released.
@@ -105,12 +104,12 @@ def replan(planner: LeasePlanner, lease: Lease) -> None:
     stuck = {hold.uuid for hold in lease.holds if hold.host in occupied} & causes.keys()
     if loose := causes.keys() - stuck:
         if not (moved := _move(planner, lease, loose, min(causes[uuid] for uuid in loose))):
-            lifecycle.flag(draft, lease, min(causes.values()))
+            draft.flag(lease, min(causes.values()))
             return
         lease = moved
-    lease = lifecycle.flag(draft, lease, min((causes[uuid] for uuid in stuck), default=None))
+    lease = draft.flag(lease, min((causes[uuid] for uuid in stuck), default=None))
     if is_to_start:
-        lifecycle.start(draft, lease)
+        draft.start(lease)
 
 
 def _foreseen(draft: Draft, lease: Lease) -> dict[str, str]:
@@ -119,7 +118,7 @@ def _foreseen(draft: Draft, lease: Lease) -> dict[str, str]:
         times = (claim.overstays_since for host in hosts for claim in host.claims.values())
         return any(since is not None and since + HANDOVER_S <= draft.now for since in times)
 
-    causes = lifecycle.hold_problems(draft, lease)
+    causes = hold_problems(draft.index.table, lease)
     if lease.state == "reserved" and (holds := list(filter(is_overstayed, lease.claims()))):
         with draft.without([lease]):
             table = draft.calendar.during(lease.start or 0, lease.until)
@@ -138,7 +137,7 @@ def _move(planner: LeasePlanner, lease: Lease, loose: set[str], cause: str) -> L
         with draft.without(yielding):
             moved = planner.with_room(lease, keeping)
         if isinstance(moved, Lease):
-            risk = lease.at_risk if lifecycle.hold_problems(draft, moved) else None
+            risk = lease.at_risk if hold_problems(draft.index.table, moved) else None
             is_elsewhere = _room(moved) != _room(lease)
             moved = draft.put(replace(moved, at_risk=risk), "move" if is_elsewhere else None, cause)
             draft.displace(yielding, by=lease.id)

@@ -7,9 +7,13 @@ from dataclasses import replace
 
 from scheduler._engine.choosing.placer import plan
 from scheduler._engine.choosing.search import Refusal, check_is_final
-from scheduler._leases import lifecycle
 from scheduler._leases.draft import Draft
-from scheduler._leases.hold_checks import against_groups, kept_for_others, without_room
+from scheduler._leases.hold_checks import (
+    against_groups,
+    hold_problems,
+    kept_for_others,
+    without_room,
+)
 from scheduler._leases.planner import LeasePlanner
 from scheduler._model.lease import Lease
 from scheduler._model.request import new_id
@@ -96,10 +100,8 @@ def grow(planner: LeasePlanner, lease: Lease, count: int) -> Refusal | None:
 
 def shrink(draft: Draft, lease: Lease, count: int) -> None:
     """Hosts with instances go last, and those that are in trouble first."""
-    busy, ailing = (
-        {claim.host for claim in draft.inside(lease)},
-        lifecycle.hold_problems(draft, lease),
-    )
+    busy = {claim.host for claim in draft.inside(lease)}
+    ailing = hold_problems(draft.index.table, lease)
     needed = {hold.uuid for hold in lease.holds if hold.host in busy}
     ranked = sorted(lease.members, key=lambda uuid: (uuid not in needed, uuid in ailing))
     keep(draft, lease, set(ranked[:count]))

@@ -16,7 +16,7 @@ from typing_extensions import is_typeddict
 from scheduler._engine.fleet import topology
 from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.table import HostTable
-from scheduler._leases.lifecycle import UNPLANNABLE
+from scheduler._leases.draft import UNPLANNABLE
 from scheduler._model.amounts import in_units, thousandths
 from scheduler._model.flavor import Flavor
 from scheduler._model.request import Request

@@ -153,7 +153,7 @@ def test_a_fault_in_keeping_time_stops_no_other_call(
     client = worker(sqlite_ledger)
     client.apply({"hosts": [host("h", gpus=1)]})
     client.create_lease(ask(gpus=1), "+1m", "1h")
-    monkeypatch.setattr("scheduler._leases.lifecycle.start", None)
+    monkeypatch.setattr("scheduler._leases.draft.Draft.start", None)
     clock[0] += 60
     refusal(client, ask(gpus=1))
     assert select(client)["host"] == "h" and "Leases cannot be started or ended" in caplog.text

@@ -7,7 +7,6 @@ from typing import Annotated, Any, cast
 from pydantic import AfterValidator, Field
 
 from scheduler._engine.choosing.routes import check_aggregate
-from scheduler._leases import lifecycle
 from scheduler._leases.planner import LeasePlanner
 from scheduler._leases.resizing import extend
 from scheduler._model.amounts import MAX_AMOUNT
@@ -138,7 +137,7 @@ def extend_lease(
 @declare(ANYONE)
 def end_lease(call: Call, id: Name) -> LeaseResult:
     """One that has not started is cancelled."""
-    change_if_live(call, id, lambda planner, lease: lifecycle.finish(planner.draft, lease))
+    change_if_live(call, id, lambda planner, lease: planner.draft.finish(lease))
     return view_after_change(call, id)
 
 
@@ -149,7 +148,7 @@ def cancel_lease(call: Call, id: Name) -> LeaseResult:
     def cancel(planner: LeasePlanner, lease: Lease) -> None:
         if lease.state == "active":
             raise Conflict(f"lease {id!r} has started: to give up its room, end it")
-        lifecycle.finish(planner.draft, lease)
+        planner.draft.finish(lease)
 
     change_if_live(call, id, cancel)
     return view_after_change(call, id)

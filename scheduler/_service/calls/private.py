@@ -4,7 +4,7 @@ import re
 from typing import cast
 
 from scheduler._engine.choosing.search import check_is_final
-from scheduler._leases import lifecycle, resizing
+from scheduler._leases import resizing
 from scheduler._leases.planner import LeasePlanner
 from scheduler._leases.whole_hosts import about_hosts, shares_metal
 from scheduler._model.flavor import Flavor
@@ -127,7 +127,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Private
         if hosts and (left := set(lease.members) - {housed[host] for host in hosts}):
             resizing.keep(planner.draft, lease, left)
         else:
-            lifecycle.finish(planner.draft, lease)
+            planner.draft.finish(lease)
 
     lease_id = _own(call, name).lease_id
     change_if_live(call, lease_id, release)
