@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,14 +30,13 @@ from scheduler._model.lease import HORIZON_S, Hold, Lease
 from scheduler._model.request import HOST, Instance, Request, one_per_flavor
 
 #: Gives the stack of an aggregate, or the one that a request's hints put in its place.
-Stacks = Callable[[str, Mapping[str, Any]], Stack]
+StackOf = Callable[[str, Mapping[str, Any]], Stack]
 
 #: After this many moments that had the totals and still did not fit, the search takes strides.
 TRIED_ONE_BY_ONE = 100
 
 
-@dataclass(frozen=True, slots=True)
-class _Job:
+class _ResolvedLease(NamedTuple):
     stack: Stack
     route: Route
     instances: list[Instance]
@@ -46,27 +45,24 @@ class _Job:
 class LeasePlanner:
     """A lease's own holds are never in its way. Nothing is put into the draft."""
 
-    def __init__(self, draft: Draft, stacks: Stacks, seed: str, budget: Budget | None) -> None:
+    def __init__(self, draft: Draft, stack_of: StackOf, seed: str, budget: Budget | None) -> None:
         """The `budget` is for a lease that is being asked for. Other searches get their own."""
         self.draft = draft
-        self._stacks, self._tie_seed, self._budget = stacks, seed, budget
-        self._jobs: dict[tuple[str, int], _Job] = {}
+        self._stack_of, self._tie_seed, self._budget = stack_of, seed, budget
+        self._resolved: dict[tuple[str, int], _ResolvedLease] = {}
         self._minimums: dict[tuple[str, int], LeastDemand] = {}
 
     def search(self, lease: Lease, table: HostTable) -> tuple[Search, list[Instance]]:
-        job = self._job(lease)
-        scope = job.route.scope(table, lease.aggregate)
+        stack, route, instances = self._resolve(lease)
+        scope = route.scope(table, lease.aggregate)
         budget = None if lease.id in self.draft.index.live else self._budget
-        return Search.of(table, job.stack, scope, self._tie_seed, budget), job.instances
+        return Search.of(table, stack, scope, self._tie_seed, budget), instances
 
     @property
     def reads_only_room(self) -> bool:
         """Whether all that its plans have read of the claims on a host is the room they leave."""
-        table = self.draft.index.table
-        return all(job.stack.reads_only_room(table, job.instances) for job in self._jobs.values())
-
-    def stack_name(self, lease: Lease) -> str:
-        return self._job(lease).stack.name
+        table, leases = self.draft.index.table, self._resolved.values()
+        return all(one.stack.reads_only_room(table, one.instances) for one in leases)
 
     def at(self, lease: Lease, start: int) -> Lease | None:
         """The lease with room from `start` on, if there is any."""
@@ -163,10 +159,10 @@ class LeasePlanner:
         stored = self.draft.get(lease.id)
         return stored.claims() if stored else []
 
-    def _job(self, lease: Lease) -> _Job:
-        if _key(lease) not in self._jobs:
+    def _resolve(self, lease: Lease) -> _ResolvedLease:
+        if _key(lease) not in self._resolved:
             table, request = self.draft.index.table, Request.model_validate(lease.request)
-            stack = self._stacks(lease.aggregate, request.hints)
+            stack = self._stack_of(lease.aggregate, request.hints)
             if lease.private:
                 stack = choosing_hosts(stack, lease.private.wanted)
             hints = stack.read_hints(request.hints)
@@ -175,8 +171,8 @@ class LeasePlanner:
                 for instance in request.resolve({}, table.countable, table.policy.pci_aliases)
             ]
             label = request.aggregate if request.aggregate != lease.aggregate else None
-            self._jobs[_key(lease)] = _Job(stack, Route([], label=label), instances)
-        return self._jobs[_key(lease)]
+            self._resolved[_key(lease)] = _ResolvedLease(stack, Route([], label=label), instances)
+        return self._resolved[_key(lease)]
 
 
 def on_empty_fleet(

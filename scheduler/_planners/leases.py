@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from scheduler._engine.choosing.search import Refusal, awaits_hosts
@@ -102,9 +103,13 @@ class LeaseSpec(Value):
         return hashlib.sha256(json.dumps([asked, spec], sort_keys=True).encode()).hexdigest()[:32]
 
 
-class _Refused(Exception):
-    def __init__(self, refusal: Refusal, stack: str, earliest: int | None = None) -> None:
-        self.refusal, self.stack, self.earliest = refusal, stack, earliest
+@dataclass
+class _Refusing(Exception):
+    """Leaves the draft, so that nothing of it is committed."""
+
+    refusal: Refusal
+    #: The first later start that would fit.
+    earliest: int | None = None
 
 
 @dataclass
@@ -129,32 +134,14 @@ class Booking(Task[str]):
         return {"spec": self.spec.model_dump(mode="json")}
 
     def attempt(self, state: State, step: Step) -> Proposal[str] | Refused:
-        spec = self.spec
-
-        def work(planner: LeasePlanner) -> str:
-            if known := namesake(state, spec) or planner.draft.get(spec.id):
-                return repeated(known, self.request, spec)
-            check_ids(state.table, step.resolved.instances)
-            lease = _drawn_up(
-                planner, self.request, step.resolved.instances[0], spec, step.aggregate
-            )
-            stack = lease.private.stack if lease.private and self.is_tenant else None
-            if cause := shares_metal(state.policy, step.aggregate, stack):
-                raise _Refused(Refusal(f"the stack {cause}", False), planner.stack_name(lease))
-            if lease.state == "queued":
-                _enqueue(planner, lease, state.serves, step.is_last_round)
-            else:
-                _reserve(
-                    planner, lease, max(spec.start_at or 0, planner.draft.now), step.is_last_round
-                )
-            return lease.id
-
-        with_queues = self.with_queues or spec.start == BEST_EFFORT
+        book = partial(self._book, state, step)
+        with_queues = self.with_queues or self.spec.start == BEST_EFFORT
         try:
-            return change_leases(state, work, self.caller.author, with_queues, step.resolved.budget)
-        except _Refused as refused:
-            attempt = as_attempt(step.aggregate, refused.stack, refused.refusal)
-            return {**attempt, "earliest": refused.earliest}
+            return change_leases(state, book, self.caller.author, with_queues, step.resolved.budget)
+        except _Refusing as refusing:
+            stack = state.stack(step.aggregate, self.request.hints)
+            attempt = as_attempt(step.aggregate, stack.name, refusing.refusal)
+            return {**attempt, "earliest": refusing.earliest}
 
     def refuse(
         self, state: State, resolved: ResolvedRequest, tried: list[Refused]
@@ -166,38 +153,50 @@ class Booking(Task[str]):
             state, self.caller.request_id, self.call, self, resolved, attempts, remark
         )
 
+    def _book(self, state: State, step: Step, planner: LeasePlanner) -> str:
+        spec, draft = self.spec, planner.draft
+        if known := namesake(state, spec) or draft.get(spec.id):
+            return repeated(known, self.request, spec)
+        check_ids(state.table, step.resolved.instances)
+        lease = self._drawn_up(planner, step)
+        stack = lease.private.stack if lease.private and self.is_tenant else None
+        if cause := shares_metal(state.policy, step.aggregate, stack):
+            raise _Refusing(Refusal(f"the stack {cause}", False))
+        if lease.state == "queued":
+            _enqueue(planner, lease, state.serves, step.is_last_round)
+        else:
+            _reserve(planner, lease, max(spec.start_at or 0, draft.now), step.is_last_round)
+        return lease.id
 
-def _drawn_up(
-    planner: LeasePlanner, request: Request, first: Instance, spec: LeaseSpec, aggregate: str
-) -> Lease:
-    draft, private = planner.draft, spec.private
-    table, policy = draft.index.table, draft.index.table.policy
-    if private:
-        if private.name in policy.aggregate_names:
-            raise Conflict(f"aggregate {private.name!r} exists already")
-        stack = private.stack or policy.stack_of(aggregate)[0]
-        if stack not in policy.stack_names:
-            slip = suggest(stack, policy.stack_names)
-            raise InvalidRequest(f"stack: no stack is named {stack!r}{slip}")
-        private = replace(private, stack=stack)
-    lease = Lease(
-        id=spec.id,
-        state="queued" if spec.start == BEST_EFFORT else "reserved",
-        request=request.written_out(policy.flavors, policy.pci_aliases).to_json(),
-        fingerprint=spec.fingerprint(request),
-        aggregate=aggregate,
-        project_id=request.project_id,
-        created_at=draft.now,
-        arrival=draft.revision,
-        duration=spec.duration,
-        priority=spec.priority,
-        preemptible=spec.preemptible,
-        is_best_effort=spec.start == BEST_EFFORT,
-        private=private,
-        origin=_rule_of_group(first) if request.group else "",
-    )
-    search, instances = planner.search(lease, table)
-    return replace(lease, warnings=tuple(unused_spec_warnings(search, instances)))
+    def _drawn_up(self, planner: LeasePlanner, step: Step) -> Lease:
+        request, spec, draft = self.request, self.spec, planner.draft
+        policy = draft.index.table.policy
+        if private := spec.private:
+            if private.name in policy.aggregate_names:
+                raise Conflict(f"aggregate {private.name!r} exists already")
+            stack = private.stack or policy.stack_of(step.aggregate)[0]
+            if stack not in policy.stack_names:
+                slip = suggest(stack, policy.stack_names)
+                raise InvalidRequest(f"stack: no stack is named {stack!r}{slip}")
+            private = replace(private, stack=stack)
+        lease = Lease(
+            id=spec.id,
+            state="queued" if spec.start == BEST_EFFORT else "reserved",
+            request=request.written_out(policy.flavors, policy.pci_aliases).to_json(),
+            fingerprint=spec.fingerprint(request),
+            aggregate=step.aggregate,
+            project_id=request.project_id,
+            created_at=draft.now,
+            arrival=draft.revision,
+            duration=spec.duration,
+            priority=spec.priority,
+            preemptible=spec.preemptible,
+            is_best_effort=spec.start == BEST_EFFORT,
+            private=private,
+            origin=_rule_of_group(step.resolved.instances[0]) if request.group else "",
+        )
+        search, instances = planner.search(lease, draft.index.table)
+        return replace(lease, warnings=tuple(unused_spec_warnings(search, instances)))
 
 
 def _rule_of_group(instance: Instance) -> str:
@@ -218,10 +217,10 @@ def _enqueue(
     if not draft.leases[lease.id].holds:
         # The queue only flags what is wrong with a request. Here it is raised, to its caller.
         at_once = planner.with_room(lease.booked(draft.now), ())
-        if isinstance(at_once, Refusal) and (never := _never(planner, lease)):
-            raise never
+        if isinstance(at_once, Refusal):
+            _check_could_ever_fit(planner, lease)
     if not may_wait:
-        raise _Refused(Refusal("it would have to wait", False), planner.stack_name(lease))
+        raise _Refusing(Refusal("it would have to wait", False))
 
 
 def _reserve(planner: LeasePlanner, lease: Lease, start: int, may_evict: bool) -> None:
@@ -230,9 +229,8 @@ def _reserve(planner: LeasePlanner, lease: Lease, start: int, may_evict: bool) -
         draft.put(outcome)
         return
     if not may_evict or awaits_hosts(outcome.funnel):
-        raise _Refused(outcome, planner.stack_name(lease))
-    if never := _never(planner, lease):
-        raise never
+        raise _Refusing(outcome)
+    _check_could_ever_fit(planner, lease)
     eviction = Eviction(planner, asked)
     if eviction.carry_out():
         return
@@ -243,21 +241,17 @@ def _reserve(planner: LeasePlanner, lease: Lease, start: int, may_evict: bool) -
         text += f"; a start at least {draft.index.notice} s ahead could evict preemptible leases"
     elif not later:
         text += "; no later start would fit while the hosts and their instances stay as they are"
-    raise _Refused(
-        replace(outcome, text=text), planner.stack_name(lease), later.start if later else None
-    )
+    raise _Refusing(replace(outcome, text=text), later.start if later else None)
 
 
-def _never(planner: LeasePlanner, lease: Lease) -> _Refused | None:
+def _check_could_ever_fit(planner: LeasePlanner, lease: Lease) -> None:
     planned = planner.on_empty_fleet(lease)
     if refusal := planned.refusal:
         text = f"it could never fit: even if all were empty and in service, {refusal.text}"
         if lease.private:
             found = len(planned.placements)
             text = f"it could never fit: it has only {found} of the kind of host that was asked for"
-        words = refusal if refusal.for_hints else replace(refusal, text=text)
-        return _Refused(words, planner.stack_name(lease))
-    return None
+        raise _Refusing(refusal if refusal.for_hints else replace(refusal, text=text))
 
 
 def namesake(state: State, spec: LeaseSpec) -> Lease | None:
