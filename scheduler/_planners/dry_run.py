@@ -15,7 +15,7 @@ from scheduler._model.request import Request, new_id
 from scheduler._planners.moves import leaving
 from scheduler._planners.router import Refused, ResolvedRequest, Router, Step, Task
 from scheduler._state.proposal import Proposal
-from scheduler._state.stacks import Stacks
+from scheduler._state.stack_loader import Stacks
 from scheduler._state.state import State
 from scheduler.errors import NoValidHost
 

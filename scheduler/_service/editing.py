@@ -22,7 +22,7 @@ from scheduler._planners.policy_advice import advise
 from scheduler._service.call import Call
 from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.proposal import Proposal
-from scheduler._state.stacks import Stacks
+from scheduler._state.stack_loader import Stacks
 from scheduler._state.state import State
 from scheduler.errors import InvalidPolicy, Unavailable
 

@@ -21,7 +21,7 @@ from scheduler._model.policy import Policy
 from scheduler._model.records import Changes, HostRecord
 from scheduler._model.settings import Settings
 from scheduler._model.workers import WorkerRecord
-from scheduler._state.stacks import Stacks
+from scheduler._state.stack_loader import Stacks
 from scheduler._state.storage import Storage
 
 
