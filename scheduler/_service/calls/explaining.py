@@ -18,7 +18,7 @@ from scheduler._model.policy import DEFAULT
 from scheduler._model.query import parse_query
 from scheduler._model.request import Request
 from scheduler._model.results import Explanation, HintResult, Json
-from scheduler._planners.explaining import Explaining
+from scheduler._planners.dry_run import Explaining
 from scheduler._planners.router import Router, resolve
 from scheduler._service.access import ANYONE, OPERATOR
 from scheduler._service.admission import admitted, apply_defaults, check_needs, named_aggregate
