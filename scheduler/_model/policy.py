@@ -32,7 +32,6 @@ DEFAULT = "default"
 SECTIONS = ("stacks", "aggregates", "flavors", "pci_aliases")
 # AMQP allows 255 bytes in a queue's name, and oslo.messaging appends a host name to the topic.
 _MAX_ENCODED_NAME = 170
-Patterns = CommaList
 #: A comma may be a part of the value that these match.
 ValuePatterns = Annotated[Names, BeforeValidator(as_list)]
 
@@ -73,8 +72,8 @@ def _refuse_blanks(raw: object, keys: Iterable[str]) -> object:
 class Accepts(Value):
     """The requests that an aggregate takes: every key given must match one of its patterns."""
 
-    projects: Patterns | None = None
-    flavors: Patterns | None = None
+    projects: CommaList | None = None
+    flavors: CommaList | None = None
     extra_specs: dict[Name, ValuePatterns] = Field(default_factory=dict)
 
     @classmethod
@@ -83,7 +82,7 @@ class Accepts(Value):
 
 
 class Aggregate(Value):
-    hosts: Patterns = ()
+    hosts: CommaList = ()
     stack: Name | None = None
     metadata: dict[Name, Text] = Field(default_factory=dict)
     accepts: Accepts | None = None

@@ -28,7 +28,6 @@ from scheduler.errors import InvalidPolicy, Unavailable
 
 LOG = log.getLogger(__name__)
 
-
 _FOR_TENANTS = re.compile("(tenant|project)ids?|filter(tenant|project).*")
 _ANY = PciAlias(resource_class="PCI_DEVICE")
 
@@ -138,22 +137,19 @@ def _check_stacks(call: Call, before: Policy, after: Policy, named: Collection[s
         if name in named or aggregate not in governed or before.stack_of(aggregate)[0] != name:
             users.setdefault(name, []).append(aggregate)
     for name, aggregates in users.items():
-        if not _check_where_it_runs(call, name, after.stack(name), aggregates):
-            _check_anywhere(call, name, after.stack(name))
+        stack = after.stack(name)
+        # Every worker of those aggregates must load it.
+        if runs_here := any(map(call.state.serves, aggregates)):
+            check_stack(call, name, stack)
+        asked = [_ask(call, topic, name, stack) for topic in _other_workers(call, aggregates)]
+        if not (runs_here or any(asked)):
+            _check_anywhere(call, name, stack)
 
 
 @declare(BETWEEN_WORKERS)
 def check_stack(call: Call, name: Name, stack: StackSpec) -> None:
     with call.aside():
         call.core.state.stacks.build(name, stack)
-
-
-def _check_where_it_runs(call: Call, name: str, stack: StackSpec, users: list[str]) -> bool:
-    """Every worker of those aggregates must load it. False if they have none."""
-    if runs_here := any(map(call.state.serves, users)):
-        check_stack(call, name, stack)
-    asked = [_ask(call, topic, name, stack) for topic in _other_workers(call, users)]
-    return runs_here or any(asked)
 
 
 def _check_anywhere(call: Call, name: str, stack: StackSpec) -> None:
@@ -173,16 +169,12 @@ def _other_workers(call: Call, aggregates: Collection[str] | None) -> list[str]:
     state = call.state
     if not state.aggregates:
         return []
-    workers = [one for one in state.workers() if one.is_up(state.clock())]
-    topics = (
-        [
-            t
-            for t in worker.topics
-            if not state.serves(t) and (aggregates is None or t in aggregates)
-        ]
-        for worker in workers
-    )
-    return sorted({min(theirs) for theirs in topics if theirs})
+    found = set()
+    for worker in state.workers():
+        topics = set(worker.topics) if aggregates is None else set(worker.topics) & set(aggregates)
+        if worker.is_up(state.clock()) and (theirs := [t for t in topics if not state.serves(t)]):
+            found.add(min(theirs))
+    return sorted(found)
 
 
 def _ask(call: Call, topic: str, name: str, stack: StackSpec) -> bool:

@@ -26,7 +26,6 @@ from scheduler.errors import Unavailable
 
 LOG = log.getLogger(__name__)
 
-
 _WARNINGS_REMEMBERED = 1000
 
 

@@ -1,6 +1,6 @@
 """One module for each family of calls. Importing them declares them."""
 
-from scheduler._service.calls import (
+from scheduler._service.calls import (  # noqa: F401
     claims,
     decisions,
     entries,
@@ -14,18 +14,3 @@ from scheduler._service.calls import (
     preview,
     private,
 )
-
-__all__ = [
-    "claims",
-    "decisions",
-    "entries",
-    "explaining",
-    "hosts",
-    "leases",
-    "mirrors",
-    "overview",
-    "placing",
-    "policy",
-    "preview",
-    "private",
-]

@@ -1,13 +1,12 @@
 """The calls on one aggregate, stack or flavor of the policy."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, cast
 
 from pydantic import Field
 
-from scheduler._model.flavor import Flavor
-from scheduler._model.input.parsing import Name, suggest, without_nulls
-from scheduler._model.policy import Patterns, Policy, not_for_an_edit
+from scheduler._model.input.parsing import CommaList, Name, suggest, without_nulls
+from scheduler._model.policy import Policy, not_for_an_edit
 from scheduler._model.results import AggregateResult, EditResult, FlavorResult, Json, StackResult
 from scheduler._model.stacks import BUILT_IN
 from scheduler._planners import policy
@@ -18,7 +17,7 @@ from scheduler._service.editing import edit, read_fleet
 from scheduler._service.registry import declare
 from scheduler.errors import Conflict, InvalidPolicy, NotFound
 
-Hosts = Annotated[Patterns, Field(min_length=1)]
+Hosts = Annotated[CommaList, Field(min_length=1)]
 
 
 @declare(OPERATOR)
@@ -108,14 +107,14 @@ def create_flavor(call: Call, name: Name, flavor: Any = None) -> EditResult:
 
 @declare(ANYONE, reads=True)
 def list_flavors(call: Call) -> list[FlavorResult]:
-    return [_flavor_view(flavor) for _, flavor in sorted(call.state.policy.flavors.items())]
+    return [get_flavor(call, name) for name in sorted(call.state.policy.flavors)]
 
 
 @declare(ANYONE, reads=True)
 def get_flavor(call: Call, name: Name) -> FlavorResult:
     policy = call.state.policy
     _check_exists(policy, "flavors", name)
-    return _flavor_view(policy.flavors[name])
+    return cast("FlavorResult", policy.flavors[name].model_dump(mode="json"))
 
 
 @declare(OPERATOR)
@@ -147,10 +146,6 @@ def _aggregate_view(policy: Policy, name: str) -> AggregateResult:
 
 def _stack_view(policy: Policy, name: str, users: list[str]) -> StackResult:
     return cast("StackResult", {"name": name, **policy.stack(name).written(), "aggregates": users})
-
-
-def _flavor_view(flavor: Flavor) -> FlavorResult:
-    return cast("FlavorResult", flavor.model_dump(mode="json"))
 
 
 def _create(call: Call, section: str, name: str, entry: object) -> EditResult:
@@ -199,9 +194,10 @@ def _delete(call: Call, section: str, name: str) -> EditResult:
     return edit(call, f"delete_{kind}", propose)
 
 
-def _names(policy: Policy, section: str) -> set[str]:
-    built_in = {"aggregates": policy.aggregate_names, "stacks": policy.stack_names}
-    return built_in.get(section) or set(policy.flavors)
+def _names(policy: Policy, section: str) -> Collection[str]:
+    if section == "flavors":
+        return policy.flavors
+    return policy.aggregate_names if section == "aggregates" else policy.stack_names
 
 
 def _check_exists(policy: Policy, section: str, name: str) -> None:

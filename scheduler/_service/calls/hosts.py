@@ -1,6 +1,7 @@
 """The calls on hosts: the directory, reports, and taking a host out of service or away."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -169,19 +170,15 @@ def _set_disabled(
 
 
 def _drained(state: State, host: Host) -> list[NextHome]:
-    dry_run, rows = DryRun(supposing(state, state.policy)), []
-    for claim in sorted({c.instance_uuid: c for c in host.claims.values()}.values(), key=_turn):
-        if moves := state.claims_of(uuid := claim.instance_uuid)[1:]:
-            why = f"is moving to {moves[0].host}: confirm or revert that"
-            rows.append(_row(uuid, claim, why=why))
-        else:
-            rows.append(_next_home(dry_run, claim, state.seed))
+    dry_run = DryRun(supposing(state, state.policy))
+    claims = sorted({c.instance_uuid: c for c in host.claims.values()}.values(), key=_turn)
+    rows = [_next_home(dry_run, claim, state.seed) for claim in claims]
     for uuid in host.unclaimed():
         if theirs := state.claims_of(uuid):
             why = f"has its claim on {theirs[0].host}, but is still listed here"
-            rows.append(_row(uuid, theirs[0], why=why))
+            rows.append(_homeless(uuid, theirs[0].project_id, why))
         else:
-            rows.append(_row(uuid, None, why="has no claim here, so its size is unknown"))
+            rows.append(_homeless(uuid, None, "has no claim here, so its size is unknown"))
     return rows
 
 
@@ -191,27 +188,18 @@ def _turn(claim: Claim) -> tuple[list[int], str]:
 
 
 def _next_home(dry_run: DryRun, claim: Claim, seed: str) -> NextHome:
+    state, row = dry_run.state, partial(_homeless, claim.instance_uuid, claim.project_id)
+    if moves := state.claims_of(claim.instance_uuid)[1:]:
+        return row(f"is moving to {moves[0].host}: confirm or revert that")
     try:
-        aggregate, placements = dry_run.place(
-            move_request(dry_run.state.policy, claim, {}), seed, claim
-        )
+        aggregate, placements = dry_run.place(move_request(state.policy, claim, {}), seed, claim)
     except SchedulerError as problem:
-        return _row(claim.instance_uuid, claim, why=str(problem))
+        return row(str(problem))
     dry_run.keep(placements)
-    return _row(claim.instance_uuid, claim, placements[0].host, aggregate)
+    return {**row(None), "fits_on": placements[0].host, "aggregate": aggregate}
 
 
-def _row(
-    uuid: str,
-    claim: Claim | None,
-    host: str | None = None,
-    aggregate: str | None = None,
-    why: str | None = None,
-) -> NextHome:
-    return {
-        "instance_uuid": uuid,
-        "project_id": claim.project_id if claim else None,
-        "fits_on": host,
-        "aggregate": aggregate,
-        "refusal": why,
-    }
+def _homeless(uuid: str, project_id: str | None, why: str | None) -> NextHome:
+    return NextHome(
+        instance_uuid=uuid, project_id=project_id, fits_on=None, aggregate=None, refusal=why
+    )

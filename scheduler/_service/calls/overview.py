@@ -118,11 +118,7 @@ def _glance(host: Host) -> _Glance:
         )
     shares = {name: one.used / one.capacity for name, one in totals.items() if one.capacity}
     use = shares.get(PGPU, max(shares.values(), default=0))
-    return _Glance(
-        tuple(totals.items()),
-        host.shares_with is not None,
-        min(100, round(100 * use)),
-    )
+    return _Glance(tuple(totals.items()), host.shares_with is not None, min(100, round(100 * use)))
 
 
 def _with_none_free(glance: _Glance) -> _Glance:
@@ -150,20 +146,12 @@ def status(call: Call) -> Status:
     state = call.state
     policy, now, workers = state.policy, state.clock(), state.workers()
     if call.bus is None and not any(worker.is_up(now) for worker in workers):
-        topics = tuple(policy.aggregate_names)
-        workers.append(
-            WorkerRecord(
-                "this process",
-                policy.version,
-                topics,
-                state.stacks.problems(policy, state.serves),
-                seen_at=now,
-            )
+        topics, problems = (
+            tuple(policy.aggregate_names),
+            state.stacks.problems(policy, state.serves),
         )
-    counts = state.table.host_counts()
-    hosts = count_by_state(state.table)
-
-    governing = state.table.membership.governing
+        workers.append(WorkerRecord("this process", policy.version, topics, problems, seen_at=now))
+    counts, governing = state.table.host_counts(), state.table.membership.governing
 
     def served_by(worker: WorkerRecord) -> set[str]:
         return governing.intersection(worker.topics) - worker.problems.keys()
@@ -180,7 +168,7 @@ def status(call: Call) -> Status:
     ]
     return {
         "policy_version": policy.version,
-        "hosts": hosts,
+        "hosts": count_by_state(state.table),
         "workers": [
             {
                 "name": worker.name,

@@ -116,11 +116,7 @@ def _replay(state: State, replays: list[Replay], adrift: Collection[int]) -> lis
                 heapq.heappush(leaving, (end, claim.id, claim))
         results.append(
             {
-                one.instance.uuid: {
-                    "host": one.host,
-                    "aggregate": aggregate,
-                    "whole": one.whole,
-                }
+                one.instance.uuid: {"host": one.host, "aggregate": aggregate, "whole": one.whole}
                 for one in placed
             }
         )
