@@ -25,12 +25,9 @@ class SameHostFilter(ColumnFilter):
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
         if others := _instances_in(instance, "same_host"):
+            hosts = table.named(table.hosts_seen_by(instance, others))
             cause = "with no instance of the same_host hint"
-            yield Check(
-                table.named(table.hosts_seen_by(instance, others)),
-                cause,
-                lambda _: "has none of same_host",
-            )
+            yield Check(hosts, cause, lambda _: "has none of same_host")
 
 
 class DifferentHostFilter(ColumnFilter):
@@ -42,14 +39,12 @@ class DifferentHostFilter(ColumnFilter):
         return "different_host" not in instance.hints
 
     def checks(self, table: HostTable, instance: Instance) -> Iterator[Check]:
+        def why(host: Host) -> str:
+            return f"has {', '.join(sorted(others & host.instances.keys()))}, of different_host"
+
         if others := _instances_in(instance, "different_host"):
-            yield Check(
-                ~table.named(table.hosts_seen_by(instance, others)),
-                "with an instance of the different_host hint",
-                lambda host: (
-                    f"has {', '.join(sorted(others & host.instances.keys()))}, of different_host"
-                ),
-            )
+            hosts = table.named(table.hosts_seen_by(instance, others))
+            yield Check(~hosts, "with an instance of the different_host hint", why)
 
 
 class SimpleCIDRAffinityFilter(ColumnFilter):

@@ -36,12 +36,8 @@ class ComputeCapabilitiesFilter(ColumnFilter):
             raise InvalidRequest(f"request.flavor: compares more than {MAX_COLUMNS} capabilities")
         for key in keys:
             reading, spec = HostAttribute(table, key.removeprefix("capabilities:")), specs[key]
-            yield Check(
-                reading.matching(spec),
-                partial(_without, reading, spec),
-                _Mismatch(reading, repr(spec), parse_requirement(spec).is_numeric),
-                reading.name,
-            )
+            why = partial(_mismatch, reading, repr(spec), parse_requirement(spec).is_numeric)
+            yield Check(reading.matching(spec), partial(_without, reading, spec), why, reading.name)
 
 
 class ScopedCapabilitiesFilter(ComputeCapabilitiesFilter):
@@ -84,7 +80,7 @@ class NumericCapabilityFilter(ColumnFilter):
         passes = reading.matching(self._specs[0]) & reading.matching(self._specs[-1])
         if self._missing_passes:
             passes |= ~reading.where("measurable", lambda value: is_measurable(str(value)))
-        why = _Mismatch(reading, self._wanted, is_numeric=True)
+        why = partial(_mismatch, reading, self._wanted, True)
         yield Check(passes, f"without {reading.name} {self._wanted}", why, reading.name)
 
 
@@ -92,13 +88,8 @@ def _without(reading: HostAttribute, spec: str, _: object) -> str:
     return f"without {reading.wanted(spec)}"
 
 
-class _Mismatch:
-    def __init__(self, reading: HostAttribute, wanted: str, is_numeric: bool) -> None:
-        self._reading, self._wanted, self._is_numeric = reading, wanted, is_numeric
-
-    def __call__(self, host: Host) -> str:
-        name, value = self._reading.name, self._reading.text(host)
-        if value is None:
-            return f"does not report {name} (wanted {self._wanted})"
-        odd = ", not a number" if self._is_numeric and not is_measurable(value) else ""
-        return f"{name} is {value!r}{odd} (wanted {self._wanted})"
+def _mismatch(reading: HostAttribute, wanted: str, is_numeric: bool, host: Host) -> str:
+    if (value := reading.text(host)) is None:
+        return f"does not report {reading.name} (wanted {wanted})"
+    odd = ", not a number" if is_numeric and not is_measurable(value) else ""
+    return f"{reading.name} is {value!r}{odd} (wanted {wanted})"

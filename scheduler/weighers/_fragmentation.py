@@ -173,9 +173,8 @@ class _Outlook:
         for key in new.keys() - self.rooms.keys():
             self.rooms[key] = Room.of(new[key], self._device)
         if new:
-            known.update(
-                zip(new, self._judge([self.rooms[key] for key in new], demand), strict=True)
-            )
+            verdicts = self._judge([self.rooms[key] for key in new], demand)
+            known.update(zip(new, verdicts, strict=True))
         return [known[key] for key in prints]
 
     def _judge(self, rooms: list[Room], demand: Amounts) -> list[_Best]:

@@ -1,6 +1,5 @@
 """Weighers on what a host has left. A positive multiplier spreads, and a negative one packs."""
 
-import abc
 from typing import ClassVar
 
 from scheduler._engine.fleet.columns import Numbers, Rows
@@ -17,8 +16,9 @@ class _HeadroomWeigher(ColumnWeigher):
 
     resource_class: ClassVar[str]
 
-    @abc.abstractmethod
-    def headroom(self, usage: InventoryUsage) -> float: ...
+    def headroom(self, usage: InventoryUsage) -> float:
+        """As in Nova, overcommit does not count."""
+        return usage.physical - usage.used
 
     def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
         return of_largest(table.numbers(type(self), self._of_host).take(rows))
@@ -28,19 +28,12 @@ class _HeadroomWeigher(ColumnWeigher):
         return max(0, sum(self.headroom(usage) for usage in usages if not usage.fault))
 
 
-class _PhysicalWeigher(_HeadroomWeigher):
-    """As in Nova, overcommit does not count."""
-
-    def headroom(self, usage: InventoryUsage) -> float:
-        return usage.physical - usage.used
-
-
-class RAMWeigher(_PhysicalWeigher):
+class RAMWeigher(_HeadroomWeigher):
     resource_class = MEMORY_MB
     multiplier_key = "ram_weight_multiplier"
 
 
-class DiskWeigher(_PhysicalWeigher):
+class DiskWeigher(_HeadroomWeigher):
     resource_class = DISK_GB
     multiplier_key = "disk_weight_multiplier"
 
@@ -52,10 +45,8 @@ class CPUWeigher(_HeadroomWeigher):
     multiplier_key = "cpu_weight_multiplier"
 
     def headroom(self, usage: InventoryUsage) -> float:
-        inventory = usage.inventory
-        return (
-            inventory.total * inventory.allocation_ratio - inventory.reserved
-        ) * ONE - usage.used
+        overcommitted = usage.inventory.total * usage.inventory.allocation_ratio
+        return (overcommitted - usage.inventory.reserved) * ONE - usage.used
 
 
 class GPUWeigher(_HeadroomWeigher):
