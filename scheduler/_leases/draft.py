@@ -117,9 +117,8 @@ class Draft:
     def give_notice(self, lease: Lease) -> None:
         is_near = lease.until - self.index.notice <= self.now
         if lease.state == "active" and is_near and not lease.is_noticed:
-            self.put(
-                replace(lease, is_noticed=True), "notice", "preemption" if lease.owed else "end"
-            )
+            reason = "preemption" if lease.owed else "end"
+            self.put(replace(lease, is_noticed=True), "notice", reason)
 
     def run_out(self, lease: Lease) -> None:
         """Its window is over."""
@@ -128,9 +127,8 @@ class Draft:
         elif lease.owed:
             self.requeue(lease)
         else:
-            reason = (
-                "its time is up" if lease.state == "active" else "it could not start in its time"
-            )
+            has_run = lease.state == "active"
+            reason = "its time is up" if has_run else "it could not start in its time"
             self.put(replace(lease, state="ended", at_risk=None), "end", reason)
 
     def requeue(self, lease: Lease) -> None:

@@ -14,7 +14,7 @@ from scheduler._engine.choosing.search import Plan, Refusal, Search
 from scheduler._engine.fitting.budget import Budget
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.stack import Stack
-from scheduler._leases.calendar import PRESENCE
+from scheduler._leases.calendar import PRESENCE, LeastDemand, openings
 from scheduler._leases.draft import Draft
 from scheduler._leases.hold_checks import (
     against_groups,
@@ -23,7 +23,6 @@ from scheduler._leases.hold_checks import (
     without_a_host,
     without_room,
 )
-from scheduler._leases.openings import LeastDemand, openings
 from scheduler._leases.whole_hosts import USED_BY_THE_SYSTEM, choosing_hosts
 from scheduler._model.claim import Claim
 from scheduler._model.lease import HORIZON_S, Hold, Lease

@@ -44,9 +44,8 @@ def reconcile(
                     draft.put(lease.unbooked())
     for _ in range(_ROUNDS):
         capacity_freed, draft.capacity_freed = draft.capacity_freed, False
-        _keep_promises(
-            planner, serves, due.union(to_recheck, index.at_risk if capacity_freed else ())
-        )
+        hopeful = index.at_risk if capacity_freed else ()
+        _keep_promises(planner, serves, due.union(to_recheck, hopeful))
         if draft.may_spare_victims:
             draft.may_spare_victims = False
             for lease in draft.live(index.cut_short):

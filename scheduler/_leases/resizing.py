@@ -32,12 +32,11 @@ def extend(planner: LeasePlanner, lease: Lease, more: int, token: str | None) ->
         longer = replace(longer, end=lease.end + more, is_noticed=False)
         if not (objection := _objection(planner, lease, lease.end + more)):
             draft.put(longer)
-        elif lease.state == "reserved" and isinstance(
-            moved := planner.with_room(longer, ()), Lease
-        ):
-            draft.put(moved, "move", "it was extended")
-        else:
+            return None
+        moved = planner.with_room(longer, ()) if lease.state == "reserved" else None
+        if not isinstance(moved, Lease):
             return objection
+        draft.put(moved, "move", "it was extended")
     return None
 
 
