@@ -120,10 +120,9 @@ class PrivateAggregate(Value):
     def edited(self, name: str, entry: Aggregate) -> "PrivateAggregate":
         own = self.as_aggregate()
         for key, value in entry:
+            theirs = getattr(own, key)
+            is_same = set(value) == set(theirs) if key == "hosts" else value == theirs
             is_left_out = value == getattr(_BLANK, key)
-            is_same = (
-                (set(value) == set(own.hosts)) if key == "hosts" else value == getattr(own, key)
-            )
             if key != "stack" and not (is_left_out or is_same):
                 raise not_for_an_edit(name, key)
         return self.model_copy(update={"stack": entry.stack or DEFAULT})

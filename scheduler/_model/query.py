@@ -4,6 +4,7 @@ What cannot be read is a ValueError.
 """
 
 import functools
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
@@ -256,7 +257,4 @@ def _once(values: list[str]) -> str | None:
 
 
 def _all(conditions: Iterable[TraitExpression]) -> TraitExpression:
-    terms = TraitExpression()
-    for condition in conditions:
-        terms &= condition
-    return terms
+    return functools.reduce(operator.and_, conditions, ANY)

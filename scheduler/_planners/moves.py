@@ -93,7 +93,7 @@ def leaving(instance: Instance, source: Claim) -> Instance:
 
 
 def _is_off_every_route(policy: Policy, metal: str) -> bool:
-    return metal in policy.governing and policy.aggregate(metal).accepts is None
+    return policy.governs(metal) and policy.aggregate(metal).accepts is None
 
 
 def _resized(flavor: Flavor, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -63,10 +63,7 @@ class Liveness:
 
     def is_due(self, now: float) -> bool:
         """Whether `keep_watch`, or a catch-up, has something to do."""
-        next_look = (
-            min(self._agenda[0][0], self._next_survey) if self._agenda else self._next_survey
-        )
-        if now >= next_look or self._state.table.unheard or not self._ledger.is_located:
+        if now >= self._next_look() or self._state.table.unheard or not self._ledger.is_located:
             return True
         self._looked_at = now
         return False
@@ -122,11 +119,9 @@ class Liveness:
             self._vouch(contact)
 
     def note_saved(self, contacts: Mapping[str, Contact]) -> None:
-        self.known.update(contacts)
         for host, contact in contacts.items():
-            self._unsaved.pop(host, None)
-            if contact.location == self.location:
-                self._vouch(contact)
+            self.note(contact)
+            del self._unsaved[host]
         self._review(contacts, self._state.clock())
 
     def load(self, session: Session, hosts: Collection[str]) -> None:
@@ -158,9 +153,10 @@ class Liveness:
 
     def next_silence(self) -> float:
         """No host can go down before this time."""
-        if self._agenda:
-            return min(self._agenda[0][0], self._next_survey)
-        return self._next_survey if any(self._watched()) else math.inf
+        return self._next_look() if self._agenda or any(self._watched()) else math.inf
+
+    def _next_look(self) -> float:
+        return min(self._agenda[0][0], self._next_survey) if self._agenda else self._next_survey
 
     def check_again(self) -> None:
         self._agenda, self._on_agenda, self._next_survey = [], {}, -math.inf

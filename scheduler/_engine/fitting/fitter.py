@@ -281,9 +281,9 @@ def best_assignment(search: TreeSearch, known: Assignment, favoured: Providers) 
         with contextlib.suppress(OverBudget):
             search.budget.begin(problem.forest.size, len(problem.needs.each), is_optional=True)
             ways.append(search.first(_around(problem, anchor, favoured)) or known)
-    return (
-        min(ways, key=lambda way: _cost(problem, way, favoured)) if ways[1:] else [*ways, known][0]
-    )
+    if len(ways) > 1:
+        return min(ways, key=lambda way: _cost(problem, way, favoured))
+    return ways[0] if ways else known
 
 
 def _anchors(problem: FitProblem) -> Iterable[int]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -99,10 +100,7 @@ def members(providers: Providers) -> tuple[int, ...]:
 
 
 def union(sets: Iterable[Providers]) -> Providers:
-    providers = 0
-    for some in sets:
-        providers |= some
-    return providers
+    return functools.reduce(operator.or_, sets, 0)
 
 
 def leaves(start: T, branches: Callable[[T], Iterator[T] | None]) -> Iterator[T]:

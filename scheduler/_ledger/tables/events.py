@@ -1,7 +1,7 @@
 """The events of leases. Each is committed with the change that it tells of."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -76,13 +76,7 @@ class Events:
                 query = query.where(column == value)
         rows = self._connection.read(query, {"cursor": cursor, "most": limit})
         lease_of = functools.cache(Leases(self._connection).get)
-        found = {number: _EVENT.decode(body) for number, body in rows}
-        return {
-            number: event
-            if event.request_of is None
-            else _whole(event, lease_of(event.lease["id"]))
-            for number, event in found.items()
-        }
+        return {number: _whole(_EVENT.decode(body), lease_of) for number, body in rows}
 
     def unsent_size(self, project_id: str | None) -> int:
         return int(self._connection.scalar(_UNSENT_SIZE, {"project": project_id or ""}) or 0)
@@ -110,8 +104,9 @@ def _slimmed(event: Event, lease: Lease) -> Event:
     return replace(event, lease=view, request_of=lease.arrival)
 
 
-def _whole(event: Event, lease: Lease | None) -> Event:
+def _whole(event: Event, lease_of: Callable[[str], Lease | None]) -> Event:
     """Its lease may have been deleted, and the id used again."""
+    lease = None if event.request_of is None else lease_of(event.lease["id"])
     if not lease or lease.arrival != event.request_of:
         return event
     view = event.lease | {"request": lease.shown_request, "warnings": list(lease.warnings)}

@@ -102,9 +102,8 @@ class Policies:
         """How the entries under `hosts:` differ between two versions, either way round."""
         if old > new:
             return {name: (b, a) for name, (a, b) in self.host_edits(new, old).items()}
-        version = policies.c.version
-        query = sa.select(policies.c.host_edits).where(version > old, version <= new)
-        bodies = self._connection.column(query.order_by(version))
+        query = sa.select(_ROW.host_edits).where(_ROW.version > old, _ROW.version <= new)
+        bodies = self._connection.column(query.order_by(_ROW.version))
         return combined(_HOST_EDITS.decode(body) for body in bodies if body)
 
     def as_of(self, version: int | None) -> Policy | None:
@@ -128,9 +127,8 @@ class Policies:
 
     def history(self, limit: int | None) -> list[tuple[int, float, Authorship]]:
         """Each version's number, time and authorship, newest first."""
-        c = policies.c
-        query = sa.select(c.version, c.applied_at, c.author, c.summary).order_by(c.version.desc())
-        rows = self._connection.read(query.limit(limit))
+        query = sa.select(_ROW.version, _ROW.applied_at, _ROW.author, _ROW.summary)
+        rows = self._connection.read(query.order_by(_ROW.version.desc()).limit(limit))
         return [(version, at, Authorship(author, summary)) for version, at, author, summary in rows]
 
     def _forget(self, gone: list[Row]) -> None:

@@ -11,7 +11,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, NoReturn, Protocol
+from typing import IO, Any, NoReturn
 
 import yaml
 
@@ -168,10 +168,6 @@ def _refuse(event: Any, problem: str) -> NoReturn:
     raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
-class _Stream(Protocol):
-    def read(self, size: int, /) -> bytes: ...
-
-
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that `YamlReader`, or another reader, would take for something else."""
 
@@ -190,7 +186,7 @@ def dump_document(document: object) -> str:
     return yaml.dump(document, Dumper=_Dumper, sort_keys=False, default_flow_style=None)
 
 
-def content_of(stream: _Stream) -> bytes:
+def content_of(stream: IO[bytes] | io.BufferedIOBase) -> bytes:
     content = stream.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(f"is larger than {MAX_FILE_BYTES:,} bytes")

@@ -116,7 +116,7 @@ def _aggregates(call: Call, named: str | None, request: Request | None) -> list[
     if named and policy.governs(named):
         return [named]
     others = {n for n, one in policy.private.items() if not call.access.acts_for(one.project_id)}
-    known = policy.governing - others
+    known = table.membership.governing - others
     stocked = list(known & table.aggregates_with(table.members(named) if named else None))
     # Before there are any hosts, what can be said without waiting for another worker.
     return stocked or list(filter(call.state.serves, [DEFAULT] if named else known))

@@ -90,7 +90,7 @@ def check_image(call: Call, host: Name, image: Image) -> ImageCheck:
     (instance,) = Request(flavor=Flavor(), image=image).identified().resolve({}, {}, {})
     table, refusals = call.state.table, []
     row = table.row(found := named_host(call, host))
-    governing = table.aggregates_of(found) & table.policy.governing
+    governing = table.aggregates_of(found) & table.membership.governing
     for aggregate in sorted(governing & table.policy.private.keys() or governing):
         stack = call.state.stack(aggregate)
         judges = tuple(part for part in stack.column_filters if part.plugin.judges_image)
