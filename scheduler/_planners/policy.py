@@ -16,7 +16,7 @@ from scheduler._model.mirror import MirroredAggregate
 from scheduler._model.policy import SECTIONS, Fleet, Policy
 from scheduler._model.records import Authorship, Changes, HostEdits, HostRecord
 from scheduler._model.stacks import Filters
-from scheduler._planners.policy_advice import some
+from scheduler._planners.policy_advice import first_few
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
 from scheduler.errors import Conflict, NotFound
@@ -42,7 +42,7 @@ class Edit:
 
 
 @dataclass(frozen=True, slots=True)
-class Edited:
+class EditOutcome:
     edit: Edit
     before: Policy
     after: Policy
@@ -52,7 +52,7 @@ class Edited:
     known: list[HostRecord]
 
 
-def edited(state: State, edit: Edit) -> Policy:
+def policy_after(state: State, edit: Edit) -> Policy:
     policy = edit.applied_to(state.policy)
     _check_leases(state, state.policy, policy)
     return policy
@@ -60,13 +60,13 @@ def edited(state: State, edit: Edit) -> Policy:
 
 def plan_edit(
     state: State, edit: Edit, action: str, author: str | None, if_version: int | None
-) -> Proposal[Edited]:
-    changes, before, policy, changed = Changes(), state.policy, edited(state, edit), None
+) -> Proposal[EditOutcome]:
+    changes, before, policy, changed = Changes(), state.policy, policy_after(state, edit), None
     if edit.deleted_host:
         _delete(state, changes, edit.deleted_host)
         policy = with_private_aggregates(policy, changes.leases)
     else:
-        changes.hosts = described(state, edit.fleet)
+        changes.hosts = changed_records(state, edit.fleet)
     if changes or policy != before:
         if if_version not in (None, before.version):
             raise Conflict(f"the policy is at version {before.version}, not {if_version}")
@@ -75,10 +75,10 @@ def plan_edit(
         changes.authorship = Authorship(author, f"{action}: {changed}")
         changes.host_edits = host_edits(state, [*changes.hosts, *map(HostRecord, changes.removed)])
     known = [host.record for host in state.table if host.name not in changes.removed]
-    return Proposal(Edited(edit, before, changes.policy or before, changed, known), changes)
+    return Proposal(EditOutcome(edit, before, changes.policy or before, changed, known), changes)
 
 
-def described(state: State, fleet: Fleet) -> list[HostRecord]:
+def changed_records(state: State, fleet: Fleet) -> list[HostRecord]:
     """The records that a fleet file changes."""
     countable, revision = state.table.countable, state.revision + 1
     records = {
@@ -123,7 +123,7 @@ def _check_leases(state: State, before: Policy, after: Policy) -> None:
     for name in sorted(before.governing - after.governing):
         if ids := sorted(key for key, one in state.leases.live.items() if one.aggregate == name):
             raise Conflict(
-                f"aggregate {name!r} must go on governing while it has leases: {some(ids)}"
+                f"aggregate {name!r} must go on governing while it has leases: {first_few(ids)}"
             )
 
 
@@ -134,7 +134,7 @@ def _changed(before: Policy, after: Policy, changes: Changes) -> str:
         entries += [f"{section}.{name}" for name in old | new if old.get(name) != new.get(name)]
     entries += ["mirrored_filters"] * (before.mirrored_filters != after.mirrored_filters)
     hosts = [*(record.name for record in changes.hosts), *changes.removed]
-    return some([*entries, *(f"hosts.{name}" for name in hosts)])
+    return first_few([*entries, *(f"hosts.{name}" for name in hosts)])
 
 
 def with_hosts(aggregate: str, entries: Sequence[str], added: Sequence[str]) -> list[str]:

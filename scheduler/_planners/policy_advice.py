@@ -76,7 +76,7 @@ def _unknown_hosts(fleet: Fleet, before: Policy, known: set[str]) -> Iterator[st
     for field, names in unknown.items():
         # Those that are wrong only in their case come first.
         if names := sorted(names, key=lambda name: name.lower() not in folded):
-            yield f"{field}: not known yet: {some(names)}{suggest(names[0], known)}"
+            yield f"{field}: not known yet: {first_few(names)}{suggest(names[0], known)}"
 
 
 def _unknown_aggregates(fleet: Fleet, policy: Policy) -> Iterator[str]:
@@ -158,11 +158,11 @@ def _consequences(
     moved = [host for host in old if host not in pools and was_in(host) != is_in(host)]
     for pool, served in sorted(pools.items()):
         if lost := [host for host in moved if served & was_in(host) and not served & is_in(host)]:
-            yield f"the pool {pool} no longer serves {some(lost)}"
+            yield f"the pool {pool} no longer serves {first_few(lost)}"
     if opened := [host for host in old if not _covers(was.reach(host), now.reach(host))]:
-        yield f"more projects can now reach {some(opened)}"
+        yield f"more projects can now reach {first_few(opened)}"
     if freed := [host for host in old if was.kept_for(host) - now.kept_for(host)]:
-        yield f"no longer kept for some flavors or images: {some(freed)}"
+        yield f"no longer kept for some flavors or images: {first_few(freed)}"
 
     shared, unread = defaultdict(list), defaultdict(list)
     for host in affected:
@@ -172,11 +172,11 @@ def _consequences(
             unread[key].append(host)
     for (narrow, wide), names in sorted(shared.items()):
         yield (
-            f"aggregate {narrow!r} is not for its projects alone: others reach {some(names)} "
+            f"aggregate {narrow!r} is not for its projects alone: others reach {first_few(names)} "
             f"through {wide!r}, unless you remove them from that"
         )
     for key, names in sorted(unread.items()):
-        yield f"{key} needs {_READ_BY[key]} in the stack of {some(names)}"
+        yield f"{key} needs {_READ_BY[key]} in the stack of {first_few(names)}"
 
 
 class _Effects:
@@ -244,6 +244,6 @@ def _covers(old: set[str], new: set[str]) -> bool:
     return all(any(fnmatchcase(pattern, wide) for wide in old) for pattern in new - old)
 
 
-def some(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

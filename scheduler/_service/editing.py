@@ -17,7 +17,7 @@ from scheduler._model.policy import Fleet, Policy
 from scheduler._model.report import Report
 from scheduler._model.results import EditResult
 from scheduler._model.stacks import FLAVORS_KEY, TENANTS_KEY, StackSpec
-from scheduler._planners.policy import Edit, Edited, edited, plan_edit
+from scheduler._planners.policy import Edit, EditOutcome, plan_edit, policy_after
 from scheduler._planners.policy_advice import advise
 from scheduler._service.call import Call
 from scheduler._service.registry import BETWEEN_WORKERS, declare
@@ -49,10 +49,10 @@ def edit(
     call: Call, action: str, propose: Callable[[Policy], Edit], if_version: int | None = None
 ) -> EditResult:
     """`propose` refuses by raising. It is tried first, and then run again by the committer."""
-    check(call, propose)
+    check_edit(call, propose)
     author, countable = call.context.author, call.state.table.countable
 
-    def planner(state: State) -> Proposal[Edited]:
+    def planner(state: State) -> Proposal[EditOutcome]:
         return plan_edit(state, propose(state.policy), action, author, if_version)
 
     done = call.commit(planner, is_large=True)
@@ -66,14 +66,14 @@ def edit(
     return {"version": done.after.version, "changed": done.changed, "warnings": warnings}
 
 
-def check(call: Call, propose: Callable[[Policy], Edit]) -> None:
+def check_edit(call: Call, propose: Callable[[Policy], Edit]) -> None:
     """Try the edit, and load its stacks on the workers that would run them."""
     before = call.state.policy
     proposal = propose(before)
-    _check_stacks(call, before, edited(call.state, proposal), proposal.fleet.stacks)
+    _check_stacks(call, before, policy_after(call.state, proposal), proposal.fleet.stacks)
 
 
-def handed_over(call: Call, policy: Policy, method: str, **arguments: Any) -> Any:
+def forward_for_plugins(call: Call, policy: Policy, method: str, **arguments: Any) -> Any:
     """The call's answer from another worker, if that one has plugins which this one lacks."""
     if call.context.forwarded:
         return None

@@ -27,11 +27,11 @@ from scheduler._model.specs import Capabilities, HostQuery
 from scheduler._planners.dry_run import DryRun, supposing
 from scheduler._planners.moves import move_request
 from scheduler._planners.policy import Edit
-from scheduler._planners.policy_advice import some
+from scheduler._planners.policy_advice import first_few
 from scheduler._service.access import ANYONE, OPERATOR
 from scheduler._service.admission import check_conditions, named_host
 from scheduler._service.call import Call
-from scheduler._service.editing import edit, handed_over, read_fleet
+from scheduler._service.editing import edit, forward_for_plugins, read_fleet
 from scheduler._service.registry import declare
 from scheduler._state.state import State
 from scheduler._state.views import STATES, host_detail, host_summary, states_of
@@ -127,7 +127,7 @@ def enable_host(call: Call, name: Name) -> EditResult:
 def drain_host(call: Call, name: Name, reason: Text | None = None) -> Drain:
     """Disable it, and say where each instance would fit once those before it have moved."""
     answer = _set_disabled(call, "drain_host", name, lambda old: reason or old or _DRAINING)
-    if theirs := handed_over(call, call.state.policy, "drain_host", name=name):
+    if theirs := forward_for_plugins(call, call.state.policy, "drain_host", name=name):
         return cast("Drain", theirs)
     return {**answer, "instances": call.read(lambda state: _drained(state, named_host(call, name)))}
 
@@ -139,12 +139,12 @@ def delete_host(call: Call, name: Name, release_claims: bool = False) -> EditRes
         instances = sorted({claim.instance_uuid for claim in host.claims.values()})
         if instances and not release_claims:
             raise Conflict(
-                f"{name} has claims, for {some(instances)}: move them, or use --release-claims"
+                f"{name} has claims, for {first_few(instances)}: move them, or use --release-claims"
             )
         leases = sorted({hold.lease_id or "" for hold in host.holds.values()})
         if leases and not release_claims:
             raise Conflict(
-                f"{name} has leases, {some(leases)}: disable it so that they move, "
+                f"{name} has leases, {first_few(leases)}: disable it so that they move, "
                 "or use --release-claims"
             )
         # It may report again, and must then be neither another team's nor back in service.

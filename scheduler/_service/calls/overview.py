@@ -44,7 +44,7 @@ class _Glance(NamedTuple):
 def summarize_fleet(call: Call) -> FleetSummary:
     state = call.state
     table, policy, now = state.table, state.policy, state.clock()
-    rows = [(table.aggregates_of(host), health, glance) for host, health, glance in _look(table)]
+    rows = [(table.aggregates_of(host), health, glance) for host, health, glance in _glances(table)]
     queued = Counter(state.leases.live[key].aggregate for key in state.leases.queued)
     at_risk = sum(bool(lease.at_risk) for lease in state.leases.live.values())
     fleet = Counter[tuple[HostState, _Glance]]()
@@ -75,7 +75,7 @@ def map_fleet(call: Call) -> list[Rack]:
     # A chassis is too small to be worth a box of its own.
     levels = levels[: levels.index("rack") + 1] if "rack" in levels else levels
     racks: dict[tuple[str, ...], list[tuple[str, str, int]]] = defaultdict(list)
-    for host, state, glance in _look(table):
+    for host, state, glance in _glances(table):
         if not glance.is_pool:
             place = tuple([host.topology.get(level, "") for level in levels])
             racks[place].append((host.name, state, glance.use))
@@ -102,7 +102,7 @@ def get_counters(call: Call) -> dict[str, list[list[Any]]]:
     }
 
 
-def _look(table: HostTable) -> list[tuple[Host, HostState, _Glance]]:
+def _glances(table: HostTable) -> list[tuple[Host, HostState, _Glance]]:
     """Each host, with its state."""
     states, glances = states_of(table).tolist(), table.objects("glance", _glance).tolist()
     rows = np.flatnonzero(table.present()).tolist()

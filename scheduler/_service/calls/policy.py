@@ -8,7 +8,7 @@ from scheduler._model.policy import SECTIONS, Fleet, Policy
 from scheduler._model.records import HostEdits, differences
 from scheduler._model.results import DifferenceResult, EditResult, FleetFile, PolicyVersion
 from scheduler._planners.policy import Edit
-from scheduler._planners.policy_advice import some
+from scheduler._planners.policy_advice import first_few
 from scheduler._service.access import OPERATOR
 from scheduler._service.call import Call
 from scheduler._service.editing import edit, read_fleet
@@ -68,7 +68,7 @@ def rollback_policy(call: Call, version: Limit, if_version: Limit | None = None)
             "restores no entry under hosts": redescribed,
         }
         warnings = [
-            f"a rollback {what}, so these stay as they are: {some(hosts)}"
+            f"a rollback {what}, so these stay as they are: {first_few(hosts)}"
             for what, hosts in left_alone.items()
             if hosts
         ]

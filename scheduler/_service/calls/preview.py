@@ -20,12 +20,12 @@ from scheduler._model.records import differences
 from scheduler._model.request import Request
 from scheduler._model.results import Home, Preview, PreviewChange
 from scheduler._planners.dry_run import DryRun, supposing
-from scheduler._planners.policy import Edit, described, host_edits
+from scheduler._planners.policy import Edit, changed_records, host_edits
 from scheduler._planners.policy_advice import advise
 from scheduler._service.access import OPERATOR
 from scheduler._service.call import Call
 from scheduler._service.calls.policy import applying
-from scheduler._service.editing import check, handed_over, read_fleet
+from scheduler._service.editing import check_edit, forward_for_plugins, read_fleet
 from scheduler._service.registry import declare
 from scheduler._state.state import State
 from scheduler._state.views import difference_views
@@ -38,10 +38,11 @@ Result = dict[str, Home] | SchedulerError
 @declare(OPERATOR)
 def preview(call: Call, fleet: Any, prune: bool = False, limit: Limit = 500) -> Preview:
     propose = applying(given := read_fleet(call, fleet), prune)
-    check(call, propose)
+    check_edit(call, propose)
     edit = propose(today := call.state.policy)
+    arguments = {"fleet": fleet, "prune": prune, "limit": limit}
     for either in (edit.applied_to(today), today):
-        if answer := handed_over(call, either, "preview", fleet=fleet, prune=prune, limit=limit):
+        if answer := forward_for_plugins(call, either, "preview", **arguments):
             return cast("Preview", answer)
     return call.read(lambda state: _preview(state, given, propose, limit))
 
@@ -52,7 +53,7 @@ def _preview(state: State, given: Fleet, propose: Callable[[Policy], Edit], limi
     # Their room was settled when their leases were made.
     recent = [replay for replay in recent if "lease" not in replay.decision.request]
     replays = [replay for replay in recent if replay.decision.has_whole_request]
-    policy, records = propose(state.policy).applied_to(state.policy), described(state, given)
+    policy, records = propose(state.policy).applied_to(state.policy), changed_records(state, given)
     today, proposed = supposing(state, state.policy), supposing(state, policy, records)
     edits, known = host_edits(state, records), [host.record for host in state.table]
     before, adrift = _baseline(today, replays)

@@ -24,7 +24,7 @@ from scheduler._model.results import LeaseResult, PrivateAggregateResult
 from scheduler._model.specs import Capabilities, HostQuery
 from scheduler._planners.leases import LeaseSpec
 from scheduler._planners.policy import Edit
-from scheduler._planners.policy_advice import some
+from scheduler._planners.policy_advice import first_few
 from scheduler._service.access import ANYONE
 from scheduler._service.admission import apply_defaults, check_conditions
 from scheduler._service.call import Call
@@ -67,7 +67,7 @@ def allocate_hosts(
     lease_id = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:40]}.{new_id()[-12:]}"
     spec = LeaseSpec(id=lease_id, start=start.strip(), duration=duration, private=private)
     request = Request(flavor=Flavor(), count=count, project_id=project_id, aggregate=aggregate)
-    return _after(call, make_lease(call, apply_defaults(call, request), spec))
+    return _current_view(call, make_lease(call, apply_defaults(call, request), spec))
 
 
 @declare(ANYONE, reads=True)
@@ -82,7 +82,7 @@ def list_private_aggregates(call: Call) -> list[PrivateAggregateResult]:
 
 @declare(ANYONE, reads=True)
 def get_private_aggregate(call: Call, name: Name) -> PrivateAggregateResult:
-    return _after(call, _own(call, name).lease_id)
+    return _current_view(call, _own(call, name).lease_id)
 
 
 @declare(ANYONE)
@@ -92,7 +92,7 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> PrivateAgg
     def resize(planner: LeasePlanner, lease: Lease) -> None:
         busy = sorted({claim.host for claim in planner.draft.inside(lease)})
         if count < len(busy):
-            which = f": {some(busy)}" if call.access.sees_hosts else ""
+            which = f": {first_few(busy)}" if call.access.sees_hosts else ""
             raise Conflict(f"{len(busy)} of its hosts have instances{which}")
         if count <= len(lease.members):
             resizing.shrink(planner.draft, lease, count)
@@ -107,7 +107,7 @@ def resize_private_aggregate(call: Call, name: Name, count: Count) -> PrivateAgg
     ):
         return cast("PrivateAggregateResult", theirs)
     change_or_refuse(call, "resize_private_aggregate", lease_id, resize, key=name, count=count)
-    return _after(call, lease_id)
+    return _current_view(call, lease_id)
 
 
 @declare(ANYONE)
@@ -120,10 +120,10 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Private
         housed = {hold.host: hold.uuid for hold in lease.holds}
         if strangers := [host for host in hosts or () if host not in housed]:
             slip = suggest(strangers[0], housed)
-            raise NotFound(f"aggregate {name!r} does not have {some(strangers)}{slip}")
+            raise NotFound(f"aggregate {name!r} does not have {first_few(strangers)}{slip}")
         inside = planner.draft.inside(lease)
         if staying := sorted({c.instance_uuid for c in inside if not hosts or c.host in hosts}):
-            raise Conflict(f"instances are in the way: release or move {some(staying)}")
+            raise Conflict(f"instances are in the way: release or move {first_few(staying)}")
         if hosts and (left := set(lease.members) - {housed[host] for host in hosts}):
             resizing.keep(planner.draft, lease, left)
         else:
@@ -131,7 +131,7 @@ def release_hosts(call: Call, name: Name, hosts: Hosts | None = None) -> Private
 
     lease_id = _own(call, name).lease_id
     change_if_live(call, lease_id, release)
-    return _after(call, lease_id)
+    return _current_view(call, lease_id)
 
 
 @declare(ANYONE)
@@ -149,7 +149,7 @@ def update_private_aggregate(call: Call, name: Name, stack: Name) -> PrivateAggr
         return Edit(Fleet(aggregates={name: Aggregate(stack=stack)}))
 
     edit(call, "update_private_aggregate", propose)
-    return _after(call, lease_id)
+    return _current_view(call, lease_id)
 
 
 def _name_for(call: Call, name: str, project_id: str) -> str:
@@ -181,7 +181,7 @@ def _own(call: Call, name: str) -> PrivateAggregate:
     return private
 
 
-def _after(call: Call, lease_id: str) -> PrivateAggregateResult:
+def _current_view(call: Call, lease_id: str) -> PrivateAggregateResult:
     lease = view_after_change(call, lease_id)
     return _view(call.state.policy, lease)
 
