@@ -100,6 +100,11 @@ class Aggregate(Value):
         """Most YAML readers take `off` for false."""
         return "off" if raw is False else raw
 
+    @property
+    def governs(self) -> bool:
+        """Whether it decides for its hosts, or is only a label on them."""
+        return self.stack is not None or self.accepts is not None
+
 
 class PrivateAggregate(Value):
     """Whole hosts that one project has to itself. It follows its lease, and has hosts while that
@@ -204,7 +209,8 @@ class Policy(Value):
 
     @property
     def governing(self) -> set[str]:
-        return set(filter(self.governs, self.aggregate_names))
+        public = (name for name, aggregate in self.aggregates.items() if aggregate.governs)
+        return {DEFAULT, *public, *self.private}
 
     def aggregate(self, name: str) -> Aggregate:
         if name in self.private:
@@ -215,9 +221,7 @@ class Policy(Value):
         return self.stacks.get(name) or BUILT_IN[name]
 
     def governs(self, name: str) -> bool:
-        """Whether an aggregate decides for its hosts, or is only a label on them."""
-        aggregate = self.aggregate(name)
-        return name == DEFAULT or aggregate.stack is not None or aggregate.accepts is not None
+        return name == DEFAULT or self.aggregate(name).governs
 
     def stack_of(self, aggregate: str) -> tuple[str, StackSpec]:
         name = self.aggregate(aggregate).stack or DEFAULT

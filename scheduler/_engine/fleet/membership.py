@@ -12,10 +12,11 @@ from scheduler._model.policy import DEFAULT, Policy
 
 #: Before an entry of `hosts`, it keeps out what the others would let in.
 EXCEPT = "!"
+_SPECIAL = re.compile(r"[][*?]")
 
 
 def is_pattern(entry: str) -> bool:
-    return any(character in entry for character in "*?[")
+    return "*" in entry or "?" in entry or "[" in entry
 
 
 class PatternIndex:
@@ -25,17 +26,17 @@ class PatternIndex:
         """Each pattern comes with the label that `matching` gives for it."""
         self._by_ends: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
         for pattern, label in patterns:
-            pieces = re.split(r"[][*?]", pattern)
+            pieces = _SPECIAL.split(pattern)
             self._by_ends[pieces[0], pieces[-1]].append((pattern, label))
         self._lengths = {(len(head), len(tail)) for head, tail in self._by_ends}
 
     def matching(self, host: str) -> set[str]:
-        return {
-            label
-            for head, tail in self._lengths
-            for pattern, label in self._by_ends.get((host[:head], host[len(host) - tail :]), ())
-            if fnmatchcase(host, pattern)
-        }
+        labels = set()
+        for head, tail in self._lengths:
+            for pattern, label in self._by_ends.get((host[:head], host[len(host) - tail :]), ()):
+                if fnmatchcase(host, pattern):
+                    labels.add(label)
+        return labels
 
 
 def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
@@ -125,10 +126,11 @@ class Membership:
         changed = {
             name
             for name in old.aggregate_names | new.aggregate_names
-            if old.aggregates.get(name) != new.aggregates.get(name)
-            or old.private.get(name) != new.private.get(name)
+            if (old.aggregates.get(name), old.private.get(name))
+            != (new.aggregates.get(name), new.private.get(name))
         }
-        listed = {entry for name in changed for entry in new.aggregate(name).hosts}
+        relisted = (one for one in changed if old.aggregate(one).hosts != new.aggregate(one).hosts)
+        listed = {entry for name in relisted for entry in new.aggregate(name).hosts}
         may_join = PatternIndex((entry, entry) for entry in filter(is_pattern, listed)).matching
         return {
             host: names
