@@ -1,5 +1,7 @@
 """Adding hosts to an aggregate and removing them, with patterns and exceptions."""
 
+from fnmatch import fnmatchcase
+
 import pytest
 
 from scheduler import Simulation, errors
@@ -56,3 +58,13 @@ def test_no_exception_is_kept_for_a_host_that_is_not_there():
     with pytest.raises(errors.NotFound, match="does not list 'g9'"):
         cloud.remove_aggregate_hosts("a", ["g9"])
     assert "exceptions too" in cloud.add_aggregate_hosts("default", ["!g1"])["warnings"][0]
+
+
+def test_patterns_match_as_globs_do_whatever_their_ends():
+    names = ["a", "aa", "aba", "a-1", "b-1", "a]", "a[", "a[1]", "a1"]
+    patterns = ["*", "a*a", "a?", "*-1", "*b*", "[ab]-1", "a[!]]", "a[]]", "a[", "a[1]", "?*1]"]
+    aggregates = {f"p{n}": {"hosts": [pattern]} for n, pattern in enumerate(patterns)}
+    cloud = Simulation({"hosts": list(map(host, names)), "aggregates": aggregates})
+    for n, pattern in enumerate(patterns):
+        wanted = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        assert cloud.get_aggregate(f"p{n}")["members"] == sorted(wanted), pattern
