@@ -2,13 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from scheduler._engine.choosing.search import Refusal, awaits_hosts
 from scheduler._engine.fitting.budget import Budget
+from scheduler._engine.fleet.table import HostTable
+from scheduler._engine.plugins.conditions import within_reach
 from scheduler._leases.draft import Draft
 from scheduler._leases.eviction import Eviction
 from scheduler._leases.planner import LeasePlanner
@@ -31,6 +36,10 @@ from scheduler._state.views import lease_view
 from scheduler.errors import Conflict, InvalidRequest
 
 T = TypeVar("T")
+
+#: A long route's record has only this many refusals, so later ones need not say much.
+_REFUSALS_IN_FULL = 50
+_NEVER = "it could never fit: even if all were empty and in service"
 
 
 def change_leases(
@@ -129,6 +138,9 @@ class Booking(Task[str]):
     def __post_init__(self) -> None:
         self.purpose = "hosts" if self.spec.private else "lease"
         self.call = "allocate_hosts" if self.spec.private else "create_lease"
+        #: Each aggregate's most instances, and the state's `readings` and `steps` for that.
+        self._most: Counter[str] = Counter()
+        self._counted_at: tuple[int, int] | None = None
 
     def arguments(self) -> dict[str, Any]:
         return {"spec": self.spec.model_dump(mode="json")}
@@ -137,6 +149,7 @@ class Booking(Task[str]):
         book = partial(self._book, state, step)
         with_queues = self.with_queues or self.spec.start == BEST_EFFORT
         try:
+            self._check_totals(state, step)
             return change_leases(state, book, self.caller.author, with_queues, step.resolved.budget)
         except _Refusing as refusing:
             stack = state.stack(step.aggregate, self.request.hints)
@@ -152,6 +165,21 @@ class Booking(Task[str]):
         return refusal_of_all(
             state, self.caller.request_id, self.call, self, resolved, attempts, remark
         )
+
+    def _check_totals(self, state: State, step: Step) -> None:
+        """Far along a route, an aggregate that is plainly too small is spared its searches."""
+        table, instances = state.table, step.resolved.instances
+        # Hints and unheard hosts change the kind of error, and whole nodes are counted otherwise.
+        needs_a_search = self.request.hints or table.unheard or step.aggregate in table.bare_metal
+        if len(step.tried) < _REFUSALS_IN_FULL or needs_a_search or self.spec.private:
+            return
+        if self._counted_at != (state.readings, state.steps):
+            with state.leases.calendar() as calendar:
+                self._most = _most_in_each_aggregate(calendar.empty_fleet(), instances)
+            self._counted_at = state.readings, state.steps
+        if (most := self._most[step.aggregate]) < len(instances):
+            text = f"{_NEVER}, at most {most} of {len(instances)} instances would fit"
+            raise _Refusing(Refusal(text, False))
 
     def _book(self, state: State, step: Step, planner: LeasePlanner) -> str:
         spec, draft = self.spec, planner.draft
@@ -197,6 +225,19 @@ class Booking(Task[str]):
         )
         search, instances = planner.search(lease, draft.index.table)
         return replace(lease, warnings=tuple(unused_spec_warnings(search, instances)))
+
+
+def _most_in_each_aggregate(table: HostTable, instances: Sequence[Instance]) -> Counter[str]:
+    """An upper bound, by the totals of each host and its pools."""
+    copies = np.full(len(table.hosts), float(len(instances)))
+    for name in instances[0].demand:
+        if least := min(instance.demand.get(name, 0) for instance in instances):
+            copies = np.minimum(copies, within_reach(table, name) // least)
+    aggregates, most = table.aggregates(), Counter[str]()
+    sums = np.bincount(aggregates.codes, copies)[np.unique(aggregates.codes)]
+    for names, count in zip(aggregates.distinct(), sums.tolist(), strict=True):
+        most.update(dict.fromkeys(names, int(count)))
+    return most
 
 
 def _rule_of_group(instance: Instance) -> str:
@@ -247,7 +288,7 @@ def _reserve(planner: LeasePlanner, lease: Lease, start: int, may_evict: bool) -
 def _check_could_ever_fit(planner: LeasePlanner, lease: Lease) -> None:
     planned = planner.on_empty_fleet(lease)
     if refusal := planned.refusal:
-        text = f"it could never fit: even if all were empty and in service, {refusal.text}"
+        text = f"{_NEVER}, {refusal.text}"
         if lease.private:
             found = len(planned.placements)
             text = f"it could never fit: it has only {found} of the kind of host that was asked for"

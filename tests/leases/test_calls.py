@@ -195,3 +195,19 @@ def test_more_time_or_more_hosts_are_refused_on_the_record():
         decision = site.why(refused.value.request_id)
         assert site.why(arguments[0]) == decision
         assert decision["call"] == call and str(refused.value).startswith(decision["refusal"])
+
+
+def test_far_along_a_route_only_aggregates_that_are_too_small_are_refused_by_their_totals():
+    names = [f"a{n:02}" for n in range(54)]
+    hosts = [host(f"{name}-0", 2 if name == "a53" else 1) for name in names]
+    aggregates = {name: {"hosts": f"{name}-*", "stack": "default"} for name in names}
+    site = Site([*hosts, host("a52-1", 1)], fleet={"aggregates": aggregates})
+    taken = [site.lease(name, 60, 30, count=2)["aggregate"] for name in ("one", "two")]
+    assert taken == ["a52", "a53"]
+
+    message = str(site.refused(60, 30, count=2))
+    assert "and 49 more aggregates refuse it; the earliest start that would fit" in message
+    causes = [one["refusal"] for one in site.why("refused-0")["tried"]]
+    assert "1 of 2 instances fit; for the next" in causes[49]
+    assert causes[50].endswith("in service, at most 1 of 2 instances would fit")
+    assert "never" not in causes[52]
