@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -149,7 +150,8 @@ class Booking(Task[str]):
         book = partial(self._book, state, step)
         with_queues = self.with_queues or self.spec.start == BEST_EFFORT
         try:
-            self._check_totals(state, step)
+            if self._may_be_brief(state, step):
+                self._check_is_large_enough(state, step)
             return change_leases(state, book, self.caller.author, with_queues, step.resolved.budget)
         except _Refusing as refusing:
             stack = state.stack(step.aggregate, self.request.hints)
@@ -159,20 +161,23 @@ class Booking(Task[str]):
     def refuse(
         self, state: State, resolved: ResolvedRequest, tried: list[Refused]
     ) -> Proposal[str]:
-        starts = [one["earliest"] for one in tried if one["earliest"]]
-        remark = f"; the earliest start that would fit is {iso_time(min(starts))}" if starts else ""
+        start = _earliest_of(tried)
+        remark = f"; the earliest start that would fit is {iso_time(start)}" if start else ""
         attempts: Any = [{k: v for k, v in one.items() if k != "earliest"} for one in tried]
         return refusal_of_all(
             state, self.caller.request_id, self.call, self, resolved, attempts, remark
         )
 
-    def _check_totals(self, state: State, step: Step) -> None:
-        """Far along a route, an aggregate that is plainly too small is spared its searches."""
-        table, instances = state.table, step.resolved.instances
-        # Hints and unheard hosts change the kind of error, and whole nodes are counted otherwise.
-        needs_a_search = self.request.hints or table.unheard or step.aggregate in table.bare_metal
-        if len(step.tried) < _REFUSALS_IN_FULL or needs_a_search or self.spec.private:
-            return
+    def _may_be_brief(self, state: State, step: Step) -> bool:
+        """Far along a route, an aggregate that plainly refuses is spared its searches."""
+        # Hints and unheard hosts may change the kind of error, which only a search can tell.
+        needs_a_search = self.request.hints or state.table.unheard
+        return len(step.tried) >= _REFUSALS_IN_FULL and not needs_a_search
+
+    def _check_is_large_enough(self, state: State, step: Step) -> None:
+        instances = step.resolved.instances
+        if self.spec.private or step.aggregate in state.table.bare_metal:
+            return  # whole hosts do not go by what is free
         if self._counted_at != (state.readings, state.steps):
             with state.leases.calendar() as calendar:
                 self._most = _most_in_each_aggregate(calendar.empty_fleet(), instances)
@@ -192,8 +197,11 @@ class Booking(Task[str]):
             raise _Refusing(Refusal(f"the stack {cause}", False))
         if lease.state == "queued":
             _enqueue(planner, lease, state.serves, step.is_last_round)
-        else:
-            _reserve(planner, lease, max(spec.start_at or 0, draft.now), step.is_last_round)
+            return lease.id
+        start = max(spec.start_at or 0, draft.now)
+        if step.is_last_round and self._may_be_brief(state, step):
+            _check_may_be_sooner(planner, lease, start, _earliest_of(step.tried) or math.inf)
+        _reserve(planner, lease, start, step.is_last_round)
         return lease.id
 
     def _drawn_up(self, planner: LeasePlanner, step: Step) -> Lease:
@@ -283,6 +291,17 @@ def _reserve(planner: LeasePlanner, lease: Lease, start: int, may_evict: bool) -
     elif not later:
         text += "; no later start would fit while the hosts and their instances stay as they are"
     raise _Refusing(replace(outcome, text=text), later.start if later else None)
+
+
+def _check_may_be_sooner(planner: LeasePlanner, lease: Lease, start: int, before: float) -> None:
+    """It has refused once. Without eviction, all that it can add is an earlier start to offer."""
+    may_evict = planner.draft.index.table.policy.aggregate(lease.aggregate).preemption
+    if not (may_evict or planner.openings(lease, start, before)):
+        raise _Refusing(Refusal("its hosts have too little room in total for that time", False))
+
+
+def _earliest_of(tried: list[Refused]) -> int | None:
+    return min((one["earliest"] for one in tried if one["earliest"]), default=None)
 
 
 def _check_could_ever_fit(planner: LeasePlanner, lease: Lease) -> None:

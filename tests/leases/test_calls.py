@@ -211,3 +211,21 @@ def test_far_along_a_route_only_aggregates_that_are_too_small_are_refused_by_the
     assert "1 of 2 instances fit; for the next" in causes[49]
     assert causes[50].endswith("in service, at most 1 of 2 instances would fit")
     assert "never" not in causes[52]
+
+
+@pytest.mark.parametrize("preemption", [False, True])
+def test_far_along_a_route_an_aggregate_still_evicts_or_offers_the_earliest_start(preemption):
+    names = [f"a{n:02}" for n in range(53)]
+    aggregates = {name: governed(f"{name}-0") for name in names}
+    aggregates["a52"]["preemption"] = preemption
+    site = Site([host(f"{name}-0", 1) for name in names], fleet={"aggregates": aggregates})
+    for name in names:
+        site.lease(name, 60, 20 if name == "a51" else 30, aggregate=name, preemptible=True)
+    if preemption:
+        assert site.lease("late", 60, 30)["aggregate"] == "a52"
+        return
+    offered = str(site.refused(60, 30)).partition("would fit is ")[2].split()[0]
+    assert site.minute(offered) == 80
+    causes = [one["refusal"] for one in site.why("refused-0")["tried"]]
+    brief = [name for name, cause in zip(names, causes, strict=True) if "in total" in cause]
+    assert brief == ["a50", "a52"]
