@@ -8,7 +8,13 @@ from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet import metadata
 from scheduler._engine.fleet.attributes import COMPUTED
-from scheduler._engine.fleet.membership import EXCEPT, Membership, PatternIndex, is_pattern
+from scheduler._engine.fleet.membership import (
+    EXCEPT,
+    Membership,
+    PatternIndex,
+    is_pattern,
+    touched_by_edit,
+)
 from scheduler._model.amounts import Countable
 from scheduler._model.devices import device_requests
 from scheduler._model.input.parsing import suggest
@@ -144,12 +150,9 @@ def _consequences(
 ) -> Iterator[str]:
     if (before.aggregates, before.stacks) == (after.aggregates, after.stacks):
         return
-    was = _Effects(before, Membership(before))
-    for host in hosts:
-        was.membership.of(host)  # so that the next can tell which hosts the edit leaves alone
-    now = _Effects(after, Membership(after, was.membership))
+    was, now = _Effects(before), _Effects(after)
     is_for_all = (before.stacks, before.isolation()) != (after.stacks, after.isolation())
-    affected = sorted(hosts if is_for_all else now.membership.affected(hosts))
+    affected = sorted(hosts if is_for_all else touched_by_edit(before, after, hosts))
     shares_with = {record.name: record.shares_with for record in known}
     old = [host for host in affected if host in shares_with]
 
@@ -182,8 +185,8 @@ def _consequences(
 class _Effects:
     """What one policy comes to for a host."""
 
-    def __init__(self, policy: Policy, membership: Membership) -> None:
-        self._policy, self.membership = policy, membership
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self.membership = policy, Membership(policy)
         lists = policy.isolation().isolated_hosts
         self._isolated = {entry for one in lists for entry in one.isolated_hosts}
         self._listed = {

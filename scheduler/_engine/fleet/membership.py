@@ -39,6 +39,21 @@ class PatternIndex:
         return labels
 
 
+def touched_by_edit(old: Policy, new: Policy, hosts: Iterable[str]) -> set[str]:
+    """Those that may be in an aggregate which differs between two policies, under either."""
+    changed = {
+        name
+        for name in old.aggregate_names | new.aggregate_names
+        if (old.aggregates.get(name), old.private.get(name))
+        != (new.aggregates.get(name), new.private.get(name))
+    }
+    if DEFAULT in changed:
+        return set(hosts)
+    listed = {e for name in changed for policy in (old, new) for e in policy.aggregate(name).hosts}
+    patterns = PatternIndex((entry, entry) for entry in filter(is_pattern, listed))
+    return {host for host in hosts if host in listed or patterns.matching(host)}
+
+
 def _turn(policy: Policy, name: str) -> tuple[int, int, str]:
     aggregate = policy.aggregate(name)
     tier = 1 if name == DEFAULT else 0 if aggregate.accepts is not None else 2
@@ -79,7 +94,8 @@ class Membership:
         #: The hosts that are in the same aggregates as `before`, none of which has changed.
         self._unaffected: Set[str] = frozenset()
         if before:
-            self._known = self._carried_over(before)
+            touched = touched_by_edit(before._policy, policy, before._known)
+            self._known = {host: of for host, of in before._known.items() if host not in touched}
             self._unaffected = set(self._known)
 
     def affected(self, hosts: Iterable[str]) -> Iterator[str]:
@@ -120,20 +136,3 @@ class Membership:
     def sets(self, key: str) -> bool:
         """Whether any aggregate has this metadata key."""
         return key in self._keys
-
-    def _carried_over(self, before: "Membership") -> dict[str, frozenset[str]]:
-        old, new = before._policy, self._policy
-        changed = {
-            name
-            for name in old.aggregate_names | new.aggregate_names
-            if (old.aggregates.get(name), old.private.get(name))
-            != (new.aggregates.get(name), new.private.get(name))
-        }
-        relisted = (one for one in changed if old.aggregate(one).hosts != new.aggregate(one).hosts)
-        listed = {entry for name in relisted for entry in new.aggregate(name).hosts}
-        may_join = PatternIndex((entry, entry) for entry in filter(is_pattern, listed)).matching
-        return {
-            host: names
-            for host, names in before._known.items()
-            if changed.isdisjoint(names) and host not in listed and not may_join(host)
-        }
