@@ -93,7 +93,7 @@ class Command(command.Command):
         parser.error = self.usage_error = one_line  # type: ignore[method-assign]
         return parser
 
-    def client(self, args: argparse.Namespace) -> "Client":
+    def connect(self, args: argparse.Namespace) -> "Client":
         from scheduler._client import Client
 
         return Client(config_file=args.config_file)

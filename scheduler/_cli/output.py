@@ -45,10 +45,13 @@ class _CallCommand(Command):
     entry_formatters: ClassVar[Mapping[str, EntryFormatter]] = {}
     #: Whether the answer's `warnings` are about this call, and so for standard error.
     warns = True
+    #: It is connected while `answer` runs.
+    client: "Client"
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Any:
+    def answer(self, args: argparse.Namespace) -> Any:
         """A command that does more than pass its arguments on has its own, and no `call`."""
-        return getattr(client, self.call)(**{name: getattr(args, name) for name in self.passed()})
+        arguments = {name: getattr(args, name) for name in self.passed()}
+        return getattr(self.client, self.call)(**arguments)
 
     def passed(self) -> list[str]:
         return [one.dest for one in self.arguments if isinstance(one, Argument)]
@@ -60,10 +63,10 @@ class _CallCommand(Command):
         return False
 
     def _call(self, args: argparse.Namespace) -> Any:
-        with self.client(args) as client:
-            self._answer = answer = self.answer(client, args)
+        with self.connect(args) as self.client:
+            self._answer = answer = self.answer(args)
             if self.is_empty(answer):
-                self.warn_if_unconfigured(client)
+                self.warn_if_unconfigured(self.client)
         if self.warns and isinstance(answer, dict):
             self.warn(answer.get("warnings", ()))
             answer = {key: value for key, value in answer.items() if key != "warnings"}

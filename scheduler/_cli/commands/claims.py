@@ -2,17 +2,12 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from scheduler import errors
 from scheduler._cli.arguments import OF_PROJECT, request_arguments, request_of
 from scheduler._cli.base import Argument, Flag, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, ShowOne, totals
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
-
 
 _INSTANCE = Argument("instance_uuid", "INSTANCE", "the instance's id")
 _CLAIM_ID = Argument("--claim-id", "ID", "act on this claim, and no later one")
@@ -82,9 +77,9 @@ class Select(Lister, name="select"):
     arguments = request_arguments()
     keys = ("instance_uuid", "claim_id", "host", "aggregate", "allocations", "alternates")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         with request_of(args) as request:
-            return client.select_destinations(request)
+            return self.client.select_destinations(request)
 
     def rows(self, answer: Json) -> Iterable[Json]:
         return list(answer["selections"])
@@ -110,10 +105,10 @@ class SelectMany(Lister, name="select-many"):
         "request_id",
     )
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+    def answer(self, args: argparse.Namespace) -> list[Json]:
         file = InputFile(args.file, errors.InvalidRequest, is_list=True)
         with file.locating_errors("requests"):
-            answer = client.select_many(file.value)
+            answer = self.client.select_many(file.value)
         failed = {at: one["error"] for at, one in enumerate(answer) if "error" in one}
         invalid = {at: e["message"] for at, e in failed.items() if e["code"] == "InvalidRequest"}
         located = file.locate_in_entries("request", invalid)
@@ -157,9 +152,9 @@ class BeginMove(ShowOne, name="move begin"):
         *request_arguments(without=("--count", "--instance", "--project", "--lease")),
     )
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         with request_of(args, for_a_move=True) as request:
-            return client.begin_move(args.instance_uuid, request)
+            return self.client.begin_move(args.instance_uuid, request)
 
     def extra_warnings(self, answer: Json, args: argparse.Namespace) -> Iterable[str]:
         return _missed_hints(answer)

@@ -2,16 +2,13 @@
 
 import argparse
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from scheduler._cli.arguments import OF_PROJECT, positive, request_arguments, request_of
 from scheduler._cli.base import Argument, Flag, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, ShowOne, duration, inline
 from scheduler.errors import InvalidRequest
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
 
 _HOSTS_SHOWN = 10
 _TIME_HELP = "how long ago, like 1d; or ISO 8601"
@@ -65,10 +62,10 @@ class Explain(ShowOne, name="explain"):
     entry_formatters: ClassVar = {"ranked": _ranked_host}
     formatters: ClassVar = {"funnel": _funnel}
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         with request_of(args) as request:
             is_cut = args.limit is None and args.formatter == "table"
-            return client.explain(request, _HOSTS_SHOWN if is_cut else args.limit)
+            return self.client.explain(request, _HOSTS_SHOWN if is_cut else args.limit)
 
 
 class Why(ShowOne, name="why"):
@@ -135,10 +132,10 @@ class Hints(Lister, name="hints"):
     )
     keys = ("name", "kind", "description", "schema", "plugin", "aggregates")
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+    def answer(self, args: argparse.Namespace) -> list[Json]:
         file = InputFile(args.request, InvalidRequest)
         with file.locating_errors("request"):
-            return client.describe_hints(args.aggregate, file.value if args.request else None)
+            return self.client.describe_hints(args.aggregate, file.value if args.request else None)
 
 
 class Topology(Lister, name="topology"):

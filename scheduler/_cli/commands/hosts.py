@@ -3,14 +3,11 @@
 import argparse
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from scheduler._cli.arguments import NAMES, PAIRS, given, grouped, once_each
 from scheduler._cli.base import Argument, Command, Flag, Group, Json
 from scheduler._cli.output import Lister, PolicyEdit, ShowOne, duration, inline
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
 
 _EXPRESSION = re.compile(r"([^\s<>=!]+)\s*(.*)", re.DOTALL)
 _HOST = Argument("name", "HOST")
@@ -86,9 +83,9 @@ class ListHosts(Lister, name="host list"):
     formatters: ClassVar = {"report_age": duration}
     paged_by = "name"
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> list[Json]:
+    def answer(self, args: argparse.Namespace) -> list[Json]:
         which = conditions_of(self, args) | given(args, ("state", "after", "limit"))
-        return client.list_hosts(**which, free=once_each(args.free, "--free"))
+        return self.client.list_hosts(**which, free=once_each(args.free, "--free"))
 
 
 def _inventories(providers: Json) -> list[str]:

@@ -41,7 +41,7 @@ class Nova(Daemon, name="nova"):
         from scheduler._integrations.nova.gateway import Gateway
 
         conf = self.configure(parsed_args)
-        with self.client(parsed_args) as client:
+        with self.connect(parsed_args) as client:
             signals.supervise(Gateway(conf, client).run)
         return 0
 
@@ -70,7 +70,7 @@ class OpenNebula(Daemon, name="opennebula"):
         others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
         if others != "*":
             os.environ["no_proxy"] = f"localhost,127.0.0.0/8,::1,{others}"
-        with self.client(parsed_args) as client:
+        with self.connect(parsed_args) as client:
             signals.supervise(Gateway(conf, client).run)
 
 
@@ -85,7 +85,7 @@ class _SlurmHook(Daemon):
         from scheduler._integrations.slurm.hooks import Hooks
 
         def connect() -> "Client":
-            return opened.enter_context(self.client(args))
+            return opened.enter_context(self.connect(args))
 
         conf = self.configure(args)
         with contextlib.ExitStack() as opened:

@@ -2,14 +2,11 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from scheduler._cli.arguments import OF_PROJECT, request_arguments, request_of
 from scheduler._cli.base import Argument, Flag, Group, Json
 from scheduler._cli.output import Lister, ShowOne, duration, inline, totals
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
 
 _ID = Argument("id", "ID")
 START = Argument(
@@ -46,10 +43,10 @@ class CreateLease(_LeaseOutput, name="lease create"):
         *request_arguments(without=["--lease"]),
     )
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         terms = args.start, args.duration, args.preemptible
         with request_of(args) as request:
-            return client.create_lease(request, *terms, priority=args.priority, id=args.id)
+            return self.client.create_lease(request, *terms, priority=args.priority, id=args.id)
 
 
 class ShowLease(_LeaseOutput, name="lease show"):

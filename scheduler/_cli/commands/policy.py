@@ -3,17 +3,13 @@
 import argparse
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from scheduler._cli.arguments import positive
 from scheduler._cli.base import Argument, Command, Flag, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, PolicyEdit, inline
 from scheduler.errors import InvalidPolicy
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
-
 
 _IF_VERSION = Argument("--if-version", "N", "refuse if the policy has changed since N", type=int)
 
@@ -50,7 +46,7 @@ class Apply(PolicyEdit, name="apply"):
     )
     entry_formatters: ClassVar = {"diff": _difference, "changes": _change}
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         if args.limit is not None and not args.preview:
             self.usage_error("--limit goes with --preview")
         if args.if_version is not None and args.preview:
@@ -58,8 +54,8 @@ class Apply(PolicyEdit, name="apply"):
         fleet = InputFile(args.file, InvalidPolicy)
         with fleet.locating_errors():
             if args.preview:
-                return client.preview(fleet.value, args.prune, limit=args.limit)
-            return client.apply(fleet.value, args.prune, if_version=args.if_version)
+                return self.client.preview(fleet.value, args.prune, limit=args.limit)
+            return self.client.apply(fleet.value, args.prune, if_version=args.if_version)
 
     def fields(self, answer: Json, args: argparse.Namespace) -> Json:
         if not args.preview:
@@ -76,11 +72,10 @@ class Export(Command, name="export"):
     def take_action(self, parsed_args: argparse.Namespace) -> None:
         from scheduler._model.input.documents import dump_document
 
-        with self.client(parsed_args) as client:
+        with self.connect(parsed_args) as client:
             # Read first, so that after an edit in between, --if-version refuses the file.
-            version = max(
-                (entry["version"] for entry in client.list_policy_versions(limit=1)), default=0
-            )
+            newest = client.list_policy_versions(limit=1)
+            version = newest[0]["version"] if newest else 0
             fleet = client.export()
             if not any(fleet.values()):
                 self.warn_if_unconfigured(client)

@@ -2,16 +2,13 @@
 
 import abc
 import argparse
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from scheduler._cli.arguments import FLAVOR, NAMES, PAIRS, flavor_of, given, grouped, once_each
 from scheduler._cli.base import Argument, Flag, Group, Json
 from scheduler._cli.input_file import InputFile
 from scheduler._cli.output import Lister, PolicyEdit, ShowOne
 from scheduler.errors import InvalidPolicy
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
 
 _CAN_BE_UNSET = ("stack", "accepts", "priority", "backfill")
 _NAME = Argument("name", "NAME")
@@ -43,14 +40,14 @@ class _CreateEntry(PolicyEdit):
     @abc.abstractmethod
     def entry(self, args: argparse.Namespace) -> Json: ...
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         section = f"{self.kind}s"
         file = InputFile(getattr(args, "file", None), InvalidPolicy, (section, args.name))
         entry = file.value | self.entry(args)
         with file.locating_errors(f"{section}.{args.name}", entry):
             if args.replace:
-                return client.apply({section: {args.name: entry}})
-            return dict(getattr(client, f"create_{self.kind}")(args.name, entry))
+                return self.client.apply({section: {args.name: entry}})
+            return dict(getattr(self.client, f"create_{self.kind}")(args.name, entry))
 
 
 def _aggregate_of(args: argparse.Namespace) -> Json:
@@ -96,10 +93,10 @@ class SetAggregate(PolicyEdit, name="aggregate set"):
 
     arguments = (_NAME, *_AGGREGATE)
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         if not (changes := _aggregate_of(args)):
             self.usage_error("give something to set")
-        return client.update_aggregate(args.name, changes)
+        return self.client.update_aggregate(args.name, changes)
 
 
 class UnsetAggregate(PolicyEdit, name="aggregate unset"):
@@ -111,13 +108,13 @@ class UnsetAggregate(PolicyEdit, name="aggregate unset"):
         Argument("--metadata", "KEY", "repeatable", action="append"),
     )
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
+    def answer(self, args: argparse.Namespace) -> Json:
         changes: Json = {key: None for key in _CAN_BE_UNSET if getattr(args, key)}
         if args.metadata:
             changes["metadata"] = dict.fromkeys(args.metadata)
         if not changes:
             self.usage_error("give something to unset")
-        return client.update_aggregate(args.name, changes)
+        return self.client.update_aggregate(args.name, changes)
 
 
 class AddHosts(PolicyEdit, name="aggregate add host"):

@@ -1,17 +1,12 @@
 """The `private` commands, on whole hosts that one project has to itself."""
 
 import argparse
-from typing import TYPE_CHECKING
 
 from scheduler._cli.arguments import given
 from scheduler._cli.base import Argument, Json
 from scheduler._cli.commands.hosts import condition_arguments, conditions_of
 from scheduler._cli.commands.leases import DURATION_HELP, START
 from scheduler._cli.output import Lister, ShowOne
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
-
 
 _NAME = Argument("name", "NAME", "the private aggregate")
 
@@ -29,8 +24,8 @@ class Allocate(ShowOne, name="private allocate"):
         condition_arguments(),
     )
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.allocate_hosts(**given(args, self.passed()), **conditions_of(self, args))
+    def answer(self, args: argparse.Namespace) -> Json:
+        return self.client.allocate_hosts(**given(args, self.passed()), **conditions_of(self, args))
 
 
 class ShowPrivate(ShowOne, name="private show"):
@@ -52,8 +47,8 @@ class Release(ShowOne, name="private release"):
 
     arguments = (_NAME, Argument("hosts", "HOST", "by default, all", nargs="*"))
 
-    def answer(self, client: "Client", args: argparse.Namespace) -> Json:
-        return client.release_hosts(args.name, args.hosts or None)
+    def answer(self, args: argparse.Namespace) -> Json:
+        return self.client.release_hosts(args.name, args.hosts or None)
 
 
 class SetStack(ShowOne, name="private set"):

@@ -63,7 +63,7 @@ class Api(Daemon, name="api"):
             from scheduler._api.server import Server
 
         conf = self.configure(parsed_args)
-        with self.client(parsed_args) as client:
+        with self.connect(parsed_args) as client:
             server = Server(conf, client, parsed_args.bind)
             signals.supervise(server.run, lambda: server.reconfigure(self.configure(parsed_args)))
 
@@ -113,7 +113,7 @@ class Agent(Daemon, name="agent"):
     def _send_once(self, args: argparse.Namespace) -> None:
         from scheduler.agent import Publisher
 
-        with self.client(args) as client:
+        with self.connect(args) as client:
             publisher = Publisher(client, config_file=args.config_file)
             print(f"The report goes to {client}", file=self.app.stderr)
             publisher.publish()
@@ -121,7 +121,7 @@ class Agent(Daemon, name="agent"):
     def _keep_reporting(self, args: argparse.Namespace) -> None:
         from scheduler.agent import Publisher
 
-        with self.client(args) as client:
+        with self.connect(args) as client:
             signals = Signals()
             self.configure(args)
             publisher = Publisher(client, config_file=args.config_file)
