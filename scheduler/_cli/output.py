@@ -30,19 +30,15 @@ if TYPE_CHECKING:
 
 _LONGEST_BRIEF_CELL = 72
 
-#: Writes one entry of a list.
-EntryFormatter = Callable[[Any], str]
 #: Gives what a table shows in a value's place.
-ValueFormatter = Callable[[Any], object]
+Formatter = Callable[[Any], object]
 
 
 class _CallCommand(Command):
     #: The client's method. It gets each of `arguments` under that argument's `dest`.
     call: str
     #: How a table writes the value of a key, where the plain way reads badly.
-    formatters: ClassVar[Mapping[str, ValueFormatter]] = {}
-    #: The same, for each entry of a list.
-    entry_formatters: ClassVar[Mapping[str, EntryFormatter]] = {}
+    formatters: ClassVar[Mapping[str, Formatter]] = {}
     #: Whether the answer's `warnings` are about this call, and so for standard error.
     warns = True
     #: It is connected while `answer` runs.
@@ -78,7 +74,7 @@ class _CallCommand(Command):
             self.usage_error(f"no column is named {column!r}: there are {', '.join(keys)}{remark}")
 
     def _cell(self, key: str, value: object, args: argparse.Namespace) -> object:
-        return cell(value, args.formatter, self.formatters.get(key), self.entry_formatters.get(key))
+        return cell(value, args.formatter, self.formatters.get(key))
 
     def _dump_answer(self, args: argparse.Namespace) -> bool:
         """Prints the whole answer if JSON or YAML was asked for, and says whether it did."""
@@ -213,11 +209,9 @@ def _shortened(value: object) -> object:
 
 
 class _TableCell(columns.FormattableColumn[Any]):
-    def __init__(
-        self, value: object, formatter: ValueFormatter | None, entry_formatter: EntryFormatter
-    ) -> None:
+    def __init__(self, value: object, formatter: Formatter | None) -> None:
         super().__init__(value)
-        self._formatter, self._entry_formatter = formatter, entry_formatter
+        self._formatter = formatter
 
     def human_readable(self) -> str:
         if (value := _printable(self.machine_readable())) is None:
@@ -226,24 +220,24 @@ class _TableCell(columns.FormattableColumn[Any]):
         if isinstance(value, Mapping):
             return "\n".join(f"{key}: {inline(entry)}" for key, entry in value.items())
         if isinstance(value, list):
-            return "\n".join(map(self._entry_formatter, value))
+            return "\n".join(map(inline, value))
         return str(value)
 
 
-def cell(
-    value: object,
-    output_format: str,
-    formatter: ValueFormatter | None = None,
-    entry_formatter: EntryFormatter | None = None,
-) -> object:
+def cell(value: object, output_format: str, formatter: Formatter | None = None) -> object:
     """A value that stays text for whatever reads this format."""
     if output_format in ("json", "yaml"):
         return value
     if output_format == "table" and (formatter or not isinstance(value, int | float)):
-        return _TableCell(value, formatter, entry_formatter or inline)
+        return _TableCell(value, formatter)
     if value is None or isinstance(value, Mapping | list):
         value = "" if value is None else json.dumps(value, ensure_ascii=False)
     return for_format(value, output_format) if isinstance(value, str) else value
+
+
+def each(write: Callable[[Any], str]) -> Formatter:
+    """The formatter for a list whose entries are written so."""
+    return lambda value: list(map(write, value)) if isinstance(value, list) else value
 
 
 def is_blank(value: object) -> bool:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from scheduler._cli.arguments import OF_PROJECT, positive, request_arguments, request_of
 from scheduler._cli.base import Argument, Flag, Json
 from scheduler._cli.input_file import InputFile
-from scheduler._cli.output import Lister, ShowOne, duration, inline
+from scheduler._cli.output import Lister, ShowOne, duration, each, inline
 from scheduler.errors import InvalidRequest
 
 _HOSTS_SHOWN = 10
@@ -59,8 +59,7 @@ class Explain(ShowOne, name="explain"):
             type=int,
         ),
     )
-    entry_formatters: ClassVar = {"ranked": _ranked_host}
-    formatters: ClassVar = {"funnel": _funnel}
+    formatters: ClassVar = {"ranked": each(_ranked_host), "funnel": _funnel}
 
     def answer(self, args: argparse.Namespace) -> Json:
         with request_of(args) as request:
@@ -73,12 +72,13 @@ class Why(ShowOne, name="why"):
 
     call = "why"
     arguments = (Argument("id", "ID", "an instance's id, or a refusal's req-..."),)
-    entry_formatters: ClassVar = {
-        "ranked": _ranked_host,
-        "tried": _attempt,
-        "earlier": lambda decision: " ".join(decision.values()),
+    formatters: ClassVar = {
+        "request": _with_instance_count,
+        "funnel": _funnel,
+        "ranked": each(_ranked_host),
+        "tried": each(_attempt),
+        "earlier": each(lambda decision: " ".join(decision.values())),
     }
-    formatters: ClassVar = {"request": _with_instance_count, "funnel": _funnel}
     warns = False
 
 
@@ -174,8 +174,11 @@ class Status(ShowOne, name="status"):
     """Show how the hosts stand, and which workers serve which aggregates."""
 
     call = "status"
-    entry_formatters: ClassVar = {"workers": _worker, "aggregates": _aggregate}
-    formatters: ClassVar = {"hosts": inline}
+    formatters: ClassVar = {
+        "hosts": inline,
+        "workers": each(_worker),
+        "aggregates": each(_aggregate),
+    }
 
     def is_empty(self, answer: Json) -> bool:
         return not any(answer["hosts"].values())

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from scheduler._cli.arguments import OF_PROJECT, request_arguments, request_of
 from scheduler._cli.base import Argument, Flag, Group, Json
-from scheduler._cli.output import Lister, ShowOne, duration, inline, totals
+from scheduler._cli.output import Lister, ShowOne, duration, each, inline, totals
 
 _ID = Argument("id", "ID")
 START = Argument(
@@ -24,8 +24,11 @@ def _selection(selection: Json) -> str:
 
 
 class _LeaseOutput(ShowOne):
-    entry_formatters: ClassVar = {"selections": _selection}
-    formatters: ClassVar = {"duration": duration, "owed": lambda owed: owed and duration(owed)}
+    formatters: ClassVar = {
+        "selections": each(_selection),
+        "duration": duration,
+        "owed": lambda owed: owed and duration(owed),
+    }
 
 
 class CreateLease(_LeaseOutput, name="lease create"):

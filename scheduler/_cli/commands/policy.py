@@ -8,7 +8,7 @@ from typing import ClassVar
 from scheduler._cli.arguments import positive
 from scheduler._cli.base import Argument, Command, Flag, Json
 from scheduler._cli.input_file import InputFile
-from scheduler._cli.output import Lister, PolicyEdit, inline
+from scheduler._cli.output import Lister, PolicyEdit, each, inline
 from scheduler.errors import InvalidPolicy
 
 _IF_VERSION = Argument("--if-version", "N", "refuse if the policy has changed since N", type=int)
@@ -44,7 +44,7 @@ class Apply(PolicyEdit, name="apply"):
         Argument("--limit", "N", "with --preview, the last N requests, not 500", type=int),
         _IF_VERSION,
     )
-    entry_formatters: ClassVar = {"diff": _difference, "changes": _change}
+    formatters: ClassVar = {"diff": each(_difference), "changes": each(_change)}
 
     def answer(self, args: argparse.Namespace) -> Json:
         if args.limit is not None and not args.preview:
