@@ -51,22 +51,10 @@ class Group:
             argument.add_to(group)
 
 
-class OneOf:
-    """Options that exclude one another."""
-
-    def __init__(self, *options: Argument) -> None:
-        self._options = options
-
-    def add_to(self, parser: argparse.ArgumentParser) -> None:
-        group = parser.add_mutually_exclusive_group()
-        for option in self._options:
-            option.add_to(group)
-
-
 class Command(command.Command):
     """A subclass with a `name` is a command, and its docstring is its help."""
 
-    arguments: Sequence[Argument | Group | OneOf] = ()
+    arguments: Sequence[Argument | Group] = ()
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         super().__init_subclass__()

@@ -9,7 +9,7 @@ import webbrowser
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scheduler._cli.base import Argument, Command, Flag, Group, OneOf
+from scheduler._cli.base import Argument, Command, Flag, Group
 from scheduler._cli.daemon import Signals
 from scheduler._extras import needed_by
 
@@ -20,15 +20,13 @@ class Demo(Command, name="demo"):
     """Watch GPUs be placed, run out, and come back with a broadcast."""
 
     arguments = (
-        OneOf(
-            Argument(
-                "--transport-url",
-                "URL",
-                "run workers and agents as processes, over this broker. The default is "
-                "[DEFAULT] transport_url; with none, everything runs in this process",
-            ),
-            Flag("--serve", "open the dashboard, on a fleet that keeps moving"),
+        Argument(
+            "--transport-url",
+            "URL",
+            "run workers and agents as processes, over this broker. The default is "
+            "[DEFAULT] transport_url; with none, everything runs in this process",
         ),
+        Flag("--serve", "open the dashboard, on a fleet that keeps moving"),
         Group(
             "with --serve",
             Argument("--bind", "ADDRESS:PORT", "the default is a free port on loopback"),
@@ -37,6 +35,8 @@ class Demo(Command, name="demo"):
     )
 
     def take_action(self, parsed_args: argparse.Namespace) -> None:
+        if parsed_args.serve and parsed_args.transport_url is not None:
+            self.usage_error("argument --serve: not allowed with argument --transport-url")
         if not parsed_args.serve and (parsed_args.bind, parsed_args.hosts) != (None, None):
             self.usage_error("--bind and --hosts go with --serve")
         if parsed_args.hosts is not None and not 1 <= parsed_args.hosts <= _MOST_HOSTS:
@@ -46,12 +46,12 @@ class Demo(Command, name="demo"):
 
     def _walk_through(self, args: argparse.Namespace, folder: Path) -> None:
         from scheduler import _config
-        from scheduler._cli.commands.demo import walkthrough
+        from scheduler._cli.commands.demo.walkthrough import BrokerCloud, InProcessCloud, run
 
         conf = _config.load(args.config_file)
         url = args.transport_url or conf.transport_url
-        with walkthrough.cloud_for(folder, url, conf.config_file) as cloud:
-            walkthrough.run(cloud, self._say)
+        with BrokerCloud(folder, url, conf.config_file) if url else InProcessCloud(folder) as cloud:
+            run(cloud, self._say)
 
     def _serve(self, args: argparse.Namespace, folder: Path) -> None:
         with needed_by("--serve", "api"):

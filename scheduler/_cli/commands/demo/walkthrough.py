@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from scheduler.errors import InvalidConfig, NoValidHost, Unavailable
 
 _TIMEOUT_S = 30
 _STOP_S = 10
+_OPTION_PREFIXES = ("OS_DEFAULT__", "OS_DATABASE__", "OS_AGENT__")
 # The demo's nodes are all this one machine, which may be small and busy.
 _OVERCOMMIT = {"cpu_allocation_ratio": 16, "ram_allocation_ratio": 4}
 
@@ -55,8 +56,6 @@ _NODES = {
     "gpu-03": "gpu_arch:kepler, gpus:4",
 }
 
-Say = Callable[[str], None]
-
 
 class DemoCloud(contextlib.ExitStack):
     client: Client
@@ -84,10 +83,8 @@ class DemoCloud(contextlib.ExitStack):
     def _write(self, name: str, sections: Mapping[str, Mapping[str, object]]) -> Path:
         lines = []
         for section, options in sections.items():
-            lines += [
-                f"[{section}]",
-                *(f"{k} = {v}".replace("$", "$$") for k, v in options.items()),
-            ]
+            lines.append(f"[{section}]")
+            lines += (f"{key} = {value}".replace("$", "$$") for key, value in options.items())
         path = self._folder / f"{name}.conf"
         path.write_text("\n".join(lines))
         return path
@@ -105,7 +102,7 @@ class DemoCloud(contextlib.ExitStack):
         return self._write(name, {"agent": options})
 
 
-class _InProcessCloud(DemoCloud):
+class InProcessCloud(DemoCloud):
     def open(self, fleet: Mapping[str, Any]) -> str:
         self.client = self.enter_context(Client(connection=self._ledger))
         self.client.apply(fleet)
@@ -120,7 +117,7 @@ class _InProcessCloud(DemoCloud):
             self._publishers[name] = self.enter_context(Publisher(self.client, config_file=file))
 
 
-class _BrokerCloud(DemoCloud):
+class BrokerCloud(DemoCloud):
     def __init__(self, folder: Path, url: str, config_files: Sequence[str]) -> None:
         super().__init__(folder)
         self._url = url
@@ -179,7 +176,7 @@ class _BrokerCloud(DemoCloud):
     def _spawn(self, name: str, command: str, *arguments: str) -> None:
         files = [f"--config-file={file}" for file in self._files]
         # The environment outranks files, and must not point the demo at a real ledger.
-        environment = {k: v for k, v in os.environ.items() if not _is_an_option(k)}
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(_OPTION_PREFIXES)}
         with (self._folder / f"{name}.log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
                 [sys.executable, "-m", "scheduler", command, *files, *arguments],
@@ -208,15 +205,7 @@ class _BrokerCloud(DemoCloud):
             process.wait()
 
 
-def _is_an_option(variable: str) -> bool:
-    return variable.startswith(("OS_DEFAULT__", "OS_DATABASE__", "OS_AGENT__"))
-
-
-def cloud_for(folder: Path, url: str | None, config_files: Sequence[str]) -> DemoCloud:
-    return _BrokerCloud(folder, url, config_files) if url else _InProcessCloud(folder)
-
-
-def run(cloud: DemoCloud, say: Say) -> None:
+def run(cloud: DemoCloud, say: Callable[[str], None]) -> None:
     say(cloud.open(_FLEET))
     client = cloud.client
 
@@ -238,8 +227,14 @@ def run(cloud: DemoCloud, say: Say) -> None:
         say(f"   {_place(client, name, 'm1.small', 'general')}")
 
     say("\n4. 'gpu' packs: each instance wants one Fermi GPU, until there is none.")
-    names = (f"train-{number}" for number in itertools.count(1))
-    refused = _fill(client, names, say)
+    for number in itertools.count(1):
+        name = f"train-{number}"
+        try:
+            say(f"   {_place(client, name, 'cg1.small', 'gpu')}")
+        except NoValidHost as refusal:
+            say(f"   {name} is refused: {refusal}")
+            refused = name
+            break
 
     say("\n5. gpu-02 gets a second GPU, and broadcasts its new count.")
     cloud.set_node("gpu-02", "gpu_arch:fermi, gpus:2")
@@ -262,17 +257,5 @@ def _place(client: Client, name: str, flavor: str, aggregate: str) -> str:
     (selection,) = client.select_destinations(request)["selections"]
     client.confirm(name, selection["claim_id"])
     gpus = client.get_host(selection["host"])["capabilities"].get("gpus")
-    return f"{name} -> {selection['host']}" + (
-        "" if gpus is None else f" (GPUs left there: {gpus})"
-    )
-
-
-def _fill(client: Client, names: Iterator[str], say: Say) -> str:
-    """Place GPU instances until one is refused, and return its name."""
-    while True:
-        name = next(names)
-        try:
-            say(f"   {_place(client, name, 'cg1.small', 'gpu')}")
-        except NoValidHost as refusal:
-            say(f"   {name} is refused: {refusal}")
-            return name
+    left = "" if gpus is None else f" (GPUs left there: {gpus})"
+    return f"{name} -> {selection['host']}{left}"
