@@ -5,8 +5,6 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -15,10 +13,6 @@ from scheduler._cli.daemon import Daemon, Signals
 from scheduler._cli.escapes import printable
 from scheduler._extras import needed_by
 from scheduler.errors import SchedulerError
-
-if TYPE_CHECKING:
-    from scheduler._client import Client
-    from scheduler._integrations.slurm.hooks import Hooks
 
 LOG = logging.getLogger(__name__)
 
@@ -75,47 +69,43 @@ class OpenNebula(Daemon, name="opennebula"):
 
 
 class _SlurmHook(Daemon):
-    def job(self) -> int:
+    #: The method of `Hooks` that it runs. All but the sweep are for one job.
+    hook: str
+
+    def take_action(self, parsed_args: argparse.Namespace) -> None:
+        from scheduler._integrations.slurm.hooks import Hooks
+
+        jobs = [] if self.hook == "sweep" else [self._job()]
+        conf = self.configure(parsed_args)
+        with contextlib.ExitStack() as opened:
+            try:
+                hooks = Hooks(conf, lambda: opened.enter_context(self.connect(parsed_args)))
+                getattr(hooks, self.hook)(*jobs)
+            except SchedulerError as problem:
+                # slurmctld throws away what a hook prints.
+                of_job = f" of job {jobs[0]}" if jobs else ""
+                LOG.error("The %s%s failed: %s", self.hook, of_job, problem)
+                raise
+
+    def _job(self) -> int:
         if not re.fullmatch("[0-9]{1,10}", job := os.environ.get("SLURM_JOB_ID", "")):
             self.usage_error("needs the job's number in SLURM_JOB_ID, as slurmctld sets it")
         return int(job)
-
-    @contextlib.contextmanager
-    def hooks(self, args: argparse.Namespace, what: str) -> Iterator["Hooks"]:
-        from scheduler._integrations.slurm.hooks import Hooks
-
-        def connect() -> "Client":
-            return opened.enter_context(self.connect(args))
-
-        conf = self.configure(args)
-        with contextlib.ExitStack() as opened:
-            try:
-                yield Hooks(conf, connect, os.environ.get("SLURM_CONF"))
-            except SchedulerError as problem:
-                # slurmctld throws away what a hook prints.
-                LOG.error("%s failed: %s", what, problem)
-                raise
 
 
 class SlurmProlog(_SlurmHook, name="slurm prolog"):
     """Lease a job's resources and create its VMs, as PrologSlurmctld."""
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        with self.hooks(parsed_args, f"The prolog of job {self.job()}") as hooks:
-            hooks.prolog(self.job())
+    hook = "prolog"
 
 
 class SlurmEpilog(_SlurmHook, name="slurm epilog"):
     """Destroy a job's VMs and end its lease, as EpilogSlurmctld."""
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        with self.hooks(parsed_args, f"The epilog of job {self.job()}") as hooks:
-            hooks.epilog(self.job())
+    hook = "epilog"
 
 
 class SlurmSweep(_SlurmHook, name="slurm sweep"):
     """Undo what lost epilogs have left, and extend the leases of jobs that were given longer."""
 
-    def take_action(self, parsed_args: argparse.Namespace) -> None:
-        with self.hooks(parsed_args, "The sweep") as hooks:
-            hooks.sweep()
+    hook = "sweep"

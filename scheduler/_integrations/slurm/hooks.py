@@ -23,15 +23,10 @@ _UNLIMITED_S = 365 * 86_400
 
 
 class Hooks:
-    def __init__(
-        self,
-        conf: cfg.ConfigOpts,
-        connect: Callable[[], Client],
-        slurm_conf: str | None = None,
-    ) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, connect: Callable[[], Client]) -> None:
         self._options = options = conf.slurm
         self._connect = connect
-        self._slurm = Slurmctld(options.command_path, options.slurm_conf or slurm_conf)
+        self._slurm = Slurmctld(options.command_path, options.slurm_conf)
         self._create = vms.SiteCommand(options, "create_command")
         self._destroy = vms.SiteCommand(options, "destroy_command")
 

@@ -53,7 +53,7 @@ class Slurmctld:
     def __init__(self, path: str, slurm_conf: str | None) -> None:
         # Anything else, such as SQUEUE_USERS, could hide jobs.
         self._environment = {"PATH": path, "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
-        if slurm_conf:
+        if slurm_conf := slurm_conf or os.environ.get("SLURM_CONF"):
             self._environment["SLURM_CONF"] = slurm_conf
 
     def job_of(self, lease_id: str) -> int | None:
