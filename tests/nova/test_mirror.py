@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from scheduler import errors
-from scheduler._integrations.nova import mirror_loop
+from scheduler._integrations.nova import mirror
 from tests.support.nova.imitation import Failure, uuid_of
 from tests.support.waiting import wait_until
 
@@ -239,8 +239,8 @@ def test_no_request_waits_for_lists_that_are_slow(nodes, gateway, monkeypatch):
             asked.set()
             assert answer.wait(60)
 
-    monkeypatch.setattr(mirror_loop, "_QUICK_POLL_S", 0)
-    monkeypatch.setattr(mirror_loop, "_LONGEST_WAIT_S", 3600)
+    monkeypatch.setattr(mirror, "_QUICK_POLL_S", 0)
+    monkeypatch.setattr(mirror, "_LONGEST_WAIT_S", 3600)
     desk = gateway(poll_interval=0.05)
     nodes.before = hold_the_list
     assert asked.wait(60)

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from scheduler import errors
-from scheduler._integrations.nova import cloud, mirror_loop
+from scheduler._integrations.nova import cloud, mirror
 from scheduler._integrations.nova.rpc_objects import NoValidHost
 from tests.support.nova.imitation import Failure, uuid_of
 
@@ -59,7 +59,7 @@ def test_an_aggregate_with_a_lease_keeps_its_stack_until_it_ends(nodes, gateway,
 
 
 def test_nothing_is_placed_by_aggregates_that_have_changed(nodes, gateway, monkeypatch):
-    monkeypatch.setattr(mirror_loop, "_LONGEST_WAIT_S", 0.01)
+    monkeypatch.setattr(mirror, "_LONGEST_WAIT_S", 0.01)
     desk, may_answer = gateway(), threading.Event()
     nodes.before = lambda _, path: path.endswith("os-aggregates") and may_answer.wait()
     desk.endpoint.update_aggregates({})

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from oslo_config import cfg
 
@@ -20,7 +20,7 @@ from scheduler._integrations.nova.http_clients import (
 )
 from scheduler._integrations.nova.nodes import NodeDirectory, ProviderTree
 from scheduler._integrations.nova.rpc_objects import ServerGroup
-from scheduler._integrations.nova.settings import Settings, isolating_filters, read_nova_conf
+from scheduler._integrations.nova.settings import Settings
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,33 +32,17 @@ _RECHECKS_IN_A_POLL = 10
 
 
 class Cloud:
-    """The clients and settings that a configuration describes. Creating it makes no call."""
+    """Its APIs, and what is known of it. One thread reads what has changed, and any may look it up.
+
+    Creating it makes no call.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self.has_nova_conf = bool(conf.nova.config_files)
-        self.nova_conf = read_nova_conf(conf.nova.config_files or conf.config_file)
-        self.settings = Settings.of(conf, self.nova_conf)
-        lenders = (conf, "placement"), (self.nova_conf, "placement")
+        self.settings = settings = Settings(conf)
+        lenders = (conf, "placement"), (settings.nova_conf, "placement")
         self.placement = Placement.connect(*lenders)
         self.compute = Compute.connect((conf, "nova"), *lenders)
-        filters = isolating_filters(self.nova_conf)
-        self.cache = CloudCache(self.placement, self.compute, self.settings.default_zone, filters)
-
-
-class Listings(NamedTuple):
-    providers: list[ProviderRef]
-    services: dict[str, Service]
-
-
-class CloudCache:
-    """What is known of the cloud. One thread reads what has changed, and any may look it up."""
-
-    def __init__(
-        self, placement: Placement, compute: Compute, default_zone: str, filters: list[Json]
-    ) -> None:
-        self._placement, self._compute, self._default_zone = placement, compute, default_zone
-        self.isolating_filters = filters
-        self.directory = NodeDirectory({}, {}, [], default_zone)
+        self.directory = NodeDirectory({}, {}, [], settings.default_zone)
         #: By the UUID of the root, also those that are neither Nova's nodes nor pools.
         self.trees: dict[str, ProviderTree] = {}
         #: The UUIDs of the nodes and the pools, by their names here.
@@ -93,21 +77,17 @@ class CloudCache:
             for node in nodes
         ]
 
-    def fetch_lists(self) -> Listings:
-        """It changes nothing, so any thread may call it. In a large cloud it takes seconds."""
-        return Listings(self._placement.providers(), self._compute.services())
-
-    def update(self, lists: Listings) -> None:
+    def update(self, providers: list[ProviderRef], services: dict[str, Service]) -> None:
         """Read the providers whose generations have changed, and the aggregates."""
         listings: dict[str, set[ProviderRef]] = defaultdict(set)
-        for listed in lists.providers:
+        for listed in providers:
             listings[listed.root].add(listed)
         trees = {root: tree for root, tree in self.trees.items() if root in listings}
         news = [some for root, some in listings.items() if not self._is_known(root, some)]
         fresh = {tree.uuid: tree for tree in filter(None, _in_parallel(self._read_tree, news))}
         trees |= fresh
-        nodes = self._read_nodes(trees, lists.services)
-        self._update_directory(nodes, lists.services)
+        nodes = self._read_nodes(trees, services)
+        self._update_directory(nodes, services)
 
         self.changed.update(fresh)
         self.trees = trees
@@ -121,7 +101,9 @@ class CloudCache:
 
     def _update_directory(self, nodes: Mapping[str, Node], services: Mapping[str, Service]) -> None:
         before = self.directory
-        after = NodeDirectory(nodes, services, self._compute.aggregates(), self._default_zone)
+        after = NodeDirectory(
+            nodes, services, self.compute.aggregates(), self.settings.default_zone
+        )
         self.changed.update(
             node for node in nodes if before.fingerprint(node) != after.fingerprint(node)
         )
@@ -147,7 +129,7 @@ class CloudCache:
                 self._roots_of[uuid] = roots
 
     def _read_one(self, root: str) -> Json | None:
-        tree = self._read_tree(self._placement.providers(in_tree=root))
+        tree = self._read_tree(self.placement.providers(in_tree=root))
         if not tree or (tree.uuid, tree.name) != (root, self.trees[root].name):
             return None
         try:
@@ -159,7 +141,7 @@ class CloudCache:
         return described
 
     def _read_pool(self, tree: ProviderTree) -> Json:
-        used = {uuid: self._placement.usages(uuid) for uuid in tree.providers}
+        used = {uuid: self.placement.usages(uuid) for uuid in tree.providers}
         shares_with = list(map(self.directory.name_of, tree.aggregates))
         return {"report": tree.report(used) | {"shares_with": shares_with}}
 
@@ -170,7 +152,7 @@ class CloudCache:
         for listed, inventories, *_ in tree.providers.values():
             # Nobody can have come to an empty provider without raising its generation.
             is_idle = not inventories or known.get(listed) == {}
-            found[listed] = {} if is_idle else self._placement.consumers(listed.uuid)
+            found[listed] = {} if is_idle else self.placement.consumers(listed.uuid)
         self._consumers[tree.uuid] = found
         allocations: dict[str, Allocations] = defaultdict(dict)
         for listed, consumers in found.items():
@@ -187,7 +169,7 @@ class CloudCache:
         old = self.trees.get(next(iter(listing)).root) if listing else None
         known = {provider.listed: provider for provider in old.providers.values()} if old else {}
         try:
-            providers = [known.get(one) or self._placement.provider(one) for one in listing]
+            providers = [known.get(one) or self.placement.provider(one) for one in listing]
         except Rejected:
             return None
         return ProviderTree(providers) if providers else None
@@ -208,8 +190,8 @@ class CloudCache:
             *returned,
             *(unknown - self.trees.keys()),
         }
-        listed = self._compute.nodes() if len(asked) > _ASKED_ONE_BY_ONE else None
-        found = _in_parallel(self._compute.node, asked) if listed is None else listed
+        listed = self.compute.nodes() if len(asked) > _ASKED_ONE_BY_ONE else None
+        found = _in_parallel(self.compute.node, asked) if listed is None else listed
         return nodes | {node.uuid: node for node in found if node and node.uuid in trees}
 
 

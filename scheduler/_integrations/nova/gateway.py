@@ -1,10 +1,8 @@
 """The gateway: the mirror, and an RPC server on Nova's bus."""
 
-import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import amqp.exceptions
@@ -17,16 +15,13 @@ from oslo_service import systemd
 from scheduler._bus.broker import Broker
 from scheduler._client import Client
 from scheduler._integrations.nova.cloud import Cloud
-from scheduler._integrations.nova.mirror_loop import MirrorLoop
-from scheduler._integrations.nova.mirror_writer import MirrorWriter
+from scheduler._integrations.nova.mirror import MirrorLoop, MirrorWriter
 from scheduler._integrations.nova.rpc_endpoint import (
     CALLER_TIMEOUT,
     MARK_EVERY_S,
     VERSION,
-    CallerDeadline,
     Endpoint,
 )
-from scheduler._integrations.nova.selector import Selector
 from scheduler._integrations.nova.settings import naming_bad_values
 from scheduler.errors import InvalidConfig, Unavailable
 
@@ -43,41 +38,29 @@ class _Dispatcher(oslo_messaging.RPCDispatcher):  # type: ignore[misc]
         return super().dispatch(incoming)
 
 
-@contextlib.contextmanager
-def running_endpoint(
-    cloud: Cloud, client: Client, writer: MirrorWriter, clock: Callable[[], float] = time.time
-) -> Iterator[Endpoint]:
-    """The RPC API, over a mirror that `writer` has loaded and that is now kept current."""
-    mirror = MirrorLoop(writer, cloud.settings)
-    with mirror.running():
-        selector = Selector(client, cloud.placement, mirror, cloud.settings)
-        yield Endpoint(selector, mirror, CallerDeadline(clock, cloud.settings.long_rpc_timeout))
-
-
 class Gateway:
     def __init__(self, conf: cfg.ConfigOpts, client: Client) -> None:
         self._cloud = cloud = Cloud(conf)
         self._client = client
-        self._broker = _novas_broker(cloud.nova_conf)
-        self._writer = MirrorWriter(cloud.cache, client)
+        self._broker = _novas_broker(cloud.settings.nova_conf)
+        self._writer = MirrorWriter(cloud, client)
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop`, then finish the calls in flight."""
-        cloud = self._cloud
-        if not cloud.has_nova_conf:
+        if not self._cloud.settings.has_nova_conf:
             LOG.warning("[nova] config_files is not set, so none of Nova's request filters is on")
         LOG.info("Mirroring the cloud into %s", self._client)
         if not self._load(stop):
             return
-        with running_endpoint(cloud, self._client, self._writer) as endpoint:
-            self._serve(endpoint, stop)
+        with MirrorLoop(self._writer).running() as mirror:
+            self._serve(Endpoint(self._client, mirror, time.time), stop)
         self._broker.close()
         LOG.info("Stopped")
 
     def _serve(self, endpoint: Endpoint, stop: threading.Event) -> None:
         cloud, drained = self._cloud, threading.Event()
         target = oslo_messaging.Target(
-            exchange=cloud.nova_conf.control_exchange,
+            exchange=cloud.settings.nova_conf.control_exchange,
             topic=_TOPIC,
             # Not the host's bare name, or nova-scheduler would find marks in its queue.
             server=f"{socket.gethostname()}-gateway",
@@ -92,7 +75,7 @@ class Gateway:
         except amqp.exceptions.AMQPError as problem:
             raise InvalidConfig(f"Nova's broker at {self._broker.name}: {problem}") from None
         threading.Thread(target=self._send_marks, args=[target, drained], daemon=True).start()
-        LOG.info("Serving Nova at %s, with %d hosts", self._broker.name, len(cloud.cache.roots))
+        LOG.info("Serving Nova at %s, with %d hosts", self._broker.name, len(cloud.roots))
         systemd.notify_once()
         stop.wait()
         server.stop()

@@ -7,10 +7,10 @@ from urllib.parse import quote
 
 import os_traits
 
-from scheduler._integrations.nova.cloud import CloudCache
+from scheduler._integrations.nova.cloud import Cloud
 from scheduler._integrations.nova.nodes import CELL_KEY
 from scheduler._integrations.nova.rpc_objects import RequestGroup, RequestSpec
-from scheduler._integrations.nova.settings import Prefilter, Settings
+from scheduler._integrations.nova.settings import Prefilter
 from scheduler._model.amounts import ONE, Amounts
 from scheduler._model.flavor import Flavor, counted_class
 from scheduler._model.input.parsing import parse
@@ -51,17 +51,17 @@ _IMAGE_TRAITS = {
 _TRUE = ("1", "t", "true", "on", "y", "yes")
 
 
-def query_of(spec: RequestSpec, cache: CloudCache, settings: Settings) -> str:
+def query_of(spec: RequestSpec, cloud: Cloud) -> str:
     return "&".join(
         f"{key}={quote(value, safe=':,!')}"
-        for key, value in _QueryBuilder(spec, cache, settings).parameters()
+        for key, value in _QueryBuilder(spec, cloud).parameters()
     )
 
 
 class _QueryBuilder:
-    def __init__(self, spec: RequestSpec, cache: CloudCache, settings: Settings) -> None:
-        self._spec, self._cache, self._settings = spec, cache, settings
-        self._directory, self._features = cache.directory, Features(spec)
+    def __init__(self, spec: RequestSpec, cloud: Cloud) -> None:
+        self._spec, self._cloud, self._settings = spec, cloud, cloud.settings
+        self._directory, self._features = cloud.directory, Features(spec)
 
     def parameters(self) -> _Parameters:
         spec, level, traits = self._spec, self._spec.request_level_params, self._traits()
@@ -121,7 +121,7 @@ class _QueryBuilder:
         asked_by = group.requester_id.rpartition("-")[0]
         if all(one.request_id != asked_by for one in self._spec.pci_requests.requests):
             return False
-        trees = filter(None, map(self._cache.trees.get, self._directory.nodes))
+        trees = filter(None, map(self._cloud.trees.get, self._directory.nodes))
         return all(_OWNER in tree.root.traits for tree in trees)
 
     def _aggregates(self, traits: set[str]) -> tuple[list[Iterable[str]], set[str]]:
@@ -151,7 +151,7 @@ class _QueryBuilder:
     def _group_location(self, group: RequestGroup) -> _Parameters:
         yield from self._member_of(group.requester_id, group.aggregates, group.forbidden_aggregates)
         if group.in_tree:
-            trees = list(self._cache.trees.values())
+            trees = list(self._cloud.trees.values())
             tree = next((tree for tree in trees if group.in_tree in tree.providers), None)
             if not tree:
                 raise NoValidHost(f"group {group.requester_id} is bound to an unknown provider")

@@ -11,8 +11,8 @@ from oslo_context.context import RequestContext
 from oslo_log import log
 
 from scheduler import errors
-from scheduler._client import Json
-from scheduler._integrations.nova.mirror_loop import MirrorLoop
+from scheduler._client import Client, Json
+from scheduler._integrations.nova.mirror import MirrorLoop
 from scheduler._integrations.nova.rpc_objects import NoValidHost, RequestSpec
 from scheduler._integrations.nova.selector import SelectCall, Selector
 
@@ -83,8 +83,9 @@ class CallerDeadline:
 class Endpoint:
     target = oslo_messaging.Target(version=VERSION)
 
-    def __init__(self, selector: Selector, mirror: MirrorLoop, deadline: CallerDeadline) -> None:
-        self._selector, self._mirror, self._deadline = selector, mirror, deadline
+    def __init__(self, client: Client, mirror: MirrorLoop, clock: Callable[[], float]) -> None:
+        self._selector, self._mirror = Selector(client, mirror), mirror
+        self._deadline = CallerDeadline(clock, mirror.cloud.settings.long_rpc_timeout)
 
     @oslo_messaging.expected_exceptions(NoValidHost)  # type: ignore[untyped-decorator]
     def select_destinations(
@@ -134,14 +135,14 @@ class Endpoint:
         self, context: _Context, host_name: str, instance_uuids: Sequence[str]
     ) -> None:
         roots = self._roots_on(host_name)
-        if set(instance_uuids) != set().union(*map(self._mirror.cache.consumers_on, roots)):
+        if set(instance_uuids) != set().union(*map(self._mirror.cloud.consumers_on, roots)):
             self._mirror.watch(roots, at_once=True)
 
     def note_mark(self, context: _Context, sent_at: float) -> None:
         self._deadline.note_mark(sent_at)
 
     def _roots_on(self, host: str) -> list[str]:
-        return [node.uuid for node in self._mirror.cache.directory.nodes_on([host])]
+        return [node.uuid for node in self._mirror.cloud.directory.nodes_on([host])]
 
 
 def _time_of(context: _Context) -> float | None:

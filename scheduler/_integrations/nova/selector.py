@@ -12,20 +12,19 @@ from oslo_log import log
 
 from scheduler._client import Client, Json
 from scheduler._integrations.nova import translation
-from scheduler._integrations.nova.cloud import CloudCache
+from scheduler._integrations.nova.cloud import Cloud
 from scheduler._integrations.nova.http_clients import (
     Allocations,
     AllocationWriter,
     Node,
     NoRoom,
-    Placement,
     Rejected,
     as_request,
 )
-from scheduler._integrations.nova.mirror_loop import MirrorLoop
+from scheduler._integrations.nova.mirror import MirrorLoop
 from scheduler._integrations.nova.nodes import DISABLED, NodeDirectory
 from scheduler._integrations.nova.rpc_objects import RequestSpec, selection_object
-from scheduler._integrations.nova.settings import ANY_UNREAD_HINT, Settings
+from scheduler._integrations.nova.settings import ANY_UNREAD_HINT
 from scheduler.errors import (
     Conflict,
     HintNotHonored,
@@ -54,15 +53,15 @@ class NovaSelection(NamedTuple):
     mappings: dict[str, list[str]]
 
     @classmethod
-    def of(cls, offered: Json, cache: CloudCache) -> "NovaSelection | None":
+    def of(cls, offered: Json, cloud: Cloud) -> "NovaSelection | None":
         """None if it has a provider that only another gateway has seen so far."""
         uuids = {}
         for path in offered["allocations"]:
-            tree = cache.tree_named(path.partition("/")[0])
+            tree = cloud.tree_named(path.partition("/")[0])
             if not tree or path not in tree.uuids:
                 return None
             uuids[path] = tree.uuids[path]
-        node = cache.directory.nodes.get(cache.roots.get(offered["host"], ""))
+        node = cloud.directory.nodes.get(cloud.roots.get(offered["host"], ""))
         allocations = {uuids[path]: amounts for path, amounts in offered["allocations"].items()}
         mappings = {
             group: [uuids[p] for p in paths] for group, paths in offered["mappings"].items()
@@ -94,11 +93,9 @@ class _Outdated(Exception):
 
 
 class Selector:
-    def __init__(
-        self, client: Client, placement: Placement, mirror: MirrorLoop, settings: Settings
-    ) -> None:
-        self._client, self._placement = client, placement
-        self._mirror, self._cache, self._settings = mirror, mirror.cache, settings
+    def __init__(self, client: Client, mirror: MirrorLoop) -> None:
+        self._client, self._mirror = client, mirror
+        self._cloud, self._settings = mirror.cloud, mirror.cloud.settings
 
     def select(self, call: SelectCall) -> list[list[Json]]:
         call.check_deadline()
@@ -117,9 +114,9 @@ class Selector:
         return choose()
 
     def _rebuild(self, spec: RequestSpec) -> list[list[Json]]:
-        directory = self._cache.directory
+        directory = self._cloud.directory
         nodes = translation.requested_nodes(spec, directory) or []
-        if len(nodes) != 1 or not (tree := self._cache.trees.get(nodes[0].uuid)):
+        if len(nodes) != 1 or not (tree := self._cloud.trees.get(nodes[0].uuid)):
             raise NoValidHost("a rebuild must name the one node that its server is on")
         try:
             verdict = self._retry(self._client.check_image, tree.name, translation.image_of(spec))
@@ -131,21 +128,21 @@ class Selector:
 
     def _stale_hosts(self, call: SelectCall) -> set[str]:
         """The hosts on which the request itself shows that the mirror is behind."""
-        cache, group = self._cache, call.spec.instance_group
+        cloud, group = self._cloud, call.spec.instance_group
         # Before a move, the conductor has handed the source's allocation to the migration.
-        roots = cache.trees_of(call.instances) if call.spec.cell else set()
-        unseen = cache.unseen_member_nodes(group) if group else []
+        roots = cloud.trees_of(call.instances) if call.spec.cell else set()
+        unseen = cloud.unseen_member_nodes(group) if group else []
         return roots | {node.uuid for node in unseen}
 
     def _place(self, call: SelectCall) -> list[list[Json]]:
         refusals = Counter[str]()
         for _ in range(_MOST_CHOICES):
             call.check_deadline()
-            request = translation.request_of(call.spec, call.instances, self._cache, self._settings)
+            request = translation.request_of(call.spec, call.instances, self._cloud)
             request["ignore_hosts"] += [host for host, n in refusals.items() if n >= _MOST_REFUSALS]
             answer = self._claim(call, request)
             selections = answer["selections"]
-            roots = {self._cache.roots.get(one["host"], "") for one in selections}
+            roots = {self._cloud.roots.get(one["host"], "") for one in selections}
             try:
                 return self._allocate(call, answer)
             except _Outdated as outdated:
@@ -178,7 +175,7 @@ class Selector:
             # The claim of where it was. It is foreign use there, for as long as Placement has it.
             if not [u for u in call.instances if self._retry(self._client.release, u)["released"]]:
                 raise
-            self._mirror.watch(self._cache.trees_of(call.instances))
+            self._mirror.watch(self._cloud.trees_of(call.instances))
         return self._claim(call, request)
 
     def _allocate(self, call: SelectCall, answer: Json) -> list[list[Json]]:
@@ -193,7 +190,7 @@ class Selector:
             call.check_deadline()
             allocations = {uuid: offer.allocations for uuid, offer in own.items()}
             owner = call.spec.project_id, call.user_id
-            writer = AllocationWriter(self._placement, allocations, owner)
+            writer = AllocationWriter(self._cloud.placement, allocations, owner)
             try:
                 writer.write(self._retry)
             except NoRoom as refusal:
@@ -204,22 +201,22 @@ class Selector:
         except Exception:
             self._roll_back(writer, selections)
             raise
-        directory = self._cache.directory
+        directory = self._cloud.directory
         return [[offer.for_conductor(call.spec, directory) for offer in some] for some in offers]
 
     def _offers(self, call: SelectCall, selection: Json) -> list[NovaSelection]:
-        own, *others = (NovaSelection.of(offered, self._cache) for offered in selection["offers"])
+        own, *others = (NovaSelection.of(offered, self._cloud) for offered in selection["offers"])
         if not own:
             raise _Outdated("this gateway has yet to see the providers that were chosen")
-        cell_of = self._cache.directory.cell_of
+        cell_of = self._cloud.directory.cell_of
         alternates = [one for one in others if one and cell_of(one.node) == cell_of(own.node)]
         return [own, *alternates][: self._settings.max_attempts if call.wants_alternates else 1]
 
     def _check_traits(self, roots: Collection[str]) -> None:
         """Placement would take an allocation on a host that was disabled a moment ago."""
-        for tree in filter(None, map(self._cache.trees.get, roots)):
+        for tree in filter(None, map(self._cloud.trees.get, roots)):
             try:
-                traits = self._retry(self._placement.traits, tree.uuid)
+                traits = self._retry(self._cloud.placement.traits, tree.uuid)
             except Rejected:
                 raise _Outdated(f"{tree.name} has gone") from None
             if DISABLED in tree.root.traits - traits:
@@ -229,7 +226,7 @@ class Selector:
                 raise _Outdated(f"the traits of {tree.name} have changed", [tree.name])
 
     def _no_room_error(self, cause: str, offers: Collection[NovaSelection]) -> _Outdated:
-        trees = self._cache.trees
+        trees = self._cloud.trees
         named = (o.node.uuid for o in offers if any(uuid in cause for uuid in o.allocations))
         suspects = [trees[root].name for root in named if root in trees]
         return _Outdated(f"Placement has no room: {' '.join(cause.split())}", suspects)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from scheduler._client import Json
-from scheduler._integrations.nova.cloud import CloudCache
+from scheduler._integrations.nova.cloud import Cloud
 from scheduler._integrations.nova.http_clients import Node
 from scheduler._integrations.nova.nodes import ZONE_KEY, NodeDirectory
 from scheduler._integrations.nova.placement_query import query_of
@@ -17,25 +17,23 @@ _HANDLED_HINTS = ("group", CHECK_TYPE)
 _NO_NETWORK = "none"
 
 
-def request_of(
-    spec: RequestSpec, instances: Sequence[str], cache: CloudCache, settings: Settings
-) -> Json:
-    directory, flavor = cache.directory, spec.flavor
+def request_of(spec: RequestSpec, instances: Sequence[str], cloud: Cloud) -> Json:
+    directory, flavor = cloud.directory, spec.flavor
     zones = {aggregate.metadata.get(ZONE_KEY) for aggregate in directory.aggregates} - {""}
-    requested, ignored = _narrowed_by_group(spec, cache)
+    requested, ignored = _narrowed_by_group(spec, cloud)
     return {
         "mirrored": True,
         "instances": [{"uuid": uuid} for uuid in instances],
         "project_id": spec.project_id,
         "flavor": flavor.model_dump() | {"name": flavor.name or None},
-        "query": query_of(spec, cache, settings),
+        "query": query_of(spec, cloud),
         "image": image_of(spec),
         # As in Nova, a zone that no aggregate has, such as the default one, excludes no host.
         "availability_zone": spec.availability_zone if spec.availability_zone in zones else None,
         "group": _group(spec),
-        "hints": _hints(spec, settings),
-        "force_hosts": _names(requested or (), cache),
-        "ignore_hosts": [*_names(ignored, cache), *cache.unconfirmed],
+        "hints": _hints(spec, cloud.settings),
+        "force_hosts": _names(requested or (), cloud),
+        "ignore_hosts": [*_names(ignored, cloud), *cloud.unconfirmed],
     }
 
 
@@ -68,14 +66,12 @@ def requested_nodes(spec: RequestSpec, directory: NodeDirectory) -> list[Node] |
     return nodes
 
 
-def _narrowed_by_group(
-    spec: RequestSpec, cache: CloudCache
-) -> tuple[list[Node] | None, list[Node]]:
+def _narrowed_by_group(spec: RequestSpec, cloud: Cloud) -> tuple[list[Node] | None, list[Node]]:
     """The nodes to keep to, and to keep off. A member that moves has no claim at its source."""
-    directory, group = cache.directory, spec.instance_group
+    directory, group = cloud.directory, spec.instance_group
     requested = requested_nodes(spec, directory)
     ignored = directory.nodes_on(filter(None, spec.ignore_hosts))
-    member_nodes = cache.unseen_member_nodes(group) if group else []
+    member_nodes = cloud.unseen_member_nodes(group) if group else []
     unseen = [node for node in member_nodes if node not in ignored]
     is_own_source = spec.cell and not ignored and len(unseen) == 1
     if not (group and unseen) or is_own_source:
@@ -126,6 +122,6 @@ def _hints(spec: RequestSpec, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _names(nodes: Sequence[Node], cache: CloudCache) -> list[str]:
-    trees = cache.trees
+def _names(nodes: Sequence[Node], cloud: Cloud) -> list[str]:
+    trees = cloud.trees
     return [trees[node.uuid].name if node.uuid in trees else node.name for node in nodes]

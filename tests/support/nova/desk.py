@@ -7,9 +7,8 @@ from oslo_messaging import ExpectedException
 
 from scheduler import _config
 from scheduler._integrations.nova.cloud import Cloud
-from scheduler._integrations.nova.gateway import running_endpoint
-from scheduler._integrations.nova.mirror_writer import MirrorWriter
-from scheduler._integrations.nova.rpc_endpoint import CALLER_TIMEOUT
+from scheduler._integrations.nova.mirror import MirrorLoop, MirrorWriter
+from scheduler._integrations.nova.rpc_endpoint import CALLER_TIMEOUT, Endpoint
 from scheduler._integrations.nova.rpc_objects import NoValidHost
 from tests.support.cloud import write_config
 from tests.support.nova.imitation import uuid_of
@@ -31,9 +30,10 @@ class Desk:
 
     @contextlib.contextmanager
     def open(self, clock):
-        writer = MirrorWriter(self._cloud.cache, self.client)
+        writer = MirrorWriter(self._cloud, self.client)
         writer.load()
-        with running_endpoint(self._cloud, self.client, writer, clock) as self.endpoint:
+        with MirrorLoop(writer).running() as mirror:
+            self.endpoint = Endpoint(self.client, mirror, clock)
             yield self
 
     def call(self, name="plain_boot", *arguments, patience=None, **changes):
