@@ -61,21 +61,19 @@ class WarningLog:
 
 
 @dataclass(frozen=True)
-class Node:
-    name: str
-    #: The `[agent]` options, as attributes.
-    options: Any
+class Node(NodeView):
+    """Adds what only the built-in probes are told."""
+
     sysfs: Sysfs
     state: StateDirectory
     #: The classes that have a configured count.
     counted: frozenset[str]
 
 
-class BaseProbe(abc.ABC):
-    """Looks at one part of the machine, on a thread of its own."""
+class BaseProbe(Probe):
+    """Adds what the agent knows only of the built-in probes."""
 
-    #: Whether a look costs so little that it may be taken every second.
-    is_cheap = False
+    node: Node
     #: Whether its fragments have `instances`, as can be known before it has ever answered.
     lists_instances: ClassVar[bool] = False
     #: Whether it may report use or faults of what other probes find.
@@ -91,9 +89,6 @@ class BaseProbe(abc.ABC):
     #: The providers that it last reported, even if that was before a restart.
     last = Fragment()
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
-
     @classmethod
     def configured(cls, node: Node) -> Sequence[Self]:
         """The probes of this kind that the options call for."""
@@ -102,7 +97,3 @@ class BaseProbe(abc.ABC):
     def take_over(self, predecessor: Self) -> None:
         """Keep what must outlast a reload."""
         self.last = predecessor.last
-
-    @abc.abstractmethod
-    def look(self) -> Mapping[str, Any]:
-        """A fragment of a report. If it cannot tell, it raises."""

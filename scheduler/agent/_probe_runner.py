@@ -29,7 +29,7 @@ class _SiteProbeAdapter(BaseProbe):
     def __init__(self, node: Node, kind: type[Probe]) -> None:
         super().__init__(node)
         self._site_probe = kind(NodeView(node.name, node.options))
-        self.is_cheap = self._site_probe.is_cheap
+        self.is_cheap = self._site_probe.is_cheap  # type: ignore[misc]
 
     def look(self) -> Mapping[str, Any]:
         return self._site_probe.look()
@@ -53,11 +53,11 @@ def load_probes(node: Node) -> Iterator[tuple[str, BaseProbe]]:
 
 
 def _instantiate(plugin: object, node: Node) -> Sequence[BaseProbe]:
-    if not (isinstance(plugin, type) and issubclass(plugin, Probe | BaseProbe)):
+    if not (isinstance(plugin, type) and issubclass(plugin, Probe)):
         raise TypeError("is not a subclass of Probe")
-    return (
-        [_SiteProbeAdapter(node, plugin)] if issubclass(plugin, Probe) else plugin.configured(node)
-    )
+    if issubclass(plugin, BaseProbe):
+        return plugin.configured(node)
+    return [_SiteProbeAdapter(node, plugin)]
 
 
 class _ProbeThread(threading.Thread):
