@@ -123,8 +123,9 @@ async def _call(request: Request, caller: Client) -> Response:
             arguments = _arguments_in(body)
         else:
             arguments = operation.from_query(request.query_params.multi_items())
-        result = operation.run(caller, arguments)
-        return Response(status_code=204) if result is None else _json(result)
+        if (result := operation.run(caller, arguments)) is None:
+            return Response(status_code=204)
+        return Response(json.dumps(result, separators=(",", ":")), media_type=_JSON)
 
     return await run_in_threadpool(answer)
 
@@ -162,10 +163,6 @@ def _arguments_in(body: bytes) -> Json:
     if not isinstance(arguments, dict):
         raise InvalidRequest("the body must be an object, with the call's arguments by name")
     return arguments
-
-
-def _json(value: Json) -> Response:
-    return Response(json.dumps(value, separators=(",", ":")), media_type=_JSON)
 
 
 def _no_route(request: Request, problem: Exception) -> Response:

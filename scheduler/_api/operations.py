@@ -95,12 +95,9 @@ class Operation:
         return dict(self.declaration.arguments.model_json_schema()["properties"])
 
     @functools.cached_property
-    def _signature(self) -> inspect.Signature:
-        return inspect.signature(getattr(Client, self.name))
-
-    @property
     def _parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(list(self._signature.parameters.items())[1:])
+        _, *parameters = inspect.signature(getattr(Client, self.name)).parameters.values()
+        return {one.name: one for one in parameters}
 
 
 OPERATIONS = {name: Operation(name, one) for name, one in sorted(CALLS.items()) if one.rule}
@@ -153,7 +150,9 @@ def document(needs_token: bool) -> Json:
 
 def _described(operation: Operation, method: str, arguments: Json, schema: Json) -> Json:
     name, answer = operation.name, {"description": "The answer."}
-    schema = _object(items=schema, next=_CURSOR) if operation.lists else schema
+    if operation.lists:
+        page = {"items": schema, "next": _CURSOR}
+        schema = {"type": "object", "properties": page, "required": list(page)}
     success = {"200": answer | _of(schema)} if operation.declaration.result else {"204": answer}
     described = {
         "operationId": name if method == operation.methods[0] else f"{name}_by_post",
@@ -188,10 +187,6 @@ def _answers() -> tuple[Json, Json]:
             schema["required"] = [key for key in schema["required"] if key in kept]
     named["$defs"]["Error"]["properties"]["code"]["enum"] = sorted(STATUSES)
     return {name: schema for (name, _), schema in found.items()}, named["$defs"]
-
-
-def _object(**properties: object) -> Json:
-    return {"type": "object", "properties": properties, "required": list(properties)}
 
 
 def _named(schema: str) -> Json:

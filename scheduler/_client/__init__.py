@@ -11,7 +11,7 @@ from oslo_context.context import RequestContext
 
 from scheduler import _config
 from scheduler._bus.broker import Broker
-from scheduler._client.backends import Backend, InProcess, OverTheBus
+from scheduler._client.backends import InProcess, OverTheBus
 from scheduler._client.calls import Calls, Json
 from scheduler._model.context import LOGIN, new_request_id
 from scheduler.errors import InvalidConfig
@@ -54,7 +54,7 @@ class Client(Calls):
         conf = _config.load(config_file)
         _config.override(conf, "scheduler", options)
         self._context = {LOGIN: _login(), **_as_mapping(context or {})}
-        self._backend: Backend
+        self._backend: InProcess | OverTheBus
         if url := transport_url or (not connection and conf.transport_url):
             self._backend = OverTheBus(Broker(conf, url), _config.settings(conf), timeout)
         else:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from oslo_config import cfg
 
@@ -18,14 +18,6 @@ from scheduler._model.settings import Settings
 
 # Long enough to ride out a worker's restart, and short enough that an outage is news in seconds.
 _PATIENCE_S = 3
-
-
-class Backend(Protocol):
-    destination: str
-
-    def call(self, context: Json, method: str, arguments: Json) -> Any: ...
-
-    def close(self) -> None: ...
 
 
 class InProcess:

@@ -1,6 +1,7 @@
 """What every gateway needs to copy another system's hosts and aggregates."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -38,7 +39,7 @@ class MirrorClient:
 
     def __init__(self, client: Client, owner: str) -> None:
         self._client, self._owner = client, owner
-        self._warned: set[str] = set()
+        self._warn_once = functools.cache(lambda warning: LOG.warning("%s", warning))
 
     def write_hosts(self, hosts: list[Json], revision: int) -> list[str]:
         """Returns the names of the stale ones. One bad host does not keep the others out."""
@@ -59,8 +60,3 @@ class MirrorClient:
     def write_aggregates(self, aggregates: Json, filters: Sequence[Json] = ()) -> None:
         for warning in self._client.mirror_aggregates(aggregates, filters)["warnings"]:
             self._warn_once(f"Mirroring aggregates: {warning}")
-
-    def _warn_once(self, warning: str) -> None:
-        if warning not in self._warned:
-            self._warned.add(warning)
-            LOG.warning("%s", warning)
