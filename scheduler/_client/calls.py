@@ -266,6 +266,9 @@ class PlainCalls:
     def mirror_hosts(self, hosts: Sequence[Mapping[str, Any]], revision: int) -> Json:
         """Make hosts and their claims as they were read elsewhere, after revision `revision`."""
 
+    def mirror_aggregates(self, aggregates: Mapping[str, Any], filters: Sequence[Any] = ()) -> Json:
+        """Replace all mirrored aggregates, and the filters by which their owner isolates hosts."""
+
     def check_image(self, host: str, image: Mapping[str, Any]) -> Json:
         """Whether the filters that judge images let a host run this one."""
 
@@ -316,7 +319,3 @@ class Calls(PlainCalls, abc.ABC):
     def update_capabilities(self, report: Mapping[str, Any]) -> None:
         """Broadcast a host's report."""
         self._call("update_capabilities", report=report)
-
-    def mirror_aggregates(self, aggregates: Mapping[str, Any], filters: Sequence[Any] = ()) -> Json:
-        """Replace all mirrored aggregates, and the filters by which their owner isolates hosts."""
-        return dict(self._call("mirror_aggregates", aggregates=aggregates, filters=list(filters)))

@@ -11,7 +11,7 @@ from scheduler._model.lease import Lease
 from scheduler._model.policy import DEFAULT, Policy, PrivateAggregate
 from scheduler._model.request import Instance
 from scheduler._model.specs import HostQuery
-from scheduler.drivers._baremetal import BareMetalDriver
+from scheduler.drivers._built_in import BareMetalDriver
 
 #: A hypervisor always reports some use of these, and is empty none the less.
 USED_BY_THE_SYSTEM = MEMORY_MB, DISK_GB

@@ -1,17 +1,18 @@
-"""A flavor: the amounts that an instance takes, and what it needs of its host.
+"""A flavor: the amounts and the devices that an instance takes, and what it needs of its host.
 
 The specs that make its query are read on use and not on parsing, so that a stored flavor opens
 whatever they hold. Those methods raise ValueError.
 """
 
+import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from scheduler._model.amounts import (
     DISK_GB,
@@ -20,13 +21,14 @@ from scheduler._model.amounts import (
     ONE,
     VCPU,
     Amounts,
+    ClassName,
     Countable,
     Whole,
     class_name,
     thousandths,
     whole_or_share,
 )
-from scheduler._model.input.parsing import Name, Text, Value, at_field
+from scheduler._model.input.parsing import CommaList, Name, Text, Value, at_field, suggest
 from scheduler._model.query import (
     ANY,
     OF_THE_WHOLE,
@@ -37,6 +39,82 @@ from scheduler._model.query import (
     query_of,
 )
 from scheduler._model.specs import capability_path, metadata_key, parse_requirement, to_number
+
+ALIAS = "pci_passthrough:alias"
+# A site may call its accelerators anything, so this lists what is not one.
+_ORDINARY = re.compile(
+    "[VP]CPU|MEMORY_MB|DISK_GB|IPV4_ADDRESS|MEM_ENCRYPTION_CONTEXT|SRIOV_NET_VF|(NET|NUMA)_.*"
+    "|CUSTOM_(CPU_|HUGE_?PAGE).*"
+)
+
+
+@functools.lru_cache(maxsize=256)
+def is_device(resource_class: str) -> bool:
+    return not _ORDINARY.fullmatch(resource_class)
+
+
+def is_accelerator(resource_class: str) -> bool:
+    return any(word in resource_class for word in ("GPU", "FPGA", "MIG_"))
+
+
+class PciAlias(Value):
+    resource_class: ClassName
+    #: Each device has these. `!TRAIT` is one that it must not have.
+    traits: CommaList = ()
+
+    @field_validator("traits")
+    @classmethod
+    def _are_traits(cls, traits: tuple[str, ...]) -> tuple[str, ...]:
+        for trait in traits:
+            if not re.fullmatch(r"!?[^\s!,:]+", trait):
+                raise ValueError(f"{trait!r} is no trait's name")
+            if f"!{trait}" in traits:
+                raise ValueError(f"{trait} is both required and forbidden")
+        return traits
+
+
+PciAliases = Mapping[str, PciAlias]
+NO_ALIASES: PciAliases = {}
+
+
+class DeviceRequest(NamedTuple):
+    resource_class: str
+    #: In thousandths.
+    amount: int
+    traits: TraitExpression
+
+
+def alias_counts(extra_specs: Mapping[str, str]) -> dict[str, int]:
+    """How many devices of each alias a flavor asks for. Raises ValueError."""
+    counts: dict[str, int] = {}
+    for part in extra_specs[ALIAS].split(",") if ALIAS in extra_specs else ():
+        found = re.fullmatch(r"\s*([^:]*[^:\s])\s*:\s*([0-9]{1,10})\s*", part)
+        if not found or (count := counts.get(found[1], 0) + int(found[2])) > MAX_AMOUNT:
+            raise ValueError(f"extra_specs.{ALIAS}: must be like h100:2,nic:1, not {part[:80]!r}")
+        counts[found[1]] = count
+    return counts
+
+
+def device_requests(extra_specs: Mapping[str, str], known: PciAliases) -> tuple[DeviceRequest, ...]:
+    """Raises ValueError for an alias that is not `known`."""
+    requests = []
+    for name, count in alias_counts(extra_specs).items():
+        if not (alias := known.get(name)):
+            slip = suggest(name, known) or "; add it to the fleet file's pci_aliases"
+            raise ValueError(f"extra_specs.{ALIAS}: no PCI alias is named {name!r}{slip}")
+        wanted = tuple(frozenset([trait]) for trait in alias.traits if trait[0] != "!")
+        forbidden = frozenset(trait[1:] for trait in alias.traits if trait[0] == "!")
+        requests.append(
+            DeviceRequest(alias.resource_class, count * ONE, TraitExpression(wanted, forbidden))
+        )
+    return tuple(request for request in requests if request.amount)
+
+
+def aliases_used(extra_specs: Mapping[str, str], known: PciAliases) -> dict[str, PciAlias]:
+    """Whatever the spec holds. It is checked where its devices are worked out."""
+    names = (part.partition(":")[0].strip() for part in extra_specs.get(ALIAS, "").split(","))
+    return {name: known[name] for name in names if name in known}
+
 
 NUMA_NODES = "hw:numa_nodes"
 MAX_NUMA_NODES = 64

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from scheduler._model.amounts import MAX_AMOUNT
-from scheduler._model.devices import PciAlias
-from scheduler._model.flavor import Flavor
+from scheduler._model.flavor import Flavor, PciAlias
 from scheduler._model.input.parsing import (
     CommaList,
     Name,

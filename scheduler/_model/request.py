@@ -20,13 +20,13 @@ from pydantic.json_schema import SkipJsonSchema
 
 from scheduler._model import immutable
 from scheduler._model.amounts import Amounts, Countable
-from scheduler._model.devices import (
+from scheduler._model.flavor import (
     ALIAS,
+    Flavor,
     PciAlias,
     PciAliases,
     aliases_used,
 )
-from scheduler._model.flavor import Flavor
 from scheduler._model.input.parsing import (
     Name,
     NameSet,
@@ -39,8 +39,7 @@ from scheduler._model.input.parsing import (
     suggest,
     without_nulls,
 )
-from scheduler._model.needs import Needs
-from scheduler._model.needs_builder import needs_of
+from scheduler._model.needs import Needs, needs_of
 from scheduler.errors import InvalidRequest
 
 #: The level at which each host is a domain of its own.

@@ -27,7 +27,7 @@ from scheduler._model.input.parsing import Value, suggest
 from scheduler._model.lease import Event, Lease, Private
 from scheduler._model.records import Authorship, Changes
 from scheduler._model.request import Instance, Request, new_id
-from scheduler._planners.placing import as_attempt, check_ids, refusal_of_all
+from scheduler._planners.claims import as_attempt, check_ids, refusal_of_all
 from scheduler._planners.router import Refused, ResolvedRequest, Step, Task
 from scheduler._planners.unused_specs import unused_spec_warnings
 from scheduler._state.proposal import Proposal

@@ -6,17 +6,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from scheduler._engine.fleet import metadata
-from scheduler._engine.fleet.attributes import COMPUTED
-from scheduler._engine.fleet.membership import (
+from scheduler._engine.fleet import aggregates
+from scheduler._engine.fleet.aggregates import (
     EXCEPT,
     Membership,
     PatternIndex,
     is_pattern,
     touched_by_edit,
 )
+from scheduler._engine.fleet.attributes import COMPUTED
 from scheduler._model.amounts import Countable
-from scheduler._model.devices import device_requests
+from scheduler._model.flavor import device_requests
 from scheduler._model.input.parsing import suggest
 from scheduler._model.policy import DEFAULT, Fleet, Policy
 from scheduler._model.records import HostRecord
@@ -104,9 +104,9 @@ def _unknown_aliases(fleet: Fleet, before: Policy, after: Policy) -> Iterator[st
 
 
 def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
-    meaningful = [*_READ_BY, *metadata.RATIO_KEYS]
+    meaningful = [*_READ_BY, *aggregates.RATIO_KEYS]
     for name, aggregate in fleet.aggregates.items():
-        own = metadata.pooled(policy, [name])
+        own = aggregates.pooled(policy, [name])
         for key, value in aggregate.metadata.items():
             field = f"aggregates.{name}.metadata.{key}"
             if key == "availability_zone":
@@ -114,12 +114,12 @@ def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
             elif key not in meaningful:
                 if slip := suggest(key, meaningful, cutoff=0.9):
                     yield f"{field}: has no meaning of its own{slip}"
-            elif metadata.is_numeric(key) and math.isnan(metadata.smallest(own, key, math.nan)):
+            elif aggregates.is_numeric(key) and math.isnan(aggregates.smallest(own, key, math.nan)):
                 yield (
                     f"{field}: {value!r} is not a usable number, "
                     "so no aggregate sets that for its hosts"
                 )
-            elif metadata.is_numeric(key) and "," in value:
+            elif aggregates.is_numeric(key) and "," in value:
                 yield f"{field}: {value!r} is a list, whose smallest counts; a decimal needs a dot"
 
 
@@ -201,7 +201,7 @@ class _Effects:
     def kept_for(self, host: str) -> set[str]:
         """The rules that keep it for some flavors or images."""
         own = self._metadata(host)
-        rules = metadata.required_traits(own) | (own.keys() & {FLAVORS_KEY})
+        rules = aggregates.required_traits(own) | (own.keys() & {FLAVORS_KEY})
         return rules | {IMAGES} if _covers(self._isolated, {host}) else rules
 
     def leaks(self, host: str) -> set[tuple[str, str]]:
@@ -226,13 +226,13 @@ class _Effects:
         if accepts and accepts.projects is not None:
             patterns = set(accepts.projects)
         patterns = {"*"} if patterns is None else patterns
-        tenants = metadata.tenants(self._metadata(host))
+        tenants = aggregates.tenants(self._metadata(host))
         return {one for one in tenants if _covers(patterns, {one})} if tenants else patterns
 
     def _governing(self, host: str) -> frozenset[str]:
         return self.membership.of(host) & self.membership.governing
 
-    def _metadata(self, host: str) -> metadata.Metadata:
+    def _metadata(self, host: str) -> aggregates.Metadata:
         return self.membership.metadata(self.membership.of(host))
 
 

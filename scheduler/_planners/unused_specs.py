@@ -8,9 +8,9 @@ from scheduler._engine.choosing.groups import unknown_level
 from scheduler._engine.choosing.search import Search
 from scheduler._engine.fleet.table import HostTable
 from scheduler._model.amounts import Countable
-from scheduler._model.devices import ALIAS, is_device
+from scheduler._model.flavor import ALIAS, is_device
 from scheduler._model.input.parsing import suggest
-from scheduler._model.needs_builder import needs_of
+from scheduler._model.needs import needs_of
 from scheduler._model.request import Instance, one_per_flavor
 from scheduler.errors import InvalidRequest
 

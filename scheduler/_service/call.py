@@ -10,7 +10,7 @@ from oslo_log import log
 
 from scheduler._model.context import FORWARDED, Context
 from scheduler._model.decision import Decision
-from scheduler._planners.placing import cause_of, refusal_error
+from scheduler._planners.claims import cause_of, refusal_error
 from scheduler._planners.router import HandOver, Router, Task
 from scheduler._service.access import Access
 from scheduler._service.committer import Job, Outcome, Planner
@@ -138,8 +138,7 @@ class Call:
         """From now on, no worker commits anything for those that the caller has abandoned."""
         if tries := self.context.abandoned:
             now = self.core.state.clock()
-            proposal = Proposal(None, write=lambda session: session.abandon(tries, now))
-            self.core.committer.commit(lambda _: proposal)
+            self.core.committer.write(lambda session: session.abandon(tries, now))
 
     def concluded(self, committed: Proposal[T]) -> T:
         """Log and count what was committed. A refusal that went on record is raised."""

@@ -105,6 +105,10 @@ class Committer:
             return self._settle(Job(planner, caller, is_large))
         return self.plan_ahead(planner, caller)
 
+    def write(self, rows: Callable[[Session], object]) -> None:
+        """Commit rows that are no part of the state."""
+        self.commit(lambda _: Proposal(None, write=rows))
+
     def plan_ahead(
         self, planner: Planner[T], caller: Context | None = None, patience: float = math.inf
     ) -> Proposal[T]:

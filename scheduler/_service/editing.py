@@ -7,12 +7,11 @@ from typing import Any
 
 from oslo_log import log
 
-from scheduler._engine.fleet.membership import EXCEPT
-from scheduler._engine.fleet.metadata import family
+from scheduler._engine.fleet.aggregates import EXCEPT, family
 from scheduler._model.amounts import Countable
-from scheduler._model.devices import PciAlias, alias_counts
+from scheduler._model.flavor import PciAlias, alias_counts
 from scheduler._model.input.parsing import Name, parse, suggest
-from scheduler._model.needs_builder import needs_of
+from scheduler._model.needs import needs_of
 from scheduler._model.policy import Fleet, Policy
 from scheduler._model.report import Report
 from scheduler._model.results import EditResult

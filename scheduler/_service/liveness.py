@@ -195,7 +195,7 @@ class Liveness:
             session.save_contacts([self.known[host] for host in news])
 
         if news:
-            self._committer.commit(lambda _: Proposal(None, write=save))
+            self._committer.write(save)
         for host in hosts:
             self._unsaved.pop(host, None)
 

@@ -1,9 +1,10 @@
 """The service as its hosts see it: calls in, reports in, events out, and upkeep between them."""
 
+import functools
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from oslo_log import log
 
@@ -26,7 +27,8 @@ from scheduler._state.views import event_view
 from scheduler.errors import InvalidRequest, Unavailable
 
 LOG = log.getLogger(__name__)
-
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _PAUSE_S = 0.02
 # Batches of contacts in one round of upkeep. On a slow ledger more would fall due without end.
@@ -34,6 +36,17 @@ _MOST_SAVES = 20
 _AT_ONCE = 200
 #: If their sender dies, another worker sends them after this long.
 _TURN_S = 5
+
+
+def _in_turn(
+    method: Callable[Concatenate["Service", P], T],
+) -> Callable[Concatenate["Service", P], T]:
+    @functools.wraps(method)
+    def taking_the_turn(service: "Service", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with service._core.turns.held():
+            return method(service, *args, **kwargs)
+
+    return taking_the_turn
 
 
 class Service:
@@ -58,8 +71,8 @@ class Service:
         self._core = Core(
             self._ledger, settings, clock, aggregates, seed or new_id(), is_worker=bus is not None
         )
-        self._bus = bus
-        self._outbox = Outbox(self._core.state, self._core.committer)
+        self._bus, self._state = bus, self._core.state
+        self._outbox = Outbox(self._state, self._core.committer)
         self._announced: WorkerRecord | None = None
         self.meter, self.watch_ledger = self._core.meter, self._ledger.watch
         self.ledger_id, self.ledger_name = self._ledger.id, self._ledger.name
@@ -78,7 +91,7 @@ class Service:
         return CALLS[method].run(call, arguments)
 
     def now(self) -> float:
-        return self._core.state.clock()
+        return self._state.clock()
 
     def hear(
         self,
@@ -106,132 +119,112 @@ class Service:
             if listened_until is not None:
                 core.liveness.listened(listened_until)
 
+    @_in_turn
     def roll_call(self) -> int | None:
         """If hosts should be asked to report now, about how many there are."""
-        core = self._core
-        with core.turns.held():
-            if not core.liveness.needs_roll_call():
-                return None
-            count, unheard = int(core.state.table.present().sum()), len(core.state.table.unheard)
-        if unheard:
+        table = self._state.table
+        if not self._core.liveness.needs_roll_call():
+            return None
+        if unheard := len(table.unheard):
             LOG.warning("%d hosts take nothing until they have reported again", unheard)
-        return count
+        return int(table.present().sum())
 
+    @_in_turn
     def stop_listening(self) -> None:
         """Broadcasts are being missed, so silence means nothing until `hear` says otherwise."""
-        with self._core.turns.held():
-            self._core.liveness.listened(None)
+        self._core.liveness.listened(None)
 
+    @_in_turn
     def run_periodic_tasks(self) -> set[str]:
         """Do what falls due between calls, and return the aggregates to serve now."""
-        core = self._core
-        with core.turns.held():
-            core.refresh()
-            core.state.table.refresh()
-            served = {
-                *core.state.aggregates,
-                *filter(core.state.serves, core.state.policy.aggregate_names),
-            }
+        core, state = self._core, self._state
+        core.refresh()
+        state.table.refresh()
         for _ in range(_MOST_SAVES):
-            if not self._save_contacts():
+            if not core.liveness.save_some():
                 break
-            time.sleep(_PAUSE_S)  # for a whole call, so that none waits for several batches
-        return served
+            with core.turns.released():
+                time.sleep(_PAUSE_S)  # for a whole call, so that none waits for several batches
+        return {*state.aggregates, *filter(state.serves, state.policy.aggregate_names)}
 
-    def _save_contacts(self) -> bool:
-        with self._core.turns.held():
-            return self._core.liveness.save_some()
-
+    @_in_turn
     def keep_time(self) -> float:
         """Do what is due, and say when more will be for any lease."""
-        with self._core.turns.held():
-            self._core.refresh()
-            return self._core.next_due()
+        self._core.refresh()
+        return self._core.next_due()
 
+    @_in_turn
     def serve_queues(self) -> float:
         """For a worker's own thread, when the queues are too slow for calls. Returns its time."""
-        with self._core.turns.held():
-            return self._core.serve_queues()
+        return self._core.serve_queues()
 
+    @_in_turn
     def send_events(self, send: Callable[[Mapping[str, Any]], None]) -> bool:
         """Send some that no worker has sent yet, and say whether there were any."""
-        core = self._core
-        with core.turns.held():
-            events = self._outbox.take()
-        for event in events:
-            send(event)
-        if events:
-            with core.turns.held():
-                self._outbox.mark_sent(events[-1]["cursor"])
+        if events := self._outbox.take():
+            with self._core.turns.released():
+                for event in events:
+                    send(event)
+            self._outbox.mark_sent(events[-1]["cursor"])
         return bool(events)
 
+    @_in_turn
     def complaints(self) -> dict[str, int]:
         """What is amiss with the aggregates served, each with its log level."""
-        core = self._core
-        with core.turns.held():
-            policy, problems = core.state.policy, self._problems()
-            warnings = [
-                f"aggregate {name!r} does not exist yet"
-                for name in core.state.aggregates - policy.aggregate_names
-            ]
-            warnings += self._rules.misspelt_hints(core.state.stacks.hint_names())
-        return dict.fromkeys(problems.values(), log.ERROR) | dict.fromkeys(warnings, log.WARNING)
+        state, errors = self._state, self._problems().values()
+        missing = state.aggregates - state.policy.aggregate_names
+        warnings = [f"aggregate {name!r} does not exist yet" for name in missing]
+        warnings += self._rules.misspelt_hints(state.stacks.hint_names())
+        return dict.fromkeys(errors, log.ERROR) | dict.fromkeys(warnings, log.WARNING)
 
+    @_in_turn
     def announce(self, name: str, topics: Collection[str]) -> None:
         """Tell `status` that this worker listens for these aggregates, if that is news or due."""
-        core, state = self._core, self._core.state
-        with core.turns.held():
-            last, now = self._announced, state.clock()
-            worker = WorkerRecord(
-                name,
-                state.policy.version,
-                tuple(sorted(topics)),
-                self._problems(),
-                core.liveness.location,
-                last.token if last else None,
-            )
-            if not last or last != worker or now - last.seen_at >= ANNOUNCE_EVERY_S:
-                self._put(worker)
+        last, version = self._announced, self._state.policy.version
+        location, token = self._core.liveness.location, last.token if last else None
+        worker = WorkerRecord(
+            name, version, tuple(sorted(topics)), self._problems(), location, token
+        )
+        if not last or last != worker or self.now() - last.seen_at >= ANNOUNCE_EVERY_S:
+            self._put(worker)
 
+    @_in_turn
     def leave_token(self, name: str, token: str) -> None:
         """Write it in this worker's row, for other workers to find."""
-        with self._core.turns.held():
-            self._core.committer.catch_up()
-            worker = self._announced or WorkerRecord(name, self._core.state.policy.version)
-            self._put(replace(worker, token=token))
+        self._core.committer.catch_up()
+        worker = self._announced or WorkerRecord(name, self._state.policy.version)
+        self._put(replace(worker, token=token))
 
+    @_in_turn
     def workers(self) -> tuple[list[WorkerRecord], str]:
         """Those that the ledger names, and its location."""
-        with self._core.turns.held():
-            return self._core.state.workers(), self._ledger.location()
+        return self._state.workers(), self._ledger.location()
+
+    @_in_turn
+    def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:
+        self._rules = _rules(access_rules)
+        if self._state.reconfigure(settings):
+            self._core.committer.seen = None
+        self._core.liveness.check_again()
+
+    @_in_turn
+    def close(self) -> None:
+        try:
+            self._core.liveness.save_all()
+            if worker := self._announced:
+                self._core.committer.write(lambda session: session.workers.remove(worker.name))
+        except Unavailable as problem:
+            LOG.warning("Could not save when hosts were last heard: %s", problem)
+        self._ledger.close()
 
     def _problems(self) -> dict[str, str]:
-        state = self._core.state
-        return state.stacks.problems(state.policy, state.serves)
+        return self._state.stacks.problems(self._state.policy, self._state.serves)
 
     def _put(self, worker: WorkerRecord) -> None:
         worker = replace(worker, seen_at=self.now())
         row = replace(worker, samples=self.meter.samples())
-        self._core.committer.commit(lambda _: Proposal(None, write=lambda s: s.workers.put(row)))
+        self._core.committer.write(lambda session: session.workers.put(row))
         self._announced = worker
-
-    def reconfigure(self, settings: Settings, access_rules: Mapping[str, str]) -> None:
-        self._rules, core = _rules(access_rules), self._core
-        with core.turns.held():
-            if core.state.reconfigure(settings):
-                core.committer.seen = None
-            core.liveness.check_again()
-
-    def close(self) -> None:
-        with self._core.turns.held():
-            try:
-                self._core.liveness.save_all()
-                if worker := self._announced:
-                    leaving = Proposal(None, write=lambda s: s.workers.remove(worker.name))
-                    self._core.committer.commit(lambda _: leaving)
-            except Unavailable as problem:
-                LOG.warning("Could not save when hosts were last heard: %s", problem)
-            self._ledger.close()
 
 
 def _rules(replaced: Mapping[str, str]) -> Rules:
@@ -261,7 +254,7 @@ class Outbox:
         def mark(session: Session) -> None:
             session.events.set_outbox(max(cursor, session.events.outbox()[0]), 0)
 
-        self._committer.commit(lambda _: Proposal(None, write=mark))
+        self._committer.write(mark)
 
     def _take_a_turn(self, state: State) -> Proposal[list[LeaseEvent]]:
         with state.history() as session:

@@ -28,8 +28,12 @@ from scheduler._model.stacks import (
     short_name,
 )
 from scheduler.errors import InvalidPolicy, InvalidRequest, Unavailable
-from scheduler.filters._aggregates import AggregateInstanceExtraSpecsFilter, ScopedMetadataFilter
-from scheduler.filters._capabilities import ComputeCapabilitiesFilter, ScopedCapabilitiesFilter
+from scheduler.filters._extra_specs import (
+    AggregateInstanceExtraSpecsFilter,
+    ComputeCapabilitiesFilter,
+    ScopedCapabilitiesFilter,
+    ScopedMetadataFilter,
+)
 
 _IMPROVISED_KEPT = 32
 #: For a stack that lacks one of these filters, what reads the specs that have its scope.

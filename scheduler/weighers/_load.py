@@ -1,13 +1,66 @@
-"""Weighers on how busy a host is. A negative multiplier prefers the quiet ones."""
+"""Weighers on what a host has left, and on how busy it is."""
+
+from typing import ClassVar
 
 import numpy as np
 
 from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.columns import Numbers, Rows
+from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.inventory import InventoryUsage
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.base import ColumnWeigher, of_largest, of_range
+from scheduler._model.amounts import DISK_GB, MEMORY_MB, ONE, PGPU, VCPU
 from scheduler._model.input.parsing import Name, Number
 from scheduler._model.request import Instance
+
+
+class _HeadroomWeigher(ColumnWeigher):
+    """Weighs a host by its headroom as a fraction of the largest."""
+
+    resource_class: ClassVar[str]
+
+    def headroom(self, usage: InventoryUsage) -> float:
+        """As in Nova, overcommit does not count."""
+        return usage.physical - usage.used
+
+    def weights(self, table: HostTable, rows: Rows, instance: Instance) -> Numbers:
+        return of_largest(table.numbers(type(self), self._of_host).take(rows))
+
+    def _of_host(self, host: Host) -> float:
+        usages = host.usages_in(self.resource_class)
+        return max(0, sum(self.headroom(usage) for usage in usages if not usage.fault))
+
+
+class RAMWeigher(_HeadroomWeigher):
+    resource_class = MEMORY_MB
+    multiplier_key = "ram_weight_multiplier"
+
+
+class DiskWeigher(_HeadroomWeigher):
+    resource_class = DISK_GB
+    multiplier_key = "disk_weight_multiplier"
+
+
+class CPUWeigher(_HeadroomWeigher):
+    """Free vCPUs. As in Nova, overcommit applies before the reserve is taken off."""
+
+    resource_class = VCPU
+    multiplier_key = "cpu_weight_multiplier"
+
+    def headroom(self, usage: InventoryUsage) -> float:
+        overcommitted = usage.inventory.total * usage.inventory.allocation_ratio
+        return (overcommitted - usage.inventory.reserved) * ONE - usage.used
+
+
+class GPUWeigher(_HeadroomWeigher):
+    """Free GPUs."""
+
+    resource_class = PGPU
+    multiplier_key = "gpu_weight_multiplier"
+
+    def headroom(self, usage: InventoryUsage) -> float:
+        return usage.free
 
 
 class IoOpsWeigher(ColumnWeigher):

@@ -15,13 +15,6 @@ from scheduler._model.request import HOST, Group, Instance
 from scheduler.errors import Conflict
 
 
-def hosts_of_members(table: HostTable, instance: Instance) -> set[str]:
-    if not (group := instance.group):
-        return set()
-    guests = table.hosts_seen_by(instance, group.members)
-    return table.roster(instance.project_id, group.name).hosts.union(guests)
-
-
 def check_same_rule(table: HostTable, instance: Instance) -> None:
     """A newcomer under a laxer rule would break the one that the members were promised."""
     if group := instance.group:

@@ -5,9 +5,7 @@ from functools import cached_property
 
 from scheduler._client import Json
 from scheduler._integrations.opennebula import requirements
-from scheduler._integrations.opennebula.objects import Datastore, Host, Unplaceable, Vm, XmlObject
-from scheduler._integrations.opennebula.oned import Oned
-from scheduler._integrations.opennebula.resources import (
+from scheduler._integrations.opennebula.mirror import (
     PciKind,
     devices_of,
     flavor_of,
@@ -15,6 +13,8 @@ from scheduler._integrations.opennebula.resources import (
     needs_of,
     totals_of,
 )
+from scheduler._integrations.opennebula.objects import Datastore, Host, Unplaceable, Vm, XmlObject
+from scheduler._integrations.opennebula.oned import Oned
 from scheduler._model.flavor import Flavor
 
 _ADMINISTRATORS = 0

@@ -10,8 +10,7 @@ import os_traits
 from oslo_config import cfg
 
 from scheduler._client import Json
-from scheduler._integrations.slurm.slurmctld import JobRun, NodeShare
-from scheduler._integrations.slurm.subprocesses import output_of
+from scheduler._integrations.slurm.slurmctld import JobRun, NodeShare, output_of
 from scheduler.errors import InvalidConfig
 
 _AT_ONCE = 16

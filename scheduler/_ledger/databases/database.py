@@ -1,6 +1,10 @@
-"""Connects to SQLite, PostgreSQL or MariaDB so that all three lock, wait and fail alike."""
+"""Connects to SQLite, PostgreSQL or MariaDB so that all three lock, wait and fail alike.
+
+No error repeats any part of the password in `[database] connection`.
+"""
 
 import contextlib
+import re
 import sqlite3
 import threading
 import time
@@ -12,8 +16,7 @@ import sqlalchemy as sa
 
 from scheduler._ledger.databases import sqlite
 from scheduler._ledger.databases.connection import Connection, ServerConnection, Unusable
-from scheduler._ledger.databases.url import bad_url, parse_url, refused, shown
-from scheduler.errors import Unavailable
+from scheduler.errors import InvalidConfig, Unavailable
 
 _CONNECT_WAIT_S = 5
 _LOCK_WAIT_S = 10
@@ -232,3 +235,51 @@ class Database:
 
         with contextlib.suppress(sa.exc.DBAPIError), self._engine.connect() as connection:
             end_stalled_writers(connection, _LOCK_WAIT_S / 2)
+
+
+_DRIVERS = {"sqlite": "pysqlite", "postgresql": "psycopg", "mysql": "pymysql", "mariadb": "pymysql"}
+
+# An @ in a password, before the host or in the query. Its rest would be taken for the host.
+_STRAY_AT = re.compile(r"://[^:]*:[^@]*@.*@|pass(word|wd)=.*@", re.DOTALL | re.IGNORECASE)
+_ESCAPES = "in a password, write @ as %40, ? as %3F, & as %26 and % as %25"
+
+
+def parse_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise bad_url(f"is not a URL such as sqlite:///state.db; {_ESCAPES}") from None
+    backend = url.get_backend_name()
+    if backend == "sqlite":
+        if url.username or url.password or url.host or url.port:
+            raise bad_url("must be like sqlite:///relative.db or sqlite:////absolute/path.db")
+    elif backend not in _DRIVERS:
+        raise bad_url(f"must begin with sqlite, postgresql or mariadb, not {backend!r}")
+    elif _STRAY_AT.search(str(text)) or _shows_too_much(url):
+        raise bad_url(f"must be like {backend}://USER:PASSWORD@HOST/DB; {_ESCAPES}")
+    driver = _DRIVERS[backend]
+    if url.drivername not in (backend, f"{backend}+{driver}"):
+        raise bad_url(f"must begin with {backend}://, as only the driver {driver} is supported")
+    return url.set(drivername=f"{backend}+{driver}") if backend != "sqlite" else url
+
+
+def shown(url: sa.URL) -> str:
+    """A password may hide in the query as well as in its usual place."""
+    return url.set(query={}).render_as_string(hide_password=True)
+
+
+def refused(url: sa.URL, problem: Exception) -> InvalidConfig:
+    """For a URL that the driver will not take. After a stray &, its options are a password's."""
+    if any("pass" in option.lower() for option in url.query):
+        return bad_url(f"the driver refuses one of its options; {_ESCAPES}")
+    return bad_url(str(problem).strip().partition("\n")[0])
+
+
+def _shows_too_much(url: sa.URL) -> bool:
+    """A slip has put the login or the query among the parts that messages name."""
+    strays = [("[?]", url.username), ("[@=]", url.host), ("[@=:]", url.database)]
+    return any(re.search(stray, part or "") for stray, part in strays)
+
+
+def bad_url(cause: str) -> InvalidConfig:
+    return InvalidConfig(f"[database] connection: {cause}")

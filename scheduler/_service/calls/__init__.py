@@ -2,15 +2,12 @@
 
 from scheduler._service.calls import (  # noqa: F401
     claims,
-    decisions,
     entries,
-    explaining,
+    explanations,
     hosts,
     leases,
     mirrors,
     overview,
-    placing,
     policy,
-    preview,
     private,
 )

@@ -1,24 +1,216 @@
-"""The calls on claims that exist."""
+"""The calls on claims: those that choose hosts and make them, and those that move and end them."""
 
 import itertools
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, NamedTuple, NoReturn, cast
 
 from oslo_log import log
+from pydantic import Field
 
+from scheduler._engine.plugins.hints import OVERRIDES
 from scheduler._model.claim import Claim, Origin
 from scheduler._model.input.parsing import Limit, Name, Text
 from scheduler._model.records import Changes
-from scheduler._model.results import ClaimResult, Release
-from scheduler._service.access import ANYONE
-from scheduler._service.admission import named_host
+from scheduler._model.request import Instance, Request, parse_request
+from scheduler._model.results import (
+    ClaimResult,
+    Failure,
+    Json,
+    Move,
+    Release,
+    Selection,
+    Selections,
+    failure_of,
+)
+from scheduler._planners.claims import Placing, swap_for_alternate
+from scheduler._planners.moves import move_request
+from scheduler._planners.router import HandOver, Router
+from scheduler._service.access import ANYONE, LEAVE_LEASE
+from scheduler._service.admission import admitted, named_host
 from scheduler._service.call import Call
+from scheduler._service.committer import Outcome
 from scheduler._service.redaction import FAULT
-from scheduler._service.registry import declare
+from scheduler._service.registry import BETWEEN_WORKERS, declare
 from scheduler._state.proposal import Proposal
 from scheduler._state.state import State
-from scheduler._state.views import claim_view, fault_of
-from scheduler.errors import Conflict, NotFound
+from scheduler._state.views import claim_view, fault_of, selection
+from scheduler.errors import Conflict, InvalidRequest, NotFound, SchedulerError, Unavailable
 
 LOG = log.getLogger(__name__)
+
+
+MAX_REQUESTS = 1000
+
+
+@declare(ANYONE)
+def select_destinations(call: Call, request: Request) -> Selections:
+    return call.route(_router(call, request), _is_quick(request))
+
+
+@declare(ANYONE)
+def select_many(
+    call: Call, requests: Annotated[list[Any], Field(max_length=MAX_REQUESTS)]
+) -> list[Selections | Failure]:
+    """Each request is decided as if it were a call of its own, under an id of its own."""
+    call.access.require("select_destinations", "select_many")
+    items = [_Item.of(call.for_item(at), raw) for at, raw in enumerate(requests)]
+    answers: list[Selections | Failure] = []
+    while left := items[len(answers) :]:
+        quick = list(itertools.takewhile(lambda item: item.is_quick, left))
+        outcomes = call.commit_some([(one.call, one.router.plan) for one in quick]) if quick else []
+        answers += map(_Item.answer, quick, outcomes)
+        if not outcomes:
+            answers.append(left[0].answer(None))
+            call.end()  # so that others have a turn before the next
+    return answers
+
+
+@declare(BETWEEN_WORKERS)
+def decide_here(call: Call, request: Request, step: Json, source: Name | None = None) -> Any:
+    task = Placing(request, call.context.request_id, source)
+    return call.take_step(task, step, _is_quick(request))
+
+
+@declare(ANYONE)
+def claim_alternate(
+    call: Call, instance_uuid: Name, host: Name, claim_id: Name | None = None
+) -> Selection:
+    """During a move, it is the destination that is swapped."""
+    call.access.let_name_hosts()
+    # Suggesting a name for a misspelt one is slow, so the ledger is not locked for it.
+    named_host(call, host)
+
+    def swap(state: State) -> Proposal[Selection]:
+        own = required_claims(call, instance_uuid, claim_id)
+        old = own[-1]
+        origin = Origin.of(old)
+        if old.host == host and claim_id in (None, old.id, origin.replaces):
+            return Proposal(selection(old, origin))  # a repeat
+        if claim_id == own[0].id != old.id:
+            raise Conflict(f"instance {instance_uuid!r} is moving, and that claim is its source")
+        if claim_id not in (None, old.id):
+            raise no_claim(instance_uuid, claim_id)
+        if not state.serves(old.aggregate):
+            arguments = {"instance_uuid": instance_uuid, "host": host, "claim_id": old.id}
+            raise HandOver(old.aggregate, "claim_alternate", arguments)
+        instance = _as_it_stands(call, old, origin, host)
+        return swap_for_alternate(state, call.context.request_id, own, instance, host)
+
+    try:
+        return call.commit(swap)
+    except HandOver as step:
+        return cast("Selection", call.forward(step.aggregate, step.method, **step.arguments))
+
+
+@declare(ANYONE)
+def begin_move(call: Call, instance_uuid: Name, request: dict[str, Any] | None = None) -> Move:
+    own, policy = required_claims(call, instance_uuid), call.state.policy
+    asked = move_request(policy, own[0], request or {})
+    # An operator's own project does not rub off on an instance that has none.
+    kept: dict[str, Any] = {"project_id": asked.project_id, "pci_aliases": asked.pci_aliases}
+    was = Origin.of(own[0]).instance
+    if (asked.flavor, asked.query) == (was.flavor, was.query):
+        kept["flavor"] = was.flavor  # with its name, whatever the catalogue has by now
+    if not any(map((request or {}).get, ("hints", "group"))):
+        kept["sees"] = was.sees  # they are still the words of whoever wrote them
+    meant = admitted(call, asked).model_copy(update=kept)
+    has_an_end = own[0].ends_at is not None or own[0].overstays
+    if has_an_end and not (meant.lease or meant.aggregate in policy.private):
+        call.access.require(LEAVE_LEASE, "a move out of a lease")
+    task = Placing(meant, call.context.request_id, source=own[0].id)
+    answer = call.route(Router(lambda: task, call.topic))
+    return {**answer["selections"][0], "hints": answer["hints"], "warnings": answer["warnings"]}
+
+
+@declare(ANYONE)
+def confirm_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> ClaimResult:
+    """`claim_id` is the destination's."""
+    return _finish(call, instance_uuid, claim_id, "confirmed")
+
+
+@declare(ANYONE)
+def revert_move(call: Call, instance_uuid: Name, claim_id: Name | None = None) -> ClaimResult:
+    """`claim_id` is the destination's."""
+    return _finish(call, instance_uuid, claim_id, "reverted")
+
+
+class _Item(NamedTuple):
+    """One request of `select_many`."""
+
+    call: Call
+    router: Router[Selections]
+    is_quick: bool
+
+    @classmethod
+    def of(cls, call: Call, raw: object) -> "_Item":
+        try:
+            request = parse_request(raw)
+        except InvalidRequest as problem:
+            return cls(call, Router(partial(_raise, problem)), True)
+        return cls(call, _router(call, request), _is_quick(request))
+
+    def answer(self, outcome: Outcome | None) -> Selections | Failure:
+        """With no outcome from a batch, it is decided by itself."""
+        try:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            return self.call.concluded(outcome) if outcome else self.call.route(self.router)
+        except SchedulerError as problem:
+            if isinstance(problem, Unavailable):
+                self.call.core.committer.catch_up()  # if it is the ledger, the whole call fails
+            context = self.call.context
+            if type(problem) in (SchedulerError, Unavailable):
+                LOG.warning("%s failed: %s", context.request_id, problem)
+            return failure_of(problem, context.request_id, is_trusted=not context.is_end_user)
+
+
+def _raise(problem: Exception) -> NoReturn:
+    raise problem
+
+
+def _router(call: Call, request: Request) -> Router[Selections]:
+    return Router(lambda: Placing(admitted(call, request), call.context.request_id), call.topic)
+
+
+def _is_quick(request: Request) -> bool:
+    """Whether it is worth planning inside the transaction. If it proves slow, it is put off."""
+    return not request.lease and (request.count or len(request.instances or ())) <= 1
+
+
+def _as_it_stands(call: Call, claim: Claim, origin: Origin, host: str) -> Instance:
+    """The instance, without what was meant only for the call that placed it."""
+    instance = origin.instance
+
+    def still_counts(hint: str) -> bool:
+        # An administrator's override opens the hosts that it offered, and no others.
+        is_offered = hint not in OVERRIDES or host in origin.alternates
+        return is_offered or call.access.allows(call.access.rule_of_hint(hint))
+
+    hints = {name: value for name, value in instance.hints.items() if still_counts(name)}
+    return replace(instance, hints=hints, leaves=instance.leaves if claim.is_moving else None)
+
+
+def _finish(call: Call, uuid: str, claim_id: str | None, outcome: str) -> ClaimResult:
+    def finish(state: State) -> Proposal[ClaimResult]:
+        own, changes = required_claims(call, uuid, claim_id), Changes()
+        kept = own[-1] if outcome == "confirmed" else own[0]
+        # The destination of a reverted move is gone, so its id cannot be checked.
+        if claim_id not in (None, own[-1].id) and not kept.move == outcome == "reverted":
+            raise no_claim(uuid, claim_id)
+        if kept.is_moving:
+            if outcome == "confirmed":
+                check_devices(call, kept)
+            changes.ended += [claim.id for claim in own if claim is not kept]
+            changes.amended.append(kept := kept.without_its_other_end())
+        elif kept.move != outcome:
+            last = f": its last move was {kept.move}" if kept.move else ""
+            raise Conflict(f"instance {uuid!r} is not moving{last}")
+        return Proposal(claim_view(state, kept), changes)
+
+    kept = call.commit(finish)
+    LOG.info("The move of instance %s is %s: it is on %s", uuid, outcome, kept["host"])
+    return kept
 
 
 @declare(ANYONE)

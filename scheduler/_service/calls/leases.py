@@ -14,8 +14,8 @@ from scheduler._model.input.parsing import Cursor, Limit, Name, NotBoolean
 from scheduler._model.lease import HORIZON_S, LIVE, Duration, Lease, LeaseState
 from scheduler._model.request import Request, new_id
 from scheduler._model.results import Json, LeaseEvent, LeaseResult
+from scheduler._planners.claims import new_decision
 from scheduler._planners.leases import Booking, LeaseSpec, namesake, repeated
-from scheduler._planners.placing import new_decision
 from scheduler._planners.router import Router
 from scheduler._service.access import ANYONE, GATEWAY_LEASE, LEASE_PRIORITY
 from scheduler._service.admission import admitted, named_aggregate, own_lease

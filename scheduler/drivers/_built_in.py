@@ -1,4 +1,4 @@
-"""One instance takes the whole of the smallest node that fits."""
+"""The drivers for hosts that instances share, and for bare metal."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,9 +11,27 @@ from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.fleet.topology import pooled
 from scheduler._engine.plugins.base import Check
 from scheduler._engine.plugins.conditions import enough
-from scheduler._engine.plugins.ordering import ColumnDriver, TieBreaker
+from scheduler._engine.plugins.ordering import ColumnDriver, TieBreaker, best_first
 from scheduler._model.amounts import SIZE_PARTS, Amounts, size_of
 from scheduler._model.request import Instance
+
+
+class FilterDriver(ColumnDriver):
+    """The best score wins."""
+
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: TieBreaker, instance: Instance
+    ) -> Iterator[int]:
+        return best_first(scores, lots)
+
+
+class ChanceDriver(ColumnDriver):
+    """Every host that passes is as likely as any other."""
+
+    def turns(
+        self, table: HostTable, rows: Rows, scores: Numbers, lots: TieBreaker, instance: Instance
+    ) -> Iterator[int]:
+        return best_first(np.zeros_like(scores), lots)
 
 
 class BareMetalDriver(ColumnDriver):
