@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet.accounting import with_declaration
-from scheduler._engine.fleet.aggregates import EXCEPT, is_pattern
+from scheduler._engine.fleet.membership import EXCEPT, is_pattern
 from scheduler._leases.whole_hosts import with_private_aggregates
 from scheduler._model.input.parsing import suggest
 from scheduler._model.mirror import MirroredAggregate

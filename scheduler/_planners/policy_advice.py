@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from scheduler._engine.fleet import aggregates
-from scheduler._engine.fleet.aggregates import (
+from scheduler._engine.fleet.attributes import COMPUTED
+from scheduler._engine.fleet.membership import (
     EXCEPT,
     Membership,
     PatternIndex,
     is_pattern,
     touched_by_edit,
 )
-from scheduler._engine.fleet.attributes import COMPUTED
 from scheduler._model.amounts import Countable
 from scheduler._model.flavor import device_requests
 from scheduler._model.input.parsing import suggest

@@ -7,7 +7,8 @@ from typing import Any
 
 from oslo_log import log
 
-from scheduler._engine.fleet.aggregates import EXCEPT, family
+from scheduler._engine.fleet.membership import EXCEPT
+from scheduler._engine.fleet.metadata import family
 from scheduler._model.amounts import Countable
 from scheduler._model.flavor import PciAlias, alias_counts
 from scheduler._model.input.parsing import Name, parse, suggest

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Literal
 
-from scheduler._engine.fleet.aggregates import described
 from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.metadata import described
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.base import Check, ColumnFilter, SteadyFilter
 from scheduler._model.input.limits import MAX_COLUMNS

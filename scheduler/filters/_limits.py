@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import ClassVar
 
-from scheduler._engine.fleet.aggregates import smallest
 from scheduler._engine.fleet.attributes import HostAttribute
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.metadata import smallest
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.base import Check, ColumnFilter
 from scheduler._model.input.parsing import Limit

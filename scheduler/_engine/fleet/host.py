@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from scheduler._engine.fleet.aggregates import Metadata, ratios
 from scheduler._engine.fleet.inventory import (
     InventoryKey,
     InventoryUsage,
@@ -19,6 +18,7 @@ from scheduler._engine.fleet.inventory import (
     usages_of,
 )
 from scheduler._engine.fleet.layout import Layout, ProviderShape, Slot
+from scheduler._engine.fleet.metadata import Metadata, ratios
 from scheduler._model.amounts import Allocations, Amounts, Countable, units
 from scheduler._model.claim import Claim
 from scheduler._model.records import HostRecord

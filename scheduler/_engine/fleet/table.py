@@ -8,11 +8,12 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
-from scheduler._engine.fleet.aggregates import Membership, Metadata, ratios, smallest
 from scheduler._engine.fleet.claim_counts import RequestMix, Roster
 from scheduler._engine.fleet.columns import CodedColumn, Grid, LruCache, Mask, Numbers
 from scheduler._engine.fleet.host import Host
 from scheduler._engine.fleet.layer import Layer
+from scheduler._engine.fleet.membership import Membership
+from scheduler._engine.fleet.metadata import Metadata, ratios, smallest
 from scheduler._model.amounts import Countable
 from scheduler._model.claim import Claim
 from scheduler._model.flavor import is_accelerator, is_device

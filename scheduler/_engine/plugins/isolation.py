@@ -4,15 +4,10 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
 
-from scheduler._engine.fleet.aggregates import (
-    Metadata,
-    described,
-    is_pattern,
-    required_traits,
-    tenants,
-)
 from scheduler._engine.fleet.columns import Mask
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.membership import is_pattern
+from scheduler._engine.fleet.metadata import Metadata, described, required_traits, tenants
 from scheduler._engine.fleet.table import HostTable
 from scheduler._engine.plugins.base import Check
 from scheduler._model.needs import Needs

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from scheduler._engine.fleet.aggregates import Metadata
 from scheduler._engine.fleet.host import Host
+from scheduler._engine.fleet.metadata import Metadata
 from scheduler._model.amounts import in_units
 from scheduler._model.request import Instance
 
