@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from scheduler._engine.fleet import aggregates
+from scheduler._engine.fleet import metadata
 from scheduler._engine.fleet.attributes import COMPUTED
 from scheduler._engine.fleet.membership import (
     EXCEPT,
@@ -104,9 +104,9 @@ def _unknown_aliases(fleet: Fleet, before: Policy, after: Policy) -> Iterator[st
 
 
 def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
-    meaningful = [*_READ_BY, *aggregates.RATIO_KEYS]
+    meaningful = [*_READ_BY, *metadata.RATIO_KEYS]
     for name, aggregate in fleet.aggregates.items():
-        own = aggregates.pooled(policy, [name])
+        own = metadata.pooled(policy, [name])
         for key, value in aggregate.metadata.items():
             field = f"aggregates.{name}.metadata.{key}"
             if key == "availability_zone":
@@ -114,12 +114,12 @@ def _odd_metadata(fleet: Fleet, policy: Policy) -> Iterator[str]:
             elif key not in meaningful:
                 if slip := suggest(key, meaningful, cutoff=0.9):
                     yield f"{field}: has no meaning of its own{slip}"
-            elif aggregates.is_numeric(key) and math.isnan(aggregates.smallest(own, key, math.nan)):
+            elif metadata.is_numeric(key) and math.isnan(metadata.smallest(own, key, math.nan)):
                 yield (
                     f"{field}: {value!r} is not a usable number, "
                     "so no aggregate sets that for its hosts"
                 )
-            elif aggregates.is_numeric(key) and "," in value:
+            elif metadata.is_numeric(key) and "," in value:
                 yield f"{field}: {value!r} is a list, whose smallest counts; a decimal needs a dot"
 
 
@@ -201,7 +201,7 @@ class _Effects:
     def kept_for(self, host: str) -> set[str]:
         """The rules that keep it for some flavors or images."""
         own = self._metadata(host)
-        rules = aggregates.required_traits(own) | (own.keys() & {FLAVORS_KEY})
+        rules = metadata.required_traits(own) | (own.keys() & {FLAVORS_KEY})
         return rules | {IMAGES} if _covers(self._isolated, {host}) else rules
 
     def leaks(self, host: str) -> set[tuple[str, str]]:
@@ -226,13 +226,13 @@ class _Effects:
         if accepts and accepts.projects is not None:
             patterns = set(accepts.projects)
         patterns = {"*"} if patterns is None else patterns
-        tenants = aggregates.tenants(self._metadata(host))
+        tenants = metadata.tenants(self._metadata(host))
         return {one for one in tenants if _covers(patterns, {one})} if tenants else patterns
 
     def _governing(self, host: str) -> frozenset[str]:
         return self.membership.of(host) & self.membership.governing
 
-    def _metadata(self, host: str) -> aggregates.Metadata:
+    def _metadata(self, host: str) -> metadata.Metadata:
         return self.membership.metadata(self.membership.of(host))
 
 

@@ -64,7 +64,7 @@ class Call:
     def for_item(self, number: int) -> "Call":
         """For one of several requests that came together."""
         own_id = {"request_id": f"{self.context.request_id[:59]}-{number}"}
-        return replace(self, context=self.context.model_copy(update=own_id), _is_fresh=False)
+        return replace(self, context=self.context.model_copy(update=own_id))
 
     def end(self) -> None:
         self.core.turns.give_up()

@@ -39,14 +39,15 @@ SLOW_S = 0.05
 #: A plan that has gone stale this often is made inside the transaction, so that it finishes. A
 #: new policy is given longer, since by then a request will have given up.
 _TRIES, _TRIES_AMONG_EDITS = 3, 25
+_QUICKLY_READ_BYTES = 250_000.0
 #: So many records take long to write.
 _MANY = 1000
 _PRUNE_EVERY_S = 3600
 _OBJECTS_WORTH_A_COLLECTION = 200_000
 
 
-class _Behind(Postponed):
-    """The whole ledger must be read first, and nobody should wait for its lock meanwhile."""
+class _Behind(Exception):
+    """Much of the ledger must be read first, and nobody should wait for its lock meanwhile."""
 
 
 @dataclass(slots=True)
@@ -129,8 +130,10 @@ class Committer:
         own, had_the_turn = _Submission(jobs), self._turns.is_mine
         if had_the_turn or self._turns.take(Ticket(own)):
             try:
-                while not self._lead(own):
+                most_bytes = _QUICKLY_READ_BYTES
+                while not self._lead(own, most_bytes):
                     self.catch_up()
+                    most_bytes = math.inf
             finally:
                 if not had_the_turn:
                     self._turns.give_up()
@@ -144,8 +147,8 @@ class Committer:
             raise outcome
         return outcome
 
-    def _lead(self, own: _Submission) -> bool:
-        """Commit one batch, unless the ledger has to be read afresh first."""
+    def _lead(self, own: _Submission, most_bytes: float) -> bool:
+        """Commit one batch, unless more than that much of the ledger has to be read first."""
         tickets: list[Ticket] = []
 
         def arrivals() -> list[_Submission]:
@@ -153,7 +156,7 @@ class Committer:
             return [ticket.work for ticket in new]
 
         try:
-            self._transact([own, *arrivals()], arrivals)
+            self._transact([own, *arrivals()], arrivals, most_bytes)
         except _Behind:
             return False
         except BaseException as problem:
@@ -172,13 +175,17 @@ class Committer:
         return True
 
     def _transact(
-        self, waiting: list[_Submission], arrivals: Callable[[], list[_Submission]]
+        self,
+        waiting: list[_Submission],
+        arrivals: Callable[[], list[_Submission]],
+        most_bytes: float,
     ) -> None:
         if not self.seen:
             raise _Behind
         expected = [*self._tail(), *abandonment(_tries_of(waiting)), *numbering(_ids_of(waiting))]
         with self._ledger.session(locked=True, expected=expected) as session:
-            if (missed := session.tail(self.seen)) is None:
+            is_far = session.head.logged - self.seen.logged > most_bytes
+            if is_far or (missed := session.tail(self.seen)) is None:
                 raise _Behind
             self._apply(missed, session.head)
             batch = _Batch(self._state, session, lambda changes: self._apply([changes], self.seen))

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Collection
 from functools import partial
@@ -50,7 +51,7 @@ class Core:
         self._is_worker = is_worker
         #: If not, they take too long for a call, and a worker leaves them to `serve_queues`.
         self.calls_serve_queues = True
-        self._is_keeping_time, self._broken_until = False, 0.0
+        self._timekeeper, self._broken_until = threading.Lock(), 0.0
 
     def refresh(self) -> None:
         """Catch up with the ledger and the clock."""
@@ -97,12 +98,15 @@ class Core:
 
     def _are_leases_due(self, now: float) -> bool:
         is_due = self.state.leases.next_due(int(now), self.calls_serve_queues) <= now
-        return is_due and not self._is_keeping_time and time.monotonic() >= self._broken_until
+        return is_due and time.monotonic() >= self._broken_until
 
     def _keep_time(self) -> None:
-        self._is_keeping_time = True
+        # Its plan gives way to other threads. They wait here, and do not make the same plan.
+        with self.turns.released():
+            self._timekeeper.acquire()
         try:
-            log_events(self.change_leases(_nothing))
+            if self._are_leases_due(self.state.clock()):
+                log_events(self.change_leases(_nothing))
         except Unavailable:
             raise
         except Exception:
@@ -110,7 +114,7 @@ class Core:
             LOG.exception("Leases cannot be started or ended")
             self._broken_until = time.monotonic() + _RETRY_S
         finally:
-            self._is_keeping_time = False
+            self._timekeeper.release()
 
     def _expire_claims(self) -> None:
         def expire(state: State) -> Proposal[Any]:

@@ -8,7 +8,8 @@ import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 from urllib.parse import unquote
 
 from typing_extensions import is_typeddict
@@ -63,6 +64,9 @@ class Redaction:
             return {key: self.of(item, inner[1]) for key, item in value.items()}
         if isinstance(value, dict) and (shapes := list(filter(is_typeddict, inner))):
             return self.of(value, max(shapes, key=lambda one: len(value.keys() & marks_of(one))))
+        for member in inner if origin in (Union, UnionType) else ():
+            if get_origin(member) is type(value):
+                return self.of(value, member)
         return value
 
     def _fields(self, result: Json, marks: Marks) -> Iterator[tuple[str, Any]]:

@@ -52,6 +52,8 @@ class Proposal(Generic[T]):
             return True
         if (then.steps, then.table.unheard) == (now.steps, now.table.unheard):
             return False
+        if changes.hosts or changes.removed or changes.activated:
+            return True  # such plans are quick, and may have read anything
         new = [*changes.claimed, *(hold for lease in changes.leases for hold in lease.claims())]
         old = [then.claims[key] for key in (*changes.ended, *(c.id for c in changes.amended))]
         for lease in changes.leases:
@@ -70,7 +72,8 @@ class Proposal(Generic[T]):
             # The queues' order rests on all leases.
             has_other_leases = then.leases_changed_at != now.leases_changed_at
             return bool(changed or (changes.leases and has_other_leases))
-        if any(_host(then, name) != _host(now, name) for name in changed):
+        # On a private host, the present table does not count the room that leases have booked.
+        if any(_is_altered(name, then, now) or now.host(name).is_private for name in changed):
             return True
         crowded = [claim for claim in new if not changed.isdisjoint(claim.places)]
         return bool(without_room(now.table, crowded))
@@ -88,7 +91,7 @@ class Proposal(Generic[T]):
             if (roster := then.table.roster(*group)) is not now.table.roster(*group):
                 return True
             hosts |= roster.hosts
-        return any(_host(then, name) != _host(now, name) for name in hosts)
+        return any(_is_altered(name, then, now) for name in hosts)
 
 
 def _adds_only(changes: Changes, then: State) -> bool:
@@ -99,10 +102,11 @@ def _adds_only(changes: Changes, then: State) -> bool:
     return not (changes.amended or changes.ended or has_begun or is_inside)
 
 
-def _host(state: State, name: str) -> object:
-    """What it is and where, whatever runs on it."""
-    host = state.table.get(name)
-    return host and (host.layout, host.topology, host.shares_with, name in state.table.unheard)
+def _is_altered(name: str, then: State, now: State) -> bool:
+    """Whether a host differs in more than what runs on it."""
+    old, new = then.table.get(name), now.table.get(name)
+    is_alike = old is new or (old and new and new.is_described_like(old))
+    return not is_alike or (name in then.table.unheard) != (name in now.table.unheard)
 
 
 def _instance(state: State, uuid: str) -> object:

@@ -10,9 +10,10 @@ import pytest
 from scheduler import errors
 from scheduler._ledger.ledger import Ledger
 from scheduler._ledger.session import Session
-from scheduler._service import committer, turns
+from scheduler._service import committer, core, turns
 from tests.support import plugins
 from tests.support.batches import in_background, queue_up
+from tests.support.leases import Clocked
 from tests.support.ledgers import execute
 from tests.support.shapes import ask, free, host, hosts_of, in_order, select, start
 from tests.support.waiting import wait_until
@@ -168,3 +169,58 @@ def test_a_long_plan_gives_way_and_keeps_its_snapshot(sqlite_ledger, connect, mo
     assert explained["fits"] == {"default": 3} and len(explained["ranked"]) == 3
     assert [claim["host"] for claim in client.list_claims()] == ["c"]
     assert others[0].result()["host"] == "c"
+
+
+def test_a_slow_lease_is_not_booked_over_another_on_a_host_that_is_private_till_then(long_plan):
+    client, run = long_plan
+    (name,) = client.allocate_hosts("own", "ml", 1, duration="1h")["hosts"]
+    book = partial(client.create_lease, ask(gpus=2, force_hosts=[name]), "+2h", "1h")
+    with pytest.raises(errors.NoValidHost):
+        run(book, book)
+    assert [lease["state"] for lease in client.list_leases()].count("reserved") == 1
+
+
+def test_a_slow_plan_does_not_stand_on_a_host_that_has_lost_a_capability(long_plan):
+    client, run = long_plan
+    trusted = partial(host, "a", gpus=2)
+    client.update_capabilities(trusted(capabilities={"trusted": "yes"}))
+    slow = partial(client.select_destinations, ask(count=2, specs={"capabilities:trusted": "yes"}))
+    with pytest.raises(errors.NoValidHost):
+        run(slow, partial(client.update_capabilities, trusted(capabilities={"trusted": "no"})))
+
+
+def test_no_call_overtakes_the_end_of_a_lease(sqlite_ledger, monkeypatch):
+    clock, others, change = [1_900_000_000], [], core.change_leases
+    with Clocked(sqlite_ledger, clock) as client:
+        client.apply({"hosts": [host("h", gpus=1)]})
+        client.create_lease(ask(gpus=1), "now", 60)
+        clock[0] += 60
+
+        def giving_way(state, **options):
+            if not others:
+                others.extend(queue_up(client, [partial(select, client, gpus=1)]))
+                with client._backend._service._core.turns.released():
+                    pass
+            return change(state, **options)
+
+        monkeypatch.setattr(core, "change_leases", giving_way)
+        client.list_leases()
+        assert others[0].result()["host"] == "h"
+
+
+def test_a_client_that_is_far_behind_catches_up_before_it_locks(ledger, connect, monkeypatch):
+    client, locked = connect(ledger), []
+    client.apply({"hosts": [host("h")]})
+    select(client)
+    connect(ledger).apply({"hosts": [host(f"h{n}") for n in range(3)]})
+    monkeypatch.setattr(committer, "_QUICKLY_READ_BYTES", 100)
+    tail = Session.tail
+
+    def noted(session, seen):
+        if missed := tail(session, seen):
+            locked.append(client._backend._service._ledger._locked is not None)
+        return missed
+
+    monkeypatch.setattr(Session, "tail", noted)
+    assert select(client, force_hosts=["h2"])["host"] == "h2"
+    assert locked == [False]

@@ -74,7 +74,7 @@ def test_the_lock_is_taken_from_a_frozen_worker(ledger, connect, monkeypatch, fr
     connect(ledger).apply({"hosts": [host("h", gpus=1)]})
     monkeypatch.setattr(database, "_LOCK_WAIT_S", 1)
     client = connect(ledger)
-    monkeypatch.setattr(database, "_IDLE_IN_TRANSACTION_S", 1)
+    monkeypatch.setattr(database, "_IDLE_IN_LONG_WORK_S", 1)
 
     def is_served():
         with contextlib.suppress(errors.Unavailable):

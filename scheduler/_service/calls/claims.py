@@ -41,6 +41,7 @@ LOG = log.getLogger(__name__)
 
 
 MAX_REQUESTS = 1000
+_MOST_IN_A_BATCH = 100
 
 
 @declare(ANYONE)
@@ -54,9 +55,11 @@ def select_many(
 ) -> list[Selections | Failure]:
     """Each request is decided as if it were a call of its own, under an id of its own."""
     call.access.require("select_destinations", "select_many")
+    call.refresh()
+    call.end()
     items = [_Item.of(call.for_item(at), raw) for at, raw in enumerate(requests)]
     answers: list[Selections | Failure] = []
-    while left := items[len(answers) :]:
+    while left := items[len(answers) : len(answers) + _MOST_IN_A_BATCH]:
         quick = list(itertools.takewhile(lambda item: item.is_quick, left))
         outcomes = call.commit_some([(one.call, one.router.plan) for one in quick]) if quick else []
         answers += map(_Item.answer, quick, outcomes)
