@@ -105,6 +105,7 @@ def without_room(
     """
     taken, causes = Counter[InventoryKey](), {}
     for claim in claims:
+        table.pause()
         if cause := hold_problem(table, claim) or _crowding(table, claim, taken, tolerated):
             causes[claim.instance_uuid] = cause
         else:
@@ -119,6 +120,7 @@ def against_groups(table: HostTable, claims: Collection[Claim]) -> dict[str, str
     if members:
         (table := table.overlay()).change_claims(put=members)
     for claim in members:
+        table.pause()
         if claim.group_name not in rules:
             instance = Origin.of(claim).instance
             assert instance.group

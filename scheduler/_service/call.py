@@ -145,9 +145,10 @@ class Call:
         log_events(committed)
         if decision := committed.decision:
             self._count(decision)
-            for claim in committed.changes.claimed:
-                where = "moves" if claim.is_moving else "goes", claim.host, claim.aggregate
-                LOG.info("Instance %s %s to %s in %s", claim.instance_uuid, *where)
+            with self.aside():
+                for claim in committed.changes.claimed:
+                    where = "moves" if claim.is_moving else "goes", claim.host, claim.aggregate
+                    LOG.info("Instance %s %s to %s in %s", claim.instance_uuid, *where)
         return committed.result
 
     def _count(self, decision: Decision) -> None:

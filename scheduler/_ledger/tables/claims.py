@@ -19,7 +19,8 @@ from scheduler._model.records import Changes
 CLAIM = Codec(Claim)
 _ALLOCATIONS: Codec[Allocations] = Codec(Allocations, "allocation")
 
-_COLUMNS = claims.columns.keys()
+# As plain text: the class of a column's name is slow to encode.
+_COLUMNS = [str(column.name) for column in claims.columns]
 _FIELDS_OF = operator.attrgetter(*_COLUMNS)
 _OFTEN_ALIKE = ("host", "aggregate", "project_id")
 _ALL = sa.select(claims)
