@@ -1,7 +1,6 @@
 """The routes."""
 
 import asyncio
-import contextlib
 import json
 import math
 import threading
@@ -44,6 +43,8 @@ HEADERS = {
 _STATIC = Path(__file__).with_name("static")
 _JSON = "application/json"
 _HEALTH_PATIENCE_S = 1.5
+# A worker that answered this lately, and is now slow to, is more likely busy than gone.
+_HEALTH_KEPT_S = 10
 _Handler = Callable[[Request, Client], Awaitable[Response]]
 
 
@@ -87,25 +88,26 @@ class _Health:
     """Anybody may ask, so it asks the workers once a second at most, on one thread of its own."""
 
     def __init__(self, client: Client) -> None:
-        self._client, self._asked_at = client, -math.inf
-        self._answer: Future[bool] = Future()
-        self._answer.set_result(False)
+        self._client = client
+        self._asked_at = self._up_at = -math.inf
+        self._answer: Future[None] = Future()
+        self._answer.set_result(None)
 
     async def is_up(self) -> bool:
         if self._answer.done() and time.monotonic() - self._asked_at >= 1:
             self._answer, self._asked_at = Future(), time.monotonic()
             threading.Thread(target=self._ask, args=[self._answer], daemon=True).start()
-        answer = asyncio.wrap_future(self._answer)
-        await asyncio.wait([answer], timeout=_HEALTH_PATIENCE_S)
-        return answer.done() and answer.result()
+        await asyncio.wait([asyncio.wrap_future(self._answer)], timeout=_HEALTH_PATIENCE_S)
+        return time.monotonic() - self._up_at < _HEALTH_KEPT_S
 
-    def _ask(self, answer: Future[bool]) -> None:
-        is_up = False
+    def _ask(self, answer: Future[None]) -> None:
         try:
-            with contextlib.suppress(SchedulerError):
-                is_up = bool(self._client.status())
+            self._client.status()
+            self._up_at = time.monotonic()
+        except SchedulerError:
+            self._up_at = -math.inf
         finally:
-            answer.set_result(is_up)
+            answer.set_result(None)
 
 
 async def _call(request: Request, caller: Client) -> Response:

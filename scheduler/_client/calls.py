@@ -6,7 +6,7 @@
 import abc
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, TypeVar
 
@@ -283,9 +283,10 @@ class Calls(PlainCalls, abc.ABC):
         """Choose and claim a host for every instance of the request, or for none."""
         return dict(self._call("select_destinations", request=with_ids(request)))
 
-    def select_many(self, requests: Sequence[Mapping[str, Any]]) -> list[Json]:
+    def select_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Json]:
         """Decide independent requests in order. One that fails has an `error` for its answer."""
-        listed = list(map(with_ids, requests)) if isinstance(requests, list | tuple) else requests
+        is_list = isinstance(requests, list | tuple | Iterator)
+        listed = list(map(with_ids, requests)) if is_list else requests
         return list(self._call("select_many", requests=listed))
 
     def create_lease(

@@ -6,6 +6,7 @@ import openapi_spec_validator
 import pytest
 
 from scheduler import Client, errors
+from scheduler._api import app
 from scheduler._state import views
 from tests.support.console import follow
 from tests.support.http import ML, OPERATOR, failure
@@ -135,6 +136,24 @@ def test_health_is_answered_while_the_workers_are_not(cloud, serve, monkeypatch)
     assert [api.get("/healthz").status_code for _ in range(2)] == [503, 503]
     thaw.set()
     wait_until(lambda: api.get("/healthz").status_code == 200)
+
+
+def test_a_worker_that_is_busy_for_a_moment_stays_healthy(cloud, serve, monkeypatch):
+    api, call = serve(cloud), cloud._backend.call
+    assert api.get("/healthz").status_code == 200
+    is_asked, thaw = threading.Event(), threading.Event()
+
+    def slowly(*sent):
+        is_asked.set()
+        return thaw.wait(60) and call(*sent)
+
+    monkeypatch.setattr(cloud._backend, "call", slowly)
+    monkeypatch.setattr(app, "_HEALTH_KEPT_S", 600)
+    wait_until(lambda: api.get("/healthz") and is_asked.is_set())
+    assert api.get("/healthz").status_code == 200
+    monkeypatch.setattr(app, "_HEALTH_KEPT_S", 0)
+    assert api.get("/healthz").status_code == 503
+    thaw.set()
 
 
 def test_a_field_that_is_not_marked_is_hidden_from_an_end_user(guarded, monkeypatch, typed_answers):

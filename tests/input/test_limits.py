@@ -146,7 +146,7 @@ def test_a_long_list_of_bad_entries_is_judged_by_its_first(simulation):
 
 @pytest.mark.parametrize("key", ["roles", "scheduler_tries"])
 def test_a_context_past_a_limit(key):
-    with pytest.raises(errors.InvalidRequest, match=f"context.{key}: .*at most 1000"):
+    with pytest.raises(errors.InvalidRequest, match=f"context.{key}: .*at most 1,000"):
         Simulation(context={key: list(keys(1001))}).status()
 
 

@@ -6,6 +6,7 @@ import json
 
 import pytest
 
+from scheduler import Client
 from tests.support.shapes import ROOT
 
 PLACED = "- {flavor: m1.small, count: 2}\n"
@@ -88,3 +89,17 @@ def test_a_bad_file_places_nothing(select_many, as_json, text, problem):
 def test_a_warning_names_its_request(select_many):
     status, _, warned = select_many(PLACED + "- {flavor: m1.small, hints: {near: x}}")
     assert (status, warned) == (0, "warning: request 2: the hint 'near' was ignored\n")
+
+
+def test_an_outage_of_some_does_not_invite_a_repeat_of_all(select_many, monkeypatch):
+    answer = Client.select_many
+    out = {"error": {"code": "Unavailable", "message": "no worker", "request_id": "req-1"}}
+    monkeypatch.setattr(Client, "select_many", lambda *given: [*answer(*given), out])
+    status, _, complaint = select_many(PLACED)
+    assert status == 1 and "1 of 2 requests failed, so send only those again" in complaint
+    assert select_many("[]")[0] == 4
+
+
+def test_a_list_that_is_too_long_is_told_the_limit(select_many):
+    status, _, complaint = select_many(PLACED * 1001)
+    assert status == 2 and complaint.endswith("must have at most 1,000 items\n")

@@ -141,6 +141,9 @@ class SelectMany(Lister, name="select-many"):
         number, first = min(self._failures.items())
         counts = f"{len(self._failures)} of {len(self._answer)} requests failed"
         kind = getattr(errors, first["error"], errors.SchedulerError)
+        if kind is errors.Unavailable and len(self._failures) < len(self._answer):
+            # That status invites a repeat, which would place the other requests a second time.
+            kind, counts = errors.SchedulerError, f"{counts}, so send only those again"
         raise kind(f"{counts}; the first is number {number}: {first['message']}")
 
 

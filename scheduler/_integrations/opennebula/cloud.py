@@ -5,7 +5,9 @@ from functools import cached_property
 
 from scheduler._client import Json
 from scheduler._integrations.opennebula import requirements
-from scheduler._integrations.opennebula.mirror import (
+from scheduler._integrations.opennebula.objects import Datastore, Host, Unplaceable, Vm, XmlObject
+from scheduler._integrations.opennebula.oned import Oned
+from scheduler._integrations.opennebula.resources import (
     PciKind,
     devices_of,
     flavor_of,
@@ -13,8 +15,6 @@ from scheduler._integrations.opennebula.mirror import (
     needs_of,
     totals_of,
 )
-from scheduler._integrations.opennebula.objects import Datastore, Host, Unplaceable, Vm, XmlObject
-from scheduler._integrations.opennebula.oned import Oned
 from scheduler._model.flavor import Flavor
 
 _ADMINISTRATORS = 0

@@ -306,6 +306,10 @@ def _describe(problem: ErrorDetails, kind: object) -> str:
     elif problem["type"] == "extra_forbidden":
         *parents, key = problem["loc"]
         cause = "unknown key" + suggest(str(key), _keys_at(kind, parents))
+    elif problem["type"] == "too_long":
+        cause = f"must have at most {problem['ctx']['max_length']:,} items"
+    elif problem["type"] == "too_short":
+        cause = f"must have at least {problem['ctx']['min_length']}"
     elif problem["type"] in _WORDING:
         cause = _WORDING[problem["type"]]
     else:
