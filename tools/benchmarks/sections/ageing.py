@@ -19,7 +19,9 @@ _TOLERANCE = 1.2
 def ageing(bench: Bench) -> None:
     """A claim on an old ledger, beside one on a young ledger; and the bytes of a claim"""
     hosts, half = bench.scaled(1000, least=100), bench.scaled(_CLAIMS / 2, least=10)
-    kept, requests = bench.scaled(_MAX_DECISIONS), asks.plain()
+    # The limit is for each project.
+    requests = (request | {"project_id": "ageing"} for request in asks.plain())
+    kept = bench.scaled(_MAX_DECISIONS)
     young, old = (
         Local(bench, Fleet(shapes.flat, hosts), NOVA_STACK, max_decisions=kept) for _ in range(2)
     )
