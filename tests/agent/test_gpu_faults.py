@@ -22,7 +22,7 @@ def agent(node, *arguments):
     return main(["agent", f"--config-file={node.config()}", *arguments])
 
 
-def test_scenario_17_one_of_eight_cards_is_lost(node, capsys):
+def test_one_of_eight_cards_is_lost(node, capsys):
     cards = [node.plug(f"GPU-{index}", f"{index + 1}a") for index in range(8)]
     node.start()
     names = list(node.amounts("PGPU"))

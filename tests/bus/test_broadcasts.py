@@ -32,7 +32,7 @@ def test_the_documented_node_and_conductor_need_only_oslo_messaging(cloud):
     assert [claim["state"] for claim in cloud.client.list_claims()] == ["active", "active"]
 
 
-def test_scenario_9_with_an_agent_that_is_reconfigured_and_then_falls_silent(cloud, tmp_path):
+def test_with_an_agent_that_is_reconfigured_and_then_falls_silent(cloud, tmp_path):
     cloud.configure(host_timeout=4)
     cloud.worker()
 
@@ -59,7 +59,7 @@ def test_scenario_9_with_an_agent_that_is_reconfigured_and_then_falls_silent(clo
     assert len(cloud.client.list_claims("node")) == 2
 
 
-def test_scenario_14_a_worker_that_was_killed_answers_at_once_when_restarted(cloud):
+def test_a_worker_that_was_killed_answers_at_once_when_restarted(cloud):
     worker = cloud.worker()
     cloud.broadcast(host("h", gpus=3, used={"PGPU": 1}))
     start(cloud.client, "u1", gpus=1)
@@ -123,7 +123,7 @@ def test_a_report_that_waited_for_a_frozen_worker_is_not_fresh(cloud):
     assert select(cloud.client, gpus=1)["host"] == "h"
 
 
-def test_scenario_15_late_reports_and_garbage_change_nothing(cloud):
+def test_late_reports_and_garbage_change_nothing(cloud):
     worker = cloud.worker()
     cloud.broadcast(host("h", gpus=2, used={"PGPU": 2}, boot_id="b", seq=8))
     late, bad = host("h", gpus=2, boot_id="b", seq=7), host("h", gpus="two", boot_id="b", seq=9)

@@ -29,7 +29,7 @@ def queues(cloud):
     return [one["messages"] for one in json.loads(listing) if one["name"].startswith(FANOUT)]
 
 
-def test_scenario_16_no_queue_grows_behind_a_worker_that_is_killed_or_frozen(cloud):
+def test_no_queue_grows_behind_a_worker_that_is_killed_or_frozen(cloud):
     cloud.configure(broadcast_queue_length=1000)
     killed, frozen = cloud.workers(None, None)
     killed.kill()
@@ -43,7 +43,7 @@ def test_scenario_16_no_queue_grows_behind_a_worker_that_is_killed_or_frozen(clo
     assert len(cloud.client.list_hosts()) <= 1100
 
 
-def test_scenario_16_calls_are_not_stuck_behind_reports(cloud):
+def test_calls_are_not_stuck_behind_reports(cloud):
     cloud.seed({"hosts": [host("declared", gpus=1)]})
     worker = cloud.worker()
     cloud.client.status()
@@ -55,7 +55,7 @@ def test_scenario_16_calls_are_not_stuck_behind_reports(cloud):
     assert log.index("Instance u1 goes") < log.index("Host h2500 is reporting")
 
 
-def test_scenario_16_a_frozen_worker_takes_only_a_few_calls_from_the_others(cloud):
+def test_a_frozen_worker_takes_only_a_few_calls_from_the_others(cloud):
     frozen, _ = cloud.workers(None, None)
     frozen.send_signal(signal.SIGSTOP)
     casts = [
@@ -70,7 +70,7 @@ def test_scenario_16_a_frozen_worker_takes_only_a_few_calls_from_the_others(clou
     wait_until(lambda: len(cloud.client.list_hosts()) == 100)
 
 
-def test_scenario_16_a_worker_that_is_stuck_turns_calls_away_until_it_is_not(cloud, gate):
+def test_a_worker_that_is_stuck_turns_calls_away_until_it_is_not(cloud, gate):
     impatient = (
         "from scheduler import _worker; _worker._STALLED_AFTER_S = 2; import scheduler.__main__"
     )

@@ -39,7 +39,7 @@ def test_a_broker_that_is_not_there_is_unavailable():
     assert "secret" not in str(raised.value)
 
 
-def test_scenario_4_a_call_whose_worker_dies_is_repeated_and_makes_one_claim(cloud, gate):
+def test_a_call_whose_worker_dies_is_repeated_and_makes_one_claim(cloud, gate):
     doomed = cloud.worker()
     with ThreadPoolExecutor(1) as pool:
         call = pool.submit(select, cloud.client)
@@ -50,7 +50,7 @@ def test_scenario_4_a_call_whose_worker_dies_is_repeated_and_makes_one_claim(clo
         assert [call.result()["claim_id"]] == [c["claim_id"] for c in cloud.client.list_claims()]
 
 
-def test_scenario_4_a_slow_call_is_waited_for_and_its_repeat_makes_no_second_claim(cloud, gate):
+def test_a_slow_call_is_waited_for_and_its_repeat_makes_no_second_claim(cloud, gate):
     cloud.workers(None, None)
     with pytest.raises(errors.Unavailable, match="no answer within 6 s"):
         select(cloud.connect(timeout=6), "u1")
@@ -64,7 +64,7 @@ def test_scenario_4_a_slow_call_is_waited_for_and_its_repeat_makes_no_second_cla
         assert [claim["claim_id"] for claim in cloud.client.list_claims()] == [answered]
 
 
-def test_scenario_4_a_release_left_in_a_frozen_worker_never_ends_a_newer_claim(cloud):
+def test_a_release_left_in_a_frozen_worker_never_ends_a_newer_claim(cloud):
     cloud.seed({"hosts": [host("h", gpus=1)]})
     frozen, client = cloud.worker(), cloud.client
     select(client, "u1", gpus=1)

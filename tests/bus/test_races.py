@@ -23,7 +23,7 @@ def at_once(client, requests):
         return list(filter(None, threads.map(call, requests)))
 
 
-def test_scenario_1_four_workers_never_give_a_gpu_out_twice(cloud_on, ledger):
+def test_four_workers_never_give_a_gpu_out_twice(cloud_on, ledger):
     cloud = cloud_on(ledger)
     cloud.seed({"aggregates": {"a": governed("h"), "b": governed()}})
     workers = [
@@ -48,7 +48,7 @@ def test_scenario_1_four_workers_never_give_a_gpu_out_twice(cloud_on, ledger):
     assert not any("Unavailable" in worker.log for worker in workers)
 
 
-def test_scenarios_2_and_3_groups_shares_and_pools_on_four_workers(cloud):
+def test_groups_shares_and_pools_on_four_workers(cloud):
     cloud.seed({"hosts": [host(f"h{n}", topology={"rack": f"r{n % 2}"}) for n in range(3)]})
     workers, client = cloud.workers(*[None] * 4), cloud.client
 

@@ -48,7 +48,7 @@ def test_a_failure_in_one_class_does_not_try_the_splits_of_another(small_budget)
     refusal(fleet_of(node("h", *nodes)), {"query": query + "&can_split=a,b,c"})
 
 
-def test_scenario_8_six_eight_and_nine_of_eight_gpus(monkeypatch):
+def test_six_eight_and_nine_of_eight_gpus(monkeypatch):
     # With no dead ends beyond the free ones, nothing can have been permuted.
     monkeypatch.setattr(budget, "STEPS", 0)
     simulation = fleet_of(*(gpu_host(f"h{n}") for n in range(1000)))

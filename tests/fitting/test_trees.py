@@ -166,7 +166,7 @@ def test_a_flat_host_is_one_numa_node_and_a_device_under_no_node_is_near_all():
         ask(gpus=4, specs={"hw:numa_nodes": 1}),
     ],
 )
-def test_scenario_18_four_free_but_two_on_each_socket(asked):
+def test_four_free_but_two_on_each_socket(asked):
     simulation = fleet_of(gpu_host("h"))
     taken(simulation, ask(gpus=4, vcpus=2, specs={"hw:numa_nodes": 2}))
     assert "4 free, at most 2 together" in str(refusal(simulation, asked))

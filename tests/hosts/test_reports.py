@@ -22,24 +22,24 @@ def free_after(simulation, *reports):
     return free(simulation, "h")
 
 
-def test_scenario_15_a_late_report_brings_no_capacity_back():
+def test_a_late_report_brings_no_capacity_back():
     assert free_after(Simulation(), report(3, seq=8), report(0, seq=7)) == 1
 
 
-def test_scenario_15_nor_does_one_that_predates_a_claim():
+def test_a_report_that_predates_a_claim_brings_no_capacity_back():
     simulation = Simulation()
     simulation.update_capabilities(report(0, seq=6, instances=[]))
     start(simulation, "u1", gpus=4)
     assert free_after(simulation, report(0, seq=7, instances=[])) == 0
 
 
-def test_scenario_15_a_restarted_agent_counts_from_one_and_its_old_self_is_dropped():
+def test_a_restarted_agent_counts_from_one_and_its_old_self_is_dropped():
     simulation = Simulation()
     assert free_after(simulation, report(0, seq=99), report(2, seq=1, boot_id="second")) == 2
     assert free_after(simulation, report(0, seq=100)) == 2
 
 
-def test_scenario_15_an_agent_is_believed_again_after_a_single_run_beside_it():
+def test_an_agent_is_believed_again_after_a_single_run_beside_it():
     simulation = Simulation()
     free_after(simulation, report(0, seq=5), report(1, seq=1, boot_id="once"))
     simulation.advance(29)
@@ -70,7 +70,7 @@ def test_an_unknown_key_in_a_broadcast_is_a_warning_given_once(caplog):
     assert caplog.text.count("unknown key children[0].speed") == 1
 
 
-def test_scenario_14_a_restarted_worker_answers_at_once_and_correctly(world):
+def test_a_restarted_worker_answers_at_once_and_correctly(world):
     killed = world.start_worker()
     world.broadcast(host("dead", gpus=8))
     for seq in (1, 2):
@@ -157,7 +157,7 @@ def test_unchanged_reports_write_nothing_even_after_a_restart(world):
         assert session.revision == 1
 
 
-def test_scenario_15_a_late_report_is_dropped_by_a_worker_that_missed_its_successor(world):
+def test_a_late_report_is_dropped_by_a_worker_that_missed_its_successor(world):
     old = world.start_worker()
     world.broadcast(report(4, seq=6))
     world.broadcast(report(4, seq=8))

@@ -38,7 +38,7 @@ def test_a_victim_gets_notice_and_comes_back_for_the_time_that_it_has_left():
     assert site.starts()["demo"] == 20
 
 
-def test_scenario_20_nothing_for_the_impossible_and_then_the_fewest_once():
+def test_nothing_for_the_impossible_and_then_the_fewest_once():
     site = Site(
         [host(f"h{n}", 4, capabilities={"gpu_arch": "volta"}) for n in range(3)], preemption=True
     )

@@ -13,7 +13,7 @@ def states(client):
     return {claim["instance_uuid"]: claim["state"] for claim in client.list_claims()}
 
 
-def test_scenario_4_an_unconfirmed_claim_expires_and_a_confirmed_one_never_does(simulation):
+def test_an_unconfirmed_claim_expires_and_a_confirmed_one_never_does(simulation):
     abandoned = select(simulation, "abandoned", gpus=1)
     start(simulation, "running", gpus=1)
     simulation.advance(299)
@@ -26,7 +26,7 @@ def test_scenario_4_an_unconfirmed_claim_expires_and_a_confirmed_one_never_does(
     assert states(simulation) == {"running": "active"}
 
 
-def test_scenario_4_a_repeated_call_returns_the_one_claim(simulation):
+def test_a_repeated_call_returns_the_one_claim(simulation):
     request = ask("u1", "u2", gpus=1, specs={"unread": "x"}, hints={"odd": 1})
     first = simulation.select_destinations(request)
     simulation.confirm("u1")
@@ -34,7 +34,7 @@ def test_scenario_4_a_repeated_call_returns_the_one_claim(simulation):
     assert len(simulation.list_claims()) == 2
 
 
-def test_scenario_4_a_release_counts_while_the_host_is_down():
+def test_a_release_counts_while_the_host_is_down():
     simulation = Simulation()
     simulation.update_capabilities(host("h", gpus=1))
     start(simulation, "u1", gpus=1)
@@ -45,7 +45,7 @@ def test_scenario_4_a_release_counts_while_the_host_is_down():
     assert (simulation.list_claims(), free(simulation, "h")) == ([], 1)
 
 
-def test_scenario_4_a_late_call_never_touches_a_newer_claim(simulation):
+def test_a_late_call_never_touches_a_newer_claim(simulation):
     old = select(simulation, "u1", gpus=1)["claim_id"]
     assert simulation.release("u1", old)["released"]
     select(simulation, "u1", gpus=1)

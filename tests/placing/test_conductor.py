@@ -35,7 +35,7 @@ def test_a_failed_build_moves_to_an_alternate_and_each_is_confirmed_first():
     assert claims(simulation) == {"u1": "b"}
 
 
-def test_scenario_5_when_the_alternate_has_filled_it_asks_again_without_the_failed_host():
+def test_when_the_alternate_has_filled_it_asks_again_without_the_failed_host():
     simulation = cloud("abc", max_alternates=1)
     build = Builder(simulation, "a", meanwhile=lambda: start(simulation, "rival", gpus=1))
     (outcome,) = launch(simulation, ask("u1", gpus=1), build)
@@ -44,7 +44,7 @@ def test_scenario_5_when_the_alternate_has_filled_it_asks_again_without_the_fail
     assert claims(simulation) == {"rival": "b", "u1": "c"}
 
 
-def test_scenario_5_with_nowhere_left_it_ends_failed_and_holding_nothing():
+def test_with_nowhere_left_it_ends_failed_and_holding_nothing():
     simulation = cloud("ab")
     build = Builder(simulation, "a", meanwhile=lambda: start(simulation, "rival", gpus=1))
     (outcome,) = launch(simulation, ask("u1", gpus=1), build)

@@ -81,7 +81,7 @@ def test_a_late_call_for_an_earlier_move_changes_nothing(simulation):
 
 
 @pytest.mark.parametrize("by", [None, "source", "destination"])
-def test_scenario_4_a_release_in_the_middle_of_a_move_ends_both_hosts_at_zero(simulation, by):
+def test_a_release_in_the_middle_of_a_move_ends_both_hosts_at_zero(simulation, by):
     simulation.begin_move("u1", ask(gpus=1, ignore_hosts=["a"]))
     ids = {claim["move"]: claim["claim_id"] for claim in simulation.list_claims()}
     assert simulation.release("u1", ids.get(by))["released"]
@@ -93,7 +93,7 @@ def test_scenario_4_a_release_in_the_middle_of_a_move_ends_both_hosts_at_zero(si
 
 
 @pytest.mark.parametrize(("finish", "left"), [("confirm_move", 2), ("revert_move", 4)])
-def test_scenario_6_an_instance_does_not_compete_with_itself(finish, left):
+def test_an_instance_does_not_compete_with_itself(finish, left):
     filters = [{"name": "NumInstancesFilter", "max_instances_per_host": 1}]
     simulation = stacked([host("lone", vcpus=8)], filters=filters)
     start(simulation, "u1", vcpus=4, group=APART)

@@ -110,7 +110,7 @@ def four_causes():
     return simulation
 
 
-def test_scenario_7_a_refusal_counts_each_cause_and_names_no_host(four_causes):
+def test_a_refusal_counts_each_cause_and_names_no_host(four_causes):
     with pytest.raises(errors.NoValidHost) as refusal:
         select(four_causes, gpus=2)
     assert str(refusal.value) == (

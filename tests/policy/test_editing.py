@@ -101,7 +101,7 @@ def test_a_bad_edit_changes_nothing(simulation, call, arguments, error, cause):
     assert (simulation.export(), simulation.list_policy_versions()) == before
 
 
-def test_scenario_12_a_plain_request_is_kept_off_the_gpu_hosts_when_the_rest_are_full(simulation):
+def test_a_plain_request_is_kept_off_the_gpu_hosts_when_the_rest_are_full(simulation):
     simulation.create_aggregate("gpu", {"hosts": "gpu*", "accepts": {"flavors": ["cg1.*"]}})
     simulation.create_flavor("cg1.small", {"vcpus": 1})
     assert select(simulation, vcpus=64)["host"] == "cpu01"
@@ -109,7 +109,7 @@ def test_scenario_12_a_plain_request_is_kept_off_the_gpu_hosts_when_the_rest_are
     assert passing(simulation, {"flavor": "cg1.small"}) == ["gpu01", "gpu02"]
 
 
-def test_scenario_13_a_host_in_the_wrong_case_is_never_a_silent_ghost(simulation):
+def test_a_host_in_the_wrong_case_is_never_a_silent_ghost(simulation):
     simulation.create_aggregate("gpu", {"hosts": [f"on-order-{n}" for n in range(9)]})
     (warning,) = simulation.add_aggregate_hosts("gpu", ["GPU01"])["warnings"]
     assert warning.startswith("aggregates.gpu.hosts: not known yet: GPU01, ")

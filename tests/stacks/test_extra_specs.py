@@ -13,7 +13,7 @@ def matches(value, spec):
 
 
 @pytest.mark.parametrize("counts_down", [False, True])
-def test_scenario_9_two_are_placed_the_third_is_refused_and_a_release_frees_one(counts_down):
+def test_two_are_placed_the_third_is_refused_and_a_release_frees_one(counts_down):
     simulation = Simulation()
     simulation.update_capabilities(host("h", capabilities=FERMI | {"gpus": 2}))
     for left, uuid in [(1, "u1"), (0, "u2")]:
@@ -28,7 +28,7 @@ def test_scenario_9_two_are_placed_the_third_is_refused_and_a_release_frees_one(
     assert free(simulation, "h") == 0
 
 
-def test_scenario_9_all_four_keys_count():
+def test_all_four_keys_count():
     right = FERMI | {"gpus": 2}
     wrong = [host(key, capabilities=right | {key: 0}) for key in right]
     simulation = Simulation({"hosts": [host("right", capabilities=right), *wrong]})
@@ -51,12 +51,12 @@ def test_scenario_9_all_four_keys_count():
         ("s!= True", False, True),
     ],
 )
-def test_scenario_10_specs_match_as_written(spec, yes, no):
+def test_specs_match_as_written(spec, yes, no):
     assert matches(yes, spec)
     assert not matches(no, spec)
 
 
-def test_scenario_11_a_number_against_text_fails_that_host_with_the_reason():
+def test_a_number_against_text_fails_that_host_with_the_reason():
     hosts = [host("text", capabilities={"arch": "fermi"}), host("number", capabilities={"arch": 2})]
     explanation = Simulation({"hosts": hosts}).explain(ask(specs={"arch": ">= 1"}))
     assert [entry["host"] for entry in explanation["ranked"]] == ["number"]
@@ -67,7 +67,7 @@ def test_scenario_11_a_number_against_text_fails_that_host_with_the_reason():
 
 
 @pytest.mark.parametrize("spec", ["<or>", "<or> a <or>", "s==", ">=", ">= many", "<all-in> "])
-def test_scenario_11_an_operator_without_a_usable_value_is_invalid(spec):
+def test_an_operator_without_a_usable_value_is_invalid(spec):
     with pytest.raises(errors.InvalidRequest, match=r"extra_specs\.key: .* needs a"):
         matches("a", spec)
 

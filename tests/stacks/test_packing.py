@@ -26,7 +26,7 @@ def teach(simulation, times=20, **details):
 
 
 @pytest.mark.parametrize("vcpus", [1, 8])
-def test_scenario_19_eight_singles_leave_room_for_a_job_of_eight(vcpus):
+def test_eight_singles_leave_room_for_a_job_of_eight(vcpus):
     simulation = packed(gpu_host("a"), gpu_host("b"))
     (full,) = {select(simulation, gpus=1, vcpus=vcpus)["host"] for _ in range(8)}
     assert select(simulation, gpus=8)["host"] != full
